@@ -1,0 +1,66 @@
+"""What a weight format is, and a tensor stored in one. Counterpart: ggml's `type_traits`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from refllm.errors import InvalidInputError
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """A way to store `block_size` consecutive weights of a row as one `block` of named fields."""
+
+    name: str
+    type_id: int
+    block_size: int
+    block: np.dtype
+    decode: Callable[[np.ndarray], np.ndarray]  # blocks [N] -> float32 [N, block_size]
+    encode: Callable[..., np.ndarray] | None = None
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.block.itemsize / self.block_size
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """The size of a tensor of this shape."""
+        return math.prod(shape) // self.block_size * self.block.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class PackedTensor:
+    """A tensor's bytes as a file stores them. The shape is in NumPy order, so a matrix is [out, in]."""
+
+    format: Format
+    shape: tuple[int, ...]
+    data: np.ndarray = field(repr=False)  # uint8 [nbytes], contiguous; often a view of a mapped file
+    name: str = ""
+    # Drops bytes [start, stop) of a mapped file from this process's memory. They stay readable.
+    release: Callable[[int, int], None] = field(default=lambda start, stop: None, repr=False)
+
+    def __post_init__(self) -> None:
+        label, block_size = self.name or "the tensor", self.format.block_size
+        if not self.shape or min(self.shape) < 0 or self.shape[-1] % block_size:
+            raise InvalidInputError(
+                f"{label} has shape {self.shape}; {self.format.name} needs rows that are a multiple of "
+                f"{block_size} long"
+            )
+        data, nbytes = self.data, self.format.nbytes(self.shape)
+        if data.dtype != np.uint8 or data.shape != (nbytes,) or not data.flags.c_contiguous:
+            raise InvalidInputError(
+                f"{label} needs {nbytes} contiguous uint8 values for shape {self.shape} in "
+                f"{self.format.name}, not {data.dtype} {data.shape}"
+            )
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """The same bytes as records with named fields: [rows, blocks per row]."""
+        rows, per_row = math.prod(self.shape[:-1]), self.shape[-1] // self.format.block_size
+        return self.data.view(self.format.block).reshape(rows, per_row)
+
+    def take_rows(self, rows: slice | np.ndarray) -> "PackedTensor":
+        """Some rows, still packed, counting through all leading axes."""
+        data = self.data.reshape(-1, self.format.nbytes(self.shape[-1:]))[rows]
+        return PackedTensor(self.format, (len(data), self.shape[-1]), data.reshape(-1), self.name)

@@ -1,0 +1,5 @@
+"""`python -m refllm`."""
+
+from refllm.cli.main import main
+
+raise SystemExit(main())

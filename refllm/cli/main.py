@@ -1,0 +1,65 @@
+"""Pick the subcommand, and turn errors into one line and an exit status."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from refllm import __version__
+from refllm.errors import RefllmError
+
+# A command's module has its name, and is imported only when it runs.
+COMMANDS = {
+    "cli": "chat with a model",
+    "completion": "continue a text",
+    "tokenize": "show the tokens of a text",
+    "download": "fetch a model from Hugging Face",
+    "convert": "write a GGUF file from a Hugging Face checkpoint or a legacy GGML file",
+    "inspect": "show a model file's metadata, tensors and memory needs",
+    "quantize": "write a model in a smaller format",
+    "imatrix": "measure which weights matter, for quantize",
+    "perplexity": "measure a model's quality on a text",
+    "bench": "measure speed, alone or against llama.cpp",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = _top_parser().parse_args(arguments[:1]).command
+    logger, handler = logging.getLogger("refllm"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        command = importlib.import_module(f"refllm.cli.{name.replace('-', '_')}")
+        parser = argparse.ArgumentParser(f"refllm {name}", description=COMMANDS[name], allow_abbrev=False)
+        command.add_arguments(parser)
+        status = command.run(parser.parse_args(arguments[1:]))
+        sys.stdout.flush()
+        return status or 0
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (RefllmError, OSError, MemoryError) as error:
+        print(f"refllm: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "refllm",
+        description="Run GGUF language models in nothing but Python.",
+        epilog="commands:\n" + "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"refllm {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
+    return parser

@@ -1,0 +1,81 @@
+"""What this process may use: cores, memory and a folder for cached files."""
+
+import atexit
+import math
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores, less what CPU affinity or a container's quota withholds."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for folder in _cgroup_folders("cpu"):
+        quota = _numbers(folder / "cpu.max") or (
+            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return max(1, min(limits))
+
+
+def usable_memory() -> int:
+    """Bytes of RAM, or a container's limit if that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroup_folders("memory"):
+        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def cache_dir(name: str) -> Path:
+    """A writable folder under REFLLM_CACHE or the user's cache; failing that, one that lasts until exit."""
+    try:
+        root = os.environ.get("REFLLM_CACHE") or (
+            Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "refllm"
+        )
+        folder = Path(root) / name
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError):  # Path.home() raises RuntimeError for a user with no home
+        folder = _private_folder() / name
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@cache
+def _private_folder() -> Path:
+    folder, owner = tempfile.mkdtemp(prefix="refllm-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return Path(folder)
+
+
+def _cgroup_folders(controller: str) -> list[Path]:
+    """This process's control group and its ancestors, in the version 1 or version 2 hierarchy."""
+    folders = []
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            folders += [CGROUP_ROOT / controllers / part for part in (relative, *relative.parents)]
+    return folders
+
+
+def _numbers(path: Path) -> list[int]:
+    """The numbers in a control file; "max" and -1, which mean no limit, are left out."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

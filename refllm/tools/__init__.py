@@ -1,0 +1,1 @@
+"""Quantize, measure and benchmark, as library functions."""
