@@ -1,0 +1,226 @@
+"""Read GGUF: a header of typed keys, a tensor directory, then the tensors' bytes, each aligned.
+
+    "GGUF"  version  tensor count  key count
+    per key:     name, type, value
+    per tensor:  name, dimension count, dimensions, type id, offset into the data
+    padding, data
+
+Versions 2 and 3 share this layout. Version 1 has 32 bits where they have 64, except in offsets.
+A large model may be split over several such files, the first of which holds the metadata.
+Counterpart: ggml's gguf.cpp.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refllm.errors import ModelFileError, UnsupportedError
+from refllm.files.mapped import Cursor, MappedFile, round_up
+from refllm.files.model_file import (
+    MAX_DIMENSIONS,
+    MAX_TENSORS,
+    ModelFile,
+    TensorEntry,
+    checked_name,
+    checked_shape,
+    find_format,
+)
+from refllm.files.values import DTYPES, KeyType, ValueType
+from refllm.quant import Format, get_format
+
+MAGIC = b"GGUF"
+DEFAULT_ALIGNMENT = 32
+MAX_ALIGNMENT = 1 << 30
+MAX_KEYS = 1 << 16
+SHARD_NAME = re.compile(
+    r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE
+)
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+TERNARY_ID = 42  # published with two group sizes, and nothing in the header says which
+
+
+class _Slot(NamedTuple):
+    """A directory line as the file states it."""
+
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int
+
+
+@dataclass
+class _Shard:
+    file: MappedFile
+    header: ModelFile  # metadata only
+    alignment: int
+    slots: list[_Slot]  # offsets count from the start of the file
+    room: dict[str, int]  # bytes from a tensor to the next one; the last has no entry
+
+
+def read_gguf(file: MappedFile) -> ModelFile:
+    shards = _with_siblings(_read_shard(file))
+    first = shards[0].header
+    paths = tuple(shard.file.path for shard in shards)
+    model = ModelFile(paths, first.container, first.metadata, first.metadata_types)
+    ternary = _ternary_format(shards)
+    for shard in shards:
+        _add_tensors(model, shard, ternary)
+    expected = model.get("split.tensors.count", int, 0)
+    if len(shards) > 1 and expected != len(model.directory):
+        raise shards[0].file.damaged(f"its shards should hold {expected} tensors, not {len(model.directory)}")
+    for key in SPLIT_KEYS:  # joined again, so a rewritten copy must not claim to be a shard
+        model.metadata.pop(key, None)
+        model.metadata_types.pop(key, None)
+    return model
+
+
+def shard_names(name: str) -> list[str]:
+    """All the file names of the split model that `name` belongs to; just `name` if it is not a shard."""
+    match = SHARD_NAME.fullmatch(name)
+    if not match or not 1 <= int(match["number"]) <= int(match["count"]):
+        return [name]
+    stem, count, suffix = match["stem"], match["count"], match["suffix"]
+    return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def is_alignment(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and 0 < value <= MAX_ALIGNMENT and not value & (value - 1)
+
+
+def _read_shard(file: MappedFile) -> _Shard:
+    cursor = Cursor(file)
+    if cursor.take(4) != MAGIC:
+        raise file.error("is not a GGUF file")
+    version = cursor.u32()
+    if version in (2 << 24, 3 << 24):
+        raise UnsupportedError(f"{file.path} is a big-endian GGUF file; get the usual little-endian one")
+    if version not in (1, 2, 3):
+        raise UnsupportedError(f"{file.path} says it is GGUF version {version}; refllm reads 1, 2 and 3")
+    cursor.length_code = "I" if version == 1 else "Q"
+    tensor_count, key_count = cursor.length(), cursor.length()
+    cursor.check_count(tensor_count, MAX_TENSORS, "tensors")
+    cursor.check_count(key_count, MAX_KEYS, "keys")
+
+    header = ModelFile((file.path,), f"GGUF v{version}")
+    for _ in range(key_count):
+        key = checked_name(file, cursor.string())
+        if key in header.metadata:
+            raise file.damaged(f"it has the key {key} twice")
+        header.metadata_types[key], header.metadata[key] = _read_value(cursor, key)
+    alignment = header.get("general.alignment", int, DEFAULT_ALIGNMENT)
+    if not is_alignment(alignment):
+        raise file.damaged(f"general.alignment is {alignment}, but must be a power of two up to 2^30")
+
+    slots = [_read_slot(cursor, alignment) for _ in range(tensor_count)]
+    file.release(0, cursor.offset)
+    data_start = round_up(cursor.offset, alignment)
+    slots = [slot._replace(offset=data_start + slot.offset) for slot in slots]
+    ordered = sorted(slots, key=lambda slot: (slot.offset, 0 not in slot.shape))
+    room = {slot.name: after.offset - slot.offset for slot, after in zip(ordered, ordered[1:], strict=False)}
+    return _Shard(file, header, alignment, slots, room)
+
+
+def _read_value(cursor: Cursor, key: str) -> tuple[KeyType, Any]:
+    kind = _read_type(cursor, key)
+    if kind == ValueType.STRING:
+        return (kind,), cursor.string()
+    if kind != ValueType.ARRAY:
+        return (kind,), _read_numbers(cursor, kind, 1).item()
+    kind, count = _read_type(cursor, key), cursor.length()
+    if kind == ValueType.ARRAY:
+        raise cursor.file.damaged(f"{key} is an array of arrays, which llama.cpp neither writes nor reads")
+    items = cursor.strings(count) if kind == ValueType.STRING else _read_numbers(cursor, kind, count)
+    return (ValueType.ARRAY, kind), items
+
+
+def _read_type(cursor: Cursor, key: str) -> ValueType:
+    code = cursor.u32()
+    if code > max(ValueType):
+        raise cursor.file.damaged(f"{key} has the unknown value type {code}")
+    return ValueType(code)
+
+
+def _read_numbers(cursor: Cursor, kind: ValueType, count: int) -> np.ndarray:
+    raw = cursor.take(count * DTYPES[kind].itemsize)
+    if kind == ValueType.BOOL:
+        return np.frombuffer(raw, np.uint8) != 0
+    return np.frombuffer(raw, DTYPES[kind]).copy()
+
+
+def _read_slot(cursor: Cursor, alignment: int) -> _Slot:
+    name, rank = checked_name(cursor.file, cursor.string()), cursor.u32()
+    cursor.check_count(rank, MAX_DIMENSIONS, f"dimensions for {name}")
+    shape = checked_shape(cursor.file, name, cursor.unpack(cursor.length_code * rank))
+    type_id, offset = cursor.unpack("IQ")
+    if offset % alignment:
+        raise cursor.file.damaged(f"{name} starts at {offset}, which is not a multiple of {alignment}")
+    return _Slot(name, shape, type_id, offset)
+
+
+def _with_siblings(opened: _Shard) -> list[_Shard]:
+    """Every shard of the model, in order, whichever one the user named."""
+    count, path = opened.header.get("split.count", int, 1), opened.file.path
+    if count <= 1:
+        return [opened]
+    names = shard_names(path.name)
+    if len(names) != count:
+        raise ModelFileError(
+            f"{path} is shard {opened.header.get('split.no', int) + 1} of {count}; to find the others, they "
+            f"must keep names like NAME-00001-of-{count:05d}.gguf"
+        )
+    shards = [opened if name == path.name else _read_sibling(path.with_name(name), count) for name in names]
+    for index, shard in enumerate(shards):
+        claim = shard.header.get("split.no", int) + 1, shard.header.get("split.count", int)
+        if claim != (index + 1, count):
+            raise shard.file.error(f"says it is shard {claim[0]} of {claim[1]}, not {index + 1} of {count}")
+    return shards
+
+
+def _read_sibling(path: Path, count: int) -> _Shard:
+    if not path.exists():
+        raise ModelFileError(f"{path} is missing: this model is split into {count} files, and needs them all")
+    return _read_shard(MappedFile(path))
+
+
+def _ternary_format(shards: list[_Shard]) -> Format | None:
+    """Which layout id 42 means here. Their sizes differ, so the offsets give it away."""
+    tensors = [(shard, slot) for shard in shards for slot in shard.slots if slot.type_id == TERNARY_ID]
+    if not tensors:
+        return None
+
+    def fills_room(layout: Format, shard: _Shard, slot: _Slot) -> bool:
+        room = shard.room.get(slot.name, shard.file.size - slot.offset)
+        nbytes = layout.nbytes(slot.shape)
+        return slot.shape[-1] % layout.block_size == 0 and nbytes <= room <= round_up(nbytes, shard.alignment)
+
+    # A cut file must be reported as cut, so a last tensor has a say only when the others leave it open.
+    layouts = [get_format("Q2_0"), get_format("Q2_0_G128")]
+    for shard, slot in sorted(tensors, key=lambda pair: pair[1].name not in pair[0].room):
+        fitting = [layout for layout in layouts if fills_room(layout, shard, slot)]
+        if not fitting and slot.name in shard.room:
+            raise shard.file.damaged(
+                f"the size of {slot.name} does not fit type {TERNARY_ID} with groups of "
+                + " or ".join(str(layout.block_size) for layout in layouts)
+            )
+        layouts = fitting or layouts
+    return layouts[0]
+
+
+def _add_tensors(model: ModelFile, shard: _Shard, ternary: Format | None) -> None:
+    file, entries = shard.file, []
+    for name, shape, type_id, offset in shard.slots:
+        layout = ternary if type_id == TERNARY_ID else find_format(type_id)
+        nbytes = layout.nbytes(shape) if layout else shard.room.get(name, max(file.size - offset, 0))
+        entries.append(TensorEntry(name, type_id, layout, shape, file.path, offset, nbytes))
+    file.require(max((entry.offset + entry.nbytes for entry in entries), default=0))
+    for entry in entries:
+        model.add_tensor(file, entry)
+    for entry in entries:
+        if entry.nbytes > shard.room.get(entry.name, entry.nbytes):
+            raise file.damaged(
+                f"{entry.name} needs {entry.nbytes} bytes as {entry.type_name}, but the next tensor starts "
+                f"after {shard.room[entry.name]}"
+            )

@@ -1,0 +1,145 @@
+"""An opened model: metadata and packed tensors, whatever kind of file they came from.
+
+Counterpart: llama.cpp's `llama_model_loader`.
+"""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
+from refllm.files.mapped import MappedFile
+from refllm.files.values import DTYPES, KeyType, ValueType, describe, fits, infer_type
+from refllm.quant import Format, PackedTensor, get_format
+
+log = logging.getLogger(__name__)
+
+REQUIRED: Any = object()
+MAX_TENSORS = 1 << 18
+MAX_DIMENSIONS = 4
+MAX_NAME_BYTES = 1024
+MAX_ELEMENTS = 1 << 48
+
+_KIND_NAMES = {
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    str: "a string",
+    list: "a list of strings",
+    np.ndarray: "an array of numbers",
+}
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """One line of the tensor directory. It can be read even if the tensor's type is unknown."""
+
+    name: str
+    type_id: int
+    format: Format | None  # None for an unknown type
+    shape: tuple[int, ...]  # NumPy order
+    path: Path
+    offset: int  # from the start of that file
+    nbytes: int  # for an unknown type, the distance to the next tensor
+
+    @property
+    def type_name(self) -> str:
+        return self.format.name if self.format else f"type {self.type_id}"
+
+
+@dataclass(eq=False, repr=False)
+class ModelFile:
+    """What `open_model` returns."""
+
+    paths: tuple[Path, ...]  # every shard of a split model, in order
+    container: str  # such as "GGUF v3" or "GGJT v3"
+    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata_types: dict[str, KeyType] = field(default_factory=dict)
+    tensors: dict[str, PackedTensor] = field(default_factory=dict)
+    directory: dict[str, TensorEntry] = field(default_factory=dict)
+    assumed: list[str] = field(default_factory=list)  # keys that a legacy file lacks, so we guessed
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    def __repr__(self) -> str:
+        return f"<ModelFile {self.path}: {self.container}, {len(self.directory)} tensors>"
+
+    def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        """A metadata value of the given kind: int, float, bool, str, list (of strings) or np.ndarray."""
+        if key not in self.metadata:
+            if default is REQUIRED:
+                raise ModelFileError(f"{self.path} lacks the key {key}")
+            return default
+        value = self.metadata[key]
+        if kind is float and type(value) is int:
+            return float(value)
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+            found = _KIND_NAMES.get(type(value), type(value).__name__)
+            raise ModelFileError(f"{self.path}: {key} should be {_KIND_NAMES[kind]}, but is {found}")
+        return value
+
+    def set(self, key: str, value: Any, key_type: KeyType | None = None) -> None:
+        """Give a key the value it would have after being written and read again. The file is unchanged."""
+        key_type = self.metadata_types[key] = key_type or infer_type(key, value)
+        if key_type[-1] == ValueType.STRING:
+            self.metadata[key] = value if isinstance(value, str) else list(value)
+        else:
+            numbers = np.array(value, DTYPES[key_type[-1]])
+            self.metadata[key] = numbers if numbers.ndim else numbers.item()
+
+    def override(self, overrides: Mapping[str, Any]) -> None:
+        """Replace or add metadata, as `--override-kv` does. A key that exists keeps its type."""
+        for key, value in overrides.items():
+            key_type = self.metadata_types.get(key)
+            if key_type is None:
+                log.warning("the override adds %s, which %s does not have", key, self.path.name)
+            elif not fits(value, key_type):
+                raise InvalidInputError(
+                    f"cannot override {key} with {value!r:.60}: it is {describe(key_type)}"
+                )
+            self.set(key, value, key_type)
+        self.assumed = [key for key in self.assumed if key not in overrides]
+
+    def add_tensor(self, file: MappedFile, entry: TensorEntry) -> None:
+        """Check a directory entry against its file, then map it."""
+        name, layout = entry.name, entry.format
+        if name in self.directory:
+            raise file.damaged(f"it has two tensors named {name}")
+        if layout and entry.shape[-1] % layout.block_size:
+            raise file.damaged(
+                f"{name} has rows of {entry.shape[-1]}, but {layout.name} needs a multiple of "
+                f"{layout.block_size}"
+            )
+        data = file.view(entry.offset, entry.nbytes)
+        self.directory[name] = entry
+        if layout:
+            release = file.releaser(entry.offset, entry.nbytes)
+            self.tensors[name] = PackedTensor(layout, entry.shape, data, name, release)
+
+
+def find_format(type_id: int) -> Format | None:
+    try:
+        return get_format(type_id)
+    except UnsupportedError:
+        return None
+
+
+def checked_name(file: MappedFile, name: str) -> str:
+    """Keys and tensor names end up in messages, so they must be short, single lines of text."""
+    if not name or len(name) > MAX_NAME_BYTES or not name.isprintable():
+        raise file.damaged(f"{name[:40]!r} cannot be the name of a key or tensor")
+    return name
+
+
+def checked_shape(file: MappedFile, name: str, dimensions: tuple[int, ...]) -> tuple[int, ...]:
+    """Files list the row length first. This is the one place where that is flipped."""
+    if math.prod(max(size, 1) for size in dimensions) > MAX_ELEMENTS:
+        raise file.damaged(f"{name} has the impossible shape {dimensions[::-1]}")
+    return dimensions[::-1] or (1,)

@@ -1,0 +1,58 @@
+"""Tell from its first bytes what a file is, and open it or say what it really holds."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from refllm.errors import UnsupportedError
+from refllm.files import gguf_reader
+from refllm.files.mapped import MappedFile
+from refllm.files.model_file import ModelFile
+
+_GET_THE_MODEL = "get the model with `refllm download OWNER/REPO`"
+_CONVERT = "run `refllm convert` on a folder with the model's safetensors, config.json and tokenizer"
+_IMPOSTORS = {
+    (b"version ",): f"is a Git LFS pointer, not the model; run `git lfs pull`, or {_GET_THE_MODEL}",
+    (b"<!doctype", b"<html", b"<?xml"): f"is a web page, not the model; {_GET_THE_MODEL}",
+    (b"pk\x03\x04",): f"is a zip archive or a PyTorch checkpoint; unpack it, or {_CONVERT}",
+    (b"\x1f\x8b",): "is compressed with gzip; unpack it first",
+    (b"{",): f"is JSON, perhaps a server's error message; {_GET_THE_MODEL}",
+}
+
+
+def open_model(
+    path: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    allow_unknown_types: bool = False,
+) -> ModelFile:
+    """Map a model file, or all shards of a split one. No weight is read until it is used.
+
+    `overrides` replace or add metadata. With `allow_unknown_types`, a tensor that we cannot decode
+    is no error: it appears in `.directory` but not in `.tensors`.
+    """
+    file = MappedFile(Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises for an unknown user
+    magic = file.bytes[:4]
+    if magic == gguf_reader.MAGIC:
+        model = gguf_reader.read_gguf(file)
+    else:
+        raise file.error(_what_it_is(file.bytes[:256]))
+    model.override(overrides or {})
+    unknown = [entry for entry in model.directory.values() if entry.format is None]
+    if unknown and not allow_unknown_types:
+        raise UnsupportedError(
+            f"{file.path}: {unknown[0].name} has tensor type {unknown[0].type_id}, which refllm cannot "
+            "decode; `refllm inspect` still shows the file"
+        )
+    return model
+
+
+def _what_it_is(head: bytes) -> str:
+    if head[5:10] == b'\0\0\0{"':
+        return f"is a safetensors file; {_CONVERT}"
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for prefixes, explanation in _IMPOSTORS.items():
+        if text.startswith(prefixes):
+            return explanation
+    return f"is not a GGUF or GGML model file: it starts with {head[:8]!r}"
