@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
@@ -18,7 +18,22 @@ class Format:
     block_size: int
     block: np.dtype
     decode: Callable[[np.ndarray], np.ndarray]  # blocks [N] -> float32 [N, block_size]
-    encode: Callable[..., np.ndarray] | None = None
+    encode: Callable[[np.ndarray], np.ndarray] | None = None  # float32 [N, block_size] -> blocks [N]
+    _: KW_ONLY
+    # Like `encode`, given also how much each weight matters: float32 [N, block_size], never negative.
+    encode_weighted: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    # The most that `encode` may miss by: a block's RMS error over its largest magnitude.
+    error_bound: float = 1.0
+    # Magnitudes below this fall under the smallest normal scale, and may be lost.
+    underflow: float = 2.0**-14
+    # Whether `encode` searches. If not, encoding what was decoded changes nothing.
+    searches: bool = False
+    aliases: tuple[str, ...] = ()
+    # Stores scales [N] in blocks [N], for formats whose scale is not a float field. See `random_tensor`.
+    set_scale: Callable[[np.ndarray, np.ndarray], None] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Format {self.name}: {self.block_size} weights in {self.block.itemsize} bytes>"
 
     @property
     def bits_per_weight(self) -> float:

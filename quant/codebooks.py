@@ -1,0 +1,148 @@
+"""IQ1, IQ2 and IQ3: below four bits, it pays to quantize several weights as one vector.
+
+A code is an index into a fixed grid of runs of 8 (or 4) weights. The IQ2 and IQ3 grids hold
+magnitudes, and signs are stored apart. Every block has 256 weights, in groups with a small integer
+scale `s`. refllm reads these formats and does not write them.
+Counterpart: `dequantize_row_iq2_xxs` and its neighbours in ggml-quants.c.
+"""
+
+import numpy as np
+
+from refllm.quant.bits import HALF, bit_fields, column, layout, per_group, unpack
+from refllm.quant.format import Format
+from refllm.quant.grids import grid
+
+
+def _look_up(name: str, low: np.ndarray, high: np.ndarray | None = None) -> np.ndarray:
+    """The grid's runs, end to end: int8 [N, 256]. `high` holds the bits of each index above the eighth."""
+    index = low if high is None else low | high.astype(np.uint16) << 8
+    return grid(name).take(index, axis=0).reshape(len(low), 256)
+
+
+def _with_signs(magnitudes: np.ndarray, sign_bytes: np.ndarray) -> np.ndarray:
+    """Negate the magnitudes whose bit is set."""
+    return np.where(unpack(sign_bytes, 1), -magnitudes, magnitudes)
+
+
+def _complete_signs(seven_bits: np.ndarray) -> np.ndarray:
+    """Add the eighth sign, which is not stored: the encoder makes the number of minus signs even."""
+    parity = seven_bits ^ seven_bits >> 4
+    parity ^= parity >> 2
+    parity ^= parity >> 1
+    return (seven_bits | (parity & 1) << 7).astype(np.uint8)
+
+
+def _odd_scales(d: np.ndarray, s: np.ndarray, divisor: int = 1) -> np.ndarray:
+    """d * (2s + 1) / divisor. Counting in odd numbers wastes no value of s on zero."""
+    return column(d) * (2 * s + 1).astype(np.float32) / np.float32(divisor)
+
+
+def _view(field: np.ndarray, word: str) -> np.ndarray:
+    return np.ascontiguousarray(field).view(word)
+
+
+# IQ2_XXS, 2.0625 bits per weight, 8 groups of 32: weight = ±d * (2s + 1) / 8 * grid value.
+#   qs  two 32-bit words per group: four 8-bit indices; then four times 7 signs, and s in the top 4 bits
+
+
+def _decode_iq2_xxs(blocks: np.ndarray) -> np.ndarray:
+    words = _view(blocks["qs"], "<u4")
+    indices, signs_and_s = _view(words[:, 0::2], "u1"), words[:, 1::2]
+    values = _with_signs(_look_up("IQ2_XXS", indices), _complete_signs(bit_fields(signs_and_s, 7, count=4)))
+    return per_group(values, _odd_scales(blocks["d"], signs_and_s >> 28, 8))
+
+
+IQ2_XXS = Format("IQ2_XXS", 16, 256, layout(d=HALF, qs=("<u2", 32)), _decode_iq2_xxs)
+
+# IQ2_XS, 2.3125 bits per weight, 16 groups of 16: the same formula, with a grid of 512 runs.
+#   qs      a word per run: a 9-bit index, then 7 signs
+#   scales  4 bits per group, in order
+
+
+def _decode_iq2_xs(blocks: np.ndarray) -> np.ndarray:
+    values = _with_signs(_look_up("IQ2_XS", blocks["qs"] & 511), _complete_signs(blocks["qs"] >> 9))
+    return per_group(values, _odd_scales(blocks["d"], unpack(blocks["scales"], 4), 8))
+
+
+IQ2_XS = Format("IQ2_XS", 17, 256, layout(d=HALF, qs=("<u2", 32), scales=8), _decode_iq2_xs)
+
+# IQ2_S, 2.5625 bits per weight, 16 groups of 16: the same formula, with 1024 runs and all 8 signs.
+#   qs      the low 8 bits of the 32 indices, then 32 bytes of signs
+#   qh      the high 2 bits of each index, in order
+#   scales  4 bits per group, in order
+
+
+def _decode_iq2_s(blocks: np.ndarray) -> np.ndarray:
+    low, signs = np.split(blocks["qs"], 2, axis=1)
+    values = _with_signs(_look_up("IQ2_S", low, unpack(blocks["qh"], 2)), signs)
+    return per_group(values, _odd_scales(blocks["d"], unpack(blocks["scales"], 4), 8))
+
+
+IQ2_S = Format("IQ2_S", 22, 256, layout(d=HALF, qs=64, qh=8, scales=8), _decode_iq2_s)
+
+# IQ3_XXS, 3.0625 bits per weight, 8 groups of 32, runs of 4: weight = ±d * (2s + 1) / 4 * grid value.
+#   qs  64 indices of 8 bits, then a 32-bit word per group with signs and s as in IQ2_XXS
+
+
+def _decode_iq3_xxs(blocks: np.ndarray) -> np.ndarray:
+    indices, signs_and_s = blocks["qs"][:, :64], _view(blocks["qs"][:, 64:], "<u4")
+    values = _with_signs(_look_up("IQ3_XXS", indices), _complete_signs(bit_fields(signs_and_s, 7, count=4)))
+    return per_group(values, _odd_scales(blocks["d"], signs_and_s >> 28, 4))
+
+
+IQ3_XXS = Format("IQ3_XXS", 18, 256, layout(d=HALF, qs=96), _decode_iq3_xxs)
+
+# IQ3_S, 3.4375 bits per weight, 8 groups of 32, runs of 4: weight = ±d * (2s + 1) * grid value.
+#   qs      the low 8 bits of the 64 indices
+#   qh      the ninth bit of each, in order
+#   signs   a bit per weight, in order
+#   scales  4 bits per group, in order
+
+
+def _decode_iq3_s(blocks: np.ndarray) -> np.ndarray:
+    values = _with_signs(_look_up("IQ3_S", blocks["qs"], unpack(blocks["qh"], 1)), blocks["signs"])
+    return per_group(values, _odd_scales(blocks["d"], unpack(blocks["scales"], 4)))
+
+
+IQ3_S = Format("IQ3_S", 21, 256, layout(d=HALF, qs=64, qh=8, signs=32, scales=4), _decode_iq3_s)
+
+# IQ1_S, 1.5625 bits per weight, 8 groups of 32: weight = d * (2s + 1) * (grid value ± 1/8).
+# The grid has 2048 runs of -1, 0 and 1.
+#   qs  the low 8 bits of the 32 indices
+#   qh  a word per group: the high 3 bits of its four indices, 3 bits of s, and 1 bit for "minus 1/8"
+
+
+def _shifted(values: np.ndarray, downwards: np.ndarray) -> np.ndarray:
+    shifts = np.where(downwards, np.float32(-1 / 8), np.float32(1 / 8))
+    return values + shifts.repeat(256 // shifts.shape[1], axis=1)
+
+
+def _decode_iq1_s(blocks: np.ndarray) -> np.ndarray:
+    qh = blocks["qh"]
+    values = _shifted(_look_up("IQ1_S", blocks["qs"], bit_fields(qh, 3, count=4)), qh >> 15)
+    return per_group(values, _odd_scales(blocks["d"], qh >> 12 & 7))
+
+
+IQ1_S = Format("IQ1_S", 19, 256, layout(d=HALF, qs=32, qh=("<u2", 8)), _decode_iq1_s)
+
+# IQ1_M, 1.75 bits per weight, 16 groups of 16: IQ1_S's formula and grid, with a shift for every run.
+#   qs      the low 8 bits of the 32 indices
+#   qh      4 bits per run, in order: the high 3 bits of its index, and 1 bit for "minus 1/8"
+#   scales  four 16-bit words, each with four s of 3 bits. Their spare top 4 bits together are d
+
+_QUARTERS = np.array([0, 4, 8, 12], np.uint16)
+
+
+def _decode_iq1_m(blocks: np.ndarray) -> np.ndarray:
+    words, qh = _view(blocks["scales"], "<u2"), unpack(blocks["qh"], 4)
+    d = (words >> 12 << _QUARTERS).sum(axis=1, dtype=np.uint16).view(np.float16)
+    values = _shifted(_look_up("IQ1_M", blocks["qs"], qh & 7), qh >> 3)
+    return per_group(values, _odd_scales(d, bit_fields(words, 3, count=4)))
+
+
+def _set_iq1_m_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
+    d = scales.astype(np.float16).view(np.uint16)[:, None]
+    blocks["scales"] = (_view(blocks["scales"], "<u2") & 0xFFF | d >> _QUARTERS << 12).view(np.uint8)
+
+
+IQ1_M = Format("IQ1_M", 29, 256, layout(qs=32, qh=16, scales=8), _decode_iq1_m, set_scale=_set_iq1_m_scale)

@@ -1,0 +1,83 @@
+"""K-quants: scales are cheap enough for small groups once the scales are themselves quantized.
+
+A block of 256 weights is cut into groups of 16 or 32. Each group has a small integer scale `s`, and
+the block has one F16 `d` that multiplies them all. Q2_K, Q4_K and Q5_K give each group a minimum `m`
+too, times `dmin`. Start reading at Q2_K, whose fields are the plainest.
+Counterpart: `dequantize_row_q4_K` and its neighbours in ggml-quants.c.
+"""
+
+import numpy as np
+
+from refllm.quant.bits import HALF, column, layout, per_group, signed, unpack
+from refllm.quant.format import Format
+
+# Q2_K, 2.625 bits per weight, 16 groups of 16: weight = d * s * q - dmin * m, with q in 0..3.
+#   scales  a byte per group: s in the low half, m in the high half
+#   qs      2-bit codes in runs of 32
+
+
+def _decode_q2_k(blocks: np.ndarray) -> np.ndarray:
+    s, m = blocks["scales"] & 15, blocks["scales"] >> 4
+    return per_group(unpack(blocks["qs"], 2, run=32), column(blocks["d"]) * s, column(blocks["dmin"]) * m)
+
+
+Q2_K = Format("Q2_K", 10, 256, layout(scales=16, qs=64, d=HALF, dmin=HALF), _decode_q2_k)
+
+# Q3_K, 3.4375 bits per weight, 16 groups of 16: weight = d * (s - 32) * (q - 4), with q in 0..7.
+#   hmask   the third bit of each code, in runs of 32
+#   qs      the low two bits, in runs of 32
+#   scales  8 bytes with the low four bits of each s, then 4 bytes with the high two
+
+
+def _decode_q3_k(blocks: np.ndarray) -> np.ndarray:
+    s = unpack(blocks["scales"][:, :8], 4, run=8) | unpack(blocks["scales"][:, 8:], 2, run=4) << 4
+    codes = unpack(blocks["qs"], 2, run=32) | unpack(blocks["hmask"], 1, run=32) << 2
+    return per_group(signed(codes, zero=4), column(blocks["d"]) * signed(s, zero=32))
+
+
+Q3_K = Format("Q3_K", 11, 256, layout(hmask=32, qs=64, scales=12, d=HALF), _decode_q3_k)
+
+# Q4_K, 4.5 bits per weight, 8 groups of 32: weight = d * s * q - dmin * m, with q in 0..15.
+#   scales  eight s and eight m of 6 bits each. With j in 0..3, and the high bits on the left:
+#             byte j      top two bits of s[4 + j] | all of s[j]
+#             byte 4 + j  top two bits of m[4 + j] | all of m[j]
+#             byte 8 + j  low four of m[4 + j]     | low four of s[4 + j]
+#   qs      4-bit codes in runs of 32
+
+
+def _scales_and_mins(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    s_bytes, m_bytes, shared = np.split(blocks["scales"], 3, axis=1)
+    s = np.hstack([s_bytes & 63, s_bytes >> 6 << 4 | shared & 15])
+    m = np.hstack([m_bytes & 63, m_bytes >> 6 << 4 | shared >> 4])
+    return column(blocks["d"]) * s, column(blocks["dmin"]) * m
+
+
+def _decode_q4_k(blocks: np.ndarray) -> np.ndarray:
+    return per_group(unpack(blocks["qs"], 4, run=32), *_scales_and_mins(blocks))
+
+
+Q4_K = Format("Q4_K", 12, 256, layout(d=HALF, dmin=HALF, scales=12, qs=128), _decode_q4_k)
+
+# Q5_K, 5.5 bits per weight: Q4_K with q in 0..31.
+#   qh      the fifth bit of each code, in runs of 32
+
+
+def _decode_q5_k(blocks: np.ndarray) -> np.ndarray:
+    codes = unpack(blocks["qs"], 4, run=32) | unpack(blocks["qh"], 1, run=32) << 4
+    return per_group(codes, *_scales_and_mins(blocks))
+
+
+Q5_K = Format("Q5_K", 13, 256, layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128), _decode_q5_k)
+
+# Q6_K, 6.5625 bits per weight, 16 groups of 16: weight = d * s * (q - 32), with q in 0..63.
+#   ql      the low four bits of each code, in runs of 64
+#   qh      the high two bits, in runs of 32
+#   scales  a signed byte per group
+
+
+def _decode_q6_k(blocks: np.ndarray) -> np.ndarray:
+    codes = unpack(blocks["ql"], 4, run=64) | unpack(blocks["qh"], 2, run=32) << 4
+    return per_group(signed(codes, zero=32), column(blocks["d"]) * blocks["scales"])
+
+
+Q6_K = Format("Q6_K", 14, 256, layout(ql=128, qh=64, scales=("i1", 16), d=HALF), _decode_q6_k)

@@ -1,0 +1,117 @@
+"""The first block formats: 32 weights share a scale `d`, and each keeps a small integer code `q`.
+
+The codes are evenly spaced. In the "_0" formats they lie around zero; the "_1" formats spend 16 more
+bits on `m`, the block's smallest weight, and count up from there. Start reading at Q8_0.
+Counterpart: `quantize_row_q4_0_ref` and its neighbours in ggml-quants.c.
+"""
+
+import numpy as np
+
+from refllm.quant.bits import (
+    HALF,
+    column,
+    layout,
+    make_blocks,
+    pack,
+    peak,
+    pick,
+    reciprocal,
+    round_half_away,
+    signed,
+    unpack,
+)
+from refllm.quant.format import Format
+
+# Q8_0, 8.5 bits per weight: weight = d * q, with q in -127..127.
+
+
+def _decode_q8_0(blocks: np.ndarray) -> np.ndarray:
+    return column(blocks["d"]) * blocks["qs"]
+
+
+def _encode_q8_0(weights: np.ndarray) -> np.ndarray:
+    d = np.abs(peak(weights)) / np.float32(127)
+    return make_blocks(Q8_0.block, d=d, qs=round_half_away(weights * reciprocal(d)))
+
+
+Q8_0 = Format("Q8_0", 8, 32, layout(d=HALF, qs=("i1", 32)), _decode_q8_0, _encode_q8_0, error_bound=0.0045)
+
+
+def _round_around_zero(weights: np.ndarray, zero: int) -> tuple[np.ndarray, np.ndarray]:
+    """Scales and codes. There is one more code below zero than above, so the peak goes to that side."""
+    d = peak(weights) / np.float32(-zero)
+    codes = (weights * reciprocal(d) + np.float32(zero + 0.5)).astype(np.uint8)
+    return d, np.minimum(codes, 2 * zero - 1)
+
+
+def _round_from_minimum(weights: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Scales, minimums and codes, such that code 0 is the smallest weight and code `top` the largest."""
+    m = pick(weights, weights.argmin(axis=1))
+    d = (pick(weights, weights.argmax(axis=1)) - m) / np.float32(top)
+    return d, m, ((weights - m) * reciprocal(d) + np.float32(0.5)).astype(np.uint8)
+
+
+# Q4_0, 4.5 bits per weight: weight = d * (q - 8), with q in 0..15.
+#   qs  weights 0-15 in the low halves of the bytes, weights 16-31 in the high halves
+
+
+def _decode_q4_0(blocks: np.ndarray) -> np.ndarray:
+    return column(blocks["d"]) * signed(unpack(blocks["qs"], 4, run=16), zero=8)
+
+
+def _encode_q4_0(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    d, codes = _round_around_zero(weights, zero=8)
+    return make_blocks(Q4_0.block, d=d, qs=pack(codes, 4, run=16))
+
+
+Q4_0 = Format("Q4_0", 2, 32, layout(d=HALF, qs=16), _decode_q4_0, _encode_q4_0, error_bound=0.126)
+
+# Q4_1, 5 bits per weight: weight = d * q + m, with q in 0..15, stored as in Q4_0.
+
+
+def _decode_q4_1(blocks: np.ndarray) -> np.ndarray:
+    return column(blocks["d"]) * unpack(blocks["qs"], 4, run=16) + column(blocks["m"])
+
+
+def _encode_q4_1(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    d, m, codes = _round_from_minimum(weights, top=15)
+    return make_blocks(Q4_1.block, d=d, m=m, qs=pack(codes, 4, run=16))
+
+
+Q4_1 = Format("Q4_1", 3, 32, layout(d=HALF, m=HALF, qs=16), _decode_q4_1, _encode_q4_1, error_bound=0.069)
+
+# Q5_0, 5.5 bits per weight: weight = d * (q - 16), with q in 0..31.
+#   qh  the fifth bit of each code, in order
+#   qs  the low four bits, as in Q4_0
+
+
+def _five_bit_codes(blocks: np.ndarray) -> np.ndarray:
+    return unpack(blocks["qs"], 4, run=16) | unpack(blocks["qh"], 1) << 4
+
+
+def _decode_q5_0(blocks: np.ndarray) -> np.ndarray:
+    return column(blocks["d"]) * signed(_five_bit_codes(blocks), zero=16)
+
+
+def _encode_q5_0(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    d, codes = _round_around_zero(weights, zero=16)
+    return make_blocks(Q5_0.block, d=d, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
+
+
+Q5_0 = Format("Q5_0", 6, 32, layout(d=HALF, qh=4, qs=16), _decode_q5_0, _encode_q5_0, error_bound=0.063)
+
+# Q5_1, 6 bits per weight: weight = d * q + m, with q in 0..31, stored as in Q5_0.
+
+
+def _decode_q5_1(blocks: np.ndarray) -> np.ndarray:
+    return column(blocks["d"]) * _five_bit_codes(blocks) + column(blocks["m"])
+
+
+def _encode_q5_1(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    d, m, codes = _round_from_minimum(weights, top=31)
+    return make_blocks(Q5_1.block, d=d, m=m, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
+
+
+Q5_1 = Format(
+    "Q5_1", 7, 32, layout(d=HALF, m=HALF, qh=4, qs=16), _decode_q5_1, _encode_q5_1, error_bound=0.034
+)

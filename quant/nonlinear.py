@@ -1,0 +1,105 @@
+"""Four-bit formats whose 16 values are unevenly spaced, to suit weights that crowd around zero.
+
+A code is an index into a table, which one byte-shuffle instruction can look up.
+Counterpart: the IQ4 and FP4 routines of ggml-quants.c.
+"""
+
+import numpy as np
+
+from refllm.quant.bits import (
+    HALF,
+    bit_fields,
+    column,
+    layout,
+    make_blocks,
+    pack,
+    peak,
+    per_group,
+    signed,
+    unpack,
+)
+from refllm.quant.floats import E4M3_VALUES, e4m3_codes
+from refllm.quant.format import Format
+from refllm.quant.grids import FP4_VALUES, IQ4_NL_VALUES
+
+# IQ4_NL, 4.5 bits per weight: weight = d * IQ4_NL_VALUES[q], in the bytes of Q4_0.
+
+
+def _decode_iq4_nl(blocks: np.ndarray) -> np.ndarray:
+    return column(blocks["d"]) * IQ4_NL_VALUES[unpack(blocks["qs"], 4, run=16)]
+
+
+IQ4_NL = Format("IQ4_NL", 20, 32, layout(d=HALF, qs=16), _decode_iq4_nl)
+
+# IQ4_XS, 4.25 bits per weight, 8 groups of 32: weight = d * (s - 32) * IQ4_NL_VALUES[q].
+#   scales_h  the high two bits of each s, in order
+#   scales_l  the low four bits, in order
+#   qs        4-bit codes in runs of 16
+
+
+def _decode_iq4_xs(blocks: np.ndarray) -> np.ndarray:
+    s = unpack(blocks["scales_l"], 4) | bit_fields(blocks["scales_h"][:, None], 2, count=8) << 4
+    return per_group(IQ4_NL_VALUES[unpack(blocks["qs"], 4, run=16)], column(blocks["d"]) * signed(s, zero=32))
+
+
+IQ4_XS = Format("IQ4_XS", 23, 256, layout(d=HALF, scales_h="<u2", scales_l=4, qs=128), _decode_iq4_xs)
+
+# MXFP4, 4.25 bits per weight: weight = 2^(e - 128) * FP4_VALUES[q].
+#   e   the scale is a power of two, so a byte is enough
+#   qs  4-bit codes in runs of 16
+
+
+def _power_of_two(e: np.ndarray) -> np.ndarray:
+    return np.ldexp(np.float32(1), e.astype(np.int32) - 128)
+
+
+def _decode_mxfp4(blocks: np.ndarray) -> np.ndarray:
+    return column(_power_of_two(blocks["e"])) * FP4_VALUES[unpack(blocks["qs"], 4, run=16)]
+
+
+def _encode_mxfp4(weights: np.ndarray) -> np.ndarray:
+    # This scale puts the peak between 8 and 16. The logarithm is rounded to F32 first, as llama.cpp's is.
+    largest = np.maximum(np.abs(peak(weights)).astype(np.float64), 2.0**-125)
+    e = np.floor(np.log2(largest).astype(np.float32)) + 125
+    magnitudes = np.abs(weights) / _power_of_two(e)
+    codes = np.zeros(weights.shape, np.uint8)
+    for midpoint in (FP4_VALUES[:7] + FP4_VALUES[1:8]) / 2:
+        codes += magnitudes > midpoint
+    codes |= ((weights < 0) & (codes > 0)).astype(np.uint8) << 3
+    return make_blocks(MXFP4.block, e=e, qs=pack(codes, 4, run=16))
+
+
+def _set_mxfp4_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
+    blocks["e"] = np.clip(np.rint(np.log2(np.abs(scales))) + 128, 0, 254)
+
+
+MXFP4 = Format(
+    "MXFP4",
+    39,
+    32,
+    layout(e="u1", qs=16),
+    _decode_mxfp4,
+    _encode_mxfp4,
+    error_bound=0.251,
+    underflow=2**-125,
+    set_scale=_set_mxfp4_scale,
+)
+
+# NVFP4, 4.5 bits per weight, 4 groups of 16: weight = E4M3(d) / 2 * FP4_VALUES[q].
+#   d   an 8-bit float per group. As in llama.cpp, its sign bit is ignored and NaN counts as zero
+#   qs  4-bit codes in runs of 8
+
+NVFP4_SCALES = np.abs(E4M3_VALUES) / np.float32(2)
+NVFP4_SCALES[[0x7F, 0xFF]] = 0, 240
+
+
+def _decode_nvfp4(blocks: np.ndarray) -> np.ndarray:
+    return per_group(FP4_VALUES[unpack(blocks["qs"], 4, run=8)], NVFP4_SCALES[blocks["d"]])
+
+
+def _set_nvfp4_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
+    variety = 0.75 + blocks["d"] / 512  # the bytes that were there keep the four groups different
+    blocks["d"] = e4m3_codes(np.clip(2 * np.abs(column(scales)) * variety, 2**-9, 448))
+
+
+NVFP4 = Format("NVFP4", 40, 64, layout(d=4, qs=32), _decode_nvfp4, set_scale=_set_nvfp4_scale)
