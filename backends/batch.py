@@ -1,0 +1,124 @@
+"""What one forward pass is given: a flat run of tokens from any number of sequences.
+
+Prompts, decoding and serving differ only in the batch they build. Counterpart: `llama_batch`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refllm.errors import InvalidInputError
+
+PAGE_SIZE = 64  # tokens in one page of the cache
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def cache_slots(pages: Sequence[int] | np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Where the cache keeps tokens [start, stop) of the sequence that owns these pages."""
+    page, offset = np.divmod(np.arange(start, stop, dtype=np.int32), PAGE_SIZE)
+    return np.asarray(pages, np.int32)[page] * PAGE_SIZE + offset
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's share of a batch: `length` new tokens that follow `start` cached ones."""
+
+    start: int
+    length: int
+    pages: Sequence[int]  # the sequence's cache pages, in order
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+class Batch:
+    """T tokens, span after span. It checks itself and is read-only, so kernels can trust it.
+
+    Give either `tokens` [T] or `embeddings` [T, D]. `positions` is [T] or [axes, T] and defaults to each
+    token's index in its sequence. `outputs` lists the rows whose result is wanted, by default all.
+    With `causal` off, a token also sees the later tokens of its span.
+    """
+
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        tokens: ArrayLike | None = None,
+        *,
+        embeddings: np.ndarray | None = None,
+        positions: ArrayLike | None = None,
+        outputs: ArrayLike | None = None,
+        causal: bool = True,
+    ) -> None:
+        if not spans or any(span.start < 0 or span.length < 1 for span in spans):
+            raise InvalidInputError("a batch needs at least one span, and each span at least one token")
+        if (tokens is None) == (embeddings is None):
+            raise InvalidInputError("a batch takes either tokens or embeddings")
+        self.spans, self.causal = tuple(spans), causal
+        self.size = size = sum(span.length for span in spans)
+
+        self.page_table = _page_table(spans)  # [spans, pages]
+        self.span_of = _frozen(np.repeat(np.arange(len(spans)), [span.length for span in spans]))  # [T]
+        self.indices = _frozen(np.concatenate([np.arange(span.start, span.stop) for span in spans]))  # [T]
+        page, offset = np.divmod(self.indices, PAGE_SIZE)
+        self.slots = _frozen(self.page_table[self.span_of, page] * PAGE_SIZE + offset)  # [T]
+        # Token t sees the keys with indices below visible[t].
+        stops = self.indices + 1 if causal else np.array([span.stop for span in spans])[self.span_of]
+        self.visible = _frozen(stops)  # [T]
+
+        self.tokens = None if tokens is None else _checked("token id", tokens)
+        self.embeddings = None if embeddings is None else _frozen(embeddings, np.float32)
+        self.positions = np.atleast_2d(self.indices if positions is None else _checked("position", positions))
+        self.outputs = _frozen(np.arange(size)) if outputs is None else _checked("output row", outputs, size)
+        for name, array, rank, axis in (
+            ("tokens", self.tokens, 1, 0),
+            ("embeddings", self.embeddings, 2, 0),
+            ("positions", self.positions, 2, 1),
+        ):
+            if array is not None and (array.ndim != rank or array.shape[axis] != size or not array.size):
+                raise InvalidInputError(f"the spans hold {size} tokens, but {name} has shape {array.shape}")
+        if self.outputs.ndim != 1 or len(self.outputs) > size:
+            raise InvalidInputError(f"outputs must list at most {size} rows, not {self.outputs.shape}")
+
+    def check_input(self, n_vocab: int, width: int) -> None:
+        """Refuse ids outside an embedding table [n_vocab, width], or embeddings of another width."""
+        if self.tokens is not None and self.tokens.max() >= n_vocab:
+            raise InvalidInputError(f"token id {self.tokens.max()} is outside the vocabulary of {n_vocab}")
+        if self.embeddings is not None and self.embeddings.shape[1] != width:
+            raise InvalidInputError(f"embeddings are {self.embeddings.shape[1]} wide, not {width}")
+
+    def check_pages(self, n_pages: int) -> None:
+        if self.page_table.max() >= n_pages:
+            raise InvalidInputError(f"page {self.page_table.max()} is outside a cache of {n_pages} pages")
+
+
+def _page_table(spans: Sequence[Span]) -> np.ndarray:
+    table = np.zeros((len(spans), max(pages_for(span.stop) for span in spans)), np.int32)
+    for row, span in zip(table, spans, strict=True):
+        needed = pages_for(span.stop)
+        if len(span.pages) < needed:
+            raise InvalidInputError(f"{span.stop} tokens need {needed} pages, not {len(span.pages)}")
+        row[:needed] = _checked("page", span.pages[:needed], 2**31 // PAGE_SIZE)
+    table.flags.writeable = False
+    return table
+
+
+def _checked(what: str, values: ArrayLike, limit: int = 2**31) -> np.ndarray:
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise InvalidInputError(f"each {what} must be an integer from 0 to {limit - 1}")
+    if array.size and (array.min() < 0 or array.max() >= limit):
+        bad = array.min() if array.min() < 0 else array.max()
+        raise InvalidInputError(f"{what} {bad} is not between 0 and {limit - 1}")
+    return _frozen(array)
+
+
+def _frozen(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
+    array = np.array(values, dtype, order="C")
+    array.flags.writeable = False
+    return array

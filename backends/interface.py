@@ -1,0 +1,76 @@
+"""A backend: the ops, plus where weights and caches live and how a forward pass is run.
+
+To write one, subclass `Backend`, override whatever you can do faster, and register the class under the
+entry-point group `refllm.backends`. Counterpart: `ggml_backend`.
+"""
+
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from refllm.backends.batch import Batch
+from refllm.backends.cache import CacheSpec, LayerCache
+from refllm.backends.ops import Matrix, Ops, Tensor, Vector
+from refllm.errors import InvalidInputError
+from refllm.machine import usable_cores
+from refllm.quant import PackedTensor
+
+Forward = Callable[[Ops, Batch], Tensor]
+Program = Callable[[Batch], np.ndarray]
+
+MAX_THREADS = 1024
+
+
+class Backend(Ops):
+    name = "unnamed"
+    rounds_activations = False  # True if products with quantized weights round their input to int8
+    batch_invariant = False  # True if a token's result is the same, bit for bit, in any batch
+
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is not None and not 1 <= threads <= MAX_THREADS:
+            raise InvalidInputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
+        self.threads = threads or usable_cores()
+
+    def describe(self) -> str:
+        return f"{self.name}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def expect_weights(self, nbytes: int) -> None:
+        """Called before a model is loaded, with the size of its tensors."""
+
+    def load_matrix(self, tensor: PackedTensor) -> Matrix:
+        """Prepare a weight for `matmul` and `embed`. Override the three together."""
+        return tensor
+
+    def load_vector(self, values: np.ndarray) -> Vector:
+        """Prepare a norm's weight or a bias."""
+        return np.array(values, np.float32)
+
+    def new_cache(self, spec: CacheSpec, n_pages: int) -> LayerCache:
+        return LayerCache(spec, n_pages)
+
+    def record(self, forward: Forward, max_tokens: int) -> Program:
+        """Turn `forward` into a function of batches of up to `max_tokens` tokens.
+
+        By default it runs op by op. A fast backend runs it once, notes the ops and replays them.
+        """
+        blas = ThreadpoolController()
+
+        def run(batch: Batch) -> np.ndarray:
+            with blas.limit(limits=self.threads, user_api="blas"), np.errstate(all="ignore"):
+                return self.to_numpy(forward(self, batch))
+
+        return run
+
+    def cancel(self) -> None:
+        """From another thread: make a running program raise `Cancelled`, if this backend can."""
+
+    def close(self) -> None:
+        """Stop threads and free memory."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

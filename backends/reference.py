@@ -1,0 +1,7 @@
+"""The `reference` backend: every op exactly as `ops.py` defines it, in float NumPy. Slow, and easy to check."""
+
+from refllm.backends.interface import Backend
+
+
+class ReferenceBackend(Backend):
+    name = "reference"

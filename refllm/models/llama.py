@@ -1,0 +1,73 @@
+"""The llama architecture. Counterpart: llama.cpp's `src/models/llama.cpp`.
+
+Each token is a vector of width D. A layer adds two things to it: what attention gathers from earlier
+tokens, and what a feed-forward network makes of the token alone. `backends/ops.py` defines each op and
+the shape legend.
+"""
+
+from refllm.backends import Batch, LayerCache, Ops
+from refllm.backends.ops import Tensor
+from refllm.models.config import Config
+from refllm.models.model import Model
+from refllm.models.weights import Weights, linear
+
+
+class LayerWeights:
+    """One layer's tensors, under their GGUF names. Matrices are [out, in]."""
+
+    def __init__(self, cfg: Config, weights: Weights) -> None:
+        D, F = cfg.width, cfg.ffn_width
+        q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
+        weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)
+        self.attn_norm = weights.vector("attn_norm", D)
+        self.attn_q = weights.linear("attn_q", q_width, D)
+        self.attn_k = weights.linear("attn_k", kv_width, D)
+        self.attn_v = weights.linear("attn_v", kv_width, D)
+        self.attn_output = weights.linear("attn_output", D, q_width)
+        self.ffn_norm = weights.vector("ffn_norm", D)
+        self.ffn_gate = weights.linear("ffn_gate", F, D)
+        self.ffn_up = weights.linear("ffn_up", F, D)
+        self.ffn_down = weights.linear("ffn_down", D, F)
+
+
+def attention(ops: Ops, cfg: Config, w: LayerWeights, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    """Let each token read from itself and the earlier tokens of its sequence. [T, D] -> [T, D]"""
+    q = linear(ops, x, w.attn_q).reshape(-1, cfg.n_heads, cfg.head_dim)  # [T, H, Dh]
+    k = linear(ops, x, w.attn_k).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
+    v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
+    q = ops.rope(q, batch, cfg.rope)  # with both turned, q.k depends on how far apart two tokens are
+    k = ops.rope(k, batch, cfg.rope)
+    ops.store(cache, k, v, batch)
+    heads = ops.attend(q, cache, batch, cfg.attention_scale)  # [T, H, Dh]; H / Hkv heads share one KV head
+    return linear(ops, heads.reshape(-1, cfg.n_heads * cfg.head_dim), w.attn_output)
+
+
+def feed_forward(ops: Ops, w: LayerWeights, x: Tensor) -> Tensor:
+    """Transform each token on its own, through a wider, gated space. [T, D] -> [T, D]"""
+    gate = linear(ops, x, w.ffn_gate)  # [T, F]
+    up = linear(ops, x, w.ffn_up)  # [T, F]
+    return linear(ops, ops.swiglu(gate, up), w.ffn_down)
+
+
+class LlamaModel(Model):
+    def embed(self, ops: Ops, batch: Batch) -> Tensor:
+        return ops.embed(self.token_embd, batch)  # [T, D]
+
+    def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        cfg, w = self.config, self.layers[index]
+        x = x + attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
+        return x + feed_forward(ops, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps))
+
+    def final_hidden(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        return ops.rms_norm(ops.select(x, batch), self.output_norm, self.config.norm_eps)  # [outputs, D]
+
+    def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        return linear(ops, self.final_hidden(ops, x, batch), self.output)  # [outputs, V]
+
+    def load(self, weights: Weights) -> None:
+        cfg = self.config
+        self.token_embd = weights.matrix("token_embd", cfg.n_vocab, cfg.width)
+        self.layers = [LayerWeights(cfg, weights.layer(index)) for index in range(cfg.n_layers)]
+        self.output_norm = weights.vector("output_norm", cfg.width)
+        tied = not weights.has("output")  # small models reuse the embedding table
+        self.output = weights.linear("token_embd" if tied else "output", cfg.n_vocab, cfg.width)

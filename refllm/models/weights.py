@@ -1,0 +1,120 @@
+"""Hand a file's tensors to a backend, checking each shape. Counterpart: `llama_model_loader`."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from refllm.backends import Backend, Ops
+from refllm.backends.ops import Matrix, Tensor, Vector
+from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
+from refllm.models.rope import FREQUENCY_TENSORS
+from refllm.quant import PackedTensor, dequantize
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A matrix [out, in], and the optional tensors that go with it."""
+
+    weight: Matrix
+    bias: Vector | None = None
+    scale: float | None = None  # formats with a narrow range, such as F8_E4M3, keep one per matrix
+
+
+def linear(ops: Ops, x: Tensor, layer: Linear) -> Tensor:
+    """x @ weight.T, with the scale and bias if the file has them. [T, in] -> [T, out]"""
+    return ops.matmul(x if layer.scale is None else ops.scale(x, layer.scale), layer.weight, layer.bias)
+
+
+class Weights:
+    """A model's tensors by name. Each is loaded once, however often it is asked for."""
+
+    def __init__(self, tensors: Mapping[str, PackedTensor], backend: Backend) -> None:
+        self.tensors, self.backend = dict(tensors), backend
+        self.loaded: dict[str, Any] = {}
+        self._parts: dict[str, tuple[str, slice]] = {}  # rows of a fused tensor
+        self._prefix = ""
+        backend.expect_weights(sum(tensor.data.nbytes for tensor in tensors.values()))
+
+    def layer(self, index: int) -> "Weights":
+        """The same weights, with names that start at `blk.<index>.`."""
+        view = copy.copy(self)
+        view._prefix = f"blk.{index}."
+        return view
+
+    def has(self, name: str, suffix: str = ".weight") -> bool:
+        full_name = self._prefix + name + suffix
+        return full_name in self.tensors or full_name in self._parts
+
+    def matrix(self, name: str, n_out: int, n_in: int) -> Matrix:
+        return self._load(name + ".weight", (n_out, n_in), self.backend.load_matrix)
+
+    def vector(self, name: str, size: int, suffix: str = ".weight") -> Vector:
+        return self._load(name + suffix, (size,), lambda tensor: self.backend.load_vector(dequantize(tensor)))
+
+    def linear(self, name: str, n_out: int, n_in: int) -> Linear:
+        bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None
+        scale = None
+        if self.has(name, ".scale") and name != "token_embd":  # a lookup would miss the scale
+            scale = self._load(name + ".scale", (1,), lambda tensor: dequantize(tensor).item())
+        return Linear(self.matrix(name, n_out, n_in), bias, scale)
+
+    def unfuse(self, fused: str, **rows: int) -> None:
+        """If the file stacks several tensors into one, make its parts available under their own names."""
+        for suffix in (".weight", ".bias"):
+            whole = self.tensors.get(whole_name := self._prefix + fused + suffix)
+            if whole is None:
+                continue
+            if whole.shape[0] != sum(rows.values()):
+                raise ModelFileError(f"{whole_name} has {whole.shape[0]} rows; its parts need {rows}")
+            start = 0
+            for part, count in rows.items():
+                self._parts[self._prefix + part + suffix] = (whole_name, slice(start, start + count))
+                start += count
+
+    def replace(self, name: str, tensor: PackedTensor) -> None:
+        if name not in self._used():
+            raise InvalidInputError(f"the model has no weight named {name!r}")
+        if tensor.shape != self.tensors[name].shape:
+            raise InvalidInputError(f"{name} has shape {self.tensors[name].shape}, not {tensor.shape}")
+        self.tensors[name] = tensor
+        for loaded_name in [key for key in self.loaded if self._source(key) == name]:
+            del self.loaded[loaded_name]
+
+    def refuse_unused(self) -> None:
+        """A tensor that the forward pass ignores would give fluent, wrong text."""
+        if unused := sorted(self.tensors.keys() - self._used() - FREQUENCY_TENSORS):
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise UnsupportedError(f"the file has tensors that refllm would ignore: {unused[0]}{more}")
+
+    def _used(self) -> set[str]:
+        return {self._source(name) for name in self.loaded}
+
+    def _source(self, name: str) -> str:
+        return self._parts[name][0] if name in self._parts else name
+
+    def _load(self, name: str, shape: tuple[int, ...], load: Callable[[PackedTensor], Any]) -> Any:
+        name = self._prefix + name
+        if name not in self.loaded:
+            if (tensor := self.tensors.get(self._source(name))) is None:
+                raise ModelFileError(f"the file has no tensor {name}")
+            if name in self._parts:
+                tensor = _rows_of(tensor, self._parts[name][1])
+            if tensor.shape != shape:
+                raise ModelFileError(
+                    f"{name} has shape {tensor.shape}; the model's metadata calls for {shape}"
+                )
+            self.loaded[name] = load(tensor)
+        return self.loaded[name]
+
+
+def _rows_of(tensor: PackedTensor, rows: slice) -> PackedTensor:
+    """Part of the first axis, still mapped from the file."""
+    start, stop = (tensor.format.nbytes((row, *tensor.shape[1:])) for row in (rows.start, rows.stop))
+    return PackedTensor(
+        tensor.format,
+        (rows.stop - rows.start, *tensor.shape[1:]),
+        tensor.data[start:stop],
+        tensor.name,
+        lambda first, last: tensor.release(start + first, start + last),
+    )
