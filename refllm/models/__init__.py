@@ -1,7 +1,7 @@
 """Architectures: each reads its config and weights from a file, and defines a forward pass on the ops."""
 
 from refllm.backends import Backend
-from refllm.errors import UnsupportedError
+from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.llama import LlamaModel
 from refllm.models.model import Model
@@ -21,4 +21,6 @@ def architecture_of(file: ModelFile) -> type[Model]:
 
 def load_model(file: ModelFile, backend: Backend) -> Model:
     architecture = architecture_of(file)
+    if not file.tensors:
+        raise ModelFileError(f"{file.path} holds no weights; a vocabulary alone can only tokenize")
     return architecture(architecture.read_config(file), Weights(file.tensors, backend))

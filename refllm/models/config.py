@@ -38,10 +38,8 @@ class Config:
         head_dim = settings.count("attention.key_length", width // n_heads, at_most=4096)
         if settings.count("attention.value_length", head_dim) != head_dim:
             raise UnsupportedError("keys and values of different widths are not supported")
-        if "token_embd.weight" not in file.tensors:
-            raise ModelFileError(f"{file.path} has no token_embd.weight; is it only a vocabulary?")
         return cls(
-            n_vocab=file.tensors["token_embd.weight"].shape[0],
+            n_vocab=_vocabulary_size(file, settings),
             n_layers=settings.count("block_count", at_most=MAX_LAYERS),
             width=width,
             ffn_width=settings.count("feed_forward_length"),
@@ -53,6 +51,12 @@ class Config:
             attention_scale=1 / math.sqrt(head_dim),
             rope=read_rope(settings, head_dim),
         )
+
+
+def _vocabulary_size(file: ModelFile, settings: Settings) -> int:
+    if (table := file.directory.get("token_embd.weight")) and table.shape[0]:
+        return table.shape[0]
+    return settings.count("vocab_size", len(file.get("tokenizer.ggml.tokens", list, [])))
 
 
 def _refuse_unimplemented(settings: Settings) -> None:
