@@ -1,0 +1,7 @@
+"""Everything between people's text and token ids: tokenizers, chat templates and the reading of replies."""
+
+from refllm.text.chat_template import ChatTemplate
+from refllm.text.stream import TextStream
+from refllm.text.tokenizer import Tokenizer
+
+__all__ = ["ChatTemplate", "TextStream", "Tokenizer"]

@@ -1,0 +1,70 @@
+"""Ranked byte-pair encoding (GPT-2, Llama 3, Qwen), run by the `tokenizers` package.
+
+Text is cut into words, each word into bytes, and neighbours are then joined in the order of the file's
+list of merges. llama.cpp's counterpart is `llm_tokenizer_bpe`.
+"""
+
+import json
+from typing import Any
+
+from refllm.errors import ModelFileError
+from refllm.text.split_patterns import SplitRule
+
+# Tokens are stored as printable text: a printable byte is itself, and the rest are U+0100 onwards.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {b: chr(256 + i) for i, b in enumerate(_OTHERS)}
+_LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
+
+
+def bytes_of_letters(token_text: str) -> bytes:
+    return b"".join(_LETTER_BYTES.get(c) or c.encode("utf-8", "surrogateescape") for c in token_text)
+
+
+class BpeEncoder:
+    def __init__(self, ids: dict[str, int], n_vocab: int, merges: list[str], rule: SplitRule) -> None:
+        self._n_vocab, self._byte_level = n_vocab, rule.byte_level
+        # Some vocabularies lack a few bytes. They get ids past the end, so that they still keep
+        # their neighbours apart, and are dropped afterwards, as llama.cpp drops them.
+        missing = [c for c in BYTE_LETTERS.values() if c not in ids and rule.byte_level]
+        ids = ids | {letter: n_vocab + i for i, letter in enumerate(missing)}
+        try:
+            self._tokenizer = _build(ids, _usable_merges(merges, ids), rule)
+        except Exception as error:  # the package raises nothing more specific
+            raise ModelFileError(f"the BPE vocabulary is damaged: {error}") from error
+
+    def __call__(self, text: str) -> list[int]:
+        text = text if self._byte_level else text.replace(" ", "▁")
+        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return [token for token in tokens if token < self._n_vocab]
+
+
+def _usable_merges(merges: list[str], ids: dict[str, int]) -> list[str]:
+    """Each merge is "left right". A repeat keeps its first rank, and one outside the vocabulary can't apply."""
+
+    def usable(merge: str) -> bool:
+        left, _, right = merge.partition(" ")
+        return left in ids and right in ids and left + right in ids and " " not in right
+
+    return list(filter(usable, dict.fromkeys(merges)))
+
+
+def _build(ids: dict[str, int], merges: list[str], rule: SplitRule) -> Any:
+    """A tokenizer.json text is the one way in that versions 0.2x and 1.x share."""
+    import tokenizers
+
+    steps: list[dict[str, Any]] = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in rule.patterns
+    ]
+    if rule.byte_level:
+        steps += [{"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
+    model = {"type": "BPE", "ignore_merges": rule.ignore_merges, "byte_fallback": not rule.byte_level}
+    description = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "model": model | {"vocab": ids, "merges": merges},
+    }
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

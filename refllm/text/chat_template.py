@@ -1,0 +1,142 @@
+"""A list of messages to the prompt that a chat model was trained on.
+
+The model file carries a Jinja template that writes the prompt as text, markers and content alike. To keep a
+user's "<|im_end|>" from becoming a marker, `encode` breaks it before rendering, cuts out the markers that are
+left, and mends it again. llama.cpp's counterpart is `common_chat_templates_apply`, which tells neither apart.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from refllm.errors import ChatTemplateError, InvalidInputError
+from refllm.files import ModelFile
+from refllm.text import sandbox
+from refllm.text.builtin_templates import BUILTIN_FORMATS, FALLBACK_BY_MARKER, find_format
+from refllm.text.messages import Message, checked_messages, fold_system_into_user
+from refllm.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+class ChatTemplate:
+    """`template` is Jinja source or a built-in name. Left out, it is the file's own, or else a fallback.
+
+    A fault in the file's template shows when it is rendered, so that it cannot get in the way of plain text.
+    """
+
+    def __init__(
+        self, model_file: ModelFile, tokenizer: Tokenizer | None = None, template: str | None = None
+    ) -> None:
+        self._tokenizer = tokenizer = tokenizer or Tokenizer(model_file)
+        if (
+            template is not None
+            and "{{" not in template
+            and "{%" not in template
+            and not find_format(template)
+        ):
+            raise ChatTemplateError(
+                f"{template!r:.60} is neither Jinja nor a built-in chat template: {', '.join(BUILTIN_FORMATS)}"
+            )
+        own = [model_file.metadata.get(f"tokenizer.chat_template{variant}") for variant in ("", ".tool_use")]
+        own = [source if isinstance(source, str) else None for source in own]
+        source = template or own[0] or own[1]
+        self.fallback: str | None = None  # the name of the built-in template, if the file has none
+        if not source:
+            names = (
+                name for token, name in FALLBACK_BY_MARKER.items() if tokenizer.token_id(token) is not None
+            )
+            source = self.fallback = next(names, "chatml")
+        self._announce_fallback = self.fallback is not None
+        builtin = find_format(source)
+        self.source = builtin.source if builtin else source
+        self.stop = (
+            builtin.stop if builtin else ()
+        )  # strings that end a reply, besides the model's own tokens
+        self._tool_source = own[1] if own[1] and template is None else self.source
+
+    def render(
+        self, messages: Messages, add_generation_prompt: bool = True, tools: Tools = None, **variables: Any
+    ) -> str:
+        """The prompt as text. `variables`, such as `enable_thinking`, go to the template."""
+        return self._render(*self._prepare(messages, add_generation_prompt, tools, variables))
+
+    def encode(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        *,
+        parse_special: bool = False,
+        **variables: Any,
+    ) -> list[int]:
+        """The prompt as ids. With `parse_special`, markers in the messages count too, as in llama.cpp."""
+        tokenizer = self._tokenizer
+        source, values = self._prepare(messages, add_generation_prompt, tools, variables)
+        wedge = f"{secrets.randbelow(10**24):024d}"  # digits come through tojson, upper and trim unchanged
+
+        def break_markers(text: str) -> str:
+            for marker in tokenizer.markers_in(text):
+                text = text.replace(marker, marker[0] + wedge + marker[1:])
+            return text
+
+        try:
+            values = values if parse_special else _map_strings(break_markers, values)
+        except RecursionError:
+            raise InvalidInputError("the messages or tools are nested too deeply") from None
+        parts = tokenizer.split_special(self._render(source, values), parse_special=True)
+        tokens = tokenizer.encode_parts(p.replace(wedge, "") if isinstance(p, str) else p for p in parts)
+        if tokenizer.bos is not None and tokenizer.add_bos and tokens[:1] != [tokenizer.bos]:
+            tokens.insert(0, tokenizer.bos)
+        return tokens
+
+    def _prepare(
+        self, messages: Messages, add_generation_prompt: bool, tools: Tools, variables: dict[str, Any]
+    ) -> tuple[str, dict[str, Any]]:
+        """The source to render and its variables, with the messages fitted to what it can express."""
+        if self._announce_fallback:
+            logger.warning("the model file has no chat template; using the built-in %r", self.fallback)
+            self._announce_fallback = False
+        source = self._tool_source if tools else self.source
+        turns = checked_messages(messages)
+        if "developer" not in source:
+            turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+        if any(turn["role"] == "system" for turn in turns) and not self._has_system_role:
+            turns = fold_system_into_user(turns)
+        values = {"messages": turns, "add_generation_prompt": add_generation_prompt}
+        return source, variables | values | ({"tools": tools} if tools else {})
+
+    def _render(self, source: str, values: dict[str, Any]) -> str:
+        tokenizer = self._tokenizer
+        markers = {
+            name: "" if token is None else tokenizer.piece(token, special=True).decode(errors="replace")
+            for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos))
+        }
+        return sandbox.render(source, markers | values)
+
+    def _shows(self, text: str, messages: list[Message]) -> bool:
+        """Whether the template accepts the messages and writes the text."""
+        try:
+            return text in self._render(self.source, {"messages": messages, "add_generation_prompt": True})
+        except sandbox.LimitError:
+            raise
+        except ChatTemplateError:
+            return False
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say hello."}
+        return self._shows("Be brief.", [system, user]) or not self._shows("Say hello.", [user])
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,141 @@
+r"""How each family of BPE vocabularies cuts text into words before it merges their bytes.
+
+A GGUF file only names its rule, in `tokenizer.ggml.pre`, so every engine keeps a table; llama.cpp's is in
+`llm_tokenizer_bpe`. A rule's patterns apply in turn. Each cuts the pieces left by the one before at
+both ends of every match, and drops nothing. With GPT-2's, "I'm 42" becomes "I", "'m", " 42".
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+__all__ = ["SPLIT_RULES", "SplitRule", "name_split_rule"]
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    patterns: tuple[str, ...]
+    ignore_merges: bool = False  # a word that is a token is that token, whatever the merges would make of it
+    add_bos: bool = False  # for files that don't say
+    byte_level: bool = True  # False: tokens are spelled as SentencePiece's are, with ▁ and <0xNN>
+    published: tuple[str, ...] = ()  # the family's own patterns, where llama.cpp approximates them
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # a word takes one space or sign before it
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_CASED_LETTERS = (
+    "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
+    "\u0370-\u0373\u0376\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5"
+    "\u03f7-\u0481\u048a-\u052f\u0531-\u0556\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba"
+    "\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45"
+    "\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4\u1fb6-\u1fbc\u1fbe"
+    "\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc\u2102"
+    "\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139"
+    "\u213c-\u213f\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3"
+    "\ua640-\ua66d\ua680-\ua69b\ua722-\ua76f\ua771-\ua787\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06"
+    "\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a\U00010400-\U0001044f\U000104b0-\U000104d3\U000104d8-\U000104fb"
+    "\U00010c80-\U00010cb2\U00010cc0-\U00010cf2\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+
+
+def _words(number: str, letters: str = r"\p{L}") -> str:
+    """The pattern that Llama 3 and Qwen share, with their own ideas of a number and a letter."""
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _camel_case(number: str, ending: str, **options: bool) -> SplitRule:
+    """A capital starts a new word. llama.cpp knows case only in ASCII, and we give its ids."""
+
+    def pattern(upper: str, lower: str) -> str:
+        word = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+        return rf"{word}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+    published = pattern(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+    ascii_case = pattern(r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]")
+    return SplitRule((ascii_case,), published=(published,), **options)
+
+
+_LLAMA3 = SplitRule((_words(_THREE_DIGITS),))
+_GPT4O = _camel_case(_THREE_DIGITS, _CONTRACTION + "?")
+
+# The first name of each group is the one that `name_split_rule` gives.
+_FAMILIES = {
+    "default": SplitRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum modern-bert "
+    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe": SplitRule((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": SplitRule((_DIGIT, _GPT2)),
+    "falcon": SplitRule((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2": replace(
+        _LLAMA3, ignore_merges=True, add_bos=True
+    ),
+    "dbrx smaug-bpe chatglm-bpe": _LLAMA3,
+    "glm4 glm5": replace(_LLAMA3, ignore_merges=True),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2": SplitRule(
+        (_words(_DIGIT),)
+    ),
+    "qwen35": SplitRule((_words(_DIGIT, letters=r"\p{L}\p{M}"),)),
+    "tekken pixtral": _camel_case(_DIGIT, "", ignore_merges=True, add_bos=True),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": _GPT4O,
+    "inkling2 granite-embed-multi-97m": replace(_GPT4O, ignore_merges=True),
+    "deepseek-coder": SplitRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
+    "deepseek-llm": SplitRule(
+        (
+            r"[\r\n]",
+            rf"\s?[{_CASED_LETTERS}]+",
+            "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+            r"\s+$",
+            _CJK,
+            r"\p{N}+",
+        )
+    ),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": SplitRule(
+        (
+            _THREE_DIGITS,
+            "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+            r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+        )
+    ),
+    "gemma4": SplitRule((r"[^\n]+|\n+",), add_bos=True, byte_level=False),
+}
+SPLIT_RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
+
+
+def name_split_rule(tokenizer_json: dict[str, Any]) -> str | None:
+    """The `tokenizer.ggml.pre` for a parsed tokenizer.json, or None if no rule here splits as it does."""
+    patterns = _patterns_of(tokenizer_json.get("pre_tokenizer") or {})
+    if patterns is None:
+        return None
+    wanted = [_respell(pattern) for pattern in patterns]
+    matches = [
+        n for n, rule in SPLIT_RULES.items() if wanted == [*map(_respell, rule.published or rule.patterns)]
+    ]
+    ignore_merges = bool(tokenizer_json.get("model", {}).get("ignore_merges"))
+    return min(matches, key=lambda name: SPLIT_RULES[name].ignore_merges != ignore_merges, default=None)
+
+
+def _patterns_of(step: dict[str, Any]) -> list[str] | None:
+    match step:
+        case {"type": "Sequence", "pretokenizers": steps}:
+            found = [_patterns_of(inner) for inner in steps]
+            return None if None in found else [pattern for patterns in found for pattern in patterns or []]
+        case {"type": "ByteLevel"} if not step.get("add_prefix_space"):
+            return [_GPT2] if step.get("use_regex", True) else []
+        case {"type": "Digits"}:
+            return [_DIGIT if step.get("individual_digits") else r"\p{N}+"]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": behavior}:
+            # Removing everything but the matches is the same cut, for patterns that match everywhere.
+            keeps_all = behavior == "Isolated" or (behavior == "Removed" and step.get("invert"))
+            return [pattern] if keeps_all else None
+    return None
+
+
+def _respell(pattern: str) -> str:
+    """One spelling for patterns that mean the same."""
+    same = {"(?i:'s|'t|'re|'ve|'m|'ll|'d)": _CONTRACTION, r"[\p{L}]": r"\p{L}", "\r": r"\r", "\n": r"\n"}
+    for old, new in same.items():
+        pattern = pattern.replace(old, new)
+    return pattern
