@@ -33,6 +33,10 @@ class LazyTensor:
     shape: tuple[int, ...]
     produce: Callable[[], PackedTensor | Iterable[PackedTensor]]
 
+    def parts(self) -> Iterable[PackedTensor]:
+        made = self.produce()
+        return [made] if isinstance(made, PackedTensor) else made
+
 
 Tensor = PackedTensor | LazyTensor
 
@@ -112,9 +116,8 @@ def _value(key: str, value: Any, key_type: KeyType | None) -> bytes:
 
 
 def _write_tensor(file: BinaryIO, name: str, tensor: Tensor) -> None:
-    made = tensor.produce() if isinstance(tensor, LazyTensor) else tensor
     start, expected = file.tell(), tensor.format.nbytes(tensor.shape)
-    for part in [made] if isinstance(made, PackedTensor) else made:
+    for part in tensor.parts() if isinstance(tensor, LazyTensor) else [tensor]:
         if (part.format.name, part.shape[-1]) != (tensor.format.name, tensor.shape[-1]):
             raise InvalidInputError(
                 f"{name} was announced as {tensor.format.name} {tensor.shape}, but came as "

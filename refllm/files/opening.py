@@ -37,7 +37,7 @@ def open_model(
     if magic == gguf_reader.MAGIC:
         model = gguf_reader.read_gguf(file)
     else:
-        raise file.error(_what_it_is(file.bytes[:256]))
+        raise file.error(impostor(file) or f"is not a GGUF or GGML model file: it starts with {magic!r}")
     model.override(overrides or {})
     unknown = [entry for entry in model.directory.values() if entry.format is None]
     if unknown and not allow_unknown_types:
@@ -48,11 +48,13 @@ def open_model(
     return model
 
 
-def _what_it_is(head: bytes) -> str:
+def impostor(file: MappedFile) -> str | None:
+    """What a file really is, if it is one of the things that people get in place of a model."""
+    head = file.bytes[:256]
     if head[5:10] == b'\0\0\0{"':
         return f"is a safetensors file; {_CONVERT}"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for prefixes, explanation in _IMPOSTORS.items():
         if text.startswith(prefixes):
             return explanation
-    return f"is not a GGUF or GGML model file: it starts with {head[:8]!r}"
+    return None

@@ -1,0 +1,75 @@
+"""Rotary position settings, from a Hugging Face config to GGUF's keys and tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from refllm.convert.checkpoint import Settings
+from refllm.errors import ModelFileError, UnsupportedError
+
+
+def convert_rope(config: Settings, head_dim: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The `rope.*` keys, and the `rope_freqs` tensor if the scaling needs one."""
+    rope = config.section("rope_parameters" if config.get("rope_parameters", dict, None) else "rope_scaling")
+    for settings in (config, rope):
+        settings.expect("partial_rotary_factor", 1)
+    base = rope.positive("rope_theta", float, config.positive("rope_theta", float, 10000.0))
+    keys: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": head_dim}
+    match kind := rope.get("rope_type", str, rope.get("type", str, "default")).lower():
+        case "default" | "dynamic":  # dynamic scaling starts only beyond the model's context
+            return keys, {}
+        case "linear":
+            return keys | {
+                "rope.scaling.type": kind,
+                "rope.scaling.factor": rope.positive("factor", float),
+            }, {}
+        case "yarn":
+            return keys | _yarn(rope, config.positive("max_position_embeddings", int, 2048)), {}
+        case "llama3":
+            return keys, {"rope_freqs.weight": _llama3_divisors(rope, base, head_dim)}
+    raise UnsupportedError(
+        f"{rope.source}: cannot convert RoPE scaling {kind!r}, only linear, yarn and llama3"
+    )
+
+
+def interleave_pairs(weight: np.ndarray, head_dim: int) -> np.ndarray:
+    """Hugging Face rotates row i of a head with row i + Dh/2; GGUF's llama wants each pair side by side."""
+    halves = weight.reshape(len(weight) // head_dim, 2, head_dim // 2, -1)  # [heads, half, pair, inputs]
+    return halves.swapaxes(1, 2).reshape(weight.shape)
+
+
+def _yarn(rope: Settings, context: int) -> dict[str, Any]:
+    for key, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True, "extrapolation_factor": 1}.items():
+        rope.expect(key, usual)  # llama.cpp would run any other value as the usual one
+    factor = rope.positive("factor", float)
+    keys = {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        "rope.scaling.original_context_length": rope.positive(
+            "original_max_position_embeddings", int, context
+        ),
+    }
+
+    def magnitude(strength: float) -> float:
+        return 1 + 0.1 * abs(strength) * math.log(max(factor, 1))
+
+    # Engines scale cos and sin by magnitude(1) unasked, so the file holds what is left to do.
+    strengths = rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)
+    implied = magnitude(strengths[0]) / magnitude(strengths[1]) if all(strengths) else magnitude(1)
+    wanted = rope.positive("attention_factor", float, implied)
+    if wanted != magnitude(1):
+        keys["rope.scaling.attn_factor"] = wanted / magnitude(1)
+    return keys
+
+
+def _llama3_divisors(rope: Settings, base: float, head_dim: int) -> np.ndarray:
+    """Pairs that turned often in the training context keep their speed; slow ones slow down by `factor`."""
+    factor = rope.positive("factor", float, 8.0)
+    few, many = rope.positive("low_freq_factor", float, 1.0), rope.positive("high_freq_factor", float, 4.0)
+    if many <= few:
+        raise ModelFileError(f"{rope.source}: high_freq_factor must be above low_freq_factor")
+    frequencies = base ** -(np.arange(0, head_dim, 2) / head_dim)
+    turns = rope.positive("original_max_position_embeddings", int, 8192) * frequencies / (2 * np.pi)
+    kept = np.clip((turns - few) / (many - few), 0, 1)
+    return (1 / (kept + (1 - kept) / factor)).astype(np.float32)

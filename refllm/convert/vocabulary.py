@@ -1,0 +1,221 @@
+"""A checkpoint's tokenizer files as GGUF's `tokenizer.*` keys.
+
+Counterparts: the `_set_vocab_*` methods of llama.cpp's converter, and gguf-py's `SpecialVocab`.
+"""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refllm.convert.checkpoint import Checkpoint, Settings
+from refllm.errors import ModelFileError, UnsupportedError
+from refllm.files import read_text
+from refllm.text.split_patterns import name_split_rule
+from refllm.text.vocabulary import TokenType
+
+log = logging.getLogger(__name__)
+
+# Hugging Face's name for each role, and GGUF's. The misspelling is part of the format.
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+# Many checkpoints forget to flag their markers as special.
+_LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@]")
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+_ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0
+_CODE_LLAMA_SIZE, _CODE_LLAMA_IDS = 32016, {"prefix": 32007, "suffix": 32008, "middle": 32009, "eot": 32010}
+
+
+class _Token(NamedTuple):
+    text: str
+    kind: TokenType
+    score: float = 0.0
+
+
+def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
+    """`size` is the number of embedding rows, which often exceeds the number of tokens."""
+    tokenizer, config = checkpoint.settings("tokenizer.json"), checkpoint.settings("tokenizer_config.json")
+    model = tokenizer.section("model")
+    keys: dict[str, Any] = {"model": "llama", "pre": "default"}
+    if path := checkpoint.find("tokenizer.model"):
+        known = _sentencepiece_tokens(path)
+    elif not tokenizer.values:
+        raise ModelFileError(f"{checkpoint.folder} has neither tokenizer.json nor tokenizer.model")
+    elif model.get("byte_fallback", bool, False):
+        known = _scored_tokens(model)
+    else:
+        known = {index: _Token(text, TokenType.NORMAL) for text, index in _bpe_ids(model).items()}
+        keys = {"model": "gpt2", "pre": _split_rule(tokenizer), "merges": [*map(" ".join, _merges(model))]}
+        keys |= _normalizer_keys(tokenizer.section("normalizer"))
+    if beyond := [index for index in known if not 0 <= index < size]:
+        raise ModelFileError(f"the tokenizer has token {beyond[0]}, but config.json's vocab_size is {size}")
+
+    for index, text, special in _added_tokens(checkpoint, tokenizer, config):
+        if not 0 <= index < size:
+            log.warning("leaving out the added token %r: the model has no embedding for id %d", text, index)
+        elif special or _LOOKS_SPECIAL.fullmatch(text):
+            known[index] = _Token(text, TokenType.CONTROL, _ADDED_SCORE)
+        else:  # matched against the raw text, in which spaces are still spaces
+            known[index] = _Token(text.replace("▁", " "), TokenType.USER_DEFINED, _ADDED_SCORE)
+    tokens = [known.get(i) or _Token(f"[PAD{i}]", TokenType.UNUSED, _PADDING_SCORE) for i in range(size)]
+
+    keys["tokens"] = [token.text for token in tokens]
+    keys["token_type"] = np.array([token.kind for token in tokens], np.int32)
+    if keys["model"] == "llama":
+        keys["scores"] = np.array([token.score for token in tokens], np.float32)
+        if (prefix := config.get("add_prefix_space", bool, None)) is not None:
+            keys["add_space_prefix"] = prefix
+    if (clean := config.get("clean_up_tokenization_spaces", bool, None)) is not None:
+        keys["clean_spaces"] = clean
+    keys |= _special_ids(checkpoint, config, keys["tokens"])
+    keys |= _added_ends(tokenizer, config, default_bos=keys["model"] == "llama")
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(
+        checkpoint, config
+    )
+
+
+def _sentencepiece_tokens(path: Path) -> dict[int, _Token]:
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    try:
+        model.ParseFromString(path.read_bytes())
+    except DecodeError:
+        model.Clear()
+    if not model.pieces or not all(isinstance(piece.piece, str) for piece in model.pieces):
+        raise ModelFileError(
+            f"{path} is not a SentencePiece model; if it is a Git LFS pointer, `git lfs pull`"
+        )
+    if model.trainer_spec.model_type != model.trainer_spec.BPE:
+        raise UnsupportedError(
+            f"{path} is not of SentencePiece's BPE kind, the only one that llama models use"
+        )
+    # GGUF took its token types' numbers from SentencePiece.
+    return {
+        i: _Token(piece.piece, TokenType(piece.type), piece.score) for i, piece in enumerate(model.pieces)
+    }
+
+
+def _scored_tokens(model: Settings) -> dict[int, _Token]:
+    """A SentencePiece vocabulary saved as merges. Its scores are lost, but only their order ever mattered."""
+    ranks: dict[str, int] = {}
+    for left, right in _merges(model):
+        ranks.setdefault(left + right, len(ranks))
+    return {
+        index: _Token(
+            text,
+            TokenType.BYTE if _BYTE_PIECE.fullmatch(text) else TokenType.NORMAL,
+            -ranks.get(text, len(ranks)),
+        )
+        for text, index in _bpe_ids(model).items()
+    }
+
+
+def _bpe_ids(model: Settings) -> dict[str, int]:
+    model.expect("type", "BPE")
+    for key in ("continuing_subword_prefix", "end_of_word_suffix"):
+        model.expect(key, "")
+    ids = model.get("vocab", dict)
+    if not all(type(index) is int for index in ids.values()):
+        raise ModelFileError(f"{model.source}: vocab should map each token to an integer")
+    return ids
+
+
+def _merges(model: Settings) -> Iterator[list[str]]:
+    for merge in model.get("merges", list):
+        match merge.split(" ") if isinstance(merge, str) else merge:
+            case [str(left), str(right)]:
+                yield [left.replace(" ", "Ġ"), right.replace(" ", "Ġ")]  # a space separates the two in GGUF
+            case _:
+                raise ModelFileError(f"{model.source}: the merge {merge!r:.60} is not a pair of tokens")
+
+
+def _split_rule(tokenizer: Settings) -> str:
+    rule = name_split_rule(tokenizer.values)
+    if rule is None:
+        raise UnsupportedError(
+            f"{tokenizer.source} splits text by a rule that refllm does not know: "
+            f"{tokenizer.values.get('pre_tokenizer')!r:.300}"
+        )
+    return rule
+
+
+def _normalizer_keys(normalizer: Settings) -> dict[str, bool]:
+    normalizer.expect("type", "NFC", "Sequence")
+    keys = {"normalizer.nfc": True} if normalizer.values.get("type") == "NFC" else {}
+    for step in normalizer.sections("normalizers"):
+        keys |= _normalizer_keys(step)
+    return keys
+
+
+def _added_tokens(
+    checkpoint: Checkpoint, tokenizer: Settings, config: Settings
+) -> Iterator[tuple[int, str, bool]]:
+    """Id, text and whether it is special, from the oldest place for them to the newest."""
+    oldest = checkpoint.settings("added_tokens.json")
+    for text in oldest.values:
+        yield oldest.get(text, int), text, False
+    entries = [(entry.get("id", int), entry) for entry in tokenizer.sections("added_tokens")]
+    decoder = config.section("added_tokens_decoder")
+    for key in decoder.values:
+        if not re.fullmatch("[0-9]{1,10}", key):
+            raise ModelFileError(f"{decoder.source}: {key!r:.60} is not a token id")
+        entries.append((int(key), decoder.section(key)))
+    for index, entry in entries:
+        yield index, entry.get("content", str), entry.get("special", bool, False)
+
+
+def _special_ids(checkpoint: Checkpoint, config: Settings, texts: list[str]) -> dict[str, int]:
+    """The tokenizer's own word comes first: config.json often keeps the base model's end token."""
+    ids, older = (
+        {text: index for index, text in enumerate(texts)},
+        checkpoint.settings("special_tokens_map.json"),
+    )
+    found = dict(_CODE_LLAMA_IDS) if len(texts) == _CODE_LLAMA_SIZE else {}
+    for role, name in _ROLES.items():
+        token = config.values.get(f"{role}_token") or older.values.get(f"{role}_token")
+        text = token.get("content") if isinstance(token, dict) else token
+        stated = checkpoint.config.values.get(f"{role}_token_id")
+        stated = stated[0] if stated and isinstance(stated, list) else stated
+        index = ids.get(text, stated) if isinstance(text, str) else stated
+        if type(index) is int and 0 <= index < len(texts):
+            found[name] = index
+    return {f"{name}_token_id": index for name, index in found.items()}
+
+
+def _added_ends(tokenizer: Settings, config: Settings, default_bos: bool) -> dict[str, bool]:
+    """Whether every text gets a BOS or EOS token."""
+    bos, eos = config.get("add_bos_token", bool, default_bos), config.get("add_eos_token", bool, False)
+    processor = tokenizer.section("post_processor")
+    for step in (processor, *processor.sections("processors")):
+        if len(template := step.sections("single")) > 1:  # such as [BOS, the text]
+            bos, eos = "SpecialToken" in template[0].values, "SpecialToken" in template[-1].values
+    return {"add_bos_token": bos, "add_eos_token": eos}
+
+
+def _chat_templates(checkpoint: Checkpoint, config: Settings) -> dict[str, Any]:
+    separate = checkpoint.settings("chat_template.json")
+    source = separate if separate.values else config
+    if isinstance(source.values.get("chat_template"), list):
+        templates = {
+            item.get("name", str): item.get("template", str) for item in source.sections("chat_template")
+        }
+    else:
+        templates = {"default": source.get("chat_template", str, None)}
+    if path := checkpoint.find("chat_template.jinja"):
+        templates["default"] = read_text(path)
+    for path in sorted(checkpoint.folder.glob("additional_chat_templates/*.jinja")):
+        checkpoint.paths.append(path)
+        templates[path.stem] = read_text(path)
+
+    default = templates.pop("default", None)
+    others = {re.sub("[^A-Za-z0-9]", "_", name): template for name, template in templates.items()}
+    keys: dict[str, Any] = {f"tokenizer.chat_template.{name}": template for name, template in others.items()}
+    if others:
+        keys["tokenizer.chat_templates"] = list(others)
+    if default is not None:
+        keys["tokenizer.chat_template"] = default
+    return keys

@@ -1,0 +1,159 @@
+"""List a Hugging Face repository and fetch its files. Only these two functions load the hub client.
+
+The client supplies the endpoint, token, proxies and connection. We keep the partial file ourselves,
+because the client discards its own when a download is interrupted.
+Counterpart: llama.cpp's common/download.cpp.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from refllm.errors import DownloadError
+from refllm.files.atomic import atomic_write
+from refllm.files.listing import Listing, RemoteFile, is_safe_name
+from refllm.files.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 30
+RETRY_PAUSES = (0.5, 2.0, 5.0)  # seconds, after each attempt in a row that brought nothing
+_CHUNK_BYTES = 1 << 16
+
+
+class _ConnectionLost(DownloadError):
+    """Worth another try, unlike a refusal."""
+
+
+def fetch_listing(repo: str) -> Listing:
+    from huggingface_hub import HfApi
+
+    with _hub_errors(repo):
+        info = HfApi().model_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
+        revision = info.sha or "main"
+        files = {
+            file.rfilename: RemoteFile(file.size, file.lfs.sha256 if file.lfs else file.blob_id or revision)
+            for file in info.siblings or []
+            if is_safe_name(file.rfilename)
+        }
+    return Listing(repo, revision, files)
+
+
+def fetch_file(listing: Listing, name: str, target: Path) -> None:
+    """Bring one file to `target`, going on from wherever an earlier attempt stopped."""
+    from filelock import FileLock
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{target}.lock"):  # a second process waits here, then finds the file
+        if target.exists() or _adopt_from_hub_cache(listing, name, target):
+            return
+        partial = target.with_name(f"{target.name}.partial")
+        with partial.open("ab") as file:
+            _download(listing, name, file)
+            file.flush()
+            os.fsync(file.fileno())
+        if problem := _mismatch(partial, listing.files[name]):
+            partial.unlink()
+            raise DownloadError(f"{name} from {listing.repo} arrived damaged ({problem}); try again")
+        partial.replace(target)
+
+
+def _adopt_from_hub_cache(listing: Listing, name: str, target: Path) -> bool:
+    """Another program may have the file already. A hard link to it takes no space."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(listing.repo, name, revision=listing.revision)
+    if not isinstance(cached, str) or _mismatch(Path(cached), listing.files[name]):
+        return False
+    try:
+        target.hardlink_to(Path(cached).resolve())
+    except OSError:
+        with Path(cached).open("rb") as source, atomic_write(target) as copy:
+            shutil.copyfileobj(source, copy)
+    return True
+
+
+def _download(listing: Listing, name: str, file: BinaryIO) -> None:
+    size, pauses, furthest = listing.files[name].size, list(RETRY_PAUSES), file.tell()
+    if size is not None and size - furthest > (free := shutil.disk_usage(Path(file.name).parent).free):
+        raise DownloadError(
+            f"{name} needs {size - furthest} more bytes, and the disk has {free}; set REFLLM_CACHE to "
+            "a folder with room"
+        )
+    log.info("%s %s from %s", "resuming" if furthest else "downloading", name, listing.repo)
+    with progress_bar(Path(name).name, size, furthest) as bar:
+        while size is None or file.tell() < size:
+            try:
+                for position, chunk in _chunks(listing, name, file.tell()):
+                    if position != file.tell():  # the server ignored the range and started again
+                        file.seek(file.truncate(0))
+                    file.write(chunk)
+                    bar.update(file.tell() - bar.n)
+                    if size is not None and file.tell() > size:
+                        return
+                if size is not None and file.tell() < size:
+                    raise _ConnectionLost(f"{name} from {listing.repo} stopped early")
+                return
+            except _ConnectionLost as error:
+                if file.tell() > furthest:
+                    furthest, pauses = file.tell(), list(RETRY_PAUSES)
+                if not pauses:
+                    raise DownloadError(f"{error}; run the command again to resume") from None
+                time.sleep(pauses.pop(0))
+
+
+def _chunks(listing: Listing, name: str, start: int) -> Iterator[tuple[int, bytes]]:
+    """The file's bytes from `start` (or from 0, if the server insists), each with its position."""
+    from huggingface_hub import constants, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, get_session
+
+    with _hub_errors(f"{name} from {listing.repo}"):
+        url, session = hf_hub_url(listing.repo, name, revision=listing.revision), get_session()
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if start:
+            headers["Range"] = f"bytes={start}-"
+        options: dict[str, Any] = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        # The session is httpx's from version 1 of the client on, and requests' before that.
+        client: Any = session
+        is_httpx = callable(client.stream)
+        with (
+            client.stream("GET", url, follow_redirects=True, **options)
+            if is_httpx
+            else closing(client.get(url, stream=True, **options))
+        ) as response:
+            response.raise_for_status()
+            position = start if response.status_code == 206 else 0
+            for chunk in response.iter_bytes() if is_httpx else response.iter_content(_CHUNK_BYTES):
+                yield position, chunk
+                position += len(chunk)
+
+
+def _mismatch(path: Path, expected: RemoteFile) -> str | None:
+    if expected.size not in (None, path.stat().st_size):
+        return f"expected {expected.size} bytes, found {path.stat().st_size}"
+    if len(expected.checksum) == 64:  # small files have only Git's id, which is shorter
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected.checksum:
+                return "its SHA-256 is wrong"
+    return None
+
+
+@contextmanager
+def _hub_errors(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's HTTP libraries have no narrower base in common
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise DownloadError(
+                f"Hugging Face does not offer {subject} (HTTP {status}): check the name; for a gated or "
+                "private model, accept its terms and set HF_TOKEN"
+            ) from None
+        cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+        raise _ConnectionLost(f"cannot get {subject}: {cause}") from None
