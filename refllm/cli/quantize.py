@@ -1,0 +1,91 @@
+"""`refllm quantize IN OUT TYPE [THREADS]`. Counterpart: llama-quantize."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from refllm.errors import InvalidInputError
+from refllm.tools.quantize import quantize_model
+from refllm.tools.recipes import recipe_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] IN OUT TYPE [THREADS]"
+    parser.epilog = f"TYPE is one of {', '.join(recipe_names())}. If in doubt, take Q4_K_M."
+    add = parser.add_argument
+    add("source", metavar="IN", help="a model file, best in F16, BF16 or F32")
+    add("output", metavar="OUT", help="the GGUF file to write; a dry run may leave it out")
+    add("type", metavar="TYPE", nargs="?", help="the recipe")
+    add("threads", metavar="THREADS", nargs="?", type=int, help="default: one per core")
+    add("--imatrix", metavar="FILE", help="an importance matrix from `refllm imatrix` or llama-imatrix")
+    add("--pure", action="store_true", help="give every matrix the base format, with no mixing")
+    add("--allow-requantize", action="store_true", help="accept tensors that are already quantized")
+    add(
+        "--tensor-type",
+        metavar="REGEX=FORMAT",
+        action="append",
+        default=[],
+        help="such as ffn_down=Q6_K; may be repeated",
+    )
+    add("--output-tensor-type", metavar="FORMAT", help="the format of the output matrix")
+    add("--token-embedding-type", metavar="FORMAT", help="the format of the token embedding")
+    add("--dry-run", action="store_true", help="list each tensor's format and the size, and write nothing")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.type is None:
+        if not args.dry_run:
+            raise InvalidInputError("name the input, the output and the type: refllm quantize IN OUT Q4_K_M")
+        args.output, args.type = None, args.output
+    with progress_bar() as progress:
+        report = quantize_model(
+            args.source,
+            args.output,
+            args.type,
+            threads=args.threads or None,  # as in llama-quantize, 0 means the default
+            imatrix=args.imatrix,
+            pure=args.pure,
+            allow_requantize=args.allow_requantize,
+            tensor_types=_tensor_types(args.tensor_type),
+            output_tensor_type=args.output_tensor_type,
+            token_embedding_type=args.token_embedding_type,
+            dry_run=args.dry_run,
+            progress=progress,
+        )
+    if args.dry_run:
+        for choice in report.tensors:
+            print(f"{choice.name:<36} {choice.shape!s:<20} {choice.source.name:>7} -> {choice.format.name}")
+    print(report)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """A `progress` for `quantize_model`. It appears with the first weights, and redraws rarely in a log."""
+    from tqdm import tqdm
+
+    bars: list[tqdm] = []
+
+    def show(done: int, total: int) -> None:
+        if not bars:
+            interval = 0.1 if sys.stderr.isatty() else 10
+            bars.append(tqdm(total=total, unit=" weights", unit_scale=True, mininterval=interval))
+        bars[0].update(done - bars[0].n)
+
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def _tensor_types(arguments: list[str]) -> dict[str, str]:
+    types: dict[str, str] = {}
+    for argument in arguments:
+        pattern, _, type_name = argument.rpartition("=")
+        if not pattern or not type_name:
+            raise InvalidInputError(
+                f"--tensor-type takes REGEX=FORMAT, such as ffn_down=Q6_K, not {argument!r}"
+            )
+        types.setdefault(pattern, type_name)
+    return types
