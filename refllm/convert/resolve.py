@@ -51,11 +51,11 @@ def resolve_model(
     return _from_hub(name, lambda copy: copy.model(quant, file), offline, refresh)
 
 
-def resolve_source(repo: str, file: str | None = None, *, offline: bool = False) -> Path:
+def resolve_source(repo: str, *, offline: bool = False) -> Path:
     """What there is to convert in a repository: its checkpoint folder, or else its model file."""
     name, quant = parse_repo(repo)
-    if quant or file is not None:
-        return resolve_model(None, repo, file, offline=offline)
+    if quant:
+        return resolve_model(repo=repo, offline=offline)
     return _from_hub(
         name,
         lambda copy: copy.checkpoint() if copy.has_checkpoint else copy.model(None, None),

@@ -12,6 +12,7 @@ Counterpart: ggml's gguf.cpp.
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from refllm.files.model_file import (
     checked_name,
     checked_shape,
     find_format,
+    map_tensor,
 )
 from refllm.files.values import DTYPES, KeyType, ValueType
 from refllm.quant import Format, get_format
@@ -119,7 +121,7 @@ def _read_shard(file: MappedFile) -> _Shard:
     data_start = round_up(cursor.offset, alignment)
     slots = [slot._replace(offset=data_start + slot.offset) for slot in slots]
     ordered = sorted(slots, key=lambda slot: (slot.offset, 0 not in slot.shape))
-    room = {slot.name: after.offset - slot.offset for slot, after in zip(ordered, ordered[1:], strict=False)}
+    room = {slot.name: after.offset - slot.offset for slot, after in pairwise(ordered)}
     return _Shard(file, header, alignment, slots, room)
 
 
@@ -217,7 +219,9 @@ def _add_tensors(model: ModelFile, shard: _Shard, ternary: Format | None) -> Non
         entries.append(TensorEntry(name, type_id, layout, shape, file.path, offset, nbytes))
     file.require(max((entry.offset + entry.nbytes for entry in entries), default=0))
     for entry in entries:
-        model.add_tensor(file, entry)
+        model.add_entry(file, entry)
+        if entry.format:
+            model.tensors[entry.name] = map_tensor(file, entry, entry.format)
     for entry in entries:
         if entry.nbytes > shard.room.get(entry.name, entry.nbytes):
             raise file.damaged(

@@ -33,12 +33,13 @@ class LazyTensor:
     shape: tuple[int, ...]
     produce: Callable[[], PackedTensor | Iterable[PackedTensor]]
 
-    def parts(self) -> Iterable[PackedTensor]:
-        made = self.produce()
-        return [made] if isinstance(made, PackedTensor) else made
-
 
 Tensor = PackedTensor | LazyTensor
+
+
+def parts_of(tensor: Tensor) -> Iterable[PackedTensor]:
+    made = tensor.produce() if isinstance(tensor, LazyTensor) else tensor
+    return [made] if isinstance(made, PackedTensor) else made
 
 
 def write_gguf(
@@ -117,7 +118,7 @@ def _value(key: str, value: Any, key_type: KeyType | None) -> bytes:
 
 def _write_tensor(file: BinaryIO, name: str, tensor: Tensor) -> None:
     start, expected = file.tell(), tensor.format.nbytes(tensor.shape)
-    for part in tensor.parts() if isinstance(tensor, LazyTensor) else [tensor]:
+    for part in parts_of(tensor):
         if (part.format.name, part.shape[-1]) != (tensor.format.name, tensor.shape[-1]):
             raise InvalidInputError(
                 f"{name} was announced as {tensor.format.name} {tensor.shape}, but came as "

@@ -1,4 +1,4 @@
-"""List a Hugging Face repository and fetch its files. Only these two functions load the hub client.
+"""List a Hugging Face repository and fetch its files. Nothing else loads the hub client.
 
 The client supplies the endpoint, token, proxies and connection. We keep the partial file ourselves,
 because the client discards its own when a download is interrupted.
@@ -12,6 +12,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -53,6 +54,7 @@ def fetch_file(listing: Listing, name: str, target: Path) -> None:
     with FileLock(f"{target}.lock"):  # a second process waits here, then finds the file
         if target.exists() or _adopt_from_hub_cache(listing, name, target):
             return
+        listing = _with_size(listing, name)
         partial = target.with_name(f"{target.name}.partial")
         with partial.open("ab") as file:
             _download(listing, name, file)
@@ -62,6 +64,19 @@ def fetch_file(listing: Listing, name: str, target: Path) -> None:
             partial.unlink()
             raise DownloadError(f"{name} from {listing.repo} arrived damaged ({problem}); try again")
         partial.replace(target)
+
+
+def _with_size(listing: Listing, name: str) -> Listing:
+    """Some mirrors list bare names, and tell a file's size and checksum only when asked for that file."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if listing.files[name].size is not None:
+        return listing
+    with _hub_errors(f"{name} from {listing.repo}"):
+        found = get_hf_file_metadata(
+            hf_hub_url(listing.repo, name, revision=listing.revision), timeout=TIMEOUT_SECONDS
+        )
+    return replace(listing, files={name: RemoteFile(found.size, found.etag or "")})
 
 
 def _adopt_from_hub_cache(listing: Listing, name: str, target: Path) -> bool:

@@ -20,6 +20,7 @@ from refllm.quant import Format, PackedTensor, get_format
 log = logging.getLogger(__name__)
 
 REQUIRED: Any = object()
+QUANTIZATION_VERSION = 2  # general.quantization_version of today's block layouts
 MAX_TENSORS = 1 << 18
 MAX_DIMENSIONS = 4
 MAX_NAME_BYTES = 1024
@@ -107,8 +108,8 @@ class ModelFile:
             self.set(key, value, key_type)
         self.assumed = [key for key in self.assumed if key not in overrides]
 
-    def add_tensor(self, file: MappedFile, entry: TensorEntry) -> None:
-        """Check a directory entry against its file, then map it."""
+    def add_entry(self, file: MappedFile, entry: TensorEntry) -> None:
+        """Check a directory entry against its file, and list it."""
         name, layout = entry.name, entry.format
         if name in self.directory:
             raise file.damaged(f"it has two tensors named {name}")
@@ -117,11 +118,13 @@ class ModelFile:
                 f"{name} has rows of {entry.shape[-1]}, but {layout.name} needs a multiple of "
                 f"{layout.block_size}"
             )
-        data = file.view(entry.offset, entry.nbytes)
+        file.require(entry.offset + entry.nbytes)
         self.directory[name] = entry
-        if layout:
-            release = file.releaser(entry.offset, entry.nbytes)
-            self.tensors[name] = PackedTensor(layout, entry.shape, data, name, release)
+
+
+def map_tensor(file: MappedFile, entry: TensorEntry, layout: Format) -> PackedTensor:
+    span = entry.offset, entry.nbytes
+    return PackedTensor(layout, entry.shape, file.view(*span), entry.name, file.releaser(*span))
 
 
 def find_format(type_id: int) -> Format | None:

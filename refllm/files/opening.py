@@ -1,14 +1,17 @@
 """Tell from its first bytes what a file is, and open it or say what it really holds."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from refllm.errors import UnsupportedError
-from refllm.files import gguf_reader
+from refllm.files import gguf_reader, legacy
 from refllm.files.mapped import MappedFile
 from refllm.files.model_file import ModelFile
+
+log = logging.getLogger(__name__)
 
 _GET_THE_MODEL = "get the model with `refllm download OWNER/REPO`"
 _CONVERT = "run `refllm convert` on a folder with the model's safetensors, config.json and tokenizer"
@@ -17,6 +20,9 @@ _IMPOSTORS = {
     (b"<!doctype", b"<html", b"<?xml"): f"is a web page, not the model; {_GET_THE_MODEL}",
     (b"pk\x03\x04",): f"is a zip archive or a PyTorch checkpoint; unpack it, or {_CONVERT}",
     (b"\x1f\x8b",): "is compressed with gzip; unpack it first",
+    (b"algg",): "is a GGLA file, a legacy LoRA adapter, not a model",
+    (b"ccgg",): "is a GGCC file, a Falcon fork's legacy format, which refllm cannot read; get it as GGUF",
+    (b"nsgg", b"qsgg"): "is a saved llama.cpp session, not a model",
     (b"{",): f"is JSON, perhaps a server's error message; {_GET_THE_MODEL}",
 }
 
@@ -36,9 +42,17 @@ def open_model(
     magic = file.bytes[:4]
     if magic == gguf_reader.MAGIC:
         model = gguf_reader.read_gguf(file)
+    elif magic in legacy.CONTAINERS:
+        model = legacy.read_legacy(file)
     else:
         raise file.error(impostor(file) or f"is not a GGUF or GGML model file: it starts with {magic!r}")
     model.override(overrides or {})
+    if model.assumed:
+        log.warning(
+            "%s files do not store these, so assuming --override-kv %s",
+            model.container,
+            ",".join(_as_override(key, model.metadata[key]) for key in model.assumed),
+        )
     unknown = [entry for entry in model.directory.values() if entry.format is None]
     if unknown and not allow_unknown_types:
         raise UnsupportedError(
@@ -46,6 +60,10 @@ def open_model(
             "decode; `refllm inspect` still shows the file"
         )
     return model
+
+
+def _as_override(key: str, value: int | float) -> str:
+    return f"{key}={type(value).__name__}:{value:g}"
 
 
 def impostor(file: MappedFile) -> str | None:
