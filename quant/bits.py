@@ -79,7 +79,7 @@ def peak(weights: np.ndarray) -> np.ndarray:
 
 
 def reciprocal(scales: np.ndarray) -> np.ndarray:
-    """1 / scale, or 0 where there is none. Multiplying by this rounds as llama.cpp does; dividing would not."""
+    """1 / scale, or 0 if there is none. Multiplying by it rounds as llama.cpp does; dividing would not."""
     usable = np.abs(scales) >= np.finfo(np.float32).tiny
     return np.divide(np.float32(1), scales, out=np.zeros_like(scales), where=usable)
 

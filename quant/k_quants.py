@@ -2,14 +2,15 @@
 
 A block of 256 weights is cut into groups of 16 or 32. Each group has a small integer scale `s`, and
 the block has one F16 `d` that multiplies them all. Q2_K, Q4_K and Q5_K give each group a minimum `m`
-too, times `dmin`. Start reading at Q2_K, whose fields are the plainest.
+too, times `dmin`. Start reading at Q2_K, whose fields are the plainest. `search` chooses the scales.
 Counterpart: `dequantize_row_q4_K` and its neighbours in ggml-quants.c.
 """
 
 import numpy as np
 
-from refllm.quant.bits import HALF, column, layout, per_group, signed, unpack
+from refllm.quant.bits import HALF, column, layout, make_blocks, pack, per_group, signed, unpack
 from refllm.quant.format import Format
+from refllm.quant.search import Fit, Levels, fit_groups
 
 # Q2_K, 2.625 bits per weight, 16 groups of 16: weight = d * s * q - dmin * m, with q in 0..3.
 #   scales  a byte per group: s in the low half, m in the high half
@@ -21,7 +22,23 @@ def _decode_q2_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(unpack(blocks["qs"], 2, run=32), column(blocks["d"]) * s, column(blocks["dmin"]) * m)
 
 
-Q2_K = Format("Q2_K", 10, 256, layout(scales=16, qs=64, d=HALF, dmin=HALF), _decode_q2_k)
+def _encode_q2_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = fit_groups(weights, importance, Levels(0, 3), group_size=16, scale_levels=Levels(0, 15))
+    scales = pack(np.hstack([fit.s, fit.m]), 4, run=16)
+    return make_blocks(Q2_K.block, scales=scales, qs=pack(fit.codes, 2, run=32), d=fit.d, dmin=fit.dmin)
+
+
+Q2_K = Format(
+    "Q2_K",
+    10,
+    256,
+    layout(scales=16, qs=64, d=HALF, dmin=HALF),
+    _decode_q2_k,
+    _encode_q2_k,
+    encode_weighted=_encode_q2_k,
+    searches=True,
+    error_bound=0.3,
+)
 
 # Q3_K, 3.4375 bits per weight, 16 groups of 16: weight = d * (s - 32) * (q - 4), with q in 0..7.
 #   hmask   the third bit of each code, in runs of 32
@@ -35,7 +52,24 @@ def _decode_q3_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(signed(codes, zero=4), column(blocks["d"]) * signed(s, zero=32))
 
 
-Q3_K = Format("Q3_K", 11, 256, layout(hmask=32, qs=64, scales=12, d=HALF), _decode_q3_k)
+def _encode_q3_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = fit_groups(weights, importance, Levels(-4, 3), group_size=16, scale_levels=Levels(-32, 31))
+    scales = np.hstack([pack(fit.s + 32, 4, run=8), pack((fit.s + 32) >> 4, 2, run=4)])
+    hmask, qs = pack(fit.codes >> 2, 1, run=32), pack(fit.codes, 2, run=32)
+    return make_blocks(Q3_K.block, hmask=hmask, qs=qs, scales=scales, d=fit.d)
+
+
+Q3_K = Format(
+    "Q3_K",
+    11,
+    256,
+    layout(hmask=32, qs=64, scales=12, d=HALF),
+    _decode_q3_k,
+    _encode_q3_k,
+    encode_weighted=_encode_q3_k,
+    searches=True,
+    error_bound=0.16,
+)
 
 # Q4_K, 4.5 bits per weight, 8 groups of 32: weight = d * s * q - dmin * m, with q in 0..15.
 #   scales  eight s and eight m of 6 bits each. With j in 0..3, and the high bits on the left:
@@ -52,11 +86,34 @@ def _scales_and_mins(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return column(blocks["d"]) * s, column(blocks["dmin"]) * m
 
 
+def _pack_scales(fit: Fit) -> np.ndarray:
+    s, m = fit.s.astype(np.uint8), fit.m.astype(np.uint8)
+    shared = s[:, 4:] & 15 | m[:, 4:] << 4
+    return np.hstack([s[:, :4] | s[:, 4:] >> 4 << 6, m[:, :4] | m[:, 4:] >> 4 << 6, shared])
+
+
 def _decode_q4_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(unpack(blocks["qs"], 4, run=32), *_scales_and_mins(blocks))
 
 
-Q4_K = Format("Q4_K", 12, 256, layout(d=HALF, dmin=HALF, scales=12, qs=128), _decode_q4_k)
+def _encode_q4_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = fit_groups(weights, importance, Levels(0, 15), group_size=32, scale_levels=Levels(0, 63))
+    return make_blocks(
+        Q4_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit), qs=pack(fit.codes, 4, run=32)
+    )
+
+
+Q4_K = Format(
+    "Q4_K",
+    12,
+    256,
+    layout(d=HALF, dmin=HALF, scales=12, qs=128),
+    _decode_q4_k,
+    _encode_q4_k,
+    encode_weighted=_encode_q4_k,
+    searches=True,
+    error_bound=0.07,
+)
 
 # Q5_K, 5.5 bits per weight: Q4_K with q in 0..31.
 #   qh      the fifth bit of each code, in runs of 32
@@ -67,7 +124,23 @@ def _decode_q5_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(codes, *_scales_and_mins(blocks))
 
 
-Q5_K = Format("Q5_K", 13, 256, layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128), _decode_q5_k)
+def _encode_q5_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = fit_groups(weights, importance, Levels(0, 31), group_size=32, scale_levels=Levels(0, 63))
+    qh, qs = pack(fit.codes >> 4, 1, run=32), pack(fit.codes, 4, run=32)
+    return make_blocks(Q5_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit), qh=qh, qs=qs)
+
+
+Q5_K = Format(
+    "Q5_K",
+    13,
+    256,
+    layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128),
+    _decode_q5_k,
+    _encode_q5_k,
+    encode_weighted=_encode_q5_k,
+    searches=True,
+    error_bound=0.035,
+)
 
 # Q6_K, 6.5625 bits per weight, 16 groups of 16: weight = d * s * (q - 32), with q in 0..63.
 #   ql      the low four bits of each code, in runs of 64
@@ -80,4 +153,20 @@ def _decode_q6_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(signed(codes, zero=32), column(blocks["d"]) * blocks["scales"])
 
 
-Q6_K = Format("Q6_K", 14, 256, layout(ql=128, qh=64, scales=("i1", 16), d=HALF), _decode_q6_k)
+def _encode_q6_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = fit_groups(weights, importance, Levels(-32, 31), group_size=16, scale_levels=Levels(-128, 127))
+    ql, qh = pack(fit.codes, 4, run=64), pack(fit.codes >> 4, 2, run=32)
+    return make_blocks(Q6_K.block, ql=ql, qh=qh, scales=fit.s, d=fit.d)
+
+
+Q6_K = Format(
+    "Q6_K",
+    14,
+    256,
+    layout(ql=128, qh=64, scales=("i1", 16), d=HALF),
+    _decode_q6_k,
+    _encode_q6_k,
+    encode_weighted=_encode_q6_k,
+    searches=True,
+    error_bound=0.02,
+)

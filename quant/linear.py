@@ -2,6 +2,7 @@
 
 The codes are evenly spaced. In the "_0" formats they lie around zero; the "_1" formats spend 16 more
 bits on `m`, the block's smallest weight, and count up from there. Start reading at Q8_0.
+Plain rounding gives llama.cpp's bytes; given importances, the 4- and 5-bit encoders `search` instead.
 Counterpart: `quantize_row_q4_0_ref` and its neighbours in ggml-quants.c.
 """
 
@@ -21,6 +22,7 @@ from refllm.quant.bits import (
     unpack,
 )
 from refllm.quant.format import Format
+from refllm.quant.search import Levels, fit_blocks
 
 # Q8_0, 8.5 bits per weight: weight = d * q, with q in -127..127.
 
@@ -37,15 +39,25 @@ def _encode_q8_0(weights: np.ndarray) -> np.ndarray:
 Q8_0 = Format("Q8_0", 8, 32, layout(d=HALF, qs=("i1", 32)), _decode_q8_0, _encode_q8_0, error_bound=0.0045)
 
 
-def _round_around_zero(weights: np.ndarray, zero: int) -> tuple[np.ndarray, np.ndarray]:
+def _around_zero(
+    weights: np.ndarray, importance: np.ndarray | None, zero: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Scales and codes. There is one more code below zero than above, so the peak goes to that side."""
+    if importance is not None:
+        fit = fit_blocks(weights, importance, Levels(-zero, zero - 1))
+        return fit.d, fit.codes
     d = peak(weights) / np.float32(-zero)
     codes = (weights * reciprocal(d) + np.float32(zero + 0.5)).astype(np.uint8)
     return d, np.minimum(codes, 2 * zero - 1)
 
 
-def _round_from_minimum(weights: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _from_minimum(
+    weights: np.ndarray, importance: np.ndarray | None, top: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Scales, minimums and codes, such that code 0 is the smallest weight and code `top` the largest."""
+    if importance is not None:
+        fit = fit_blocks(weights, importance, Levels(0, top))
+        return fit.d, -fit.dmin, fit.codes
     m = pick(weights, weights.argmin(axis=1))
     d = (pick(weights, weights.argmax(axis=1)) - m) / np.float32(top)
     return d, m, ((weights - m) * reciprocal(d) + np.float32(0.5)).astype(np.uint8)
@@ -60,11 +72,20 @@ def _decode_q4_0(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q4_0(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, codes = _round_around_zero(weights, zero=8)
+    d, codes = _around_zero(weights, importance, zero=8)
     return make_blocks(Q4_0.block, d=d, qs=pack(codes, 4, run=16))
 
 
-Q4_0 = Format("Q4_0", 2, 32, layout(d=HALF, qs=16), _decode_q4_0, _encode_q4_0, error_bound=0.126)
+Q4_0 = Format(
+    "Q4_0",
+    2,
+    32,
+    layout(d=HALF, qs=16),
+    _decode_q4_0,
+    _encode_q4_0,
+    encode_weighted=_encode_q4_0,
+    error_bound=0.126,
+)
 
 # Q4_1, 5 bits per weight: weight = d * q + m, with q in 0..15, stored as in Q4_0.
 
@@ -74,11 +95,20 @@ def _decode_q4_1(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q4_1(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, m, codes = _round_from_minimum(weights, top=15)
+    d, m, codes = _from_minimum(weights, importance, top=15)
     return make_blocks(Q4_1.block, d=d, m=m, qs=pack(codes, 4, run=16))
 
 
-Q4_1 = Format("Q4_1", 3, 32, layout(d=HALF, m=HALF, qs=16), _decode_q4_1, _encode_q4_1, error_bound=0.069)
+Q4_1 = Format(
+    "Q4_1",
+    3,
+    32,
+    layout(d=HALF, m=HALF, qs=16),
+    _decode_q4_1,
+    _encode_q4_1,
+    encode_weighted=_encode_q4_1,
+    error_bound=0.069,
+)
 
 # Q5_0, 5.5 bits per weight: weight = d * (q - 16), with q in 0..31.
 #   qh  the fifth bit of each code, in order
@@ -94,11 +124,20 @@ def _decode_q5_0(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q5_0(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, codes = _round_around_zero(weights, zero=16)
+    d, codes = _around_zero(weights, importance, zero=16)
     return make_blocks(Q5_0.block, d=d, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 
-Q5_0 = Format("Q5_0", 6, 32, layout(d=HALF, qh=4, qs=16), _decode_q5_0, _encode_q5_0, error_bound=0.063)
+Q5_0 = Format(
+    "Q5_0",
+    6,
+    32,
+    layout(d=HALF, qh=4, qs=16),
+    _decode_q5_0,
+    _encode_q5_0,
+    encode_weighted=_encode_q5_0,
+    error_bound=0.063,
+)
 
 # Q5_1, 6 bits per weight: weight = d * q + m, with q in 0..31, stored as in Q5_0.
 
@@ -108,10 +147,17 @@ def _decode_q5_1(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q5_1(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, m, codes = _round_from_minimum(weights, top=31)
+    d, m, codes = _from_minimum(weights, importance, top=31)
     return make_blocks(Q5_1.block, d=d, m=m, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 
 Q5_1 = Format(
-    "Q5_1", 7, 32, layout(d=HALF, m=HALF, qh=4, qs=16), _decode_q5_1, _encode_q5_1, error_bound=0.034
+    "Q5_1",
+    7,
+    32,
+    layout(d=HALF, m=HALF, qh=4, qs=16),
+    _decode_q5_1,
+    _encode_q5_1,
+    encode_weighted=_encode_q5_1,
+    error_bound=0.034,
 )

@@ -21,6 +21,7 @@ from refllm.quant.bits import (
 from refllm.quant.floats import E4M3_VALUES, e4m3_codes
 from refllm.quant.format import Format
 from refllm.quant.grids import FP4_VALUES, IQ4_NL_VALUES
+from refllm.quant.search import IQ4_LEVELS, Levels, fit_blocks, fit_groups
 
 # IQ4_NL, 4.5 bits per weight: weight = d * IQ4_NL_VALUES[q], in the bytes of Q4_0.
 
@@ -29,7 +30,22 @@ def _decode_iq4_nl(blocks: np.ndarray) -> np.ndarray:
     return column(blocks["d"]) * IQ4_NL_VALUES[unpack(blocks["qs"], 4, run=16)]
 
 
-IQ4_NL = Format("IQ4_NL", 20, 32, layout(d=HALF, qs=16), _decode_iq4_nl)
+def _encode_iq4_nl(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = fit_blocks(weights, importance, IQ4_LEVELS)
+    return make_blocks(IQ4_NL.block, d=fit.d, qs=pack(fit.codes, 4, run=16))
+
+
+IQ4_NL = Format(
+    "IQ4_NL",
+    20,
+    32,
+    layout(d=HALF, qs=16),
+    _decode_iq4_nl,
+    _encode_iq4_nl,
+    encode_weighted=_encode_iq4_nl,
+    searches=True,
+    error_bound=0.08,
+)
 
 # IQ4_XS, 4.25 bits per weight, 8 groups of 32: weight = d * (s - 32) * IQ4_NL_VALUES[q].
 #   scales_h  the high two bits of each s, in order
@@ -42,7 +58,24 @@ def _decode_iq4_xs(blocks: np.ndarray) -> np.ndarray:
     return per_group(IQ4_NL_VALUES[unpack(blocks["qs"], 4, run=16)], column(blocks["d"]) * signed(s, zero=32))
 
 
-IQ4_XS = Format("IQ4_XS", 23, 256, layout(d=HALF, scales_h="<u2", scales_l=4, qs=128), _decode_iq4_xs)
+def _encode_iq4_xs(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = fit_groups(weights, importance, IQ4_LEVELS, group_size=32, scale_levels=Levels(-32, 31))
+    scales_h, scales_l = pack((fit.s + 32) >> 4, 2).view("<u2"), pack(fit.s + 32, 4)
+    qs = pack(fit.codes, 4, run=16)
+    return make_blocks(IQ4_XS.block, d=fit.d, scales_h=scales_h, scales_l=scales_l, qs=qs)
+
+
+IQ4_XS = Format(
+    "IQ4_XS",
+    23,
+    256,
+    layout(d=HALF, scales_h="<u2", scales_l=4, qs=128),
+    _decode_iq4_xs,
+    _encode_iq4_xs,
+    encode_weighted=_encode_iq4_xs,
+    searches=True,
+    error_bound=0.08,
+)
 
 # MXFP4, 4.25 bits per weight: weight = 2^(e - 128) * FP4_VALUES[q].
 #   e   the scale is a power of two, so a byte is enough

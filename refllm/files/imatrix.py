@@ -103,7 +103,7 @@ def _read_gguf(file: MappedFile) -> ImportanceMatrix:
 
 
 def _read_legacy(file: MappedFile) -> ImportanceMatrix:
-    """A count of entries; for each a name, a count of calls and its floats; then, optionally, the text's name."""
+    """A count of entries, each with a name, a count of calls and floats; then perhaps the text's name."""
     entries, name_length = struct.unpack("<II", file.bytes[:8].ljust(8, b"\0"))
     if not (0 < entries <= MAX_TENSORS and 0 < name_length <= MAX_NAME_BYTES):
         raise file.error(f"is not an importance matrix: it starts with {file.bytes[:8]!r}")

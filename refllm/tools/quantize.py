@@ -159,13 +159,12 @@ def _converted(
     pool: Executor,
     threads: int,
 ) -> Iterator[PackedTensor]:
-    """The tensor's rows in their new format, in order, with just enough runs under way to busy the threads."""
+    """The tensor's rows in their new format, in order. Only a few runs per thread are under way."""
     if not math.prod(choice.shape):
         return
-    made = tensor.produce() if isinstance(tensor, LazyTensor) else tensor
     step, first_row = max(1, _RUN // choice.shape[-1]), 0
     pending: deque[Future[PackedTensor]] = deque()
-    for part in [made] if isinstance(made, PackedTensor) else made:
+    for part in tensor.parts() if isinstance(tensor, LazyTensor) else [tensor]:
         rows = math.prod(part.shape[:-1])
         for start in range(0, rows, step):
             span = range(start, min(start + step, rows))

@@ -1,0 +1,187 @@
+"""How the searching encoders choose scales.
+
+The obvious scale puts a group's extreme weight on the last level. A slightly different one often does
+better, because the other weights happen to fall nearer their levels. So:
+
+1. Try a spread of scales. Round with each, refit it to that rounding by least squares, keep the best.
+2. Where scales are themselves small integers times `d`, try the integers around the ideal and keep the
+   one whose rounding is really best, which is often not the nearest.
+
+Counterpart: `make_qx_quants` and `make_qkx2_quants` in ggml-quants.c.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from refllm.quant.bits import peak, reciprocal
+from refllm.quant.grids import IQ4_NL_VALUES
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The values that a code can stand for, before scaling: a range of integers, or IQ4's table."""
+
+    lowest: int
+    highest: int
+    iq4: bool = False
+
+    def codes(self, scaled: np.ndarray) -> np.ndarray:
+        """The number of the nearest level, counting from 0."""
+        if not self.iq4:
+            return (np.rint(scaled.clip(self.lowest, self.highest)) - np.float32(self.lowest)).astype(
+                np.uint8
+            )
+        codes = np.zeros(scaled.shape, np.uint8)
+        for midpoint in (IQ4_NL_VALUES[:-1].astype(np.float32) + IQ4_NL_VALUES[1:]) / 2:
+            codes += scaled > midpoint
+        return codes
+
+
+IQ4_LEVELS = Levels(-127, 113, iq4=True)
+
+
+class Fit(NamedTuple):
+    """weight = d * s * level - dmin * m. With one group to a block, s and m are 1."""
+
+    codes: np.ndarray  # uint8 [N, block size]
+    d: np.ndarray  # [N, 1]
+    dmin: np.ndarray  # [N, 1]
+    s: np.ndarray  # [N, groups]
+    m: np.ndarray  # [N, groups]
+
+
+def fit_blocks(weights: np.ndarray, importance: np.ndarray | None, levels: Levels) -> Fit:
+    """One F16 scale for each block, and an F16 minimum too if the levels start at 0."""
+    groups = _Groups(weights, importance, weights.shape[1], levels)
+    scales, offsets = (_to_half(ideal) for ideal in groups.ideal_lines(offset_limit=np.inf))
+    ones = np.ones(scales.shape, np.int8)
+    return Fit(groups.codes(scales, offsets), scales, -offsets, ones, ones)
+
+
+def fit_groups(
+    weights: np.ndarray, importance: np.ndarray | None, levels: Levels, group_size: int, scale_levels: Levels
+) -> Fit:
+    """An integer scale for each group, and an integer minimum too if the levels start at 0."""
+    groups = _Groups(weights, importance, group_size, levels)
+    scales, offsets = groups.ideal_lines(offset_limit=0)  # m has no sign
+    d, s = _integers_around(scales, scale_levels, reach=1 if groups.has_offset else 2)
+    dmin, m = _integers_around(-offsets, scale_levels, reach=1 if groups.has_offset else 0)
+    scales, offsets = groups.best(d * s[:, None], -dmin * m[None, :])  # every s with every m
+    s, m = np.rint(scales * reciprocal(d)), np.rint(-offsets * reciprocal(dmin))
+    return Fit(groups.codes(d * s, -dmin * m), d, dmin, s.astype(np.int8), m.astype(np.int8))
+
+
+def _integers_around(ideal: np.ndarray, levels: Levels, reach: int) -> tuple[np.ndarray, np.ndarray]:
+    """An F16 unit [N, 1] for the values [N, groups], and multiples of it near each: [2 * reach + 1, N, groups]."""
+    largest = peak(ideal)
+    unit = _to_half(largest / np.float32(levels.lowest or levels.highest))
+    steps = np.array(sorted(range(-reach, reach + 1), key=abs), np.float32)[:, None, None]
+    # The largest stays on the last level, so that encoding the decoded weights finds the same unit again.
+    integers = np.rint(ideal * reciprocal(unit)) + steps * (ideal != largest)
+    return unit, integers.clip(levels.lowest, levels.highest)
+
+
+def _to_half(values: np.ndarray) -> np.ndarray:
+    """Round to F16. Its tiniest numbers are far apart; there, round up, or the largest weights would be cut."""
+    tiniest = np.float32(2**-24)
+    coarse = np.copysign(np.ceil(np.abs(values) / tiniest - np.float32(0.01)) * tiniest, values)
+    return np.where(np.abs(values) < 2**-14, coarse, values).astype(np.float16).astype(np.float32)
+
+
+class _Groups:
+    """Blocks [N, block size], cut into groups and laid out for `trials`. Lines are [N, groups]."""
+
+    def __init__(self, weights: np.ndarray, importance: np.ndarray | None, size: int, levels: Levels) -> None:
+        from refllm.quant import trials  # loads Numba
+
+        self.trials, self.levels, self.has_offset = trials, levels, levels.lowest == 0
+        self.weights = weights.reshape(len(weights), -1, size)
+        self.shape = self.weights.shape[:2]
+        tiles = self._tiled(weights.reshape(-1, size))
+        self.low, self.high = tiles.min(axis=1), tiles.max(axis=1)
+        # Each group is searched at magnitude 1, where squares can neither overflow nor vanish.
+        self.magnitude = np.maximum(self.high, -self.low)
+        self.tiles = tiles * reciprocal(self.magnitude)[:, None]
+
+        # Large weights count a little more. With 0.1 for the 2, SmolLM2's KL in IQ4_XS was 15% worse.
+        squares = np.square(self.tiles)
+        self.costs = np.sqrt(squares + 2 * squares.mean(axis=1, keepdims=True))
+        if importance is not None:
+            importance = self._tiled(importance.reshape(-1, size))
+            relative = importance * reciprocal(importance.max(axis=1, keepdims=True))
+            # No weight is given up altogether: the sample text may just have missed its input.
+            self.costs *= (
+                relative + np.float32(0.02) * relative.mean(axis=1, keepdims=True) + np.float32(1e-6)
+            )
+
+    def ideal_lines(self, offset_limit: float) -> tuple[np.ndarray, np.ndarray]:
+        """Step 1: each group's best scale and offset, as if both could be stored exactly."""
+        low, high = (self._untiled(end) for end in (self.low, self.high))
+        if self.has_offset:
+            low = np.minimum(low, offset_limit)
+            first, last = _end_levels(self.levels)
+            scales = (high - low) / (last - first)
+            return self.best(scales, low - scales * first, offset_limit)
+        largest = np.where(high > -low, high, low)
+        return self.best(largest / _peak_levels(self.levels), np.zeros_like(largest), -np.inf)
+
+    def best(
+        self, scales: np.ndarray, offsets: np.ndarray, offset_limit: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The best of the candidates [..., N, groups]; refitted, if there is a limit for the new offset."""
+        shrink = reciprocal(self.magnitude)
+        scales, offsets = (self._lanes(lines) * shrink for lines in np.broadcast_arrays(scales, offsets))
+        best = np.full((3, *shrink.shape), np.inf, np.float32)
+        lowest, highest, limit = np.array(
+            [self.levels.lowest, self.levels.highest, offset_limit or 0], np.float32
+        )
+        refit = offset_limit is not None
+        self.trials.best_candidates(
+            self.tiles, self.costs, scales, offsets, lowest, highest, self.levels.iq4, refit, limit, best
+        )
+        return self._untiled(best[0] * self.magnitude), self._untiled(best[1] * self.magnitude)
+
+    def codes(self, scales: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        scaled = (self.weights - offsets[:, :, None]) * reciprocal(scales)[:, :, None]
+        return self.levels.codes(scaled).reshape(len(scaled), -1)
+
+    def _lanes(self, lines: np.ndarray) -> np.ndarray:
+        """[..., N, groups] -> [candidates, tiles, LANES], filled up with zeros."""
+        flat = lines.reshape(-1, self.shape[0] * self.shape[1])
+        spare = -flat.shape[1] % self.trials.LANES
+        return (np.pad(flat, ((0, 0), (0, spare))) if spare else flat).reshape(
+            len(flat), -1, self.trials.LANES
+        )
+
+    def _tiled(self, groups: np.ndarray) -> np.ndarray:
+        """[N * groups, size] -> [tiles, size, LANES]."""
+        return np.ascontiguousarray(self._lanes(groups.T).swapaxes(0, 1))
+
+    def _untiled(self, lanes: np.ndarray) -> np.ndarray:
+        return lanes.reshape(-1)[: self.shape[0] * self.shape[1]].reshape(self.shape)
+
+
+def _peak_levels(levels: Levels) -> np.ndarray:
+    """Where a group's largest weight might land: near either end, since a scale may be negative.
+
+    The last few levels are themselves candidates, so weights that are already quantized stay as they are.
+    """
+    if levels.iq4:
+        stretches = np.linspace(0.8, 1.25, 10)
+        places = np.hstack(
+            [IQ4_NL_VALUES[[0, -1, 1, -2]], levels.lowest * stretches, levels.highest * stretches]
+        )
+    else:
+        inwards = (
+            np.arange(-1, 9) if levels.lowest <= -32 else np.arange(-4, 9) * max(1 / 4, levels.lowest / -32)
+        )
+        places = np.hstack([levels.lowest + inwards, levels.highest - inwards[:-2]])
+    return places.astype(np.float32)[:, None, None]
+
+
+def _end_levels(levels: Levels) -> tuple[np.ndarray, np.ndarray]:
+    """Where a group's smallest and largest weights might land, as pairs."""
+    first, last = np.meshgrid([0, -0.3, 0.3, -0.6], levels.highest + np.array([0, -1, 1, 2, -2, -3, -6]) / 3)
+    return first.astype(np.float32).reshape(-1, 1, 1), last.astype(np.float32).reshape(-1, 1, 1)
