@@ -13,10 +13,11 @@ from typing import Any
 
 from refllm.errors import ChatTemplateError, InvalidInputError
 from refllm.files import ModelFile
-from refllm.text import sandbox
+from refllm.text import sandbox, tool_syntax
 from refllm.text.builtin_templates import BUILTIN_FORMATS, FALLBACK_BY_MARKER, find_format
 from refllm.text.messages import Message, checked_messages, fold_system_into_user
 from refllm.text.tokenizer import Tokenizer
+from refllm.text.tool_calls import ReplyFormat
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +96,21 @@ class ChatTemplate:
             tokens.insert(0, tokenizer.bos)
         return tokens
 
+    def reply_format(
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        **variables: Any,
+    ) -> ReplyFormat:
+        """How to read, and constrain, the reply to the prompt that the same arguments make."""
+        source, values = self._prepare(messages, True, tools, variables)
+        prompt, functions = self._render(source, values), tool_syntax.checked_tools(tools)
+        return ReplyFormat(
+            self._tokenizer, source, prompt, self._tool_syntax, functions, tool_choice, parallel_tool_calls
+        )
+
     def _prepare(
         self, messages: Messages, add_generation_prompt: bool, tools: Tools, variables: dict[str, Any]
     ) -> tuple[str, dict[str, Any]]:
@@ -102,14 +118,18 @@ class ChatTemplate:
         if self._announce_fallback:
             logger.warning("the model file has no chat template; using the built-in %r", self.fallback)
             self._announce_fallback = False
-        source = self._tool_source if tools else self.source
-        turns = checked_messages(messages)
+        turns, functions = checked_messages(messages), tool_syntax.checked_tools(tools)
+        uses_tools = functions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
+        native_tools = uses_tools and self._tool_syntax is not tool_syntax.GENERIC
+        source = self._tool_source if native_tools and functions else self.source
         if "developer" not in source:
             turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+        if uses_tools:
+            turns = tool_syntax.fit_messages(self._tool_syntax, turns, functions)
         if any(turn["role"] == "system" for turn in turns) and not self._has_system_role:
             turns = fold_system_into_user(turns)
         values = {"messages": turns, "add_generation_prompt": add_generation_prompt}
-        return source, variables | values | ({"tools": tools} if tools else {})
+        return source, variables | values | ({"tools": functions} if native_tools and functions else {})
 
     def _render(self, source: str, values: dict[str, Any]) -> str:
         tokenizer = self._tokenizer
@@ -119,19 +139,26 @@ class ChatTemplate:
         }
         return sandbox.render(source, markers | values)
 
-    def _shows(self, text: str, messages: list[Message]) -> bool:
-        """Whether the template accepts the messages and writes the text."""
+    def _probe(self, source: str, messages: list[Message], **variables: Any) -> str:
+        """What a template makes of made-up messages; nothing if it refuses them."""
         try:
-            return text in self._render(self.source, {"messages": messages, "add_generation_prompt": True})
+            return self._render(source, {"messages": messages, "add_generation_prompt": True} | variables)
         except sandbox.LimitError:
             raise
         except ChatTemplateError:
-            return False
+            return ""
 
     @cached_property
     def _has_system_role(self) -> bool:
         system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say hello."}
-        return self._shows("Be brief.", [system, user]) or not self._shows("Say hello.", [user])
+        if "Be brief." in self._probe(self.source, [system, user]):
+            return True
+        return "Say hello." not in self._probe(self.source, [user])  # then the role wasn't the trouble
+
+    @cached_property
+    def _tool_syntax(self) -> tool_syntax.ToolSyntax:
+        probe = self._probe(self._tool_source, tool_syntax.PROBE_MESSAGES, tools=tool_syntax.PROBE_TOOLS)
+        return tool_syntax.detect_syntax(probe)
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:

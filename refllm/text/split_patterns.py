@@ -58,6 +58,12 @@ def _camel_case(number: str, ending: str, **options: bool) -> SplitRule:
     return SplitRule((ascii_case,), published=(published,), **options)
 
 
+def _deepseek(*patterns: str) -> SplitRule:
+    """These ranges hold a few wide spaces, such as U+3000, which llama.cpp never matches as part of one."""
+    narrowed = (p.removesuffix("]+") + r"&&\S]+" if p.endswith("]+") else p for p in patterns)
+    return SplitRule(tuple(narrowed), published=patterns)
+
+
 _LLAMA3 = SplitRule((_words(_THREE_DIGITS),))
 _GPT4O = _camel_case(_THREE_DIGITS, _CONTRACTION + "?")
 
@@ -80,16 +86,14 @@ _FAMILIES = {
     "tekken pixtral": _camel_case(_DIGIT, "", ignore_merges=True, add_bos=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": _GPT4O,
     "inkling2 granite-embed-multi-97m": replace(_GPT4O, ignore_merges=True),
-    "deepseek-coder": SplitRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
-    "deepseek-llm": SplitRule(
-        (
-            r"[\r\n]",
-            rf"\s?[{_CASED_LETTERS}]+",
-            "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
-            r"\s+$",
-            _CJK,
-            r"\p{N}+",
-        )
+    "deepseek-coder": _deepseek(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT),
+    "deepseek-llm": _deepseek(
+        r"[\r\n]",
+        rf"\s?[{_CASED_LETTERS}]+",
+        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        _CJK,
+        r"\p{N}+",
     ),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": SplitRule(
         (

@@ -15,12 +15,11 @@ from refllm.files import ModelFile
 from refllm.text.bpe import BYTE_LETTERS, BpeEncoder, bytes_of_letters
 from refllm.text.split_patterns import SPLIT_RULES, SplitRule
 from refllm.text.spm import BYTE_NAMES, SpmEncoder
-from refllm.text.vocabulary import TokenType, Vocabulary, read_numbers, to_bytes
+from refllm.text.vocabulary import RAW_BYTES, TokenType, Vocabulary, read_numbers, to_bytes
 
 logger = logging.getLogger(__name__)
 
 _SPACES = " \t\n\r\v\f"
-_RAW_BYTES = re.compile("([\udc80-\udcff]+)")
 _HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # JSON can carry these; UTF-8 cannot
 _NAMED_BYTES = {name: bytes([byte]) for byte, name in BYTE_NAMES.items()}
 
@@ -90,7 +89,7 @@ class Tokenizer:
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            stretches = _RAW_BYTES.split(" " + part if self.add_space_prefix else part)
+            stretches = RAW_BYTES.split(" " + part if self.add_space_prefix else part)
             for i, stretch in enumerate(stretches):
                 if i % 2:  # not UTF-8, so a token for each byte
                     tokens += [t for byte in to_bytes(stretch) if (t := self._byte_tokens[byte]) is not None]

@@ -5,6 +5,7 @@ Files often leave roles out or mistype a marker, so llama.cpp also recognises ma
 """
 
 import logging
+import re
 from collections import defaultdict
 from enum import IntEnum
 
@@ -26,6 +27,7 @@ class TokenType(IntEnum):
 
 
 HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
+RAW_BYTES = re.compile("([\udc80-\udcff]+)")  # see `to_bytes`
 
 _END_OF_TURN = (
     "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|end_of_text|> <EOT> _<EOT> [EOT] "
@@ -60,6 +62,8 @@ class Vocabulary:
         self.types: list[int] = read_numbers(file, "token_type", len(self.texts), TokenType.NORMAL).tolist()
         self.ids = dict(zip(self.texts, range(len(self.texts)), strict=True))
         self.ids.pop("", None)
+        if RAW_BYTES.search("".join(self.texts)):  # no merge can reach a token that isn't UTF-8
+            self.ids = {text: token for text, token in self.ids.items() if not RAW_BYTES.search(text)}
         self.roles = {role: self._find_role(file, kind, role) for role in _SPELLINGS}
         self.end_of_generation = self._find_ends()
         for token in self._present(_HARMONY_MARKERS):  # the reply's parser has to see them
