@@ -16,7 +16,7 @@ from refllm.errors import InvalidInputError
 from refllm.files import gguf_reader
 from refllm.files.gguf_writer import write_gguf
 from refllm.files.mapped import Cursor, MappedFile
-from refllm.files.model_file import MAX_NAME_BYTES, MAX_TENSORS
+from refllm.files.model_file import MAX_NAME_LENGTH, MAX_TENSORS
 from refllm.quant import dequantize, quantize
 
 __all__ = ["ImportanceMatrix", "read_imatrix", "write_imatrix"]
@@ -105,7 +105,7 @@ def _read_gguf(file: MappedFile) -> ImportanceMatrix:
 def _read_legacy(file: MappedFile) -> ImportanceMatrix:
     """A count of entries, each with a name, a count of calls and floats; then perhaps the text's name."""
     entries, name_length = struct.unpack("<II", file.bytes[:8].ljust(8, b"\0"))
-    if not (0 < entries <= MAX_TENSORS and 0 < name_length <= MAX_NAME_BYTES):
+    if not (0 < entries <= MAX_TENSORS and 0 < name_length <= MAX_NAME_LENGTH):
         raise file.error(f"is not an importance matrix: it starts with {file.bytes[:8]!r}")
     cursor, matrix = Cursor(file, offset=4, length_code="I"), ImportanceMatrix()
     for _ in range(entries):

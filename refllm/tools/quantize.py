@@ -20,6 +20,7 @@ import numpy as np
 
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, check_output, open_model, write_gguf
+from refllm.files.gguf_writer import parts_of
 from refllm.files.imatrix import ImportanceMatrix, read_imatrix
 from refllm.machine import usable_cores
 from refllm.quant import PackedTensor, dequantize, quantize
@@ -164,7 +165,7 @@ def _converted(
         return
     step, first_row = max(1, _RUN // choice.shape[-1]), 0
     pending: deque[Future[PackedTensor]] = deque()
-    for part in tensor.parts() if isinstance(tensor, LazyTensor) else [tensor]:
+    for part in parts_of(tensor):
         rows = math.prod(part.shape[:-1])
         for start in range(0, rows, step):
             span = range(start, min(start + step, rows))
