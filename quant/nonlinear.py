@@ -119,7 +119,7 @@ MXFP4 = Format(
 )
 
 # NVFP4, 4.5 bits per weight, 4 groups of 16: weight = E4M3(d) / 2 * FP4_VALUES[q].
-#   d   an 8-bit float per group. As in llama.cpp, its sign bit is ignored and NaN counts as zero
+#   d   an 8-bit float per group. As in llama.cpp, the sign is ignored, 0x7F is 0 and 0xFF is 480
 #   qs  4-bit codes in runs of 8
 
 NVFP4_SCALES = np.abs(E4M3_VALUES) / np.float32(2)

@@ -74,7 +74,7 @@ def fit_groups(
 
 
 def _integers_around(ideal: np.ndarray, levels: Levels, reach: int) -> tuple[np.ndarray, np.ndarray]:
-    """An F16 unit [N, 1] for the values [N, groups], and multiples of it near each: [2 * reach + 1, N, groups]."""
+    """An F16 unit [N, 1] for values [N, groups], and multiples near each: [2 * reach + 1, N, groups]."""
     largest = peak(ideal)
     unit = _to_half(largest / np.float32(levels.lowest or levels.highest))
     steps = np.array(sorted(range(-reach, reach + 1), key=abs), np.float32)[:, None, None]
@@ -84,7 +84,7 @@ def _integers_around(ideal: np.ndarray, levels: Levels, reach: int) -> tuple[np.
 
 
 def _to_half(values: np.ndarray) -> np.ndarray:
-    """Round to F16. Its tiniest numbers are far apart; there, round up, or the largest weights would be cut."""
+    """Round to F16. Among its tiniest numbers, which are coarse, round up so as to clip no weight."""
     tiniest = np.float32(2**-24)
     coarse = np.copysign(np.ceil(np.abs(values) / tiniest - np.float32(0.01)) * tiniest, values)
     return np.where(np.abs(values) < 2**-14, coarse, values).astype(np.float16).astype(np.float32)

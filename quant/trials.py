@@ -103,7 +103,7 @@ def _add(sums: np.ndarray, lane: int, cost: np.float32, q: np.float32, r: np.flo
 def _least_squares(
     sums: np.ndarray, lane: int, total_cost: np.float32, shift_limit: np.float32
 ) -> tuple[np.float32, np.float32]:
-    """Fit r = stretch * q + shift. If that shift is not allowed, or q hardly varies, fit the stretch alone."""
+    """Fit r = stretch * q + shift. If that shift is not allowed, or q hardly varies, only stretch."""
     q, qq, r, qr = sums[_Q, lane], sums[_QQ, lane], sums[_R, lane], sums[_QR, lane]
     spread = total_cost * qq - q * q
     shift = _divide(qq * r - q * qr, spread, spread > np.float32(1e-4) * total_cost * qq)

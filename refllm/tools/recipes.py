@@ -45,6 +45,11 @@ _LEFT_ALONE = re.compile(
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
     r"|\.position_embd|\.rel_pos|\.patch_(embd|merger)|sam\.(pos_embd|neck\.|net_)|a\.rvq\.codebook|mm\.a\.code_embd"
 )
+# For these architectures llama.cpp spares further tensors, by rules that are not repeated here.
+_WITH_OWN_RULES = (
+    "glm5-next", "inkling2", "inkling2_loop", "kimi-k31", "limite", "metis16", "muse-spark",
+    "vllm-decision2", "xing4_0", "zaya1",
+)  # fmt: skip
 _ROLES = {
     "output": r"^output\.weight$",
     "embedding": r"^(per_layer_)?token_embd\.weight$",
@@ -142,6 +147,10 @@ class _Mixer:
 
     def __init__(self, model: ModelFile, recipe: Recipe, has_imatrix: bool, tied: bool, v_count: int) -> None:
         architecture = model.get("general.architecture", str)
+        if architecture in _WITH_OWN_RULES and recipe.base:
+            log.warning(
+                "llama-quantize keeps more of %s's small tensors exact; see --tensor-type", architecture
+            )
 
         def number(key: str, default: int) -> int:  # some models list a value per layer: take the first
             value = np.ravel(model.metadata.get(f"{architecture}.{key}", default))

@@ -18,7 +18,6 @@ def gpt2_matrices():
     """Name -> (weights [out, in], importance [in])."""
     from huggingface_hub import hf_hub_download
 
-
     stored = read_safetensors(Path(hf_hub_download("openai-community/gpt2", "model.safetensors")))
     w = {name: tensor.data.view("<f4").reshape(tensor.shape) for name, tensor in stored.items()}
     vocabulary = json.loads(Path(hf_hub_download("openai-community/gpt2", "vocab.json")).read_bytes())
