@@ -67,9 +67,6 @@ class Batch:
         self.indices = _frozen(np.concatenate([np.arange(span.start, span.stop) for span in spans]))  # [T]
         page, offset = np.divmod(self.indices, PAGE_SIZE)
         self.slots = _frozen(self.page_table[self.span_of, page] * PAGE_SIZE + offset)  # [T]
-        # Token t sees the keys with indices below visible[t].
-        stops = self.indices + 1 if causal else np.array([span.stop for span in spans])[self.span_of]
-        self.visible = _frozen(stops)  # [T]
 
         self.tokens = None if tokens is None else _checked("token id", tokens)
         self.embeddings = None if embeddings is None else _frozen(embeddings, np.float32)
@@ -84,6 +81,16 @@ class Batch:
                 raise InvalidInputError(f"the spans hold {size} tokens, but {name} has shape {array.shape}")
         if self.outputs.ndim != 1 or len(self.outputs) > size:
             raise InvalidInputError(f"outputs must list at most {size} rows, not {self.outputs.shape}")
+
+    def key_ranges(self, window: int = 0) -> np.ndarray:
+        """For each token, the indices [first, stop) of the keys that it may see. -> [T, 2]"""
+        ranges = np.zeros((self.size, 2), np.int32)
+        if window:
+            ranges[:, 0] = np.maximum(0, self.indices + 1 - window)
+        ranges[:, 1] = (
+            self.indices + 1 if self.causal else np.take([s.stop for s in self.spans], self.span_of)
+        )
+        return ranges
 
     def check_input(self, n_vocab: int, width: int) -> None:
         """Refuse ids outside an embedding table [n_vocab, width], or embeddings of another width."""

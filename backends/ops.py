@@ -36,8 +36,13 @@ class Rope:
     magnitude: float = 1.0  # multiplies cos and sin
     axes: np.ndarray | None = None  # [pairs]: the position axis that each pair follows; default the first
 
-    def axis_of_pairs(self) -> np.ndarray:
-        return np.zeros(len(self.frequencies), np.int32) if self.axes is None else self.axes.astype(np.int32)
+    def turns(self, positions: np.ndarray) -> np.ndarray:
+        """The cosines and sines for positions [axes, T]. -> [T, 2, pairs]"""
+        if self.axes is None or len(positions) == 1:  # text has one position for all axes
+            angles = positions[0, :, None] * self.frequencies
+        else:
+            angles = positions[self.axes].T * self.frequencies
+        return (self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)
 
 
 def in_numpy(op: Op) -> Op:
@@ -94,9 +99,7 @@ class Ops:
     def rope(self, x: Tensor, batch: Batch, rope: Rope) -> Tensor:
         """Turn pairs of dimensions by angles that grow with position. [T, H, Dh] -> [T, H, Dh]"""
         pairs = len(rope.frequencies)
-        axes = np.minimum(rope.axis_of_pairs(), len(batch.positions) - 1)  # text has one axis for all
-        angles = batch.positions[axes].T[:, None, :] * rope.frequencies  # [T, 1, pairs]
-        cos, sin = rope.magnitude * np.cos(angles), rope.magnitude * np.sin(angles)
+        cos, sin = np.split(rope.turns(batch.positions), 2, axis=1)  # [T, 1, pairs]
         first = np.arange(pairs) if rope.neox else 2 * np.arange(pairs)
         second = first + (pairs if rope.neox else 1)
         y = x.copy()
@@ -124,9 +127,8 @@ class Ops:
         for number, span in enumerate(batch.spans):
             rows = np.flatnonzero(batch.span_of == number)
             k, v = cache.read(cache_slots(span.pages, 0, span.stop))  # [S, Hkv, Dh]
-            hidden = np.arange(span.stop) >= batch.visible[rows, None]  # [T, S]
-            if cache.spec.window:
-                hidden |= np.arange(span.stop) <= batch.indices[rows, None] - cache.spec.window
+            first, stop = np.split(batch.key_ranges(cache.spec.window)[rows], 2, axis=1)
+            hidden = (np.arange(span.stop) < first) | (np.arange(span.stop) >= stop)  # [T, S]
             for head in range(q.shape[1]):
                 scores = np.float32(scale) * (q[rows, head] @ k[:, head // group].T)  # [T, S]
                 scores[hidden] = -np.inf

@@ -61,7 +61,8 @@ def processor() -> tuple[str, str, str]:
 
 
 def _through_cache(function: Callable[..., Any], signature: Any, compiler: Callable[..., Any]) -> Any:
-    package = Path(function.__code__.co_filename).parent
+    depth = function.__module__.count(".") - 2 if function.__module__.startswith("refllm.") else 0
+    package = Path(function.__code__.co_filename).parents[max(depth, 0)]  # all of quant/, or of backends/
     name = f"{function.__name__}-{_digest(function.__module__, signature)}"
     folder = cache_dir("kernels") / _build_id(package) / name
     with global_compiler_lock:

@@ -1,0 +1,96 @@
+"""Kernels with natural signatures, all callable from one loop.
+
+The loop that replays a tape knows a kernel only as the address of `void (int64 *words, item, thread)`. That
+function is compiled here for each kernel and set of argument types. It rebuilds the arguments from the
+words: a number takes one, an array takes its address and shape, and a `Static` takes none.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+from numba.np.arrayobj import populate_array
+
+from refllm.backends.cpu.simd import Static
+from refllm.jit import compile_callback, inline
+
+
+@dataclass(frozen=True, repr=False)
+class Kernel:
+    name: str
+    function: Any
+    written: frozenset[int]  # positions of the arguments that it changes
+    per_token: bool  # item t touches only row t of the batch's tensors
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def kernel(writes: Sequence[str], per_token: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+    """Mark a Numba function of (item, thread, arguments...) as a kernel."""
+
+    def wrap(function: Callable[..., None]) -> Kernel:
+        names = list(inspect.signature(function).parameters)[2:]
+        name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        return Kernel(name, inline(function), frozenset(map(names.index, writes)), per_token)
+
+    return wrap
+
+
+@cache
+def address_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> int:
+    signature = types.void(Words(Static(kernel), argument_types), types.int64, types.int64)
+    return int(compile_callback(run_kernel, signature).address)
+
+
+class Words(types.Opaque):
+    """A pointer to words, whose type says which kernel they are for."""
+
+    def __init__(self, kernel: Static, arguments: tuple[Any, ...]) -> None:
+        self.kernel, self.arguments = kernel, arguments
+        super().__init__(f"{kernel}({', '.join(map(str, arguments))})")
+
+
+register_model(Words)(models.OpaqueModel)
+
+
+def run_kernel(words: Any, item: int, thread: int) -> None:
+    _unpack_and_call(words, item, thread)
+
+
+@intrinsic
+def _unpack_and_call(typing: Any, words: Words, item: Any, thread: Any) -> Any:
+    function = typing.resolve_value_type(words.kernel.value.function)
+    signature = function.get_call_type(typing, (item, thread, *words.arguments), {})
+
+    def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
+        word = ir.IntType(64)
+        pointer, position = builder.bitcast(values[0], word.as_pointer()), itertools.count()
+
+        def next_word() -> Any:
+            return builder.load(builder.gep(pointer, [word(next(position))]))
+
+        def argument(kind: Any) -> Any:
+            if isinstance(kind, Static):
+                return context.get_dummy_value()
+            if not isinstance(kind, types.Array):
+                return builder.bitcast(next_word(), context.get_value_type(kind))
+            array = context.make_array(kind)(context, builder)
+            data = builder.inttoptr(next_word(), array.data.type)
+            shape = [next_word() for _ in range(kind.ndim)]
+            strides = [word(kind.dtype.bitwidth // 8)]
+            for size in reversed(shape[1:]):
+                strides.insert(0, builder.mul(strides[0], size))
+            return populate_array(array, data, shape, strides, strides[-1], meminfo=None)._getvalue()
+
+        return context.get_function(function, signature)(
+            builder, [*values[1:], *map(argument, words.arguments)]
+        )
+
+    return types.void(words, item, thread), emit

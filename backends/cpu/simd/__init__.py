@@ -1,0 +1,42 @@
+"""SIMD from Python: a small vector type, and the only code that knows an instruction set.
+
+Kernels are Numba functions that loop over arrays. The straight-line code inside their loops is written on
+`Vec`, a tile of registers that behaves like a 2-D NumPy array, and each operation on it emits LLVM vector
+instructions. Read `vector`, then `tracing`.
+"""
+
+from refllm.backends.cpu.simd.array import Array
+from refllm.backends.cpu.simd.floats import exp, fma, from_half, round_to_int, to_half
+from refllm.backends.cpu.simd.integers import dot, look_up_bytes, look_up_pairs
+from refllm.backends.cpu.simd.memory import load, load_part, prefetch, store, store_part
+from refllm.backends.cpu.simd.tier import LANES, TIER
+from refllm.backends.cpu.simd.tracing import Static, simd
+from refllm.backends.cpu.simd.vector import Vec, full, lane_numbers, maximum, minimum, stack, where
+
+__all__ = [
+    "LANES",
+    "TIER",
+    "Array",
+    "Static",
+    "Vec",
+    "dot",
+    "exp",
+    "fma",
+    "from_half",
+    "full",
+    "lane_numbers",
+    "load",
+    "load_part",
+    "look_up_bytes",
+    "look_up_pairs",
+    "maximum",
+    "minimum",
+    "prefetch",
+    "round_to_int",
+    "simd",
+    "stack",
+    "store",
+    "store_part",
+    "to_half",
+    "where",
+]

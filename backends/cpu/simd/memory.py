@@ -1,0 +1,90 @@
+"""Moving vectors between arrays and registers."""
+
+import numpy as np
+from llvmlite import binding, ir
+
+from refllm.backends.cpu.simd.array import Array
+from refllm.backends.cpu.simd.tier import LANES
+from refllm.backends.cpu.simd.tracing import simd
+from refllm.backends.cpu.simd.vector import (
+    BUILDER,
+    I32,
+    Operand,
+    Vec,
+    call_intrinsic,
+    full,
+    lane_numbers,
+    llvm_type,
+)
+
+CACHE_LINE = 64
+
+
+@simd
+def load(array: Array, start: Operand, lanes: int = LANES) -> Vec:
+    """One row of consecutive elements."""
+    return Vec(
+        [BUILDER.get().load(array.pointer(start, llvm_type(array.dtype, lanes)), align=1)], array.dtype
+    )
+
+
+@simd
+def store(array: Array, start: Operand, x: Vec) -> None:
+    """Write the rows of `x` one after another."""
+    for number, row in enumerate(x.rows):
+        BUILDER.get().store(row, array.pointer(start + number * max(x.lanes, 1), row.type), align=1)
+
+
+@simd
+def load_part(array: Array, start: Operand) -> Vec:
+    """Like `load`, with zeros for what lies beyond the end of a one-dimensional float32 array."""
+    builder, kind, inside = BUILDER.get(), llvm_type(np.float32, LANES), array.shape[0] - start
+    with builder.if_else(_fills_vector(inside), likely=True) as (all_inside, at_end):
+        with all_inside:
+            whole = load(array, start).rows[0], builder.block
+        with at_end:
+            operands = array.pointer(start, kind), I32(4), _mask(inside), kind(None)
+            part = call_intrinsic(_masked("load"), kind, *operands), builder.block
+    result = builder.phi(kind)
+    result.add_incoming(*whole)
+    result.add_incoming(*part)
+    return Vec([result], np.float32)
+
+
+@simd
+def store_part(array: Array, start: Operand, x: Vec) -> None:
+    """Store one row, less what would lie beyond the end of a one-dimensional float32 array."""
+    (row,), inside = x.rows, array.shape[0] - start
+    with BUILDER.get().if_else(_fills_vector(inside), likely=True) as (all_inside, at_end):
+        with all_inside:
+            store(array, start, x)
+        with at_end:
+            call_intrinsic(
+                _masked("store"), ir.VoidType(), row, array.pointer(start, row.type), I32(4), _mask(inside)
+            )
+
+
+@simd
+def prefetch(array: Array, start: Operand, nbytes: int = CACHE_LINE, level: int = 1) -> None:
+    """Ask for memory that will be read soon, into the L1 or L2 cache. Any address is safe."""
+    data = array.view(np.uint8, start)
+    for offset in range(0, nbytes, CACHE_LINE):
+        name = f"llvm.prefetch.{_pointer_suffix('i8')}"
+        call_intrinsic(name, ir.VoidType(), data.pointer(offset), I32(0), I32(4 - level), I32(1))
+
+
+def _fills_vector(count: Operand) -> object:
+    return (full(1, count, np.int64, lanes=0) >= LANES).rows[0]
+
+
+def _mask(count: Operand) -> object:
+    return (lane_numbers() < count).rows[0]
+
+
+def _masked(action: str) -> str:
+    return f"llvm.masked.{action}.v{LANES}f32.{_pointer_suffix(f'v{LANES}f32')}"
+
+
+def _pointer_suffix(pointee: str) -> str:
+    """Intrinsics' names spelled out what a pointer points to, until LLVM dropped typed pointers."""
+    return "p0" if binding.llvm_version_info[0] >= 17 else f"p0{pointee}"

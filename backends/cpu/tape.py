@@ -1,0 +1,169 @@
+"""From a list of kernel launches to a tape that threads can replay without Python.
+
+Three passes: fuse launches into stages, find where threads must wait for each other, and give each
+temporary a place in one block of memory. What differs between batches (sizes, and the addresses of the
+batch's own arrays) is patched into the tape before each run. Counterparts: `ggml_cgraph`, `ggml_gallocr`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numba import from_dtype, types
+
+from refllm.backends.cpu.calls import Kernel, address_of
+from refllm.backends.cpu.pool import Job
+from refllm.backends.cpu.replay import FIRST_CALL, ITEMS, LAST_CALL, STAGE_WORDS, WAIT_FOR
+from refllm.backends.cpu.simd import Static
+from refllm.backends.cpu.tensor import Buffer, Count, CpuTensor, Size
+from refllm.backends.memory import lazy_zeros
+
+ALIGNMENT = 128  # two cache lines, which processors fetch together
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Call `kernel` for each of `rows * parts` items."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    rows: Size
+    parts: int = 1
+    chained: bool = False  # each item continues the same item of the launch before, on the same thread
+
+    def buffers(self, written: bool) -> set[Buffer]:
+        return {
+            argument.buffer
+            for position, argument in enumerate(self.arguments)
+            if isinstance(argument, CpuTensor) and (position in self.kernel.written or not written)
+        }
+
+
+@dataclass
+class Stage:
+    """Launches that a thread runs back to back for one item."""
+
+    launches: list[Launch]
+    used: set[Buffer] = field(default_factory=set)
+    written: set[Buffer] = field(default_factory=set)
+
+
+def fuse(launches: list[Launch]) -> list[Stage]:
+    """Join neighbours that work token by token: a token goes through all of them while it is in cache."""
+    stages: list[Stage] = []
+    for launch in launches:
+        last = stages[-1].launches[-1] if stages else None
+        by_token = last and last.kernel.per_token and launch.kernel.per_token and last.rows == launch.rows
+        if not (by_token or launch.chained):
+            stages.append(Stage([]))
+        stages[-1].launches.append(launch)
+        stages[-1].used |= launch.buffers(written=False)
+        stages[-1].written |= launch.buffers(written=True)
+    return stages
+
+
+def group_phases(stages: list[Stage]) -> list[list[Stage]]:
+    """Runs of stages that need nothing from each other, like Q, K and V. Threads wait only between runs."""
+    phases: list[list[Stage]] = []
+    for stage in stages:
+        if not phases or any(
+            stage.used & other.written or stage.written & other.used for other in phases[-1]
+        ):
+            phases.append([])
+        phases[-1].append(stage)
+    return phases
+
+
+def place_buffers(phases: list[list[Stage]]) -> tuple[dict[Buffer, int], int]:
+    """Offsets for the temporaries, and their total size. Each takes the lowest gap that is free in its time."""
+    in_phase = [
+        dict.fromkeys(
+            argument.buffer
+            for stage in phase
+            for launch in stage.launches
+            for argument in launch.arguments
+            if isinstance(argument, CpuTensor) and argument.buffer.array is None and not argument.buffer.fill
+        )
+        for phase in phases
+    ]
+    last_use = {buffer: number for number, buffers in enumerate(in_phase) for buffer in buffers}
+    offsets: dict[Buffer, int] = {}
+    live: list[Buffer] = []
+    for number, buffers in enumerate(in_phase):
+        live = [buffer for buffer in live if last_use[buffer] >= number]
+        for buffer in buffers:
+            if buffer not in offsets:
+                offset = 0
+                for other in sorted(live, key=offsets.__getitem__):
+                    if offset + buffer.nbytes > offsets[other]:
+                        offset = max(offset, -(-(offsets[other] + other.nbytes) // ALIGNMENT) * ALIGNMENT)
+                offsets[buffer] = offset
+                live.append(buffer)
+    return offsets, max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)
+
+
+class Tape:
+    def __init__(self, launches: list[Launch]) -> None:
+        phases = group_phases(fuse(launches))
+        self.stages = [stage for phase in phases for stage in phase]  # they also keep every array alive
+        self._offsets, nbytes = place_buffers(phases)
+        self._memory = lazy_zeros((nbytes,), np.uint8)
+
+        # One array holds every call's words, and then each stage's number of rows.
+        words: list[Any] = []
+        starts, addresses = [], []
+        for launch in launches:
+            starts.append(len(words))
+            addresses.append(address_of(launch.kernel, tuple(map(_numba_type, launch.arguments))))
+            words += [word for argument in launch.arguments for word in self._words(argument)]
+        words += [stage.launches[0].rows for stage in self.stages]
+
+        self._patched = np.array([i for i, word in enumerate(words) if isinstance(word, Count | Buffer)], int)
+        variables = {word: None for word in words if isinstance(word, Count | Buffer)}
+        self._variables = {variable: number for number, variable in enumerate(variables)}
+        self._sources = np.array([self._variables[words[i]] for i in self._patched], int)
+        self._values = np.array([0 if word in variables else word for word in words], np.int64)
+
+        self._calls = np.column_stack([addresses, self._values.ctypes.data + 8 * np.array(starts, np.int64)])
+        self._table = np.zeros((len(self.stages), STAGE_WORDS), np.int64)
+        self._table[:, LAST_CALL] = np.cumsum([len(stage.launches) for stage in self.stages])
+        self._table[1:, FIRST_CALL] = self._table[:-1, LAST_CALL]
+        self._parts = np.array([stage.launches[0].parts for stage in self.stages])
+        lengths = [len(phase) for phase in phases]
+        self._phase_start = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
+
+    def prepare(self, batch: Any = None) -> tuple[Job, dict[Buffer, np.ndarray]]:
+        """Patch the tape for a batch. Also returns the arrays that were made from it."""
+        filled, values = {}, []
+        for variable in self._variables:
+            if isinstance(variable, Count):
+                values.append(variable.of(batch))
+            elif variable.fill:
+                filled[variable] = np.ascontiguousarray(variable.fill(batch))
+                values.append(filled[variable].ctypes.data)
+        self._values[self._patched] = np.array(values, np.int64)[self._sources]
+        items = self._table[:, ITEMS] = self._values[-len(self.stages) :] * self._parts
+        self._table[:, WAIT_FOR] = (items.cumsum() - items)[self._phase_start]
+        return Job(self._table, self._calls, (self, filled)), filled
+
+    def _words(self, argument: Any) -> Iterator[Any]:
+        if isinstance(argument, CpuTensor):
+            buffer = argument.buffer
+            if buffer.array is not None:
+                yield buffer.array.ctypes.data
+            else:
+                yield buffer if buffer.fill else self._memory.ctypes.data + self._offsets[buffer]
+            yield from argument.shape
+        elif isinstance(argument, float):
+            yield int(np.float64(argument).view(np.int64))
+        elif isinstance(argument, int):
+            yield int(argument)
+
+
+def _numba_type(argument: Any) -> Any:
+    if isinstance(argument, CpuTensor):
+        return types.Array(from_dtype(argument.dtype), len(argument.shape), "C")
+    if isinstance(argument, float | int):
+        return types.float64 if isinstance(argument, float) else types.int64
+    return Static(argument)
