@@ -1,7 +1,9 @@
 """Run GGUF language models in nothing but Python."""
 
 import logging
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
@@ -10,3 +12,20 @@ if not (Path(__file__).parent / "quant").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 logging.getLogger("refllm").addHandler(logging.NullHandler())
+
+if TYPE_CHECKING:
+    from refllm.api.llama import Llama
+    from refllm.api.llama_types import LlamaGrammar, LlamaState, LogitsProcessorList, StoppingCriteriaList
+
+__all__ = ["Llama", "LlamaGrammar", "LlamaState", "LogitsProcessorList", "StoppingCriteriaList"]
+
+
+def __getattr__(name: str) -> Any:
+    """The public names are imported on first use, which keeps `import refllm` instant."""
+    if name not in __all__:
+        raise AttributeError(f"module 'refllm' has no attribute {name!r}")
+    return getattr(import_module("refllm.api.llama" if name == "Llama" else "refllm.api.llama_types"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -17,9 +17,9 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 _CORPUS = (
-    "Hello world, the capital of France is Paris. The user asks a question and the assistant gives the answer. "
-    "Once upon a time there was a little system that read one token after another, and then it wrote a story "
-    "about the weather in the mountains, where nothing happens in winter"
+    "Hello world, the capital of France is Paris. The user asks a question and the assistant gives the "
+    "answer. Once upon a time there was a little system that read one token after another, and then it "
+    "wrote a story about the weather in the mountains, where nothing happens in winter"
 )
 
 

@@ -39,16 +39,19 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     tokenizer, config = checkpoint.settings("tokenizer.json"), checkpoint.settings("tokenizer_config.json")
     model = tokenizer.section("model")
     keys: dict[str, Any] = {"model": "llama", "pre": "default"}
-    if path := checkpoint.find("tokenizer.model"):
-        known = _sentencepiece_tokens(path)
-    elif not tokenizer.values:
-        raise ModelFileError(f"{checkpoint.folder} has neither tokenizer.json nor tokenizer.model")
-    elif model.get("byte_fallback", bool, False):
-        known = _scored_tokens(model)
-    else:
+    is_byte_level = tokenizer.values and not model.get("byte_fallback", bool, False)
+    if is_byte_level:  # first, since Llama 3's tokenizer.model is not SentencePiece's
         known = {index: _Token(text, TokenType.NORMAL) for text, index in _bpe_ids(model).items()}
         keys = {"model": "gpt2", "pre": _split_rule(tokenizer), "merges": [*map(" ".join, _merges(model))]}
         keys |= _normalizer_keys(tokenizer.section("normalizer"))
+    elif path := checkpoint.find("tokenizer.model"):
+        known, keys["add_space_prefix"] = _read_sentencepiece(path)
+    elif tokenizer.values:
+        known = _scored_tokens(model)
+        steps = tokenizer.section("normalizer"), tokenizer.section("pre_tokenizer")
+        keys["add_space_prefix"] = any(map(_prepends_space, steps))
+    else:
+        raise ModelFileError(f"{checkpoint.folder} has neither tokenizer.json nor tokenizer.model")
     if beyond := [index for index in known if not 0 <= index < size]:
         raise ModelFileError(f"the tokenizer has token {beyond[0]}, but config.json's vocab_size is {size}")
 
@@ -63,20 +66,20 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
 
     keys["tokens"] = [token.text for token in tokens]
     keys["token_type"] = np.array([token.kind for token in tokens], np.int32)
-    if keys["model"] == "llama":
+    if not is_byte_level:
         keys["scores"] = np.array([token.score for token in tokens], np.float32)
-        if (prefix := config.get("add_prefix_space", bool, None)) is not None:
-            keys["add_space_prefix"] = prefix
+        keys["add_space_prefix"] = config.get("add_prefix_space", bool, keys["add_space_prefix"])
     if (clean := config.get("clean_up_tokenization_spaces", bool, None)) is not None:
         keys["clean_spaces"] = clean
     keys |= _special_ids(checkpoint, config, keys["tokens"])
-    keys |= _added_ends(tokenizer, config, default_bos=keys["model"] == "llama")
+    keys |= _added_ends(tokenizer, config, default_bos=not is_byte_level)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(
         checkpoint, config
     )
 
 
-def _sentencepiece_tokens(path: Path) -> dict[int, _Token]:
+def _read_sentencepiece(path: Path) -> tuple[dict[int, _Token], bool]:
+    """The tokens, and whether a text gets a space in front."""
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
@@ -94,9 +97,17 @@ def _sentencepiece_tokens(path: Path) -> dict[int, _Token]:
             f"{path} is not of SentencePiece's BPE kind, the only one that llama models use"
         )
     # GGUF took its token types' numbers from SentencePiece.
-    return {
-        i: _Token(piece.piece, TokenType(piece.type), piece.score) for i, piece in enumerate(model.pieces)
-    }
+    tokens = {i: _Token(p.piece, TokenType(p.type), p.score) for i, p in enumerate(model.pieces)}
+    return tokens, model.normalizer_spec.add_dummy_prefix
+
+
+def _prepends_space(step: Settings) -> bool:
+    if step.values.get("type") == "Metaspace":
+        return step.get("prepend_scheme", str, "always") != "never" and step.get(
+            "add_prefix_space", bool, True
+        )
+    inner = [*step.sections("normalizers"), *step.sections("pretokenizers")]
+    return step.values.get("type") == "Prepend" or any(map(_prepends_space, inner))
 
 
 def _scored_tokens(model: Settings) -> dict[int, _Token]:

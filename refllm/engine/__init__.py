@@ -1,1 +1,4 @@
-"""From token ids to token ids: the cache, batching and sampling. No text here."""
+"""From token ids to token ids: the cache, batching and sampling. No text here.
+
+Read `runner`, then `scheduler` and `prefix_cache`; `samplers` stands alone.
+"""

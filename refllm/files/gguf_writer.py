@@ -16,7 +16,7 @@ from refllm.errors import InvalidInputError
 from refllm.files.atomic import atomic_write
 from refllm.files.gguf_reader import DEFAULT_ALIGNMENT, MAGIC, is_alignment
 from refllm.files.mapped import round_up
-from refllm.files.model_file import MAX_DIMENSIONS
+from refllm.files.model_file import MAX_DIMENSIONS, is_name
 from refllm.files.values import DTYPES, KeyType, ValueType, describe, fits, infer_type
 from refllm.quant import Format, PackedTensor
 
@@ -56,6 +56,9 @@ def write_gguf(
     uint32 and a float a float32, or wider or signed if need be, and NumPy values keep their own type.
     """
     named = list(tensors.items()) if isinstance(tensors, Mapping) else [(t.name, t) for t in tensors]
+    for name in (*metadata, *dict(named)):
+        if not is_name(name):
+            raise InvalidInputError(f"{name!r:.60} cannot be the name of a key or tensor")
     _check_tensors(named)
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     if not is_alignment(alignment):
@@ -87,8 +90,8 @@ def _check_tensors(named: list[tuple[str, Tensor]]) -> None:
     formats: dict[int, str] = {}
     for name, tensor in named:
         shape, layout = tensor.shape, tensor.format
-        if not name or name in names:
-            raise InvalidInputError(f"every tensor needs a name of its own, and {name!r} is not one")
+        if name in names:
+            raise InvalidInputError(f"two tensors are named {name}")
         names.add(name)
         if not 1 <= len(shape) <= MAX_DIMENSIONS or shape[-1] % layout.block_size:
             raise InvalidInputError(f"{name} has shape {shape}, which GGUF cannot store as {layout.name}")

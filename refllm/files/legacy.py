@@ -145,7 +145,7 @@ def _read_tensor(model: ModelFile, cursor: Cursor, sizes: _Sizes, version: int) 
     entry = TensorEntry(name, type_id, layout.format, shape, file.path, offset, layout.nbytes(shape))
     model.add_entry(file, entry)
     cursor.offset = offset + entry.nbytes
-    if layout.is_current and offset % 4 == 0:  # unpadded files leave floats at odd addresses
+    if layout.is_current and offset % 4 == 0:
         model.tensors[name] = map_tensor(file, entry, layout.format)
     else:
         model.tensors[name] = layout.upgrade(name, shape, file.view(offset, entry.nbytes))
@@ -170,8 +170,8 @@ def _check_complete(model: ModelFile, file: MappedFile, sizes: _Sizes) -> None:
     columns = model.tensors["token_embd.weight"].shape[-1]
     if columns < sizes.width and sizes.width % columns == 0:
         raise UnsupportedError(
-            f"{file.path} is one of {sizes.width // columns} parts of a {model.container} model, which refllm "
-            "cannot join; get the model as GGUF"
+            f"{file.path} is one of {sizes.width // columns} parts of a {model.container} model, which "
+            "refllm cannot join; get the model as GGUF"
         )
 
 

@@ -23,7 +23,7 @@ REQUIRED: Any = object()
 QUANTIZATION_VERSION = 2  # general.quantization_version of today's block layouts
 MAX_TENSORS = 1 << 18
 MAX_DIMENSIONS = 4
-MAX_NAME_BYTES = 1024
+MAX_NAME_LENGTH = 1024
 MAX_ELEMENTS = 1 << 48
 
 _KIND_NAMES = {
@@ -134,9 +134,13 @@ def find_format(type_id: int) -> Format | None:
         return None
 
 
-def checked_name(file: MappedFile, name: str) -> str:
+def is_name(name: str) -> bool:
     """Keys and tensor names end up in messages, so they must be short, single lines of text."""
-    if not name or len(name) > MAX_NAME_BYTES or not name.isprintable():
+    return 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()
+
+
+def checked_name(file: MappedFile, name: str) -> str:
+    if not is_name(name):
         raise file.damaged(f"{name[:40]!r} cannot be the name of a key or tensor")
     return name
 

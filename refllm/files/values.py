@@ -3,6 +3,7 @@
 Counterpart: `enum gguf_type` in ggml's gguf.h.
 """
 
+import re
 from enum import IntEnum
 from typing import Any
 
@@ -39,6 +40,7 @@ _TYPE_OF_DTYPE = {dtype.name: kind for kind, dtype in DTYPES.items()}
 # llama.cpp checks types, and wants nearly every count unsigned and nearly every list of numbers signed.
 _FOR_ONE_INTEGER = (ValueType.UINT32, ValueType.INT32, ValueType.UINT64, ValueType.INT64)
 _FOR_INTEGERS = (ValueType.INT32, ValueType.INT64, ValueType.UINT64)
+_UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 
 
 def infer_type(key: str, value: Any) -> KeyType:
@@ -47,7 +49,9 @@ def infer_type(key: str, value: Any) -> KeyType:
         return (ValueType.ARRAY,) * value.ndim + (_TYPE_OF_DTYPE[value.dtype.name],)
     is_list = isinstance(value, list | tuple)
     integers = _FOR_INTEGERS if is_list else _FOR_ONE_INTEGER
-    for kind in (ValueType.STRING, ValueType.BOOL, *integers, ValueType.FLOAT32, ValueType.FLOAT64):
+    has_fraction = any(isinstance(item, float | np.floating) for item in (value if is_list else [value]))
+    numbers = (ValueType.FLOAT32, ValueType.FLOAT64) if has_fraction else integers
+    for kind in (ValueType.STRING, ValueType.BOOL, *numbers):
         key_type = (ValueType.ARRAY, kind) if is_list else (kind,)
         if fits(value, key_type):
             return key_type
@@ -63,7 +67,7 @@ def fits(value: Any, key_type: KeyType) -> bool:
         value = value.tolist()
     items = value if is_array else [value]
     if kind == ValueType.STRING:
-        return all(isinstance(item, str) for item in items)
+        return all(isinstance(item, str) for item in items) and not _UNENCODABLE.search("".join(items))
     dtype = DTYPES[kind]
     if dtype.kind == "b":
         return all(isinstance(item, bool | np.bool_) for item in items)

@@ -19,11 +19,13 @@ class Linear:
     weight: Matrix
     bias: Vector | None = None
     scale: float | None = None  # formats with a narrow range, such as F8_E4M3, keep one per matrix
+    lora: tuple[Matrix, Matrix] | None = None  # A [rank, in] and B [out, rank]: the matrix is weight + B @ A
 
 
 def linear(ops: Ops, x: Tensor, layer: Linear) -> Tensor:
-    """x @ weight.T, with the scale and bias if the file has them. [T, in] -> [T, out]"""
-    return ops.matmul(x if layer.scale is None else ops.scale(x, layer.scale), layer.weight, layer.bias)
+    """x @ weight.T, with the scale, bias and adapter if there are any. [T, in] -> [T, out]"""
+    y = ops.matmul(x if layer.scale is None else ops.scale(x, layer.scale), layer.weight, layer.bias)
+    return y if layer.lora is None else y + ops.matmul(ops.matmul(x, layer.lora[0]), layer.lora[1])
 
 
 class Weights:
@@ -32,6 +34,8 @@ class Weights:
     def __init__(self, tensors: Mapping[str, PackedTensor], backend: Backend) -> None:
         self.tensors, self.backend = dict(tensors), backend
         self.loaded: dict[str, Any] = {}
+        self.adapters: dict[str, tuple[PackedTensor, PackedTensor]] = {}  # see lora.py
+        self.adapted: set[str] = set()
         self._parts: dict[str, tuple[str, slice]] = {}  # rows of a fused tensor
         self._prefix = ""
         backend.expect_weights(sum(tensor.data.nbytes for tensor in tensors.values()))
@@ -57,7 +61,9 @@ class Weights:
         scale = None
         if self.has(name, ".scale") and name != "token_embd":  # a lookup would miss the scale
             scale = self._load(name + ".scale", (1,), lambda tensor: dequantize(tensor).item())
-        return Linear(self.matrix(name, n_out, n_in), bias, scale)
+        return Linear(
+            self.matrix(name, n_out, n_in), bias, scale, self._lora(self._prefix + name + ".weight")
+        )
 
     def unfuse(self, fused: str, **rows: int) -> None:
         """If the file stacks several tensors into one, make its parts available under their own names."""
@@ -86,6 +92,14 @@ class Weights:
         if unused := sorted(self.tensors.keys() - self._used() - FREQUENCY_TENSORS):
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise UnsupportedError(f"the file has tensors that refllm would ignore: {unused[0]}{more}")
+
+    def _lora(self, name: str) -> tuple[Matrix, Matrix] | None:
+        if (source := self._source(name)) not in self.adapters:
+            return None
+        self.adapted.add(source)
+        a, b = self.adapters[source]
+        b = _rows_of(b, self._parts[name][1]) if name in self._parts else b
+        return self.backend.load_matrix(a), self.backend.load_matrix(b)
 
     def _used(self) -> set[str]:
         return {self._source(name) for name in self.loaded}

@@ -40,7 +40,7 @@ class BpeEncoder:
 
 
 def _usable_merges(merges: list[str], ids: dict[str, int]) -> list[str]:
-    """Each merge is "left right". A repeat keeps its first rank, and one outside the vocabulary can't apply."""
+    """Each merge is "left right". A repeat keeps its first rank; one outside the vocabulary is dropped."""
 
     def usable(merge: str) -> bool:
         left, _, right = merge.partition(" ")

@@ -42,7 +42,7 @@ class ChatTemplate:
             and not find_format(template)
         ):
             raise ChatTemplateError(
-                f"{template!r:.60} is neither Jinja nor a built-in chat template: {', '.join(BUILTIN_FORMATS)}"
+                f"{template!r:.60} is neither Jinja nor a built-in template: {', '.join(BUILTIN_FORMATS)}"
             )
         own = [model_file.metadata.get(f"tokenizer.chat_template{variant}") for variant in ("", ".tool_use")]
         own = [source if isinstance(source, str) else None for source in own]
@@ -56,9 +56,7 @@ class ChatTemplate:
         self._announce_fallback = self.fallback is not None
         builtin = find_format(source)
         self.source = builtin.source if builtin else source
-        self.stop = (
-            builtin.stop if builtin else ()
-        )  # strings that end a reply, besides the model's own tokens
+        self.stop = builtin.stop if builtin else ()  # strings that end a reply
         self._tool_source = own[1] if own[1] and template is None else self.source
 
     def render(

@@ -72,6 +72,7 @@ def answer(source: str, variables: dict[str, Any], max_length: int) -> dict[str,
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the parent
+    print("ready", flush=True)
     for line in sys.stdin.buffer:
         source, variables, seconds = json.loads(line)
         faulthandler.dump_traceback_later(seconds, exit=True)  # fires even inside C code, or with no parent

@@ -1,7 +1,7 @@
 """Sort what a chat model writes into thinking, content and tool calls, while it is being written.
 
-Thinking and content are passed on at once. A call is passed on whole, when it is known to be well formed and to
-name one of the tools; anything else stays content, so nothing is lost. llama.cpp's is `common_chat_parse`.
+Thinking and content are passed on at once. A call is passed on whole, once it is known to be well formed
+and to name one of the tools; anything else stays content. llama.cpp's counterpart is `common_chat_parse`.
 """
 
 import json

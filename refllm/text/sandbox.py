@@ -62,7 +62,7 @@ class _Worker:
 
 
 def _start() -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, "-P", Path(__file__).with_name("jinja_worker.py")],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
         stdin=subprocess.PIPE,
@@ -70,6 +70,10 @@ def _start() -> "subprocess.Popen[bytes]":
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
+    if not (process.stdout and process.stdout.readline()):
+        process.communicate()
+        raise ChatTemplateError(f"cannot render chat templates: {sys.executable} could not start with jinja2")
+    return process
 
 
 def _watch_memory(pid: int, done: threading.Event) -> None:

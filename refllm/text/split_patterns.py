@@ -61,7 +61,8 @@ def _camel_case(number: str, ending: str, **options: bool) -> SplitRule:
 def _deepseek(*patterns: str) -> SplitRule:
     """These ranges hold a few wide spaces, such as U+3000, which llama.cpp never matches as part of one."""
     narrowed = (p.removesuffix("]+") + r"&&\S]+" if p.endswith("]+") else p for p in patterns)
-    return SplitRule(tuple(narrowed), published=patterns)
+    # Tried from every space of a long run, "spaces at the end" would take quadratic time.
+    return SplitRule(tuple(p.replace(r"\s+$", r"(?<!\s)\s+$") for p in narrowed), published=patterns)
 
 
 _LLAMA3 = SplitRule((_words(_THREE_DIGITS),))

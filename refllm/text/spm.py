@@ -4,17 +4,21 @@ Spaces become ▁, text is cut into characters, and the neighbours that make the
 until none can be. A character with no token is spelled in byte tokens. llama.cpp's is `llm_tokenizer_spm`.
 """
 
+from typing import Any
+
 from refllm.errors import ModelFileError
 from refllm.text.vocabulary import Vocabulary
 
 BYTE_NAMES = {byte: f"<0x{byte:02X}>" for byte in range(256)}
+_MAX_PIECE = 2000  # characters; the package refuses a piece of 8,000 bytes
 
 
 class SpmEncoder:
     def __init__(self, vocabulary: Vocabulary, scores: list[float], byte_tokens: list[int | None]) -> None:
         import sentencepiece
-        from sentencepiece import sentencepiece_model_pb2 as messages
+        from sentencepiece import sentencepiece_model_pb2
 
+        messages: Any = sentencepiece_model_pb2  # its classes are made at run time
         model = messages.ModelProto()
         model.trainer_spec.model_type = messages.TrainerSpec.BPE
         model.trainer_spec.byte_fallback = True
@@ -31,7 +35,8 @@ class SpmEncoder:
         reserved = set(BYTE_NAMES.values())
         try:
             for text, token in vocabulary.ids.items():
-                if not (token in vocabulary.hidden or text in reserved or " " in text or "\0" in text):
+                spellable = len(text) < _MAX_PIECE and " " not in text and "\0" not in text
+                if spellable and token not in vocabulary.hidden and text not in reserved:
                     model.pieces.add(piece=text, score=scores[token])
                     self._tokens.append(token)
             self._processor = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())

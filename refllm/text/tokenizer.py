@@ -48,6 +48,7 @@ class Tokenizer:
         self.fim_pad, self.fim_repo, self.fim_separator = roles["fim_pad"], roles["fim_rep"], roles["fim_sep"]
         self.end_of_generation = vocabulary.end_of_generation
         self.control_tokens = vocabulary.hidden
+        self.suppressed = vocabulary.suppressed  # never to be sampled
 
         self._rule = rule = _split_rule(model_file, kind)
         self._byte_level = rule is not None and rule.byte_level
@@ -61,7 +62,7 @@ class Tokenizer:
         )
 
     def encode(self, text: str | bytes, add_special: bool = True, parse_special: bool = False) -> list[int]:
-        """`add_special` adds BOS and EOS if the model wants them; `parse_special` reads markers as markers."""
+        """`add_special` adds BOS and EOS if the model wants them; `parse_special` reads control tokens."""
         parts = self.split_special(text, parse_special)
         if add_special and self.add_bos and self.bos is not None:
             parts.insert(0, self.bos)
@@ -83,7 +84,7 @@ class Tokenizer:
         return parts
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
-        """Merge each text among the parts into tokens, looking for no special token in it. Ids pass through."""
+        """Merge each text into tokens, looking for no special token in it. Ids pass through."""
         tokens: list[int] = []
         for part in parts:
             if isinstance(part, int):
@@ -168,6 +169,9 @@ class Tokenizer:
 
 
 def _split_rule(file: ModelFile, kind: str) -> SplitRule | None:
+    scheme = "tokenizer.ggml.metaspace.prepend_scheme"
+    if kind in ("gpt2", "gemma4") and file.get(scheme, str, "never") != "never":
+        raise UnsupportedError(f"{scheme} = {file.get(scheme, str)!r} is not supported for BPE")
     if kind != "gpt2":
         return SPLIT_RULES["gemma4"] if kind == "gemma4" else None
     name = file.get("tokenizer.ggml.pre", str, "")

@@ -32,7 +32,8 @@ class GrammarWriter:
         more = f"({self._text(syntax.between)} {call})*" if parallel and syntax.between is not None else ""
         thinking = ""
         if reasoning and syntax.family == "harmony":
-            thinking = f"({self._text(reasoning[0])} {self._until(reasoning[1])} {self._text('<|start|>assistant')})?"
+            next_message = self._text("<|start|>assistant")
+            thinking = f"({self._text(reasoning[0])} {self._until(reasoning[1])} {next_message})?"
         elif reasoning:
             thinking = f"{self._until(reasoning[1])} /\\n{{1,2}}/?"
             thinking = thinking if reasoning_open else f"({self._text(reasoning[0])} {thinking})?"

@@ -44,9 +44,12 @@ _SPELLINGS = {
     "unknown": "",
     "eot": _END_OF_TURN,
     "eom": "<|eom_id|>",
-    "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",
-    "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",
-    "fim_mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
+    "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> "
+    "<|code_prefix|> <|prefix|>",
+    "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> "
+    "<|code_suffix|> <|suffix|>",
+    "fim_mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> "
+    "<|code_middle|> <|middle|>",
     "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
     "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "fim_sep": "<|file_sep|>",
@@ -66,6 +69,8 @@ class Vocabulary:
             self.ids = {text: token for text, token in self.ids.items() if not RAW_BYTES.search(text)}
         self.roles = {role: self._find_role(file, kind, role) for role in _SPELLINGS}
         self.end_of_generation = self._find_ends()
+        banned = file.get("tokenizer.ggml.suppress_tokens", np.ndarray, np.empty(0)).tolist()
+        self.suppressed = frozenset(int(token) for token in banned if 0 <= token < len(self.texts))
         for token in self._present(_HARMONY_MARKERS):  # the reply's parser has to see them
             self.types[token] = TokenType.USER_DEFINED
 
@@ -105,7 +110,7 @@ class Vocabulary:
         for token in ends:
             self.types[token] = TokenType.CONTROL
         ending_roles = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-        ends |= {token for role in ending_roles if (token := self.roles[role]) is not None}
+        ends |= {end for role in ending_roles if (end := self.roles[role]) is not None}
 
         def restore(text: str, kind: TokenType) -> None:
             for token in self._present(text):

@@ -22,10 +22,19 @@ WITH_VECTORS = (
     "command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 "
     "refact starcoder"
 )
+WORDS = (
+    "the The THE hello World camelCase HTTPServer I'm we'LL don't 'S 've naïve ÉCOLE Straße ǅ ſ İ "
+    '1 22 333 4444 1234567 3.14 ½ ² ٣٤٥ Ⅳ ０ . , ... !? -- => // /* $ + ^ ~ | ` _ \\ " ( ] { < > @a #B '
+    "中文 日本語です カタカナ 한국어 Привет МИР γειά عربى हिन्दी ไทย "
+    "🦙 👨‍👩‍👧 ❤️ € © — “ 。 ！ ▁ Ġ <0x41> 𐐀"
+)
+SHARED_TEMPLATES = (
+    "chatml phi3 phi4 falcon3 llama3 llama4 granite command-r gemma llama2-sys llama2-sys-bos "
+    "llama2-sys-strip mistral-v1 mistral-v3 mistral-v3-tekken mistral-v7 mistral-v7-tekken vicuna "
+    "vicuna-orca openchat deepseek deepseek2 deepseek3"
+)
 BITS = [
-    *["the", "The", "THE", "hello", "World", "camelCase", "HTTPServer", "I'm", "we'LL", "don't", "'S", "'ve", "naïve", "ÉCOLE", "Straße", "ǅ", "ſ", "İ"],
-    *['1', '22', '333', '4444', '1234567', '3.14', '½', '²', '٣٤٥', 'Ⅳ', '０', '.', ',', '...', '!?', '--', '=>', '//', '/*', '$', '+', '^', '~', '|', '`', '_', '\\', '"', '(', ']', '{', '<', '>', '@a', '#B'],
-    *["中文", "日本語です", "カタカナ", "한국어", "Привет", "МИР", "γειά", "عربى", "हिन्दी", "ไทย", "🦙", "👨\u200d👩\u200d👧", "❤️", "€", "©", "—", "“", "。", "！", "▁", "Ġ", "<0x41>", "𐐀"],
+    *WORDS.split(),
     *[" "] * 12,
     *[
         "  ",
@@ -191,10 +200,7 @@ def test_the_command_prints_what_llama_tokenize_prints(flags):
     assert ours.stdout == run_peer("llama-tokenize", *arguments).stdout
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["chatml", "phi3", "phi4", "falcon3", "llama3", "llama4", "granite", "command-r", "gemma", "llama2-sys", "llama2-sys-bos", "llama2-sys-strip", "mistral-v1", "mistral-v3", "mistral-v3-tekken", "mistral-v7", "mistral-v7-tekken", "vicuna", "vicuna-orca", "openchat", "deepseek", "deepseek2", "deepseek3"],
-)
+@pytest.mark.parametrize("name", SHARED_TEMPLATES.split())
 def test_built_in_templates_write_what_libllamas_write(name):
     turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Why?")]
     chat = (ctypes.c_char_p * 8)(*(text.encode() for turn in turns for text in turn))

@@ -137,7 +137,8 @@ def test_bad_messages_are_refused(messages, cause):
 
 
 def test_a_system_message_joins_the_user_where_the_template_has_no_such_role():
-    source = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}[{{ m.content }}]{% endfor %}"
+    source = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}"
+    source += "[{{ m.content }}]{% endfor %}"
     assert template_of(source).render([{"role": "developer", "content": "S"}, *CHAT[1:]]) == "[S\n\nU][A][V]"
 
 
@@ -165,7 +166,7 @@ def test_a_broken_template_fails_chat_only():
 
 
 def test_a_templates_own_complaint_reaches_the_caller_as_bad_input():
-    source = "{% if messages[0].role == messages[1].role %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+    source = "{{ raise_exception('Roles must alternate') if messages[0].role == messages[1].role }}"
     with pytest.raises(InvalidInputError, match="Roles must alternate"):
         template_of(source).render(HI * 2)
 
@@ -205,6 +206,14 @@ def test_a_greedy_template_is_stopped_and_the_next_one_renders(source, seconds, 
         patch.setattr(sandbox, "MAX_MEMORY", 128 * 2**20)
         template_of(source).render(HI)
     assert echo(1) == "1"
+
+
+def test_a_worker_that_cannot_start_is_not_taken_for_a_greedy_template(tmp_path, monkeypatch):
+    (tmp_path / "jinja2.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
+    sandbox._worker.stop()
+    with pytest.raises(ChatTemplateError, match="could not start with jinja2"):
+        echo(1)
 
 
 def echo(number):

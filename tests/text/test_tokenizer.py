@@ -136,6 +136,15 @@ def test_fill_in_the_middle_tokens_are_found_by_key_or_by_spelling():
     assert tokenizer.fim_repo is None and tokenizer.fim_separator in tokenizer.end_of_generation
 
 
+def test_suppressed_tokens_are_those_of_the_file_that_exist():
+    assert tokenizer_of(bpe_metadata(), suppress_tokens=np.array([5, -1, N_VOCAB])).suppressed == {5}
+
+
+def test_a_space_prefix_for_bpe_is_refused():
+    with pytest.raises(UnsupportedError, match="prepend_scheme"):
+        tokenizer_of(bpe_metadata(), **{"metaspace.prepend_scheme": "first"})
+
+
 def test_an_unknown_pre_tokenizer_is_named_and_a_missing_one_warns(caplog):
     with pytest.raises(UnsupportedError, match="'foo'"):
         tokenizer_of(bpe_metadata(), pre="foo")

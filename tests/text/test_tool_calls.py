@@ -39,7 +39,8 @@ CALLS = {
     "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
     "llama3": "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}",
     "mistral-list": "[TOOL_CALLS]{{ [dict(c.function, id=c.id)] | tojson }}",
-    "mistral-id": "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}",
+    "mistral-id": "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}"
+    "[ARGS]{{ c.function.arguments | tojson }}",
     "mistral": "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{# [THINK] #}",
     "harmony": " to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
     "{{ c.function.arguments | tojson }}{# <|end|> #}",

@@ -1,0 +1,123 @@
+"""A conversation made into a prompt, together with what is needed to constrain and read the reply."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refllm.engine.grammar import Grammar
+from refllm.engine.sampling import check_number
+from refllm.errors import InvalidInputError
+from refllm.text import ChatTemplate, ReplyFormat, ReplyParser, Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+REASONING_FORMATS = ("auto", "deepseek", "none")
+_RESERVED = {
+    "self",
+    "messages",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "add_generation_prompt",
+    "parse_special",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """The first four are as in OpenAI's API."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    response_format: Mapping[str, Any] | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning: bool | None = None  # the template's `enable_thinking`
+    reasoning_budget: int = -1  # tokens of thinking, after which it is closed; -1 is no limit
+    reasoning_format: str = "auto"  # "none" leaves the thinking in the content
+    parse_special: bool = False  # whether markers in the messages count as markers, as in llama.cpp
+
+    def __post_init__(self) -> None:
+        check_number("reasoning_budget", self.reasoning_budget, whole=True, low=-1)
+        if self.reasoning_format not in REASONING_FORMATS:
+            raise InvalidInputError(
+                f"the reasoning format must be one of {', '.join(REASONING_FORMATS)}, not {self.reasoning_format!r}"
+            )
+        if reserved := sorted(_RESERVED & self.template_variables.keys()):
+            raise InvalidInputError(f"{reserved[0]} cannot be set as a template variable")
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What the template is given besides the messages and tools."""
+        return ({} if self.reasoning is None else {"enable_thinking": self.reasoning}) | dict(
+            self.template_variables
+        )
+
+
+class ChatPrompt:
+    """Made by `TextModel.chat_prompt`. It can be generated from any number of times."""
+
+    def __init__(self, template: ChatTemplate, messages: Messages, options: ChatOptions) -> None:
+        self.options, self.stop = options, template.stop
+        tools, variables = options.tools, options.variables
+        self.tokens = template.encode(messages, True, tools, parse_special=options.parse_special, **variables)
+        self.format = template.reply_format(
+            messages, tools, options.tool_choice, options.parallel_tool_calls, **variables
+        )
+        calls = self.format.grammar()
+        self.forces_call = calls is not None
+        self.grammar = response_grammar(options.response_format) if calls is None else Grammar(calls, "lark")
+
+    def parser(self) -> ReplyParser:
+        reply_format = copy.copy(self.format)
+        if self.options.reasoning_format == "none":
+            reply_format.reasoning, reply_format.reasoning_open = None, False
+        return reply_format.parser()
+
+
+def response_grammar(response_format: Mapping[str, Any] | None) -> Grammar | None:
+    """The grammar for OpenAI's `response_format`, or for llama.cpp's, which has the schema one level up."""
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {
+            "type": "json_schema",
+            "schema": schema,
+        }:
+            return Grammar.from_json_schema(schema)
+        case {"type": "json_object", **rest}:
+            return Grammar.from_json_schema(rest.get("schema") or {"type": "object"})
+    raise InvalidInputError(
+        f"response_format must be of type text, json_object, or json_schema with a schema, not {response_format!r:.80}"
+    )
+
+
+class Thinking:
+    """Follows whether a reply is inside its thinking. As a logits processor, it ends that at a budget."""
+
+    def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, budget: int) -> None:
+        assert reply_format.reasoning is not None
+        self._opening, self._closing = (marker.encode() for marker in reply_format.reasoning)
+        self._closing_tokens = tokenizer.encode(self._closing, add_special=False, parse_special=True)
+        self._budget, self._n_thought, self._recent = budget, 0, b""
+        self.active, self._over = reply_format.reasoning_open, False
+
+    def feed(self, piece: bytes) -> None:
+        if self._over:
+            return
+        self._recent = self._recent[-len(self._opening + self._closing) :] + piece
+        if not self.active:
+            self.active = self._opening in self._recent
+        elif self._closing in self._recent:
+            self.active, self._over = False, True
+        else:
+            self._n_thought += 1
+
+    def __call__(self, tokens: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        if self.active and 0 <= (n_over := self._n_thought - self._budget) < len(self._closing_tokens):
+            logits[:] = -np.inf
+            logits[self._closing_tokens[n_over]] = 0
+        return logits

@@ -1,0 +1,211 @@
+"""One completion under way: the engine's tokens become pieces of text, and add up to a result."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from refllm.api.chat import ChatPrompt, Thinking
+from refllm.api.task import Task
+from refllm.engine.engine import Engine
+from refllm.engine.grammar import Grammar
+from refllm.engine.job import Job, Request
+from refllm.engine.logprobs import Logprobs, logprobs_of
+from refllm.engine.sampler import LogitsProcessor, Sampler
+from refllm.engine.sampling import Sampling, check_number
+from refllm.engine.vocabulary import TokenBytes
+from refllm.errors import InvalidInputError
+from refllm.text import TextStream, Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None  # None goes on until the model stops or the context is full
+    stop: str | Sequence[str] = ()  # the text ends just before the first of these
+    grammar: Grammar | None = None
+    logprobs: int | None = None  # if set, each token's log-probability, with this many alternatives
+    prompt_logprobs: bool = False  # the same for the prompt's tokens
+    special: bool = False  # whether control tokens are spelled out in the text
+    keep: int | None = None  # see `Request` for these three
+    cache_prompt: bool = True
+    cache_reuse: int = 0
+    logits_processors: Sequence[LogitsProcessor] = ()
+    # Given the context and the logits that follow it, before the token that they led to is added.
+    stop_when: Callable[[np.ndarray, np.ndarray], bool] | None = None
+    on_logits: Callable[[int, np.ndarray], None] | None = None  # (index of a token, logits [n, V] from it on)
+    logits_from: int | None = None  # the first token that `on_logits` needs; by default the prompt's last
+
+    def __post_init__(self) -> None:
+        for name, low in (("max_tokens", 0), ("logprobs", 0), ("keep", -1), ("cache_reuse", 0)):
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, whole=True, low=low)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new since the last piece. Text that may be the start of a stop string comes later, if at all."""
+
+    text: str = ""
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprobs] = ()
+    deltas: Sequence[dict[str, Any]] = ()  # in a chat: the text sorted into content, thinking and tool calls
+    progress: tuple[int, int] | None = None  # while the prompt is read: tokens done, and tokens in all
+    finish_reason: str | None = None  # on the last piece: stop, length, tool_calls, cancelled or error
+
+
+class Generation(Task):
+    """Iterate over it for the pieces, or `wait` for the result. Either raises its error, if it fails.
+
+    With `on_piece`, the pieces go there instead, in the thread that runs the engine; after the last one,
+    `wait` returns or raises at once.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocabulary: TokenBytes,
+        prompt: list[int] | ChatPrompt,
+        options: GenerationOptions,
+        on_piece: Callable[[Piece], object] | None = None,
+    ) -> None:
+        super().__init__()
+        chat = self._chat = prompt if isinstance(prompt, ChatPrompt) else None
+        self.prompt = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
+        self.options, self._vocabulary = options, vocabulary
+        self.tokens: list[int] = []  # those generated, without the one that ended the generation
+        self.end_token: int | None = None
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # from the second token on
+        self.finish_reason: str | None = None
+        self._texts: list[str] = []
+        self._n_sent = 0
+        self._pieces: deque[Piece] = deque()
+        self._on_piece, self._send = on_piece, on_piece or self._pieces.append
+        stop = [options.stop] if isinstance(options.stop, str) else options.stop
+        self._stream = TextStream([*stop, *(chat.stop if chat else ())])
+        self._parser = chat.parser() if chat else None
+
+        if chat and chat.grammar and options.grammar:
+            raise InvalidInputError("a grammar cannot be combined with response_format or a forced tool call")
+        processors, self._thinking = list(options.logits_processors), None
+        if chat and chat.format.reasoning:
+            self._thinking = Thinking(chat.format, tokenizer, chat.options.reasoning_budget)
+            processors += [self._thinking] * (chat.options.reasoning_budget >= 0)
+        grammar = options.grammar or (chat.grammar if chat else None)
+        self._sampler = Sampler(options.sampling, vocabulary, grammar, processors)
+        # Thinking that the prompt opens is free. The grammar of a forced call makes room for it by itself.
+        self._sampler.grammar_waits = bool(chat and chat.format.reasoning_open and not chat.forces_call)
+        self.seed = self._sampler.seed
+
+    def start(self, engine: Engine) -> Self:
+        options, rows_from = self.options, None
+        if options.on_logits:
+            rows_from = len(self.prompt) - 1 if options.logits_from is None else options.logits_from
+        request = Request(
+            self.prompt,
+            self._sampler,
+            options.max_tokens,
+            self._vocabulary.ends,
+            options.keep,
+            options.cache_prompt,
+            options.cache_reuse,
+            0 if options.prompt_logprobs else rows_from,
+        )
+        return self.submit(engine, request)
+
+    def __iter__(self) -> Iterator[Piece]:
+        """Leaving the loop early cancels the generation."""
+        try:
+            while self._pieces or not self.done:
+                self._run_until(lambda: self._pieces or self.done)
+                while self._pieces:
+                    piece = self._pieces.popleft()
+                    if piece.finish_reason != "error":
+                        yield piece
+            self.wait()
+        finally:
+            self.cancel()
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a chat message, with its `reasoning_content` and `tool_calls` if it has them."""
+        return self._parser.message if self._parser else {"role": "assistant", "content": self.text}
+
+    @property
+    def stopped_by(self) -> str | None:
+        """The stop string that ended the text."""
+        return self._stream.stopped_by
+
+    @property
+    def context(self) -> list[int]:
+        """The prompt and all sampled tokens, less any that a shift dropped. Go on from this to reuse the cache."""
+        return list(self.job.tokens)
+
+    def on_progress(self, n_done: int, n_prompt: int) -> None:
+        self._send(Piece(progress=(n_done, n_prompt)))
+
+    def on_rows(self, index: int, rows: np.ndarray) -> None:
+        if self.options.on_logits:
+            self.options.on_logits(index, rows)
+        if self.options.prompt_logprobs and not self.tokens:
+            for token, logits in zip(self.prompt[index + 1 :], rows, strict=False):
+                self.prompt_logprobs.append(logprobs_of(token, logits, self.options.logprobs or 0))
+
+    def on_token(self, token: int, logits: np.ndarray) -> bool:
+        options = self.options
+        if options.stop_when and options.stop_when(np.array(self.prompt + self.tokens, np.intc), logits):
+            return True
+        if token in self._vocabulary.ends:
+            self.end_token = token
+            if options.special:
+                self._publish(self._stream.feed(self._vocabulary.piece(token)))
+            return True
+        self.tokens.append(token)
+        if options.logprobs is not None:
+            self.logprobs.append(logprobs_of(token, logits, options.logprobs))
+        piece = self._bytes_of(token)
+        if self._thinking:
+            self._thinking.feed(piece)
+            self._sampler.grammar_waits &= self._thinking.active
+        self._publish(self._stream.feed(piece))
+        return self._stream.stopped_by is not None
+
+    def on_finish(self, job: Job) -> None:
+        self.job, self.finish_reason = job, job.finish_reason
+        text, deltas = self._stream.finish(), []
+        self._texts.append(text)
+        try:
+            deltas = self._parser.feed(text) + self._parser.finish() if self._parser else []
+        except Exception as error:  # whoever is waiting must still hear of the end
+            job.error, self.finish_reason = error, "error"
+        if self.finish_reason == "stop" and "tool_calls" in self.message:
+            self.finish_reason = "tool_calls"
+        if self.stopped_by is not None:
+            self._n_sent = len(self.tokens)  # those left spell the stop string
+        last = self._piece(text, deltas)
+        if self._on_piece is None:
+            self._pieces.append(last)  # before `done`, which is where an iterating thread stops looking
+        super().on_finish(job)
+        if self._on_piece is not None:
+            self._on_piece(last)
+
+    def _bytes_of(self, token: int) -> bytes:
+        if self.options.special or token not in self._vocabulary.control:
+            return self._vocabulary.piece(token)
+        return self._chat.format.piece(token) if self._chat and self._vocabulary.piece(token) else b""
+
+    def _publish(self, text: str) -> None:
+        if text:
+            self._texts.append(text)
+            self._send(self._piece(text, self._parser.feed(text) if self._parser else []))
+
+    def _piece(self, text: str, deltas: list[dict[str, Any]]) -> Piece:
+        start, self._n_sent = self._n_sent, len(self.tokens)
+        return Piece(text, self.tokens[start:], self.logprobs[start:], deltas, None, self.finish_reason)

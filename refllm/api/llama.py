@@ -1,0 +1,373 @@
+"""`Llama`, with the arguments, defaults and results of llama-cpp-python's, so that its scripts run unchanged."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from refllm.api import llama_arguments as arguments
+from refllm.api.chat import ChatOptions, ChatPrompt, Messages
+from refllm.api.generation import Generation, GenerationOptions
+from refllm.api.llama_tokens import LlamaTokens, Scored
+from refllm.api.llama_types import LlamaGrammar, StoppingCriteria, StoppingCriteriaList
+from refllm.api.replies import ChatReply, CompletionReply, Json, embedding_reply
+from refllm.api.task import POOLINGS
+from refllm.api.text_model import Prompt, TextModel
+from refllm.engine.prefix_cache import common_prefix
+from refllm.engine.sampler import LogitsProcessor
+from refllm.errors import InvalidInputError, UnsupportedError
+
+logger = logging.getLogger(__name__)
+
+MAX_BATCH = 16  # prompts of a list that are generated at once
+
+
+class Llama(LlamaTokens):
+    """A GGUF model. docs/python.md lists the arguments, and where we differ from llama-cpp-python."""
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        n_gpu_layers: int = 0,
+        vocab_only: bool = False,
+        kv_overrides: Mapping[str, Any] | None = None,
+        seed: int | None = 0xFFFFFFFF,
+        n_ctx: int = 512,
+        n_batch: int = 512,
+        n_threads: int | None = None,
+        rope_scaling_type: int | None = -1,
+        pooling_type: int = -1,
+        rope_freq_base: float = 0.0,
+        rope_freq_scale: float = 0.0,
+        yarn_orig_ctx: int = 0,
+        logits_all: bool = False,
+        embedding: bool = False,
+        last_n_tokens_size: int = 64,
+        lora_scale: float = 1.0,
+        lora_path: str | os.PathLike[str] | None = None,
+        chat_format: str | None = None,
+        type_k: int | str | None = None,
+        type_v: int | str | None = None,
+        spm_infill: bool = False,
+        verbose: bool = True,
+        backend: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._arguments = {
+            name: value for name, value in locals().items() if name not in ("self", "kwargs", "__class__")
+        }
+        idle = arguments.check_other_arguments(kwargs)
+        if pooling_type not in range(-1, len(POOLINGS)):
+            raise UnsupportedError(f"pooling_type {pooling_type} is not supported; use -1 to 3")
+        self.model_path, self.verbose, self.chat_format = os.fspath(model_path), verbose, chat_format
+        with self._log_shown():
+            if idle:
+                logger.info("no effect in refllm: %s", ", ".join(idle))
+            model = TextModel(model_path, arguments.load_options(self._arguments))
+            for line in [] if vocab_only else model.describe():
+                logger.info("%s", line)
+        super().__init__(model, logits_all and not vocab_only, seed, last_n_tokens_size)
+        self.n_batch = min(n_batch, model.n_ctx)
+        self.n_threads = n_threads if vocab_only else model.engine.runner.backend.threads
+        self.metadata = {
+            key: str(value).lower()
+            if isinstance(value, bool)
+            else f"{value:f}"
+            if isinstance(value, float)
+            else str(value)
+            for key, value in model.file.metadata.items()
+            if not isinstance(value, list | np.ndarray)
+        }
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        repo_id: str,
+        filename: str | None = None,
+        additional_files: Sequence[str] | None = None,
+        local_dir: str | os.PathLike[str] | None = None,
+        local_dir_use_symlinks: bool | str = "auto",
+        cache_dir: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """A model from Hugging Face, fetched once. `filename` may be a pattern such as "*Q8_0.gguf"."""
+        if additional_files or cache_dir:
+            warnings.warn(
+                "additional_files and cache_dir are ignored: all shards of a model are fetched, into REFLLM_CACHE",
+                stacklevel=2,
+            )
+        return cls(arguments.fetch_pretrained(repo_id, filename, local_dir), **kwargs)
+
+    def create_completion(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        suffix: str | None = None,
+        max_tokens: int | None = 16,
+        temperature: float = 0.8,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        logprobs: int | None = None,
+        echo: bool = False,
+        stop: str | Sequence[str] | None = (),
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        repeat_penalty: float = 1.0,
+        top_k: int = 40,
+        stream: bool = False,
+        seed: int | None = None,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_tau: float = 5.0,
+        mirostat_eta: float = 0.1,
+        model: str | None = None,
+        stopping_criteria: StoppingCriteria | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        grammar: LlamaGrammar | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+    ) -> Any:
+        """Continue a text or a list of ids. A list of prompts runs as one batch, with a choice for each.
+
+        Returns a dict, or with `stream` an iterator of dicts.
+        """
+        echo = echo and not stream  # as in llama-cpp-python
+        options = replace(
+            self._options(locals()), logprobs=logprobs, prompt_logprobs=echo and logprobs is not None
+        )
+        if stopping_criteria is not None:
+            several = isinstance(stopping_criteria, list)
+            options = replace(
+                options, stop_when=StoppingCriteriaList(stopping_criteria if several else [stopping_criteria])
+            )
+        prompts = _as_list(prompt)
+        texts = [each if isinstance(each, str) else None for each in prompts]
+        if suffix is not None:
+            prompts = [
+                self._model.infill_prompt(each, suffix, self._arguments["spm_infill"]) for each in prompts
+            ]
+        ids = [self._model.tokenize(each) for each in prompts]
+
+        def reply(generations: list[Generation]) -> CompletionReply:
+            return CompletionReply(self._model, model or self.model_path, generations, echo, texts)
+
+        if stream:
+            return self._stream(ids, options, reply)
+        with self._running(ids, options) as generations:
+            result = reply(generations).whole()
+        for choice, tokens in zip(result["choices"], ids, strict=True):
+            if options.prompt_logprobs and tokens[0] == self.token_bos():  # llama-cpp-python leaves it out
+                choice["logprobs"] = {name: column[1:] for name, column in choice["logprobs"].items()}
+                for name in ("token_logprobs", "top_logprobs"):
+                    choice["logprobs"][name][:1] = [None] * bool(choice["logprobs"][name])
+        return result
+
+    __call__ = create_completion
+
+    def create_chat_completion(
+        self,
+        messages: Messages,
+        functions: Sequence[Mapping[str, Any]] | None = None,
+        function_call: str | Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        temperature: float = 0.2,
+        top_p: float = 0.95,
+        top_k: int = 40,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        stream: bool = False,
+        stop: str | Sequence[str] | None = (),
+        seed: int | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repeat_penalty: float = 1.0,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_tau: float = 5.0,
+        mirostat_eta: float = 0.1,
+        model: str | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        grammar: LlamaGrammar | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: bool | None = None,
+        top_logprobs: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The assistant's next message. Returns a dict, or with `stream` an iterator of dicts."""
+        options = replace(self._options(locals()), logprobs=(top_logprobs or 0) if logprobs else None)
+        if functions is not None:  # the older spelling of tools
+            tools = [{"type": "function", "function": function} for function in functions]
+        if function_call is not None:
+            tool_choice = function_call if isinstance(function_call, str) else {"function": function_call}
+        chat = ChatOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            response_format=response_format,
+            template_variables=chat_template_kwargs or {},
+        )
+        with self._log_shown():
+            prompt = self._model.chat_prompt(messages, chat)
+
+        def reply(generations: list[Generation]) -> ChatReply:
+            return ChatReply(self._model, model or self.model_path, generations)
+
+        legacy = functions is not None or isinstance(tool_choice, Mapping)
+        if stream:
+            return (
+                _with_function_call(chunk, "delta", legacy)
+                for chunk in self._stream([prompt], options, reply)
+            )
+        with self._running([prompt], options) as generations:
+            return _with_function_call(reply(generations).whole(), "message", legacy)
+
+    def create_embedding(self, input: str | Sequence[str], model: str | None = None) -> Json:
+        return embedding_reply(model or self.model_path, *self._embed(_as_list(input), False, True))
+
+    def embed(
+        self,
+        input: str | Sequence[str],
+        normalize: bool = False,
+        truncate: bool = True,
+        return_count: bool = False,
+    ) -> Any:
+        """A vector for each text, or with no pooling a vector for each of its tokens."""
+        vectors, n_tokens = self._embed(
+            _as_list(input) if len(input) or input == "" else [], normalize, truncate
+        )
+        output = vectors[0].tolist() if isinstance(input, str) else [vector.tolist() for vector in vectors]
+        return (output, n_tokens) if return_count else output
+
+    def pooling_type(self) -> int:
+        asked = self._arguments["pooling_type"]
+        return asked if asked >= 0 else POOLINGS.index(self._model.pooling or "none")
+
+    def close(self) -> None:
+        """Free the model's memory and threads. Any later use is an error."""
+        self._text_model.close()
+        self._scored = Scored(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # loading may have failed, or the interpreter may be half gone
+            self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled model is loaded again from its file."""
+        return self._arguments
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Llama.__init__(self, **state)
+
+    def _options(self, a: Mapping[str, Any]) -> GenerationOptions:
+        """From the arguments that completions and chats share."""
+        unlimited = a["max_tokens"] is None or (isinstance(a["max_tokens"], int) and a["max_tokens"] <= 0)
+        return GenerationOptions(
+            sampling=self._sampling(a, a["temperature"]),
+            max_tokens=None if unlimited else a["max_tokens"],
+            stop=a["stop"] or (),
+            grammar=arguments.grammar_from(a["grammar"]),
+            logits_processors=arguments.processors_from(a["logits_processor"]),
+        )
+
+    @contextmanager
+    def _running(
+        self, prompts: Sequence[list[int] | ChatPrompt], options: GenerationOptions
+    ) -> Iterator[list[Generation]]:
+        """Start the generations. Afterwards the last one is the sequence that `eval` and `scores` see."""
+        self._model.allow_sequences(min(len(prompts), MAX_BATCH))
+        scored, last = self._new_scored(), prompts[-1]
+        tokens = last.tokens if isinstance(last, ChatPrompt) else last
+        first = max(0, len(tokens) - 1)
+        with self._lock:
+            if scored.all is not None and self._scored.all is not None:
+                first = min(first, common_prefix(self._scored.tokens, tokens))
+                scored.all[:first] = self._scored.all[:first]
+        generations = []
+        try:
+            for each in prompts[:-1]:
+                generations.append(self._model.generate(each, options))
+            generations.append(
+                self._model.generate(last, replace(options, on_logits=scored.record, logits_from=first))
+            )
+            yield generations
+        finally:
+            for generation in generations:
+                generation.cancel()
+        scored.tokens = generations[-1].context[: scored.n_scored]
+        with self._lock:
+            self._scored = scored
+        with self._log_shown():
+            for generation in generations:
+                logger.info("%s", generation.timings)
+
+    def _stream(
+        self,
+        prompts: Sequence[list[int] | ChatPrompt],
+        options: GenerationOptions,
+        make_reply: Callable[[list[Generation]], CompletionReply | ChatReply],
+    ) -> Iterator[Json]:
+        with self._running(prompts, options) as generations:
+            reply = make_reply(generations)
+            streams = dict(enumerate(map(iter, generations)))
+            while streams:  # a piece from each in turn
+                for index, pieces in list(streams.items()):
+                    if (piece := next(pieces, None)) is None:
+                        del streams[index]
+                    else:
+                        yield from reply.chunks(index, piece)
+
+    def _embed(self, texts: list[Prompt], normalize: bool, truncate: bool) -> tuple[list[np.ndarray], int]:
+        ids = [self.tokenize(text) if isinstance(text, str) else self._model.tokenize(text) for text in texts]
+        ids = [tokens[: self.n_ctx()] if truncate else tokens for tokens in ids]
+        pooling = POOLINGS[self.pooling_type()]
+        return [self._model.embed(tokens, pooling, normalize).result() for tokens in ids], sum(map(len, ids))
+
+    @contextmanager
+    def _log_shown(self) -> Iterator[None]:
+        """With `verbose`, our log goes to stderr for a while, unless the program has set up logging itself."""
+        ours, handler = logging.getLogger("refllm"), logging.StreamHandler(sys.stderr)
+        level = ours.level
+        if not self.verbose or logging.getLogger().handlers or len(ours.handlers) > 1:
+            yield
+            return
+        ours.addHandler(handler)
+        ours.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            ours.removeHandler(handler)
+            ours.setLevel(level)
+
+
+def _as_list(prompt: Any) -> list[Prompt]:
+    """One prompt or several, as a list of prompts."""
+    if not isinstance(prompt, str | list | tuple | np.ndarray):
+        raise InvalidInputError(
+            f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}"
+        )
+    several = (
+        not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], str | list | tuple | np.ndarray)
+    )
+    return list(prompt) if several else [prompt]
+
+
+def _with_function_call(reply: Json, key: str, wanted: bool) -> Json:
+    """llama-cpp-python repeats a named call under the key that OpenAI's API used to have."""
+    message = reply["choices"][0][key]
+    if wanted and "tool_calls" in message:
+        message["function_call"] = message["tool_calls"][0]["function"]
+    return reply

@@ -1,0 +1,114 @@
+"""How a model is loaded. Counterpart: `llama_model_params` and `llama_context_params`."""
+
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refllm.backends import open_backend
+from refllm.engine.runner import Runner
+from refllm.engine.sampling import check_number
+from refllm.errors import InvalidInputError
+from refllm.files import ModelFile, open_model
+from refllm.models import architecture_of, load_model
+from refllm.models.lora import apply_adapters
+from refllm.quant import PackedTensor
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 8192  # unless the model was trained on less
+_SAMPLE_BYTES = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    backend: str | None = None
+    threads: int | None = None
+    n_ctx: int | None = None  # for each sequence; 0 is the model's training context
+    n_batch: int = 512
+    n_sequences: int = 1  # generated at once; more requests wait their turn
+    type_k: str = "f16"
+    type_v: str = "f16"
+    kv_overrides: Mapping[str, Any] = field(default_factory=dict)
+    rope_scaling: str | None = None  # "none", "linear" or "yarn"; for all four, unset is the file's value
+    rope_freq_base: float = 0.0
+    rope_freq_scale: float = 0.0  # 1 / the factor by which the context is stretched
+    yarn_orig_ctx: int = 0
+    lora: Sequence[tuple[str | os.PathLike[str], float]] = ()  # adapter files, each with its scale
+    n_gpu_layers: int = 0
+    chat_template: str | None = None  # Jinja source or a built-in name
+    vocab_only: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("n_ctx", "threads", "n_batch", "n_sequences", "yarn_orig_ctx"):
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, whole=True, low=0)
+        check_number("rope_freq_base", self.rope_freq_base, low=0)
+        check_number("rope_freq_scale", self.rope_freq_scale, low=0)
+        if self.rope_scaling not in (None, "none", "linear", "yarn"):
+            raise InvalidInputError(f"RoPE scaling must be none, linear or yarn, not {self.rope_scaling!r}")
+
+
+def open_file(path: str | os.PathLike[str], options: LoadOptions) -> ModelFile:
+    """The file, with the options that stand for metadata written over its own."""
+    file = open_model(path, options.kv_overrides)
+    prefix = file.get("general.architecture", str, "") + ".rope."
+    scaling = options.rope_scaling
+    if scaling is None and options.rope_freq_scale and file.metadata.get(prefix + "scaling.type") == "none":
+        scaling = "linear"
+    for key, value in {
+        "scaling.type": scaling,
+        "freq_base": float(options.rope_freq_base),
+        "scaling.factor": options.rope_freq_scale and 1 / options.rope_freq_scale,
+        "scaling.original_context_length": options.yarn_orig_ctx,
+    }.items():
+        if value:
+            file.set(prefix + key, value)
+    return file
+
+
+def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
+    trained = architecture_of(file).read_config(file).n_ctx_train if file.tensors else 0
+    n_ctx = min(trained, DEFAULT_CONTEXT) if options.n_ctx is None else options.n_ctx or trained
+    if n_ctx > trained > 0:
+        logger.warning(
+            "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
+        )
+    if options.n_gpu_layers and (options.backend or "cpu").lower() in ("cpu", "reference"):
+        reason = "Metal is not supported" if sys.platform == "darwin" else "there is no usable GPU"
+        logger.warning("GPU layers were asked for, but %s; running on the CPU", reason)
+    adapters = [(open_model(path), scale) for path, scale in options.lora]
+    backend = open_backend(options.backend, options.threads)
+    try:
+        model = load_model(file, backend)
+        if adapters:
+            apply_adapters(model, file, adapters)
+        return Runner(model, n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v)
+    except BaseException:
+        backend.close()
+        raise
+
+
+def fingerprint(file: ModelFile, runner: Runner) -> bytes:
+    """A digest of what decides the cache's contents. Of a tensor in the file, three samples stand for it all."""
+    weights = runner.model.weights
+    digest = hashlib.sha256(repr((runner.backend.name, [layer.spec for layer in runner.cache])).encode())
+    for key, value in sorted(file.metadata.items()):
+        if key.startswith(file.get("general.architecture", str) + "."):
+            digest.update(f"{key}={value.tolist() if isinstance(value, np.ndarray) else value!a}".encode())
+    adapters = {f"{name}.{i}": part for name, pair in weights.adapters.items() for i, part in enumerate(pair)}
+    for name, tensor in sorted((weights.tensors | adapters).items()):
+        digest.update(f"{name} {tensor.format.name} {tensor.shape}".encode())
+        for part in _samples(tensor) if tensor is file.tensors.get(name) else [tensor.data]:
+            digest.update(part.data)
+    return digest.digest()
+
+
+def _samples(tensor: PackedTensor) -> Iterable[np.ndarray]:
+    data = tensor.data
+    return data[:_SAMPLE_BYTES], data[len(data) // 2 :][:_SAMPLE_BYTES], data[-_SAMPLE_BYTES:]

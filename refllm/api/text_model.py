@@ -1,0 +1,206 @@
+"""A loaded model that takes and gives text. Counterpart: llama.cpp's `common_init_result`, and its server's core."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refllm.api.chat import ChatOptions, ChatPrompt, Messages
+from refllm.api.generation import Generation, GenerationOptions, Piece
+from refllm.api.loading import LoadOptions, fingerprint, load_runner, open_file
+from refllm.api.task import POOLINGS, Embedding, Evaluation
+from refllm.engine.engine import Engine
+from refllm.engine.job import Request
+from refllm.engine.runner import Runner
+from refllm.engine.scheduler import check_tokens
+from refllm.engine.snapshot import load_snapshot, save_snapshot
+from refllm.engine.vocabulary import TokenBytes
+from refllm.errors import BackendError, InvalidInputError, UnsupportedError
+from refllm.files import ModelFile, atomic_write
+from refllm.quant import PackedTensor, quantize
+from refllm.text import ChatTemplate, Tokenizer
+
+Prompt = str | Sequence[int]
+
+
+class TextModel:
+    """Safe to use from several threads. Up to `n_sequences` requests share each forward pass."""
+
+    def __init__(self, path: str | os.PathLike[str], options: LoadOptions | None = None) -> None:
+        started = time.perf_counter()
+        self.options = options = options or LoadOptions()
+        self._file: ModelFile | None = open_file(path, options)
+        self.path = self.file.path
+        self.tokenizer = Tokenizer(self.file)
+        self.template = ChatTemplate(self.file, self.tokenizer, options.chat_template)
+        self._engine = None if options.vocab_only else Engine(load_runner(self.file, options))
+        self.n_vocab = self._engine.scheduler.n_vocab if self._engine else self.tokenizer.n_vocab
+        self.n_ctx = self._engine.runner.n_ctx if self._engine else options.n_ctx or 0
+        self.load_s = time.perf_counter() - started
+
+    def check_open(self) -> None:
+        if self._file is None:
+            raise BackendError("the model has been closed")
+
+    @property
+    def file(self) -> ModelFile:
+        self.check_open()
+        assert self._file is not None
+        return self._file
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise InvalidInputError(f"only the vocabulary of {self.file.path} was loaded")
+        return self._engine
+
+    @cached_property
+    def vocabulary(self) -> TokenBytes:
+        tokenizer = self.tokenizer
+        n_text = tokenizer.n_vocab if tokenizer.has_text else 0  # a model's table may be padded beyond it
+        return TokenBytes(
+            self.n_vocab,
+            lambda token: tokenizer.piece(token, special=True) if token < n_text else b"",
+            lambda text: tokenizer.encode(text, add_special=False),
+            frozenset(token for token in tokenizer.control_tokens if token < self.n_vocab)
+            | frozenset(range(n_text, self.n_vocab)),
+            frozenset(token for token in tokenizer.end_of_generation if token < self.n_vocab),
+        )
+
+    def describe(self) -> list[str]:
+        """A few lines for a log."""
+        runner, tensors = self.engine.runner, self.file.tensors.values()
+        sizes: dict[str, int] = {}
+        for tensor in tensors:
+            sizes[tensor.format.name] = sizes.get(tensor.format.name, 0) + tensor.data.nbytes
+        types = ", ".join(f"{name} {size / 2**20:.1f} MiB" for name, size in sorted(sizes.items()))
+        millions = sum(int(np.prod(tensor.shape)) for tensor in tensors) / 1e6
+        cache = sum(layer.spec.bytes_per_token for layer in runner.cache) * runner.n_ctx * runner.n_sequences
+        return [
+            f"model: {self.path} ({self.file.get('general.architecture', str)}, {millions:.0f}M weights)",
+            f"weights: {types}",
+            f"context: {runner.n_sequences} x {runner.n_ctx} tokens (trained on {runner.model.config.n_ctx_train}), "
+            f"cache {self.options.type_k}/{self.options.type_v} of up to {cache / 2**20:.0f} MiB, "
+            f"batch {runner.n_batch}",
+            f"backend: {runner.backend.describe()}",
+        ]
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """A raw prompt's ids: markers in it count, and BOS is added if the model wants it. Ids pass through."""
+        if not isinstance(prompt, str):
+            return check_tokens(prompt, self.n_vocab)
+        tokens, bos = self.tokenizer.encode(prompt, add_special=True, parse_special=True), self.tokenizer.bos
+        return tokens if tokens or bos is None else [bos]  # the model needs something to start from
+
+    def infill_prompt(self, prefix: Prompt, suffix: Prompt, suffix_first: bool = False) -> list[int]:
+        """The prompt that asks for what goes between two texts."""
+        t = self.tokenizer
+        if t.fim_prefix is None or t.fim_suffix is None or t.fim_middle is None:
+            raise UnsupportedError("this model has no fill-in-the-middle tokens")
+        before, after = (
+            [marker, *(t.encode(part, add_special=False) if isinstance(part, str) else self.tokenize(part))]
+            for marker, part in ((t.fim_prefix, prefix), (t.fim_suffix, suffix))
+        )
+        start = [t.bos] if t.add_bos and t.bos is not None else []
+        return [*start, *(after + before if suffix_first else before + after), t.fim_middle]
+
+    def chat_prompt(self, messages: Messages, options: ChatOptions | None = None) -> ChatPrompt:
+        return ChatPrompt(self.template, messages, options or ChatOptions())
+
+    def generate(
+        self,
+        prompt: Prompt | ChatPrompt,
+        options: GenerationOptions | None = None,
+        on_piece: Callable[[Piece], object] | None = None,
+    ) -> Generation:
+        """Check a request and queue it. It runs when it is iterated or waited for, or after `engine.start()`."""
+        engine, ready = self.engine, prompt if isinstance(prompt, ChatPrompt) else self.tokenize(prompt)
+        options = options or GenerationOptions()
+        return Generation(self.tokenizer, self.vocabulary, ready, options, on_piece).start(engine)
+
+    def evaluate(
+        self, tokens: Sequence[int], first: int, on_logits: Callable[[int, np.ndarray], None]
+    ) -> None:
+        """Give `on_logits` the logits [n, V] for the tokens from index `first` on, with the index of each batch."""
+        Evaluation(on_logits).submit(self.engine, Request(tokens, rows_from=first)).wait()
+
+    @property
+    def pooling(self) -> str | None:
+        """How the file says to pool embeddings, if it does."""
+        number = self.file.get(f"{self.file.get('general.architecture', str)}.pooling_type", int, -1)
+        if number >= len(POOLINGS):
+            raise UnsupportedError(f"pooling type {number} is not supported")
+        return POOLINGS[number] if number >= 0 else None
+
+    def embed(
+        self,
+        prompt: Prompt,
+        pooling: str | None = None,
+        normalize: bool = True,
+        on_done: Callable[[Embedding], object] | None = None,
+    ) -> Embedding:
+        """Queue a text; `.result()` is its vector. `pooling` defaults to the file's, or else the mean."""
+        tokens, pooling = self.tokenize(prompt), pooling or self.pooling or "mean"
+        request = Request(tokens, rows_from=len(tokens) - 1 if pooling == "last" else 0, hidden=True)
+        return Embedding(pooling, normalize, on_done).submit(self.engine, request)
+
+    def allow_sequences(self, n_sequences: int) -> None:
+        """Make room to generate this many at once, if nothing is running. The cache starts afresh."""
+        old, types = self.engine.runner, (self.options.type_k, self.options.type_v)
+        if n_sequences > old.n_sequences:
+            self.engine.replace_runner(
+                lambda: Runner(old.model, old.n_ctx, self.options.n_batch, n_sequences, *types)
+            )
+
+    def clear_cache(self) -> None:
+        with self.engine.paused() as scheduler:
+            scheduler.cache.clear()
+
+    def snapshot(self, tokens: Sequence[int]) -> bytes:
+        """The cache's contents for as many of these tokens as it holds."""
+        with self.engine.paused() as scheduler:
+            return save_snapshot(scheduler.cache, list(tokens), fingerprint(self.file, scheduler.runner))
+
+    def restore(self, snapshot: bytes, name: str = "the saved state") -> list[int]:
+        """Put a snapshot back, so that prompts that start with its tokens are cached. Returns those tokens."""
+        with self.engine.paused() as scheduler:
+            return load_snapshot(scheduler.cache, snapshot, fingerprint(self.file, scheduler.runner), name)
+
+    def save_prompt_cache(self, path: str | os.PathLike[str], tokens: Sequence[int]) -> None:
+        with atomic_write(path, self.file.paths) as file:
+            file.write(self.snapshot(tokens))
+
+    def load_prompt_cache(self, path: str | os.PathLike[str]) -> list[int]:
+        return self.restore(Path(path).read_bytes(), os.fspath(path))
+
+    def tensor(self, name: str) -> PackedTensor:
+        tensors = self.engine.runner.model.weights.tensors
+        if name not in tensors:
+            raise InvalidInputError(f"the model has no tensor named {name!r}")
+        return tensors[name]
+
+    def replace_tensor(self, name: str, tensor: PackedTensor | ArrayLike) -> None:
+        """Use other weights from now on; an array is kept as F32. Running requests are cancelled."""
+        packed = tensor if isinstance(tensor, PackedTensor) else quantize(tensor, "F32", name=name)
+        with self.engine.paused() as scheduler:
+            scheduler.runner.replace_tensor(name, packed)
+            for job in list(scheduler.running):
+                scheduler.finish(job, "cancelled")
+            scheduler.cache.clear()
+
+    def close(self) -> None:
+        """Cancel what is running, stop the threads and free the memory."""
+        if engine := self._engine:
+            engine.close()
+        self._file = self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

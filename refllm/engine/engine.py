@@ -1,0 +1,119 @@
+"""The scheduler, made safe for threads.
+
+There need be no engine thread: whoever waits for a job runs the steps, for all jobs, so a single caller pays
+for no hand-over and Ctrl+C lands where the work is. A server calls `start` to have a thread do it.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from refllm.engine.job import Job, Listener, Request
+from refllm.engine.runner import Runner
+from refllm.engine.scheduler import Scheduler
+from refllm.errors import BackendError, InvalidInputError
+
+
+class Engine:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.scheduler = Scheduler(runner, runner.model.config.n_vocab)
+        self._changed = threading.Condition()
+        self._owner: int | None = None  # the thread that may touch the scheduler
+        self._n_pausing = 0
+        self._closed = False
+        self._thread: threading.Thread | None = None
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those running, then those waiting."""
+        return [*list(self.scheduler.running), *list(self.scheduler.waiting)]
+
+    def submit(self, request: Request, listener: Listener) -> Job:
+        """Check a request and queue it. Nothing is computed until someone calls `run_until` or `start`."""
+        with self._changed:
+            if self._closed:
+                raise BackendError("the model has been closed")
+            job = self.scheduler.submit(request, listener)
+            self._changed.notify_all()
+        return job
+
+    def cancel(self, job: Job) -> None:
+        """From any thread. The job ends at the next step; a forward pass that nobody else needs is cut short."""
+        job.cancelled = True
+        in_flight = self.scheduler.in_flight
+        if job in in_flight and all(other.cancelled for other in in_flight):
+            self.runner.backend.cancel()
+
+    def cancel_all(self) -> None:
+        for job in self.jobs:
+            self.cancel(job)
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        """Run steps, or wait while another thread does, until `done()` is true or the engine is closed."""
+        me = self._outside_a_step()
+        while True:
+            try:
+                with self._changed:
+                    while not (done() or self._closed) and (
+                        self._owner is not None or self._n_pausing or not self.scheduler.busy
+                    ):
+                        self._changed.wait()
+                    if done() or self._closed:
+                        return
+                    self._owner = me
+                self.scheduler.step()
+            finally:
+                self._give_up(me)
+
+    def start(self) -> None:
+        """Run steps in a thread of the engine's own from now on, whenever there is a job."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self.run_until, args=[lambda: False], daemon=True)
+            self._thread.start()
+
+    @contextmanager
+    def paused(self) -> Iterator[Scheduler]:
+        """The scheduler, its cache and the runner, for this thread alone, between two steps."""
+        me = self._outside_a_step()
+        try:
+            with self._changed:
+                self._n_pausing += 1
+                try:
+                    self._changed.wait_for(lambda: self._owner is None)
+                    self._owner = me
+                finally:
+                    self._n_pausing -= 1
+                    self._changed.notify_all()
+            yield self.scheduler
+        finally:
+            self._give_up(me)
+
+    def replace_runner(self, make: Callable[[], Runner]) -> None:
+        """Start afresh with another runner, such as one with more room, unless jobs are under way."""
+        with self.paused() as scheduler, self._changed:
+            if not scheduler.busy:
+                self.runner = make()
+                self.scheduler = Scheduler(self.runner, scheduler.n_vocab)
+
+    def close(self) -> None:
+        """End every job as cancelled, and stop the backend."""
+        self.cancel_all()
+        with self.paused() as scheduler, self._changed:
+            for job in self.jobs:
+                scheduler.finish(job, "cancelled")
+            self._closed = True
+        if self._thread is not None:
+            self._thread.join()
+        self.runner.backend.close()
+
+    def _outside_a_step(self) -> int:
+        if self._owner == threading.get_ident():
+            raise InvalidInputError("a callback cannot run the model that is calling it")
+        return threading.get_ident()
+
+    def _give_up(self, me: int) -> None:
+        if self._owner == me:
+            with self._changed:
+                self._owner = None
+                self._changed.notify_all()

@@ -1,0 +1,123 @@
+"""Constrained output: at each step, which tokens keep the text within a grammar.
+
+llguidance does the parsing, and is imported only when a grammar is used. Counterpart: `llama_grammar`.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from refllm.engine.gbnf import gbnf_to_lark
+from refllm.engine.vocabulary import TokenBytes
+from refllm.errors import InvalidInputError
+
+# Left free, a small model can go on with white space for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,20}", "coerce_one_of": True}
+# Otherwise text that the grammar dictates could be written with only one choice of tokens.
+_ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
+
+_tokenizers: WeakKeyDictionary[TokenBytes, Any] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str
+    notation: Literal["gbnf", "lark"] = "gbnf"
+
+    @classmethod
+    def from_text(cls, text: str) -> "Grammar":
+        """GBNF, or Lark if it starts with %llguidance, as in llama.cpp."""
+        if not isinstance(text, str):
+            raise InvalidInputError(f"a grammar must be a string, not {type(text).__name__}")
+        return cls(text, "lark" if text.startswith("%llguidance") else "gbnf")
+
+    @classmethod
+    def from_json_schema(cls, schema: str | Mapping[str, Any] | bool) -> "Grammar":
+        return cls(f"start: {lark_json(schema)}\n", "lark")
+
+
+def lark_json(schema: str | Mapping[str, Any] | bool) -> str:
+    """The Lark expression for JSON that matches a schema."""
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if parsed is not True and not isinstance(parsed, Mapping):
+            raise ValueError("it must be an object")
+        return "%json " + json.dumps({"x-guidance": _JSON_OPTIONS, **({} if parsed is True else parsed)})
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidInputError(f"the JSON schema is not valid: {error}") from None
+
+
+class Matcher:
+    """How far one generation has got through its grammar."""
+
+    def __init__(self, grammar: Grammar, vocabulary: TokenBytes) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        self._vocabulary = vocabulary
+        lark = grammar.text if grammar.notation == "lark" else gbnf_to_lark(grammar.text, self._token_id)
+        limits = LLParserLimits(step_max_items=50_000_000, verbose_errors=False)  # GBNF parses byte by byte
+        compiled = json.dumps({"grammars": [{"lark_grammar": _ANY_TOKENIZATION + lark}]})
+        self._parser = LLMatcher(_tokenizer(vocabulary), compiled, log_level=0, limits=limits)
+        self._ended = False
+        self._check()
+
+    def allows(self, token: int) -> bool:
+        if token in self._vocabulary.ends:
+            return self._ended or self._parser.is_accepting()
+        return not self._ended and self._parser.validate_tokens([token]) == 1
+
+    def allowed(self) -> np.ndarray:
+        """The ids of all tokens that may come next."""
+        if self._ended or self._parser.is_stopped():
+            return np.array(sorted(self._vocabulary.ends), np.int64)
+        bits = np.frombuffer(self._parser.compute_bitmask(), np.uint8)
+        self._check()
+        return np.flatnonzero(np.unpackbits(bits, count=self._vocabulary.n_vocab, bitorder="little"))
+
+    def accept(self, token: int) -> None:
+        if token in self._vocabulary.ends and (self._ended or self._parser.is_accepting()):
+            self._ended = True
+        else:
+            self._parser.consume_token(token)
+            self._check()
+
+    def _check(self) -> None:
+        if self._parser.is_error():
+            cause = re.sub(r"^at \d+\(\d+\): ", "", self._parser.get_error().strip().splitlines()[0])
+            raise InvalidInputError(f"the grammar or schema cannot be used: {cause[:300]}")
+
+    def _token_id(self, name: str) -> int:
+        try:
+            return self._vocabulary.pieces.index(name.encode())
+        except ValueError:
+            raise InvalidInputError(f"{name} is not a token of this model") from None
+
+
+def _tokenizer(vocabulary: TokenBytes) -> Any:
+    """llguidance's index of the vocabulary, built once."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if vocabulary not in _tokenizers:
+        if not vocabulary.ends:
+            raise InvalidInputError("a grammar needs a model that has an end-of-text token")
+        _tokenizers[vocabulary] = LLTokenizer(
+            TokenizerWrapper(_Vocabulary(vocabulary)), eos_token=sorted(vocabulary.ends)
+        )
+    return _tokenizers[vocabulary]
+
+
+class _Vocabulary:
+    """The shape in which llguidance takes a tokenizer."""
+
+    def __init__(self, vocabulary: TokenBytes) -> None:
+        self.eos_token_id, self.bos_token_id = min(vocabulary.ends), None
+        self.tokens, self._encode = vocabulary.pieces, vocabulary.encode
+        self.special_token_ids = sorted({*vocabulary.control, *vocabulary.ends})
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._encode(text)

@@ -1,0 +1,148 @@
+"""One request's chain of samplers, with its random numbers and its grammar. Counterpart: `common_sampler`."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from refllm.engine import samplers
+from refllm.engine.dry import Breakers, dry_bias, find_breakers
+from refllm.engine.grammar import Grammar, Matcher
+from refllm.engine.samplers import Candidates
+from refllm.engine.sampling import Sampling
+from refllm.engine.vocabulary import TokenBytes
+from refllm.errors import InvalidInputError
+
+LogitsProcessor = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (tokens so far, logits [V]) -> logits [V]
+
+RANDOM_SEEDS = (None, -1, 2**32 - 1)
+_CUTS = {"top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc"}
+_last_breakers: WeakKeyDictionary[TokenBytes, tuple[tuple[str, ...], Breakers]] = WeakKeyDictionary()
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The seed itself, or a random one if it asks for that."""
+    return random.SystemRandom().randrange(2**32 - 1) if seed in RANDOM_SEEDS else int(seed or 0)
+
+
+class Sampler:
+    def __init__(
+        self,
+        settings: Sampling,
+        vocabulary: TokenBytes,
+        grammar: Grammar | None = None,
+        processors: Sequence[LogitsProcessor] = (),
+    ) -> None:
+        self.settings, self.n_vocab, self.processors = settings, vocabulary.n_vocab, processors
+        self.seed = resolve_seed(settings.seed)
+        self._random = random.Random(self.seed % 2**64)
+        self._matcher = None if grammar is None else Matcher(grammar, vocabulary)
+        self.grammar_waits = False  # while set, tokens are free and the grammar does not see them
+        self._n_sampled = 0
+        self._mu = 2.0 * settings.mirostat_tau  # the surprise that mirostat allows, in bits
+        self._bias = dict(settings.logit_bias)
+        if self._bias and max(self._bias) >= self.n_vocab:
+            raise InvalidInputError(
+                f"logit_bias names token {max(self._bias)}; the last is {self.n_vocab - 1}"
+            )
+        if settings.ignore_eos:
+            self._bias.update(dict.fromkeys(vocabulary.ends, -math.inf))
+        self._breakers = _breakers(settings, vocabulary) if settings.dry_multiplier else {}
+        # Mirostat does its own cutting, and a greedy choice is the same after any cut that keeps the best.
+        greedy = settings.temperature <= 0 and settings.dynatemp_range <= 0
+        keeps_best = settings.typical_p >= 1 and settings.xtc_probability <= 0
+        skip_cuts = settings.mirostat or (greedy and keeps_best and "temperature" in settings.samplers[-1:])
+        self._stages = [name for name in settings.samplers if not (skip_cuts and name in _CUTS)]
+
+    def sample(self, logits: np.ndarray, tokens: list[int]) -> int:
+        """Choose the token that follows `tokens`, given the model's logits [V], and remember the choice."""
+        for processor in self.processors:
+            logits = np.asarray(processor(np.array(tokens, np.intc), logits.copy()), np.float32)
+            if logits.shape != (self.n_vocab,) or not logits.max() < np.inf:
+                raise InvalidInputError(
+                    f"a logits processor must return {self.n_vocab} numbers below infinity"
+                )
+        everything = Candidates(all_ids(self.n_vocab), logits)
+        token, probability = self._choose(everything, tokens)
+        if self._matcher is not None and not self.grammar_waits:
+            # As in llama.cpp, the grammar is asked about all tokens only if it rejects the first choice.
+            if not self._matcher.allows(token):
+                token, probability = self._choose(everything.take(self._matcher.allowed()), tokens)
+            self._matcher.accept(token)
+        self._mu -= self.settings.mirostat_eta * (-math.log2(probability) - self.settings.mirostat_tau)
+        self._n_sampled += 1
+        return token
+
+    def narrow(self, c: Candidates, tokens: list[int]) -> Candidates:
+        """Run the chain: what is left is drawn from."""
+        with np.errstate(all="ignore"):  # a banned token's logit is -inf, and extreme settings make more
+            if self._bias:
+                c = samplers.add_bias(c, self._bias)
+            if not len(c.ids) or c.logits.max() == -np.inf:
+                raise InvalidInputError("no token is left: the grammar, biases and processors rule out all")
+            for name in self._stages:
+                c = self._apply(name, c, tokens)
+            if self.settings.mirostat == 1:
+                return samplers.mirostat_1(c, self._mu, self.n_vocab)
+            return samplers.mirostat_2(c, self._mu) if self.settings.mirostat == 2 else c
+
+    def _choose(self, c: Candidates, tokens: list[int]) -> tuple[int, float]:
+        c = self.narrow(c, tokens)
+        probabilities = c.probabilities()
+        index = samplers.draw(probabilities, self._random.random())
+        return int(c.ids[index]), float(probabilities[index])
+
+    def _apply(self, name: str, c: Candidates, tokens: list[int]) -> Candidates:
+        """One stage, if its setting turns it on."""
+        s, min_keep = self.settings, max(1, self.settings.min_keep)
+        match name:
+            case "penalties" if s.repeat_penalty != 1 or s.frequency_penalty or s.presence_penalty:
+                recent = self._recent(tokens, s.repeat_last_n)
+                return samplers.penalties(
+                    c, recent, s.repeat_penalty, s.frequency_penalty, s.presence_penalty
+                )
+            case "dry" if s.dry_multiplier and s.dry_base >= 1:
+                recent = self._recent(tokens, s.dry_penalty_last_n)
+                bias = dry_bias(recent, s.dry_multiplier, s.dry_base, s.dry_allowed_length, self._breakers)
+                return samplers.add_bias(c, {token: max(value, -1e30) for token, value in bias.items()})
+            case "top_n_sigma" if s.top_n_sigma > 0:
+                return samplers.top_n_sigma(c, s.top_n_sigma)
+            case "top_k" if s.top_k > 0:
+                return samplers.top_k(c, s.top_k)
+            case "tfs_z" if s.tfs_z < 1:
+                return samplers.tail_free(c, s.tfs_z, min_keep)
+            case "typ_p" if s.typical_p < 1:
+                return samplers.typical(c, s.typical_p, min_keep)
+            case "top_p" if s.top_p < 1:
+                return samplers.top_p(c, s.top_p, min_keep)
+            case "min_p" if s.min_p > 0:
+                return samplers.min_p(c, s.min_p, min_keep)
+            case "xtc" if s.xtc_probability > 0 and self._random.random() < s.xtc_probability:
+                return samplers.exclude_top_choices(c, s.xtc_threshold, min_keep)
+            case "temperature" if s.dynatemp_range > 0:
+                return samplers.dynamic_temperature(c, s.temperature, s.dynatemp_range, s.dynatemp_exponent)
+            case "temperature":
+                return samplers.temperature(c, s.temperature)
+        return c
+
+    def _recent(self, tokens: list[int], last_n: int) -> list[int]:
+        n = len(tokens) if last_n < 0 else last_n
+        n = n if self.settings.penalize_prompt else min(n, self._n_sampled)
+        return tokens[-n:] if n else []
+
+
+@lru_cache(maxsize=4)
+def all_ids(n_vocab: int) -> np.ndarray:
+    return np.arange(n_vocab)
+
+
+def _breakers(settings: Sampling, vocabulary: TokenBytes) -> Breakers:
+    """Finding them reads the whole vocabulary, and requests nearly always name the same ones."""
+    texts = tuple(settings.dry_sequence_breakers)
+    last = _last_breakers.get(vocabulary)
+    if last is None or last[0] != texts:
+        last = _last_breakers[vocabulary] = (texts, find_breakers(texts, vocabulary))
+    return last[1]

@@ -1,0 +1,87 @@
+"""LoRA adapters: a fine-tune stored as a thin correction B @ A to some of a model's matrices.
+
+The base weights stay packed, and `linear` adds (x @ A.T) @ B.T to their product. Several adapters stack into
+one of a higher rank. Counterpart: `llama_adapter_lora`.
+"""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
+from refllm.files import ModelFile
+from refllm.models.model import Model
+from refllm.quant import dequantize, quantize
+
+logger = logging.getLogger(__name__)
+
+EMBEDDINGS = "token_embd.weight"
+
+
+def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[ModelFile, float]]) -> None:
+    """Adapt a freshly loaded model with these files, each at its scale."""
+    weights = model.weights
+    pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for file, scale in adapters:
+        _check_kind(file, base, scale)
+        for name, a, b in _read_pairs(file, base, scale):
+            pairs.setdefault(name, []).append((a, b))
+    for name, parts in pairs.items():
+        a, b = np.concatenate([a for a, _ in parts]), np.concatenate([b for _, b in parts], axis=1)
+        if name != EMBEDDINGS:
+            weights.adapters[name] = (quantize(a, "F32", name=name), quantize(b, "F32", name=name))
+        elif weights.has("output"):  # a lookup has no product to add to, so the table itself is changed
+            weights.replace(name, quantize(dequantize(weights.tensors[name]) + b @ a, "F32", name=name))
+        else:
+            raise UnsupportedError(f"cannot adapt {name}: this model also uses it as its output matrix")
+    model.load(weights)
+    if unused := sorted(weights.adapters.keys() - weights.adapted):
+        raise UnsupportedError(f"refllm cannot apply an adapter to {unused[0]}")
+
+
+def _check_kind(file: ModelFile, base: ModelFile, scale: float) -> None:
+    if (file.get("general.type", str, ""), file.get("adapter.type", str, "")) != ("adapter", "lora"):
+        raise ModelFileError(f"{file.path} is not a LoRA adapter")
+    its, ours = file.get("general.architecture", str), base.get("general.architecture", str)
+    if its != ours:
+        raise ModelFileError(f"{file.path} adapts the architecture {its!r}, but the model's is {ours!r}")
+    if "adapter.alora.invocation_tokens" in file.metadata:
+        raise UnsupportedError(f"{file.path} is an activated LoRA, which is not supported")
+    if not math.isfinite(scale):
+        raise InvalidInputError(f"the scale of {file.path} must be finite, not {scale}")
+
+
+def _read_pairs(
+    file: ModelFile, base: ModelFile, scale: float
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each adapted matrix's name, A [rank, in] and B [out, rank], with every scale folded into B."""
+    alpha = file.get("adapter.lora.alpha", float, 0.0)
+    norms = {name for name in file.tensors if name.endswith("_norm.weight")}
+    if norms:
+        logger.warning("%s has %d norm weights, which are left out, as in llama.cpp", file.path, len(norms))
+    for name in sorted(
+        {key.removesuffix(".lora_a").removesuffix(".lora_b") for key in file.tensors.keys() - norms}
+    ):
+        if name in file.tensors or not {f"{name}.lora_a", f"{name}.lora_b"} <= file.tensors.keys():
+            raise ModelFileError(f"{file.path}: {name} needs exactly a .lora_a and a .lora_b")
+        if name not in base.tensors:
+            raise ModelFileError(
+                f"{file.path} adapts {name}, which the model lacks; is it for another model?"
+            )
+        a, b = (dequantize(file.tensors[f"{name}.lora_{part}"]) for part in "ab")
+        if name == EMBEDDINGS:  # stored for lookup by row
+            a, b = b.T, a
+        shape = base.tensors[name].shape
+        if (
+            a.ndim != 2
+            or b.ndim != 2
+            or not len(a)
+            or (b.shape[0], a.shape[1]) != shape
+            or b.shape[1] != len(a)
+        ):
+            raise ModelFileError(
+                f"{file.path}: {b.shape} x {a.shape} does not fit {name} {shape}; is it for another model?"
+            )
+        yield name, a, b * np.float32(scale * alpha / len(a) if alpha else scale)

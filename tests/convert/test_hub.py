@@ -1,0 +1,229 @@
+import argparse
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from refllm.cli.main import main
+from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
+from refllm.convert import resolve_model
+from refllm.errors import DownloadError, InvalidInputError, UnsupportedError
+from refllm.files import open_model
+from refllm.files.listing import Listing, RemoteFile
+from tests.convert.checkpoints import checkpoint_files
+from tests.convert.mock_hub import MockHub
+from tests.outside import SMOLLM2, run_python, run_refllm
+
+DATA = np.random.default_rng(0).bytes(5 << 16)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = MockHub()
+    server.repos["me/m"] = {"m-Q8_0.gguf": DATA, "README.md": b"hello"}
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    settings = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "REFLLM_CACHE": tmp_path / "cache"}
+    for name, value in (
+        settings | {"HF_TOKEN": "hf_test", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    ).items():
+        monkeypatch.setenv(name, str(value))
+    for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    # The client read the environment when it was imported.
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("refllm.files.hub.RETRY_PAUSES", (0, 0))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def listing(names, repo="me/m"):
+    return Listing(repo, "main", dict.fromkeys(names.split(), RemoteFile(1, "")))
+
+
+def parse(*arguments):
+    parser = argparse.ArgumentParser()
+    add_model_arguments(parser)
+    return parser.parse_args(arguments)
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "chosen"),
+    [
+        ("m-Q8_0.gguf m-Q4_K_M.gguf m-F16.gguf", None, "m-Q4_K_M.gguf"),
+        ("m-Q8_0.gguf m-F16.gguf", None, "m-Q8_0.gguf"),
+        ("only.gguf mmproj-Q8_0.gguf imatrix.gguf README.md", None, "only.gguf"),
+        ("m-Q1_0.gguf m-dspark-Q4_K_M.gguf m-mmproj-Q8_0.gguf mtp-m-Q8_0.gguf", None, "m-Q1_0.gguf"),
+        ("m-MTP-Q8_0.gguf draft/m-Q8_0.gguf", "Q8_0", "m-MTP-Q8_0.gguf"),
+        ("m-Q1_0.gguf m-mmproj-Q8_0.gguf", "Q8_0", None),
+        ("m-bf16.gguf m.f16.gguf", "F16", "m.f16.gguf"),
+        ("m-Q2_0.gguf m-PQ2_0.gguf m-Q2_0_g64.gguf", "Q2_0", "m-Q2_0.gguf"),
+        ("m-Q4_K_M.gguf m-Q4_K_S.gguf", "Q4_K", None),
+        ("Q6_K/m-00002-of-00002.gguf Q6_K/m-00001-of-00002.gguf", "Q6_K", "Q6_K/m-00001-of-00002.gguf"),
+        ("m.ggmlv3.q6_K.bin m.ggmlv3.q4_0.bin pytorch_model.bin", "Q6_K", "m.ggmlv3.q6_K.bin"),
+    ],
+)
+def test_the_model_is_picked_from_among_its_companions(names, quant, chosen):
+    assert listing(names).choose(quant) == chosen
+
+
+def test_a_drafter_is_the_model_only_in_a_repository_of_its_own():
+    assert listing("m-draft-Q8_0.gguf").choose(None) is None
+    assert listing("m-draft-Q8_0.gguf", "me/m-DRAFT").choose(None) == "m-draft-Q8_0.gguf"
+
+
+def test_an_ambiguous_repository_lists_its_choices_and_downloads_nothing(hub):
+    hub.repos["me/m"] = {"a-Q2_K.gguf": b"a", "b Q6_K.gguf": b"b", "mmproj.gguf": b"p"}
+    for repo, message in [("me/m", "several models"), ("me/m:q5_0", "no Q5_0 file")]:
+        with pytest.raises(DownloadError, match=f"{message}.*: a-Q2_K.gguf, b Q6_K.gguf$"):
+            resolve_model(repo=repo)
+    assert hub.sent == []
+    assert model_path(parse("-hf", "me/m", "--hf-file", "b Q6_K.gguf")).read_bytes() == b"b"
+
+
+def test_a_downloaded_model_needs_neither_the_network_nor_the_client(hub):
+    path = run_refllm("download", "me/m").stdout.strip()
+    hub.requests.clear()
+    code = (
+        "import sys; from refllm.convert import resolve_model\n"
+        "print(resolve_model(repo='Me/M:q8_0'), 'huggingface_hub' in sys.modules)"
+    )
+    assert run_python("-c", code).stdout.strip() == f"{path} False"
+    assert resolve_model(repo="https://huggingface.co/me/m", offline=True).read_bytes() == DATA
+    assert hub.requests == []
+
+
+def test_offline_asks_nothing(hub, monkeypatch):
+    with pytest.raises(DownloadError, match="offline"):
+        model_path(parse("-hf", "me/m", "--offline"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(DownloadError, match="offline"):
+        resolve_model(repo="me/m")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(("ignore_ranges", "bare_listing"), [(False, False), (True, False), (False, True)])
+def test_an_interrupted_download_resumes(hub, tmp_path, ignore_ranges, bare_listing):
+    hub.cut_at, hub.ignore_ranges, hub.bare_listing = 2 << 16, ignore_ranges, bare_listing
+    with pytest.raises(DownloadError, match="again to resume"):
+        resolve_model(repo="me/m")
+    assert not list(tmp_path.rglob("*.gguf"))
+    hub.cut_at, hub.sent = None, []
+    assert resolve_model(repo="me/m").read_bytes() == DATA
+    assert hub.sent == [("m-Q8_0.gguf", 0 if ignore_ranges else 2 << 16)]
+
+
+@pytest.mark.parametrize("bare_listing", [False, True])
+def test_a_damaged_download_is_thrown_away(hub, bare_listing):
+    hub.corrupt, hub.bare_listing = True, bare_listing
+    with pytest.raises(DownloadError, match="SHA-256"):
+        resolve_model(repo="me/m")
+    hub.corrupt = False
+    assert resolve_model(repo="me/m").read_bytes() == DATA
+
+
+def test_two_downloads_at_once_fetch_the_file_once(hub):
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda _: resolve_model(repo="me/m").read_bytes(), range(2))) == [DATA] * 2
+    assert len(hub.sent) == 1
+
+
+def test_a_copy_in_the_hub_clients_cache_is_reused(hub, monkeypatch):
+    monkeypatch.setattr("refllm.files.hub.fetch_listing", lambda repo: Listing(repo, "0" * 40, files))
+    files = {"m-Q8_0.gguf": RemoteFile(len(DATA), "")}
+    hf_hub_download("me/m", "m-Q8_0.gguf")
+    assert (resolve_model(repo="me/m").read_bytes(), len(hub.sent)) == (DATA, 1)
+
+
+def test_download_updates_a_model_only_when_it_changed(hub, capsys):
+    first = resolve_model(repo="me/m")
+    hub.repos["me/m"]["README.md"] = b"reworded"
+    assert main(["download", "-hf", "me/m"]) == 0
+    assert (capsys.readouterr().out.strip(), len(hub.sent)) == (str(first), 1)
+
+    hub.repos["me/m"]["m-Q8_0.gguf"], hub.cut_at = b"fixed weights", 3
+    assert main(["download", "me/m"]) == 1
+    assert resolve_model(repo="me/m") == first
+    hub.cut_at = None
+    assert main(["download", "me/m"]) == 0
+    assert resolve_model(repo="me/m").read_bytes() == b"fixed weights"
+
+
+def test_every_shard_is_fetched(hub):
+    shards = {f"big/m-Q6_K-0000{number}-of-00002.gguf": bytes([number]) for number in (1, 2)}
+    hub.repos["me/m"] |= shards
+    first = resolve_model(repo="me/m", file="big/m-Q6_K-00002-of-00002.gguf")
+    assert first == resolve_model(repo="me/m:Q6_K")
+    assert [path.read_bytes() for path in (first, first.with_name("m-Q6_K-00002-of-00002.gguf"))] == [
+        b"\1",
+        b"\2",
+    ]
+
+
+def test_a_checkpoint_is_converted_once_and_is_the_default(hub, caplog, tmp_path):
+    caplog.set_level("INFO", "refllm")
+    files = checkpoint_files(shards=2)
+    hub.repos[SMOLLM2] = files | {"consolidated.safetensors": b"the same again", "onnx/model.onnx": b"x"}
+    path = model_path(parse())
+    assert f"using {SMOLLM2} at Q8_0" in caplog.text
+    assert open_model(path).tensors["output.weight"].format.name == "Q8_0"
+    assert sorted(name for name, _ in hub.sent) == sorted(files)
+
+    hub.requests.clear()
+    assert (resolve_model(repo=SMOLLM2), caplog.text.count("converting")) == (path, 1)
+    assert main(["convert", SMOLLM2, "--outtype", "f16", "-o", str(tmp_path / "f16.gguf")]) == 0
+    assert resolve_model(repo=f"{SMOLLM2}:f16").read_bytes() == (tmp_path / "f16.gguf").read_bytes()
+    assert hub.requests == []
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
+    hub.repos["me/m"] = checkpoint_files(architectures=["FooForCausalLM"])
+    with pytest.raises(UnsupportedError, match="FooForCausalLM"):
+        resolve_model(repo="me/m")
+    assert hub.sent == [("config.json", 0)]
+
+
+def test_unknown_and_gated_repositories_say_what_to_do(hub):
+    with pytest.raises(DownloadError, match=r"me/typo \(HTTP 404\): check the name"):
+        resolve_model(repo="me/typo")
+    hub.token = "hf_another"
+    with pytest.raises(DownloadError, match=r"HTTP 401.*HF_TOKEN"):
+        resolve_model(repo="me/m")
+    hub.token = "hf_test"
+    assert resolve_model(repo="me/m").read_bytes() == DATA
+
+
+def test_a_file_name_cannot_leave_the_cache(hub):
+    hub.repos["me/m"] = {"../../up.gguf": b"x", "/root.gguf": b"x", "a\\..\\b.gguf": b"x"}
+    with pytest.raises(DownloadError, match="has no model"):
+        resolve_model(repo="me/m")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-m", "a", "-hf", "me/m"],
+        ["-hff", "a"],
+        ["-hf", "me/m:Q8_0", "-hff", "a"],
+        ["-hf", "../x"],
+        ["-hf", ""],
+    ],
+)
+def test_contradictory_or_malformed_sources_are_refused(hub, arguments):
+    with pytest.raises(InvalidInputError):
+        model_path(parse(*arguments))
+    assert hub.requests == []
+
+
+def test_overrides_use_llama_cpps_syntax():
+    args = parse("--override-kv", "a=int:-3,b=str:x, y=1:2,c=bool:False", "--override-kv", "d=float:1e-5")
+    assert kv_overrides(args) == {"a": -3, "b": "x, y=1:2", "c": False, "d": 1e-5}
+    for text in ("a", "a=3", "a=int:1.5", "a=bool:yes", "a=float:nan", "=int:1", "a=int:1,"):
+        with pytest.raises(InvalidInputError, match="--override-kv"):
+            kv_overrides(parse("--override-kv", text))
