@@ -14,6 +14,8 @@ from refllm.errors import RefllmError
 COMMANDS = {
     "cli": "chat with a model",
     "completion": "continue a text",
+    "serve": "answer OpenAI and llama-server requests over HTTP",
+    "embedding": "turn texts into vectors",
     "tokenize": "show the tokens of a text",
     "download": "fetch a model from Hugging Face",
     "convert": "write a GGUF file from a Hugging Face checkpoint or a legacy GGML file",
@@ -22,6 +24,11 @@ COMMANDS = {
     "imatrix": "measure which weights matter, for quantize",
     "perplexity": "measure a model's quality on a text",
     "bench": "measure speed, alone or against llama.cpp",
+    "batched-bench": "measure speed with several sequences at once",
+    "diff": "find the first tensor where two engines disagree",
+    "synth": "write a tiny model with seeded random weights",
+    "doctor": "describe this machine, and check each backend",
+    "shims": "write launchers named like llama.cpp's programs",
 }
 
 
@@ -57,7 +64,7 @@ def _top_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "refllm",
         description="Run GGUF language models in nothing but Python.",
-        epilog="commands:\n" + "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"refllm {__version__}")
