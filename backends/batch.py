@@ -5,6 +5,7 @@ Prompts, decoding and serving differ only in the batch they build. Counterpart: 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,6 +44,10 @@ class Batch:
     Give either `tokens` [T] or `embeddings` [T, D]. `positions` is [T] or [axes, T] and defaults to each
     token's index in its sequence. `outputs` lists the rows whose result is wanted, by default all.
     With `causal` off, a token also sees the later tokens of its span.
+
+    For recurrent layers, `state_in` [spans] names the slot that each span starts from (-1: zeros), and
+    `state_out` [T] the slot that receives the state after each token (-1: none). A span may overwrite the
+    slot that it starts from, but no slot that another span uses.
     """
 
     def __init__(
@@ -54,6 +59,8 @@ class Batch:
         positions: ArrayLike | None = None,
         outputs: ArrayLike | None = None,
         causal: bool = True,
+        state_in: ArrayLike | None = None,
+        state_out: ArrayLike | None = None,
     ) -> None:
         if not spans or any(span.start < 0 or span.length < 1 for span in spans):
             raise InvalidInputError("a batch needs at least one span, and each span at least one token")
@@ -81,6 +88,15 @@ class Batch:
                 raise InvalidInputError(f"the spans hold {size} tokens, but {name} has shape {array.shape}")
         if self.outputs.ndim != 1 or len(self.outputs) > size:
             raise InvalidInputError(f"outputs must list at most {size} rows, not {self.outputs.shape}")
+        self.state_in = _state_slots("state_in", state_in, len(spans))
+        self.state_out = _state_slots("state_out", state_out, size)
+        if state_out is not None:
+            self._refuse_shared_states()
+
+    def span_rows(self) -> list[range]:
+        """The rows of each span."""
+        stops = accumulate(span.length for span in self.spans)
+        return [range(stop - span.length, stop) for span, stop in zip(self.spans, stops, strict=True)]
 
     def key_ranges(self, window: int = 0) -> np.ndarray:
         """For each token, the indices [first, stop) of the keys that it may see. -> [T, 2]"""
@@ -96,12 +112,41 @@ class Batch:
         """Refuse ids outside an embedding table [n_vocab, width], or embeddings of another width."""
         if self.tokens is not None and self.tokens.max() >= n_vocab:
             raise InvalidInputError(f"token id {self.tokens.max()} is outside the vocabulary of {n_vocab}")
-        if self.embeddings is not None and self.embeddings.shape[1] != width:
+        if self.tokens is None:
+            self.check_embeddings(width)
+
+    def check_embeddings(self, width: int) -> None:
+        if self.embeddings is None:
+            raise InvalidInputError("this part of the model takes embeddings, not token ids")
+        if self.embeddings.shape[1] != width:
             raise InvalidInputError(f"embeddings are {self.embeddings.shape[1]} wide, not {width}")
 
     def check_pages(self, n_pages: int) -> None:
         if self.page_table.max() >= n_pages:
             raise InvalidInputError(f"page {self.page_table.max()} is outside a cache of {n_pages} pages")
+
+    def check_states(self, n_slots: int) -> None:
+        if (slot := max(self.state_in.max(), self.state_out.max())) >= n_slots:
+            raise InvalidInputError(f"state slot {slot} is outside a store of {n_slots} slots")
+        if any(span.start and slot < 0 for span, slot in zip(self.spans, self.state_in, strict=True)):
+            raise InvalidInputError(
+                "a span that continues a sequence must name the state that it starts from"
+            )
+
+    def _refuse_shared_states(self) -> None:
+        rows = np.flatnonzero(self.state_out >= 0)
+        writers = dict(zip(self.state_out[rows].tolist(), self.span_of[rows].tolist(), strict=True))
+        if len(writers) < len(rows) or any(
+            writers.get(slot, span) != span for span, slot in enumerate(self.state_in.tolist())
+        ):
+            raise InvalidInputError("a state slot may be written once in a batch, and read by no other span")
+
+
+def _state_slots(name: str, slots: ArrayLike | None, size: int) -> np.ndarray:
+    array = np.full(size, -1) if slots is None else np.asarray(slots)
+    if array.shape != (size,) or array.dtype.kind not in "iu" or array.min() < -1 or array.max() >= 2**31:
+        raise InvalidInputError(f"{name} must hold {size} slot numbers, with -1 for none")
+    return _frozen(array)
 
 
 def _page_table(spans: Sequence[Span]) -> np.ndarray:

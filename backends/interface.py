@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 from refllm.backends.batch import Batch
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.ops import Matrix, Ops, Tensor, Vector
+from refllm.backends.state import LayerState, StateSpec
 from refllm.errors import InvalidInputError
 from refllm.machine import usable_cores
 from refllm.quant import PackedTensor
@@ -40,15 +41,22 @@ class Backend(Ops):
         """Called before a model is loaded, with the size of its tensors."""
 
     def load_matrix(self, tensor: PackedTensor) -> Matrix:
-        """Prepare a weight for `matmul` and `embed`. Override the three together."""
+        """Prepare a weight for `matmul`, `embed` and `look_up`. Override the four together."""
+        return tensor
+
+    def load_experts(self, tensor: PackedTensor) -> Matrix:
+        """Prepare a stack of matrices [E, out, in] for `matmul_experts`. Override the two together."""
         return tensor
 
     def load_vector(self, values: np.ndarray) -> Vector:
-        """Prepare a norm's weight or a bias."""
+        """Prepare a norm's weight, a bias or a convolution's kernel."""
         return np.array(values, np.float32)
 
     def new_cache(self, spec: CacheSpec, n_pages: int) -> LayerCache:
         return LayerCache(spec, n_pages)
+
+    def new_state(self, spec: StateSpec, n_slots: int) -> LayerState:
+        return LayerState(spec, n_slots)
 
     def record(self, forward: Forward, max_tokens: int) -> Program:
         """Turn `forward` into a function of batches of up to `max_tokens` tokens.

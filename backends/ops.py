@@ -5,7 +5,7 @@ that a backend does not override. Activations are float32 tensors with one row p
 any type for them that has `shape`, `reshape` and `+`. Counterpart: ggml's ops.
 
 Shapes: T tokens in this step, S cached positions, D model width, H query heads, Hkv key/value heads,
-Dh head width, F feed-forward width, V vocabulary. Weights are [out, in].
+Dh head width, F feed-forward width, V vocabulary, E experts, k experts per token. Weights are [out, in].
 """
 
 from collections.abc import Callable
@@ -15,9 +15,12 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from refllm.backends.activations import ACTIVATIONS, GATES, sigmoid, softplus
 from refllm.backends.batch import Batch, cache_slots
 from refllm.backends.cache import LayerCache
-from refllm.quant import dequantize
+from refllm.backends.state import LayerState
+from refllm.errors import InvalidInputError
+from refllm.quant import PackedTensor, dequantize
 
 Tensor: TypeAlias = Any  # activations, in the backend's own type
 Matrix: TypeAlias = Any  # what `load_matrix` returned
@@ -83,13 +86,7 @@ class Ops:
     @in_numpy
     def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
         """x @ weight.T + bias. [T, in] -> [T, out]"""
-        n_out, n_in = weight.shape
-        y = np.empty((len(x), n_out), np.float32)
-        step = max(1, WEIGHTS_AT_A_TIME // n_in)
-        for start in range(0, n_out if len(x) else 0, step):
-            rows = slice(start, start + step)
-            y[:, rows] = x @ dequantize(weight.take_rows(rows)).T
-        return y if bias is None else y + bias
+        return _product(x, weight) if bias is None else _product(x, weight) + bias
 
     @in_numpy
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -139,12 +136,150 @@ class Ops:
                 heads[rows, head] = weights @ v[:, head // group]
         return heads
 
-    @in_numpy
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         """silu(gate) * up, where silu(g) = g * sigmoid(g)."""
-        return gate / (1 + np.exp(-gate)) * up
+        return self.glu(gate, up, "silu")
 
     @in_numpy
     def select(self, x: Tensor, batch: Batch) -> Tensor:
         """Keep the rows whose result is wanted."""
         return x[batch.outputs]
+
+    # The ops above are all that llama needs. The rest serve other architectures.
+
+    @in_numpy
+    def glu(self, gate: Tensor, up: Tensor, kind: str) -> Tensor:
+        """Let one half of a projection decide how much of the other passes. `GATES` has the kinds."""
+        return GATES[kind](gate, up)
+
+    @in_numpy
+    def activate(self, x: Tensor, kind: str) -> Tensor:
+        """One of `ACTIVATIONS`, value by value."""
+        return ACTIVATIONS[kind](x)
+
+    @in_numpy
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, eps: float) -> Tensor:
+        """Bring the last axis to mean zero and variance one, then scale and shift it."""
+        x = x - np.mean(x, axis=-1, keepdims=True)
+        return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight + bias
+
+    @in_numpy
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """Part of the last axis."""
+        return np.ascontiguousarray(x[..., start:stop])
+
+    @in_numpy
+    def look_up(self, table: Matrix, batch: Batch, rows: Callable[[Batch], np.ndarray]) -> Tensor:
+        """For each token the row of a table that `rows(batch)` [T] names, such as its position. -> [T, D]"""
+        return dequantize(table.take_rows(checked_rows(rows(batch), table.shape[0])))
+
+    @in_numpy
+    def given(self, batch: Batch, width: int) -> Tensor:
+        """The batch's own embeddings, for a forward pass that starts from no table. -> [T, width]"""
+        batch.check_embeddings(width)
+        return batch.embeddings
+
+    @in_numpy
+    def export(self, x: Tensor, into: np.ndarray) -> None:
+        """A second output: when the pass ends, the first T rows of the caller's float32 array hold x."""
+        into[: len(x)] = x
+
+    @in_numpy
+    def route(self, scores: Tensor, k: int) -> Tensor:
+        """Each token's k best experts, and the softmax of their scores. [T, E] -> [T, 2, k]
+
+        Row 0 has the experts' numbers, best first, and the lower number wins a tie. Row 1 has their weights.
+        The numbers are valid even if a score is NaN.
+        """
+        experts = np.argsort(-scores, axis=-1, kind="stable")[:, :k]
+        best = np.take_along_axis(scores, experts, axis=-1)
+        weights = np.exp(best - scores.max(axis=-1, keepdims=True))
+        return np.stack([experts.astype(np.float32), weights / weights.sum(axis=-1, keepdims=True)], axis=1)
+
+    @in_numpy
+    def matmul_experts(
+        self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
+    ) -> Tensor:
+        """`matmul` by each chosen expert of [E, out, in], with its bias [E, out]. -> [T, k, out]
+
+        x is [T, in] if a token's experts share their input, and else [T, k, in].
+        """
+        experts, (_, n_out, n_in) = routing[:, 0].astype(int), weights.shape
+        x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, n_in))
+        y = np.empty((*experts.shape, n_out), np.float32)
+        for expert in np.unique(experts):
+            matrix = weights.take_rows(slice(expert * n_out, (expert + 1) * n_out))
+            y[experts == expert] = _product(x[experts == expert], matrix)
+        return y if bias is None else y + bias[experts]
+
+    @in_numpy
+    def mix(self, y: Tensor, routing: Tensor) -> Tensor:
+        """The weighted sum of the experts' answers, taken best first. [T, k, D] -> [T, D]"""
+        return np.sum(routing[:, 1, :, None] * y, axis=1)
+
+    @in_numpy
+    def causal_conv(self, x: Tensor, kernel: Vector, state: LayerState, batch: Batch) -> Tensor:
+        """Per channel, a weighted sum of the last K inputs; kernel [K, C] is oldest first. [T, C] -> [T, C]"""
+        batch.check_states(state.n_slots)
+        y = np.empty_like(x)
+        for rows, slot in zip(batch.span_rows(), batch.state_in, strict=True):
+            history = state.read(slot)[0] if slot >= 0 else np.zeros(state.spec.history_shape, np.float32)
+            for t in rows:
+                window = np.concatenate([history, x[t, None]])  # [K, C]
+                y[t], history = np.sum(kernel * window, axis=0), window[1:]
+                if batch.state_out[t] >= 0:
+                    state.write(batch.state_out[t], history=history)
+        return y
+
+    @in_numpy
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        alpha: Tensor,
+        beta: Tensor,
+        rates: Vector,
+        state: LayerState,
+        batch: Batch,
+        eps: float,
+    ) -> Tensor:
+        """The gated delta rule: each head keeps a matrix S that maps keys to values. -> [T, Hv, Dh]
+
+        For every token S fades a little, is corrected so that k recalls something nearer to v, and is then
+        read with q. q and k are [T, Hk, Dh], and value head h uses their head h mod Hk. v is [T, Hv, Dh].
+        alpha [T, Hv] and the negative rates [Hv] set the fading, and beta [T, Hv] the size of the correction.
+        """
+        batch.check_states(state.n_slots)
+        shared = np.arange(v.shape[1]) % k.shape[1]
+        q, k = (x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + np.float32(eps)) for x in (q, k))
+        fade, step = np.exp(rates * softplus(alpha)), sigmoid(beta)  # [T, Hv], both between 0 and 1
+        y = np.empty_like(v)
+        for rows, slot in zip(batch.span_rows(), batch.state_in, strict=True):
+            S = state.read(slot)[1] if slot >= 0 else np.zeros(state.spec.memory_shape, np.float32)
+            for t in rows:
+                query, key = q[t, shared, None], k[t, shared, None]  # [Hv, 1, Dh]
+                S *= fade[t, :, None, None]
+                miss = v[t, :, None] - key @ S  # [Hv, 1, Dh]
+                S += key.swapaxes(1, 2) * (step[t, :, None, None] * miss)
+                y[t] = (query @ S)[:, 0]
+                if batch.state_out[t] >= 0:
+                    state.write(batch.state_out[t], memory=S)
+        return y * np.float32(q.shape[-1] ** -0.5)
+
+
+def checked_rows(rows: np.ndarray, n_rows: int) -> np.ndarray:
+    """The rows that `look_up` is asked for, if its table has them all."""
+    if rows.min() < 0 or rows.max() >= n_rows:
+        raise InvalidInputError(f"rows {rows.min()} to {rows.max()} are not all in a table of {n_rows}")
+    return rows
+
+
+def _product(x: np.ndarray, weight: PackedTensor) -> np.ndarray:
+    n_out, n_in = weight.shape
+    y = np.empty((len(x), n_out), np.float32)
+    step = max(1, WEIGHTS_AT_A_TIME // n_in)
+    for start in range(0, n_out if len(x) else 0, step):
+        rows = slice(start, start + step)
+        y[:, rows] = x @ dequantize(weight.take_rows(rows)).T
+    return y
