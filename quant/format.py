@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 import numpy as np
 
 from refllm.errors import InvalidInputError
+from refllm.quant.display import block_table, layout_table
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,9 @@ class Format:
 
     def __repr__(self) -> str:
         return f"<Format {self.name}: {self.block_size} weights in {self.block.itemsize} bytes>"
+
+    def _repr_html_(self) -> str:
+        return layout_table(self)._repr_html_()
 
     @property
     def bits_per_weight(self) -> float:
@@ -68,6 +72,9 @@ class PackedTensor:
                 f"{label} needs {nbytes} contiguous uint8 values for shape {self.shape} in "
                 f"{self.format.name}, not {data.dtype} {data.shape}"
             )
+
+    def _repr_html_(self) -> str:
+        return block_table(self)._repr_html_()
 
     @property
     def blocks(self) -> np.ndarray:

@@ -131,7 +131,9 @@ def test_position_settings_carry_over(convert, config, expected):
 
 def test_llama3_scaling_becomes_a_tensor_of_divisors(convert):
     divisors = dequantize(convert(rope_scaling=LLAMA3).tensors["rope_freqs.weight"])
-    np.testing.assert_allclose(divisors, [1, 1, 1.17118, 2.30813, 5.87436] + [8] * 11, rtol=1e-2)
+    # In 128 positions, pairs 4 and 5 turn 2.4226 and 1.4226 times: between the limits of 1 and 4.
+    blended = [1 / (kept + (1 - kept) / 8) for kept in (1.4226 / 3, 0.4226 / 3)]
+    np.testing.assert_allclose(divisors, [1] * 4 + blended + [8] * 10, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,17 @@
+"""How far one model's predictions are from another's. All sums are in float64."""
+
+import numpy as np
+
+__all__ = ["kl_divergence", "log_softmax"]
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Log-probabilities along the last axis."""
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def kl_divergence(truth: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """For each token, the nats lost by predicting with `other` when `truth` is right. [T, V] -> [T]"""
+    rows = zip(map(log_softmax, truth), map(log_softmax, other), strict=True)  # one row in float64 at a time
+    return np.array([np.exp(p) @ (p - q) for p, q in rows])
