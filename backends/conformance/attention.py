@@ -1,0 +1,151 @@
+"""Cases for the cache, `store` and `attend`.
+
+A backend may round keys and values its own way, so the two steps are judged apart: what the cache holds must be
+close to what was stored, and attention must be right for what the cache holds.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from refllm.backends.batch import PAGE_SIZE, Batch, Span, cache_slots
+from refllm.backends.cache import CACHE_TYPES, CacheSpec, LayerCache
+from refllm.backends.conformance.case import TOLERANCES, Case, Trial, pages_needed
+from refllm.backends.interface import Backend
+from refllm.backends.ops import Tensor
+
+# The most that storing may change a value by, as a share of the root mean square of its head.
+STORAGE_ERRORS = {"f32": 0.0, "f16": 3e-3, "q8_0": 0.04, "q4_0": 0.65}
+
+
+@dataclass(frozen=True)
+class Scene:
+    spans: tuple[tuple[int, int], ...] = ((0, 19), (130, 1), (61, 7), (64, 1))  # (cached, new) tokens
+    n_heads: int = 6
+    n_kv_heads: int = 2
+    head_dim: int = 64
+    window: int = 0
+    sinks: bool = False
+    causal: bool = True
+    sharpness: float = 2.0  # the spread of the scores
+
+
+SCENES = {
+    "first-token": Scene(((0, 1),)),
+    "several-sequences": Scene(),
+    "long-prompt": Scene(((0, 150),), n_heads=2, n_kv_heads=1),
+    "700-keys": Scene(((699, 1), (610, 21)), n_heads=4, head_dim=32),
+    "page-edges": Scene(((62, 1), (63, 1), (63, 2), (127, 1), (128, 1))),
+    "no-shared-heads": Scene(n_heads=3, n_kv_heads=3, head_dim=96),
+    "one-kv-head": Scene(n_heads=17, n_kv_heads=1, head_dim=32),
+    "heads-of-128": Scene(n_heads=5, n_kv_heads=1, head_dim=128),
+    "heads-of-256": Scene(n_heads=4, head_dim=256),
+    "heads-of-72": Scene(head_dim=72),
+    "heads-of-6": Scene(head_dim=6),
+    "window": Scene(((0, 90), (200, 1), (120, 11)), window=37),
+    "window-of-one": Scene(window=1),
+    "sinks": Scene(sinks=True),
+    "sinks-and-window": Scene(((300, 1), (0, 70)), sinks=True, window=64),
+    "not-causal": Scene(((0, 70), (5, 9), (0, 1)), causal=False),
+    "exp-overflows": Scene(sharpness=40.0),
+}
+
+
+def cases() -> Iterator[Case]:
+    for kind in CACHE_TYPES:
+        types = (kind, kind)
+        for name, scene in SCENES.items():
+            if kind in ("f32", "f16") or scene.head_dim % 32 == 0:
+                yield Case(f"attend/{kind}/{name}", partial(attend, scene=scene, types=types), (), types)
+        yield Case(f"attend/{kind}/batch-invariant", partial(batch_invariant, types=types), (), types)
+        yield Case(f"store/{kind}/read-back", partial(store, types=types), (), types)
+        yield Case(f"store/{kind}/beyond-float16", partial(beyond_float16, types=types), (), types)
+    kinds = list(CACHE_TYPES)
+    for types in zip(kinds, kinds[1:] + kinds[:1], strict=True):
+        yield Case(f"attend/{'+'.join(types)}/mixed", partial(attend, scene=Scene(), types=types), (), types)
+
+
+def attend(t: Trial, scene: Scene, types: tuple[str, str]) -> None:
+    spec = CacheSpec(scene.n_kv_heads, scene.head_dim, *types, window=scene.window)
+    batch = t.batch(*scene.spans, causal=scene.causal)
+    cache = _used_cache(t.backend, spec, pages_needed(batch))
+    whole = Batch([Span(0, span.stop, span.pages) for span in batch.spans], np.zeros(_n_keys(batch), int))
+    _store(t.backend, cache, *t.normal(2, whole.size, scene.n_kv_heads, scene.head_dim), whole)
+
+    plain = t.reference.new_cache(CacheSpec(spec.n_kv_heads, spec.head_dim, "f32", "f32", spec.window), cache.n_pages)
+    plain.write(whole.slots, *cache.read(whole.slots))
+    sinks, scale = 2 + 2 * t.normal(scene.n_heads), scene.sharpness / scene.head_dim**0.5
+
+    def run(ops: Backend, q: Tensor) -> Tensor:
+        its_cache = plain if ops is t.reference else cache
+        return ops.attend(q, its_cache, batch, scale, ops.load_vector(sinks) if scene.sinks else None)
+
+    q = t.normal(batch.size, scene.n_heads, scene.head_dim).astype(np.float16).astype(np.float32)
+    t.agree("attend" if types == ("f32", "f32") else "attend, rounded", run, q)
+
+
+def batch_invariant(t: Trial, types: tuple[str, str]) -> None:
+    backend, (mine, other) = t.backend, t.batch((0, 300), (0, 3)).spans
+    if not backend.batch_invariant:
+        return
+    q, (k, v) = t.normal(303, 6, 64), t.normal(2, 303, 2, 64)
+
+    def run(cache: LayerCache, start: int, stop: int, neighbour: bool) -> np.ndarray:
+        rows = [300, 301, 302] * neighbour + list(range(start, stop))
+        batch = Batch([other] * neighbour + [Span(start, stop - start, mine.pages)], [0] * len(rows))
+        _store(backend, cache, k[rows], v[rows], batch)
+        return backend.to_numpy(backend.attend(backend.from_numpy(q[rows]), cache, batch, 0.2))[start - stop :]
+
+    for window in (0, 70):
+        first, second = (backend.new_cache(CacheSpec(2, 64, *types, window=window), 9) for _ in range(2))
+        whole, cuts = run(first, 0, 300, False).copy(), (0, 1, 8, 63, 65, 66, 280, 299, 300)
+        for number, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+            part = run(second, start, stop, number % 2 == 1)
+            t.close(part, whole[start:stop], 0.0, f"tokens {start} to {stop} on their own, window {window}")
+
+
+def store(t: Trial, types: tuple[str, str]) -> None:
+    batch = t.batch((0, 70), (63, 2), (5, 1))
+    cache = t.backend.new_cache(CacheSpec(3, 64, *types), pages_needed(batch))
+    everywhere = np.arange(cache.n_pages * PAGE_SIZE)
+    cache.write(everywhere, *t.normal(2, len(everywhere), 3, 64))
+    others = np.setdiff1d(everywhere, batch.slots)
+    before, stored = cache.read(others), t.normal(2, batch.size, 3, 64)
+    _store(t.backend, cache, stored[0], stored[1], batch)
+
+    held = cache.read(batch.slots)
+    for found, expected, kind in zip(held, stored, types, strict=True):
+        t.close(found, expected, STORAGE_ERRORS[kind], "read after store")
+    t.close(np.stack(cache.read(others)), np.stack(before), 0.0, "slots outside the batch changed")
+    cache.write(others[: batch.size], *held)
+    copied = np.stack(cache.read(others[: batch.size]))
+    t.close(copied, np.stack(held), TOLERANCES["scale"], "writing what was read changed it")
+
+
+def beyond_float16(t: Trial, types: tuple[str, str]) -> None:
+    """One infinite key would spoil every later token, so a narrow cache must clip."""
+    batch = t.batch((0, 3))
+    cache = t.backend.new_cache(CacheSpec(1, 32, *types), pages_needed(batch))
+    k, v = 1e9 * t.normal(2, 3, 1, 32)
+    _store(t.backend, cache, k, v, batch)
+    if not np.isfinite(cache.read(cache_slots(batch.spans[0].pages, 0, 3))).all():
+        t.fail("large keys or values became infinite")
+
+
+def _used_cache(backend: Backend, spec: CacheSpec, n_pages: int) -> LayerCache:
+    """A cache whose last owner left NaN in every slot. Giving those a weight of zero does not hide them."""
+    cache = backend.new_cache(spec, n_pages)
+    batch = Batch([Span(0, n_pages * PAGE_SIZE, range(n_pages))], np.zeros(n_pages * PAGE_SIZE, int))
+    nan = np.full((batch.size, spec.n_kv_heads, spec.head_dim), np.nan, np.float32)
+    _store(backend, cache, nan, nan, batch)
+    return cache
+
+
+def _store(backend: Backend, cache: LayerCache, k: np.ndarray, v: np.ndarray, batch: Batch) -> None:
+    backend.store(cache, backend.from_numpy(k), backend.from_numpy(v), batch)
+
+
+def _n_keys(batch: Batch) -> int:
+    return sum(span.stop for span in batch.spans)

@@ -1,0 +1,100 @@
+"""Cases for `record`: a recorded forward pass must do what its ops do one by one, for every later batch."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from refllm.backends.batch import Batch, Span
+from refllm.backends.cache import CacheSpec
+from refllm.backends.conformance.case import TOLERANCES, Case, Trial
+from refllm.backends.interface import Forward
+from refllm.backends.ops import Ops, Rope, Tensor
+from refllm.quant import random_tensor
+
+N_VOCAB, WIDTH, N_PAGES, MAX_TOKENS = 50, 128, 6, 80
+FIRST, SECOND = [4, 1, 3], [2, 5]  # two sequences' pages
+
+
+def cases() -> Iterator[Case]:
+    for format in ("F32", "F16", "Q8_0", "Q4_0"):
+        for name, check in (("equals-eager", equals_eager), ("batch-invariant", batch_invariant)):
+            yield Case(f"record/{format}/{name}", partial(check, format=format), (format,), ("f16",))
+    yield Case("record/F32/numpy-in-between", numpy_in_between, ("F32",), ("f16",))
+
+
+def small_model(t: Trial, format: str) -> Forward:
+    """Two layers, with a cache of their own. Every call gives the same weights."""
+    backend, rng = t.backend, np.random.default_rng(0)
+    table, wq, wk, wv, wo, gate, up = (
+        backend.load_matrix(random_tensor(format, (rows, WIDTH), rng, WIDTH**-0.5))
+        for rows in (N_VOCAB, WIDTH, 64, 64, WIDTH, WIDTH, WIDTH)
+    )
+    norm, bias = (backend.load_vector(rng.uniform(0.5, 1.5, WIDTH).astype(np.float32)) for _ in range(2))
+    caches = [backend.new_cache(CacheSpec(2, 32, window=window), N_PAGES) for window in (0, 20)]
+    ropes = [Rope(base ** -np.linspace(0, 1, 16), neox) for base, neox in ((1e4, False), (1e2, True))]
+
+    def forward(ops: Ops, batch: Batch) -> Tensor:
+        x = ops.scale(ops.embed(table, batch), 8.0)
+        for cache, rope in zip(caches, ropes, strict=True):
+            h = ops.rms_norm(x, norm, 1e-5)
+            q = ops.rope(ops.matmul(h, wq, bias).reshape(-1, 4, 32), batch, rope)
+            k = ops.rope(ops.matmul(h, wk).reshape(-1, 2, 32), batch, rope)
+            ops.store(cache, k, ops.matmul(h, wv).reshape(-1, 2, 32), batch)
+            x = x + ops.matmul(ops.attend(q, cache, batch, 0.2).reshape(-1, WIDTH), wo)
+            g = ops.matmul(x, gate)
+            x = x + ops.swiglu(g, ops.matmul(x, up)) + g  # g is used twice, so fusion may not drop it
+        return ops.matmul(ops.select(x, batch), table)
+
+    return forward
+
+
+def equals_eager(t: Trial, format: str) -> None:
+    _compare(t, small_model(t, format), small_model(t, format), format)
+
+
+def numpy_in_between(t: Trial) -> None:
+    """An op that the backend does not know, as a newer refllm may bring, passes through NumPy."""
+
+    def with_detour(inner: Forward) -> Forward:
+        return lambda ops, batch: ops.scale(ops.from_numpy(np.tanh(ops.to_numpy(inner(ops, batch)))), 2.0)
+
+    _compare(t, with_detour(small_model(t, "F32")), with_detour(small_model(t, "F32")), "F32")
+
+
+def batch_invariant(t: Trial, format: str) -> None:
+    if not t.backend.batch_invariant:
+        return
+    tokens = t.rng.integers(N_VOCAB, size=MAX_TOKENS)
+    whole = t.backend.record(small_model(t, format), MAX_TOKENS)(Batch([Span(0, MAX_TOKENS, FIRST)], tokens))
+    program, start = t.backend.record(small_model(t, format), 60), 0
+    for step, length in enumerate((1, 7, 55, 1, 2, 14)):
+        spans = [Span(step, 1, SECOND), Span(start, length, FIRST)]
+        found = program(Batch(spans, [step, *tokens[start : start + length]]))[1:]
+        t.close(found, whole[start : start + length], 0.0, f"{length} tokens from {start}, with a neighbour")
+        start += length
+
+
+def _compare(t: Trial, recorded: Forward, eager: Forward, format: str) -> None:
+    backend = t.backend
+
+    def batch(*spans: Span, **options: object) -> Batch:
+        tokens = t.rng.integers(N_VOCAB, size=sum(span.length for span in spans))
+        return Batch(spans, tokens, **options)  # type: ignore[arg-type]
+
+    batches = [
+        batch(Span(0, 5, FIRST)),
+        batch(Span(5, 57, FIRST), outputs=[]),
+        *(batch(Span(start, 1, FIRST)) for start in range(62, 66)),  # into a new page
+        batch(Span(0, 9, SECOND), Span(66, MAX_TOKENS - 9, FIRST), outputs=[8, MAX_TOKENS - 1]),
+        batch(Span(137, 1, FIRST), Span(9, 1, SECOND), positions=[500, 3]),
+        batch(Span(10, 4, SECOND), causal=False),
+        Batch([Span(14, 1, SECOND)], embeddings=t.normal(1, WIDTH) / 8),
+        batch(Span(0, 1, SECOND)),
+    ]
+    program = backend.record(recorded, MAX_TOKENS)
+    results = [program(batch) for batch in batches]  # kept, since a later run must not overwrite them
+    rounded = backend.rounds_activations and format not in ("F32", "F16")
+    tolerance = 0.0 if backend.batch_invariant else TOLERANCES["matmul, rounded" if rounded else "record"]
+    for number, (found, given) in enumerate(zip(results, batches, strict=True)):
+        t.close(found, backend.to_numpy(eager(backend, given)), tolerance, f"batch {number}")

@@ -1,0 +1,100 @@
+"""Cases for bad input. Kernels use raw memory, so a wrong shape, page or token id must never reach one."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from refllm.backends.batch import Batch, Span
+from refllm.backends.cache import CacheSpec
+from refllm.backends.conformance.case import Case, Trial
+from refllm.backends.conformance.programs import FIRST, N_PAGES, N_VOCAB, WIDTH, small_model
+from refllm.backends.ops import Rope, Tensor
+from refllm.quant import random_tensor
+
+THREE = Batch([Span(0, 3, [0])], [0, 1, 2])
+
+
+def cases() -> Iterator[Case]:
+    yield Case("add/refuses", add)
+    yield Case("swiglu/refuses", swiglu)
+    yield Case("rms_norm/refuses", rms_norm)
+    yield Case("rope/refuses", rope)
+    yield Case("select/refuses", select)
+    yield Case("matmul/Q8_0/refuses", matmul, ("Q8_0",))
+    yield Case("embed/F32/refuses", embed, ("F32",))
+    yield Case("store/f16/refuses", store, (), ("f16",))
+    yield Case("attend/f16/refuses", attend, (), ("f16",))
+    yield Case("record/F32/refuses", record, ("F32",), ("f16",))
+
+
+def _x(t: Trial, *shape: int) -> Tensor:
+    return t.backend.from_numpy(t.normal(*shape))
+
+
+def add(t: Trial) -> None:
+    t.refuses("a sum of different widths", lambda: _x(t, 3, 32) + _x(t, 3, 16))
+    t.refuses("a sum of different heights", lambda: _x(t, 3, 32) + _x(t, 2, 32))
+    t.refuses("reshaping 32 values to 35", lambda: _x(t, 3, 32).reshape(-1, 5, 7))
+
+
+def swiglu(t: Trial) -> None:
+    t.refuses("a gate of another width", lambda: t.backend.swiglu(_x(t, 3, 32), _x(t, 3, 16)))
+
+
+def rms_norm(t: Trial) -> None:
+    weight = t.backend.load_vector(t.normal(16))
+    t.refuses("a weight of another width", lambda: t.backend.rms_norm(_x(t, 3, 32), weight, 1e-5))
+
+
+def rope(t: Trial) -> None:
+    rope = Rope(np.ones(16))
+    t.refuses("more pairs than a head has", lambda: t.backend.rope(_x(t, 3, 2, 16), THREE, rope))
+    t.refuses("more rows than positions", lambda: t.backend.rope(_x(t, 5, 2, 32), THREE, rope))
+
+
+def select(t: Trial) -> None:
+    t.refuses("a row that is not there", lambda: t.backend.select(_x(t, 2, 32), THREE))
+
+
+def matmul(t: Trial) -> None:
+    ops = t.backend
+    weight, bias = ops.load_matrix(random_tensor("Q8_0", (20, 64), t.rng)), ops.load_vector(t.normal(16))
+    t.refuses("too narrow an input", lambda: ops.matmul(_x(t, 3, 32), weight))
+    t.refuses("too wide an input", lambda: ops.matmul(_x(t, 3, 96), weight))
+    t.refuses("too short a bias", lambda: ops.matmul(_x(t, 3, 64), weight, bias))
+
+
+def embed(t: Trial) -> None:
+    table = t.backend.load_matrix(random_tensor("F32", (2, 32), t.rng))
+    t.refuses("a token id beyond the table", lambda: t.backend.embed(table, THREE))
+    narrow = Batch(THREE.spans, embeddings=t.normal(3, 16))
+    t.refuses("an embedding of another width", lambda: t.backend.embed(table, narrow))
+
+
+def store(t: Trial) -> None:
+    ops, good = t.backend, _x(t, 3, 2, 32)
+    cache, outside = ops.new_cache(CacheSpec(2, 32), 2), Batch([Span(0, 3, [2])], [0, 0, 0])
+    t.refuses("a page beyond the cache", lambda: ops.store(cache, good, good, outside))
+    t.refuses("a key of another width", lambda: ops.store(cache, _x(t, 3, 2, 64), good, THREE))
+    t.refuses("too few values", lambda: ops.store(cache, good, _x(t, 2, 2, 32), THREE))
+
+
+def attend(t: Trial) -> None:
+    ops, good = t.backend, _x(t, 3, 4, 32)
+    cache, outside = ops.new_cache(CacheSpec(2, 32), 2), Batch([Span(64, 3, [2, 0])], [0, 0, 0])
+    sinks = ops.load_vector(t.normal(2))
+    t.refuses("an earlier page beyond the cache", lambda: ops.attend(good, cache, outside, 1.0))
+    t.refuses("a query of another width", lambda: ops.attend(_x(t, 3, 4, 64), cache, THREE, 1.0))
+    t.refuses("3 heads for 2 KV heads", lambda: ops.attend(_x(t, 3, 3, 32), cache, THREE, 1.0))
+    t.refuses("too few queries", lambda: ops.attend(_x(t, 2, 4, 32), cache, THREE, 1.0))
+    t.refuses("too few sinks", lambda: ops.attend(good, cache, THREE, 1.0, sinks))
+
+
+def record(t: Trial) -> None:
+    """A program checks every batch, not only its first, and a refusal does it no harm."""
+    program, span = t.backend.record(small_model(t, "F32"), 8), Span(0, 2, FIRST)
+    before = program(Batch([span], [1, 2])).copy()
+    t.refuses("a token id beyond the table", lambda: program(Batch([span], [1, N_VOCAB])))
+    t.refuses("a page beyond the cache", lambda: program(Batch([Span(0, 2, [N_PAGES])], [1, 2])))
+    t.refuses("too wide an embedding", lambda: program(Batch([span], embeddings=t.normal(2, 2 * WIDTH))))
+    t.close(program(Batch([span], [1, 2])), before, 0.0, "after the refusals")

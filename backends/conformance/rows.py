@@ -1,0 +1,77 @@
+"""Cases for the ops that treat each token alone, at sizes that fill no whole vector."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from refllm.backends.conformance.case import Case, Trial
+from refllm.backends.ops import Rope
+
+SHAPES = [(1, 1), (1, 64), (3, 17), (5, 100), (2, 1031), (67, 96), (4, 3, 40)]
+FREQUENCIES = 10000.0 ** -np.linspace(0, 1, 36, endpoint=False)
+ROPES = {  # with the head width
+    "neighbours": (Rope(FREQUENCIES[:32]), 64),
+    "neox": (Rope(FREQUENCIES, neox=True), 72),
+    "neighbours-partial": (Rope(FREQUENCIES[::7]), 40),
+    "neox-partial": (Rope(FREQUENCIES[::4], neox=True), 80),
+    "magnitude": (Rope(FREQUENCIES[::2], magnitude=1.3), 48),
+    "three-axes": (Rope(FREQUENCIES[:32], neox=True, axes=np.arange(32) % 3), 128),
+}
+
+
+def cases() -> Iterator[Case]:
+    yield Case("add/sizes", add)
+    yield Case("scale/sizes", scale)
+    yield Case("select/rows", select)
+    yield Case("rms_norm/sizes", rms_norm)
+    yield Case("rms_norm/eps-dominates", partial(rms_norm, size=1e-3))
+    yield Case("rms_norm/zeros", partial(rms_norm, size=0.0))
+    yield Case("rms_norm/beyond-float16", partial(rms_norm, size=1e6))
+    yield Case("swiglu/sizes", swiglu)
+    yield Case("swiglu/exp-overflows", partial(swiglu, size=200.0))
+    for name, (rope, head_dim) in ROPES.items():
+        yield Case(f"rope/{name}", partial(rotate, rope=rope, head_dim=head_dim))
+
+
+def add(t: Trial) -> None:
+    for shape in SHAPES:
+        t.agree("add", lambda ops, x, y: x + y, t.normal(*shape), t.normal(*shape))
+    t.agree("add", lambda ops, x: (x + x).reshape(-1, 5, 7), t.normal(3, 35))
+
+
+def scale(t: Trial) -> None:
+    for shape in SHAPES:
+        t.agree("scale", lambda ops, x: ops.scale(x, -33.9), t.normal(*shape))
+
+
+def select(t: Trial) -> None:
+    def keep(outputs: list[int] | None) -> None:
+        batch = t.batch((0, 4), (9, 3), outputs=outputs)
+        t.agree("select", lambda ops, x: ops.select(x, batch), t.normal(7, 37))
+
+    for outputs in (None, [6], [3, 6], [5, 0, 5], []):
+        keep(outputs)
+
+
+def rms_norm(t: Trial, size: float = 1.0) -> None:
+    def normalize(x: np.ndarray, weight: np.ndarray) -> None:
+        t.agree("rms_norm", lambda ops, x: ops.rms_norm(x, ops.load_vector(weight), 1e-5), x)
+
+    for shape in SHAPES:
+        normalize(size * t.normal(*shape), t.normal(shape[-1]))
+
+
+def swiglu(t: Trial, size: float = 3.0) -> None:
+    for shape in SHAPES[1:]:
+        t.agree("swiglu", lambda ops, gate, up: ops.swiglu(gate, up), size * t.normal(*shape), t.normal(*shape))
+
+
+def rotate(t: Trial, rope: Rope, head_dim: int) -> None:
+    def at(positions: np.ndarray | None) -> None:
+        batch = t.batch((0, 5), (700, 2), positions=positions)
+        t.agree("rope", lambda ops, x: ops.rope(x, batch, rope), t.normal(7, 3, head_dim))
+
+    at(None)
+    at(t.rng.integers(250_000, size=7))  # angles computed in float32 are far off by here
+    at(t.rng.integers(100, size=(3, 7)))
