@@ -37,6 +37,7 @@ class ChatOptions:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning: bool | None = None  # the template's `enable_thinking`
     reasoning_budget: int = -1  # tokens of thinking, after which it is closed; -1 is no limit
+    reasoning_budget_message: str = ""  # the last words of thinking that the budget ends
     reasoning_format: str = "auto"  # "none" leaves the thinking in the content
     parse_special: bool = False  # whether markers in the messages count as markers, as in llama.cpp
 
@@ -98,11 +99,12 @@ def response_grammar(response_format: Mapping[str, Any] | None) -> Grammar | Non
 class Thinking:
     """Follows whether a reply is inside its thinking. As a logits processor, it ends that at a budget."""
 
-    def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, budget: int) -> None:
+    def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, options: ChatOptions) -> None:
         assert reply_format.reasoning is not None
         self._opening, self._closing = (marker.encode() for marker in reply_format.reasoning)
-        self._closing_tokens = tokenizer.encode(self._closing, add_special=False, parse_special=True)
-        self._budget, self._n_thought, self._recent = budget, 0, b""
+        self._closing_tokens = tokenizer.encode(options.reasoning_budget_message, add_special=False)
+        self._closing_tokens += tokenizer.encode(self._closing, add_special=False, parse_special=True)
+        self._budget, self._n_thought, self._recent = options.reasoning_budget, 0, b""
         self.active, self._over = reply_format.reasoning_open, False
 
     def feed(self, piece: bytes) -> None:

@@ -1,7 +1,7 @@
 """One completion under way: the engine's tokens become pieces of text, and add up to a result."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -25,6 +25,7 @@ class GenerationOptions:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None goes on until the model stops or the context is full
     stop: str | Sequence[str] = ()  # the text ends just before the first of these
+    stop_tokens: Collection[int] = ()  # these end it as the model's own end of text does
     grammar: Grammar | None = None
     logprobs: int | None = None  # if set, each token's log-probability, with this many alternatives
     prompt_logprobs: bool = False  # the same for the prompt's tokens
@@ -75,6 +76,7 @@ class Generation(Task):
         chat = self._chat = prompt if isinstance(prompt, ChatPrompt) else None
         self.prompt = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
         self.options, self._vocabulary = options, vocabulary
+        self._ends = {*vocabulary.ends, *options.stop_tokens}
         self.tokens: list[int] = []  # those generated, without the one that ended the generation
         self.end_token: int | None = None
         self.logprobs: list[Logprobs] = []
@@ -92,7 +94,7 @@ class Generation(Task):
             raise InvalidInputError("a grammar cannot be combined with response_format or a forced tool call")
         processors, self._thinking = list(options.logits_processors), None
         if chat and chat.format.reasoning:
-            self._thinking = Thinking(chat.format, tokenizer, chat.options.reasoning_budget)
+            self._thinking = Thinking(chat.format, tokenizer, chat.options)
             processors += [self._thinking] * (chat.options.reasoning_budget >= 0)
         grammar = options.grammar or (chat.grammar if chat else None)
         self._sampler = Sampler(options.sampling, vocabulary, grammar, processors)
@@ -108,7 +110,7 @@ class Generation(Task):
             self.prompt,
             self._sampler,
             options.max_tokens,
-            self._vocabulary.ends,
+            self._ends,
             options.keep,
             options.cache_prompt,
             options.cache_reuse,
@@ -162,7 +164,7 @@ class Generation(Task):
         options = self.options
         if options.stop_when and options.stop_when(np.array(self.prompt + self.tokens, np.intc), logits):
             return True
-        if token in self._vocabulary.ends:
+        if token in self._ends:
             self.end_token = token
             if options.special:
                 self._publish(self._stream.feed(self._vocabulary.piece(token)))

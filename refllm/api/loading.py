@@ -5,14 +5,14 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from refllm.backends import open_backend
 from refllm.engine.runner import Runner
-from refllm.engine.sampling import check_number
+from refllm.engine.sampling import Sampling, check_number, samplers_by_name
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile, open_model
 from refllm.models import architecture_of, load_model
@@ -23,6 +23,14 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 8192  # unless the model was trained on less
 _SAMPLE_BYTES = 1024
+_SUGGESTIONS = {
+    **{name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
+    **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+    "sequence": "samplers",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +48,7 @@ class LoadOptions:
     rope_freq_scale: float = 0.0  # 1 / the factor by which the context is stretched
     yarn_orig_ctx: int = 0
     lora: Sequence[tuple[str | os.PathLike[str], float]] = ()  # adapter files, each with its scale
-    n_gpu_layers: int = 0
+    n_gpu_layers: int | str = 0  # or "all" or "auto"
     chat_template: str | None = None  # Jinja source or a built-in name
     vocab_only: bool = False
 
@@ -72,6 +80,23 @@ def open_file(path: str | os.PathLike[str], options: LoadOptions) -> ModelFile:
     return file
 
 
+def suggested_sampling(file: ModelFile) -> Sampling:
+    """The defaults, with any that the file's `general.sampling.*` keys replace. A bad value is left out."""
+    sampling = Sampling()
+    for key, name in _SUGGESTIONS.items():
+        if (value := file.metadata.get(f"general.sampling.{key}")) is None:
+            continue
+        value = value.item() if isinstance(value, np.generic) else value
+        value = float(f"{value:.7g}") if isinstance(value, float) else value  # it was stored as float32
+        try:
+            sampling = replace(
+                sampling, **{name: samplers_by_name(str(value)) if key == "sequence" else value}
+            )
+        except InvalidInputError as error:
+            logger.warning("ignoring the file's general.sampling.%s: %s", key, error)
+    return sampling
+
+
 def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
     trained = architecture_of(file).read_config(file).n_ctx_train if file.tensors else 0
     n_ctx = min(trained, DEFAULT_CONTEXT) if options.n_ctx is None else options.n_ctx or trained
@@ -79,7 +104,7 @@ def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
         logger.warning(
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
-    if options.n_gpu_layers and (options.backend or "cpu").lower() in ("cpu", "reference"):
+    if options.n_gpu_layers not in (0, "auto") and (options.backend or "cpu").lower() in ("cpu", "reference"):
         reason = "Metal is not supported" if sys.platform == "darwin" else "there is no usable GPU"
         logger.warning("GPU layers were asked for, but %s; running on the CPU", reason)
     adapters = [(open_model(path), scale) for path, scale in options.lora]

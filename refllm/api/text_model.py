@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.generation import Generation, GenerationOptions, Piece
-from refllm.api.loading import LoadOptions, fingerprint, load_runner, open_file
+from refllm.api.loading import LoadOptions, fingerprint, load_runner, open_file, suggested_sampling
 from refllm.api.task import POOLINGS, Embedding, Evaluation
 from refllm.engine.engine import Engine
 from refllm.engine.job import Request
 from refllm.engine.runner import Runner
+from refllm.engine.sampling import Sampling
 from refllm.engine.scheduler import check_tokens
 from refllm.engine.snapshot import load_snapshot, save_snapshot
 from refllm.engine.vocabulary import TokenBytes
@@ -71,6 +72,10 @@ class TextModel:
             | frozenset(range(n_text, self.n_vocab)),
             frozenset(token for token in tokenizer.end_of_generation if token < self.n_vocab),
         )
+
+    @cached_property
+    def default_sampling(self) -> Sampling:
+        return suggested_sampling(self.file)
 
     def describe(self) -> list[str]:
         """A few lines for a log."""

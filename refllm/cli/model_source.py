@@ -5,22 +5,27 @@ import math
 from pathlib import Path
 from typing import Any
 
+from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model (default: SmolLM2-135M-Instruct at Q8_0, from Hugging Face)")
-    group.add_argument("-m", "--model", metavar="FILE", help="a GGUF or legacy GGML file")
+    flag(group, "-m --model", "a GGUF or legacy GGML file", "MODEL", metavar="FILE")
     add_hub_arguments(group)
     add_override_argument(group)
 
 
 def add_hub_arguments(group: argparse._ActionsContainer) -> None:
-    group.add_argument(
-        "-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="a model on Hugging Face, fetched once"
+    flag(
+        group,
+        "-hf -hfr --hf-repo",
+        "a model on Hugging Face, fetched once",
+        "HF_REPO",
+        metavar="REPO[:QUANT]",
     )
-    group.add_argument("-hff", "--hf-file", metavar="FILE", help="which file of that repository")
-    group.add_argument("--offline", action="store_true", help="use only what has already been downloaded")
+    flag(group, "-hff --hf-file", "which file of that repository", "HF_FILE", metavar="FILE")
+    flag(group, "--offline", "use only what has already been downloaded", "OFFLINE", action="store_true")
 
 
 def add_override_argument(group: argparse._ActionsContainer) -> None:

@@ -1,13 +1,16 @@
 """The settings of the samplers, with llama.cpp's defaults. Counterpart: `common_params_sampling`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 
 from refllm.errors import InvalidInputError
 
 ORDER = ("penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc", "temperature")
+LETTERS = "edskfypmxt"  # the same, as --sampler-seq spells them
+_ALIASES = {"nucleus": "top_p", "typical": "typ_p", "typical_p": "typ_p", "typ": "typ_p"}
+_ALIASES |= {"tfs": "tfs_z", "temp": "temperature"}
 MAX_BREAKERS = 64
 _LARGE = 1e6  # beyond any sensible setting, and far from overflowing a logit
 
@@ -89,6 +92,19 @@ class Sampling:
             for name, value in vars(self).items()
             if name != "seed" and (name in common or value != getattr(default, name))
         )
+
+
+def samplers_by_name(names: str | Iterable[str]) -> tuple[str, ...]:
+    """From a list of llama.cpp's names, or from one string with semicolons."""
+    items = names.split(";") if isinstance(names, str) else names
+    spelled = (str(name).strip().lower().replace("-", "_") for name in items)
+    return tuple(_ALIASES.get(name, name) for name in spelled if name)
+
+
+def samplers_by_letter(letters: str) -> tuple[str, ...]:
+    if unknown := [letter for letter in letters if letter not in LETTERS]:
+        raise InvalidInputError(f"there is no sampler {unknown[0]!r}; choose from {LETTERS}")
+    return tuple(ORDER[LETTERS.index(letter)] for letter in letters)
 
 
 def check_number(

@@ -1,0 +1,120 @@
+"""A chat through the model's template. Counterpart: llama-cli.
+
+Every turn renders the whole conversation again, and the engine finds all but the new part in its cache.
+"""
+
+import logging
+import re
+import sys
+from typing import Any
+
+from refllm.api import Piece
+from refllm.cli.console import printable
+from refllm.cli.generation_flags import chat_options
+from refllm.cli.session import Session
+from refllm.engine.prefix_cache import common_prefix
+from refllm.errors import ContextOverflowError, InvalidInputError
+
+logger = logging.getLogger(__name__)
+
+HELP = r"""/regen answers again, /clear forgets the chat, and /bye or Ctrl+D leaves. Ctrl+C stops a reply.
+End a line with \ to add another, or with / to send what there is."""
+
+
+class Conversation:
+    def __init__(self, session: Session, system_prompt: str) -> None:
+        self.session, self.console = session, session.console
+        self._options = chat_options(session.args)
+        self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self.messages: list[dict[str, Any]] = list(self._opening)
+        self._thinking = False
+        self._failed = False
+        # What two different chats share is the system prompt. A broken template also shows here, at once.
+        session.keep(common_prefix(*(self._prompt(self._with_user(text)).tokens for text in "a1")))
+
+    def answer_once(self, text: str) -> None:
+        if not text:
+            text = (self.console.read("> ") if self.console.has_keyboard else self.console.read_all()) or ""
+        elif self.session.args.display_prompt:
+            self._echo(text)
+        if not text.strip():
+            raise InvalidInputError("there is nothing to answer: give a prompt with -p, -f or standard input")
+        if self._answer(self._with_user(text.removesuffix("\n"))) == "cancelled":
+            raise KeyboardInterrupt
+
+    def chat(self, first: str) -> int:
+        """Take turns until the input ends. Returns the exit status: 1 if a piped turn failed."""
+        if self.console.has_keyboard:
+            logger.info("%s", HELP)
+        if first:
+            self._echo(first)
+            self._try_answer(self._with_user(first))
+        while (text := self.console.read("> ")) is not None:
+            if not self.console.has_keyboard and text.strip():
+                self._echo(text)
+            match text.strip():
+                case "":
+                    pass
+                case "/bye" | "/exit" | "/quit":
+                    break
+                case "/clear":
+                    self.messages = list(self._opening)
+                    logger.info("the chat is forgotten")
+                case "/regen" if len(self.messages) > len(self._opening):
+                    self._try_answer(self.messages[:-1])
+                case "/regen":
+                    self._complain("there is no reply to make again")
+                case "/help" | "/?":
+                    print(HELP, file=sys.stderr)
+                case command if re.fullmatch(r"/[a-z]+|/(image|audio|read) .*", command):
+                    self._complain(f"there is no command {command.split()[0]}; /help lists them")
+                case _:
+                    self._try_answer(self._with_user(text))
+        return int(self._failed and not self.console.has_keyboard)
+
+    def _try_answer(self, messages: list[dict[str, Any]]) -> None:
+        """A turn that is refused is left out, and the chat goes on."""
+        try:
+            self._answer(messages)
+        except ContextOverflowError as error:
+            self._complain(f"{error}; use /clear, or start with a larger -c or with --context-shift")
+        except InvalidInputError as error:
+            self._complain(str(error))
+        self.console.write("\n" if self.console.is_terminal else "")
+
+    def _answer(self, messages: list[dict[str, Any]]) -> str | None:
+        generation = self.session.reply(self._prompt(messages), self._show)
+        self._set_thinking(False)
+        self.console.end_line()
+        self.session.warn_if_full(generation)
+        self.messages = [*messages, generation.message]
+        return generation.finish_reason
+
+    def _prompt(self, messages: list[dict[str, Any]]) -> Any:
+        return self.session.model.chat_prompt(messages, self._options)
+
+    def _with_user(self, text: str) -> list[dict[str, Any]]:
+        return [*self.messages, {"role": "user", "content": text}]
+
+    def _show(self, piece: Piece) -> None:
+        for delta in piece.deltas:
+            thought = delta.get("reasoning_content")
+            self._set_thinking(thought is not None)
+            self.console.write(thought or delta.get("content", ""), "thinking" if thought else None)
+
+    def _set_thinking(self, thinking: bool) -> None:
+        if thinking != self._thinking:
+            self.console.end_line()
+            self.console.write("[Start thinking]\n" if thinking else "[End thinking]\n\n", "thinking")
+        self._thinking = thinking
+
+    def _echo(self, text: str) -> None:
+        """A turn that nobody typed here. A pipe gets only the replies, unless it asks."""
+        wanted = self.session.args.display_prompt
+        if self.console.is_terminal if wanted is None else wanted:
+            self.console.write(f"> {text}\n", "prompt")
+
+    def _complain(self, message: str) -> None:
+        self._failed = True
+        self.console.end_line()
+        print(f"refllm: error: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,60 @@
+"""llama.cpp's flags that we lack. Those that cannot change a result are noted; any other is refused by name.
+
+A command's own flags come before this table. docs/cli.md repeats it.
+"""
+
+from typing import Literal, NamedTuple
+
+
+class Foreign(NamedTuple):
+    value: Literal["none", "switch", "required"] = "none"  # a switch may be followed by on, off or auto
+    refusal: str = ""
+
+
+_NO_EFFECT = {
+    Foreign("none"): """
+        --jinja --mlock --mmap --no-mmap --direct-io -dio --no-direct-io -ndio --warmup --no-warmup --repack
+        -nr --no-repack --no-host -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload
+        -cmoe --cpu-moe --swa-full -kvu --kv-unified -no-kvu --no-kv-unified -cb --cont-batching -nocb
+        --no-cont-batching -bs --backend-sampling --no-mmproj --no-mmproj-auto --no-mmproj-offload
+        --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps""",
+    Foreign("switch"): "-fa --flash-attn -fit --fit --log-colors",
+    Foreign("required"): """
+        -tb --threads-batch -C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb
+        --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --numa -lm --load-mode -lzm --lazy-mode
+        -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -sm --split-mode -mg --main-gpu
+        -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -np --parallel -cram --cache-ram
+        -ctxcp --ctx-checkpoints --swa-checkpoints -td --threads-draft -tbd --threads-batch-draft
+        -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl""",
+}
+
+# After a slash is the end of the flag's LLAMA_ARG_ variable.
+_REFUSED = {
+    "control vectors are not implemented": """
+        --control-vector --control-vector-scaled --control-vector-layer-range""",
+    "self-extend is not implemented; use --rope-scaling": """
+        -gan --grp-attn-n/GRP_ATTN_N -gaw --grp-attn-w/GRP_ATTN_W""",
+    "YaRN's finer settings come from the model file": """
+        --yarn-ext-factor/YARN_EXT_FACTOR --yarn-attn-factor/YARN_ATTN_FACTOR
+        --yarn-beta-slow/YARN_BETA_SLOW --yarn-beta-fast/YARN_BETA_FAST""",
+    "the adaptive-p sampler is not implemented": "--adaptive-target --adaptive-decay",
+    "a model comes from a file (-m) or from Hugging Face (-hf)": """
+        -mu --model-url/MODEL_URL -dr --docker-repo/DOCKER_REPO""",
+    "set HF_TOKEN, which keeps the token out of the list of processes": "-hft --hf-token",
+    "templates are always Jinja; --chat-template names a built-in one": "--no-jinja",
+    "there are no remote devices": "--rpc/RPC",
+    "choose with --backend, -ngl and CUDA_VISIBLE_DEVICES": "-dev --device --list-devices",
+    "layers cannot be split between GPUs": "-ts --tensor-split/TENSOR_SPLIT",
+    "image input is not implemented": "-mm --mmproj/MMPROJ -mmu --mmproj-url/MMPROJ_URL --image",
+    "audio and video input are not implemented": "--audio --video",
+    "speculative decoding is not implemented": """
+        -md --model-draft --spec-draft-model/SPEC_DRAFT_MODEL --spec-type/SPEC_TYPE --spec-default""",
+}
+
+FOREIGN = {name: foreign for foreign, names in _NO_EFFECT.items() for name in names.split()}
+REFUSED_VARIABLES: dict[str, str] = {}
+for _reason, _entries in _REFUSED.items():
+    for _name, _, _variable in (entry.partition("/") for entry in _entries.split()):
+        FOREIGN[_name] = Foreign(refusal=_reason)
+        if _variable:
+            REFUSED_VARIABLES[f"LLAMA_ARG_{_variable}"] = _name

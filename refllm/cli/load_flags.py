@@ -1,0 +1,150 @@
+"""The flags of every command that runs a model: which model, how to load it, and what to log."""
+
+import argparse
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
+from refllm.cli.parser import flag
+from refllm.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from refllm.api import LoadOptions, TextModel
+
+logger = logging.getLogger(__name__)
+
+_VERBOSITIES = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.set_defaults(no_effect=[])
+
+    g = parser.add_argument_group("loading")
+    flag(g, "--backend", "cpu, reference, cuda, or one that a package provides", metavar="NAME")
+    flag(g, "-t --threads", "default: one for each usable core", "THREADS", type=int, default=-1)
+    flag(
+        g,
+        "-c --ctx-size",
+        "tokens of context; 0 is the model's (default: that, up to 8192)",
+        "CTX_SIZE",
+        type=int,
+    )
+    flag(g, "-b --batch-size", "most tokens in a forward pass", "BATCH", type=int, default=2048)
+    flag(
+        g, "-ub --ubatch-size", "the same; the smaller counts (default: 512)", "UBATCH", type=int, default=512
+    )
+    for part, name in (("k", "keys"), ("v", "values")):
+        flag(g, f"-ct{part} --cache-type-{part}", f"of cached {name}: f16 (default), f32, q8_0 or q4_0",
+             f"CACHE_TYPE_{part.upper()}", type=str.lower, default="f16", metavar="TYPE")  # fmt: skip
+    flag(g, "-ngl --gpu-layers --n-gpu-layers", "layers on the GPU", "N_GPU_LAYERS",
+         type=_layer_count, default=0, metavar="N|all|auto")  # fmt: skip
+    flag(g, "--lora", "an adapter; may be repeated", action="append", default=[], metavar="FILE")
+    flag(
+        g,
+        "--lora-scaled",
+        "the same, with a scale",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar="FILE:SCALE",
+    )
+
+    g = parser.add_argument_group("RoPE (default: as the model file says)")
+    flag(
+        g,
+        "--rope-scaling",
+        "how to stretch the context",
+        "ROPE_SCALING_TYPE",
+        choices=("none", "linear", "yarn"),
+    )
+    flag(g, "--rope-scale", "stretch it N times", "ROPE_SCALE", type=_inverse, dest="rope_freq_scale",
+         default=0.0, metavar="N")  # fmt: skip
+    flag(g, "--rope-freq-scale", "stretch it 1/N times", "ROPE_FREQ_SCALE", type=float, default=0.0)
+    flag(g, "--rope-freq-base", "the base of the frequencies", "ROPE_FREQ_BASE", type=float, default=0.0)
+    flag(g, "--yarn-orig-ctx", "the context before YaRN stretched it", "YARN_ORIG_CTX", type=int, default=0)
+
+    g = parser.add_argument_group("log (on stderr)")
+    flag(g, "-lv --verbosity --log-verbosity", "1 errors, 2 warnings, 3 notices (default), 4 all",
+         "LOG_VERBOSITY", type=int, default=3)  # fmt: skip
+    for names, text, level in (("--log-disable", "only errors", 1), ("-v --verbose --log-verbose", "all", 4)):
+        flag(g, names, text, action="store_const", const=level, dest="verbosity")
+    flag(g, "--log-file", "write the log there too", "LOG_FILE", metavar="FILE")
+
+
+@contextmanager
+def command_log(args: argparse.Namespace) -> Iterator[None]:
+    """Apply the log flags while a command runs, and say which flags have no effect."""
+    ours = logging.getLogger("refllm")
+    with ExitStack() as undo:
+        undo.callback(ours.setLevel, ours.level)
+        ours.setLevel(_VERBOSITIES[max(0, min(args.verbosity, 4))])
+        if args.log_file:
+            handler = logging.FileHandler(args.log_file, encoding="utf-8", errors="backslashreplace")
+            ours.addHandler(handler)
+            undo.callback(handler.close)
+            undo.callback(ours.removeHandler, handler)
+        if args.no_effect:
+            logger.info("no effect in refllm: %s", ", ".join(args.no_effect))
+        yield
+
+
+def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
+    """`others` are fields that these flags do not set, such as `n_sequences`."""
+    from refllm.api import LoadOptions
+    from refllm.cli.generation_flags import chat_template
+
+    same = ("backend", "rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
+    fields = {name: getattr(args, name) for name in same} | {
+        "threads": args.threads if args.threads > 0 else None,
+        "n_ctx": args.ctx_size,
+        "n_batch": min(args.batch_size, args.ubatch_size),
+        "type_k": args.cache_type_k,
+        "type_v": args.cache_type_v,
+        "n_gpu_layers": args.gpu_layers,
+        "kv_overrides": kv_overrides(args),
+        "lora": _adapters(args),
+        "chat_template": chat_template(args) if "chat_template" in args else None,
+    }
+    return LoadOptions(**fields | others)
+
+
+def load_model(args: argparse.Namespace, **others: Any) -> "TextModel":
+    """Fetch and load the model that the flags name, and log what it is."""
+    from refllm.api import TextModel
+
+    options = load_options(args, **others)  # first, so that a bad flag costs no download
+    model = TextModel(model_path(args), options)
+    for line in model.describe():
+        logger.info("%s", line)
+    return model
+
+
+def _layer_count(text: str) -> int | str:
+    if text.lower() in ("all", "auto"):
+        return text.lower()
+    try:
+        return {-1: "auto"}.get(int(text), "all") if int(text) < 0 else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number, all or auto, not {text!r}") from None
+
+
+def _inverse(text: str) -> float:
+    try:
+        return 1 / float(text)
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}") from None
+
+
+def _adapters(args: argparse.Namespace) -> list[tuple[str, float]]:
+    adapters = [(path, 1.0) for option in args.lora for path in option.split(",")]
+    for words in args.lora_scaled:  # FILE:SCALE,... today, and FILE SCALE in older scripts
+        for item in ":".join(words).split(","):
+            path, _, scale = item.rpartition(":")
+            try:
+                adapters.append((path, float(scale)))
+            except ValueError:
+                raise InvalidInputError(f"--lora-scaled {item!r}: expected FILE:SCALE") from None
+    return adapters
