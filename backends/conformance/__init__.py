@@ -11,7 +11,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from refllm.backends.cache import CACHE_TYPES
-from refllm.backends.conformance import attention, products, programs, refusals, rows
+from refllm.backends.conformance import attention, experts, products, programs, recurrent, refusals, rows
 from refllm.backends.conformance.case import TOLERANCES, Case, Nonconforming
 from refllm.errors import InvalidInputError
 from refllm.quant import get_format
@@ -28,7 +28,8 @@ def cases(
 
     `match` is a pattern for the name, such as "matmul/Q4_K/*". Formats that you registered are included.
     """
-    found = [case for part in (rows, products, attention, programs, refusals) for case in part.cases()]
+    parts = rows, products, attention, experts, recurrent, programs, refusals
+    found = [case for part in parts for case in part.cases()]
     wanted_ops = _chosen("op", ops, {case.op for case in found})
     wanted_types = _chosen("cache type", cache_types, CACHE_TYPES)
     wanted_formats = None if formats is None else {get_format(name).name for name in _listed(formats)}
@@ -49,5 +50,7 @@ def _listed(names: str | Collection[str]) -> Collection[str]:
 def _chosen(kind: str, names: Names, known: Collection[str]) -> set[str]:
     chosen = set(known) if names is None else {name.lower() for name in _listed(names)}
     if unknown := chosen.difference(known):
-        raise InvalidInputError(f"there is no {kind} {min(unknown)!r}; choose from {', '.join(sorted(known))}")
+        raise InvalidInputError(
+            f"there is no {kind} {min(unknown)!r}; choose from {', '.join(sorted(known))}"
+        )
     return chosen

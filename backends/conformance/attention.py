@@ -7,6 +7,7 @@ close to what was stored, and attention must be right for what the cache holds.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -49,6 +50,7 @@ SCENES = {
     "sinks": Scene(sinks=True),
     "sinks-and-window": Scene(((300, 1), (0, 70)), sinks=True, window=64),
     "not-causal": Scene(((0, 70), (5, 9), (0, 1)), causal=False),
+    "an-image": Scene(((0, 300),), n_heads=2, head_dim=72, causal=False),
     "exp-overflows": Scene(sharpness=40.0),
 }
 
@@ -74,7 +76,9 @@ def attend(t: Trial, scene: Scene, types: tuple[str, str]) -> None:
     whole = Batch([Span(0, span.stop, span.pages) for span in batch.spans], np.zeros(_n_keys(batch), int))
     _store(t.backend, cache, *t.normal(2, whole.size, scene.n_kv_heads, scene.head_dim), whole)
 
-    plain = t.reference.new_cache(CacheSpec(spec.n_kv_heads, spec.head_dim, "f32", "f32", spec.window), cache.n_pages)
+    plain = t.reference.new_cache(
+        CacheSpec(spec.n_kv_heads, spec.head_dim, "f32", "f32", spec.window), cache.n_pages
+    )
     plain.write(whole.slots, *cache.read(whole.slots))
     sinks, scale = 2 + 2 * t.normal(scene.n_heads), scene.sharpness / scene.head_dim**0.5
 
@@ -96,12 +100,14 @@ def batch_invariant(t: Trial, types: tuple[str, str]) -> None:
         rows = [300, 301, 302] * neighbour + list(range(start, stop))
         batch = Batch([other] * neighbour + [Span(start, stop - start, mine.pages)], [0] * len(rows))
         _store(backend, cache, k[rows], v[rows], batch)
-        return backend.to_numpy(backend.attend(backend.from_numpy(q[rows]), cache, batch, 0.2))[start - stop :]
+        return backend.to_numpy(backend.attend(backend.from_numpy(q[rows]), cache, batch, 0.2))[
+            start - stop :
+        ]
 
     for window in (0, 70):
         first, second = (backend.new_cache(CacheSpec(2, 64, *types, window=window), 9) for _ in range(2))
         whole, cuts = run(first, 0, 300, False).copy(), (0, 1, 8, 63, 65, 66, 280, 299, 300)
-        for number, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+        for number, (start, stop) in enumerate(pairwise(cuts)):
             part = run(second, start, stop, number % 2 == 1)
             t.close(part, whole[start:stop], 0.0, f"tokens {start} to {stop} on their own, window {window}")
 

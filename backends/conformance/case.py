@@ -16,13 +16,11 @@ from refllm.errors import InvalidInputError
 
 # The largest error allowed in any value, as a share of the root mean square of its row.
 TOLERANCES = {
-    "add": 0.0,
-    "select": 0.0,
-    "scale": 1e-6,
-    "embed": 1e-6,
-    "rms_norm": 1e-5,
-    "rope": 1e-5,
-    "swiglu": 2e-5,
+    **dict.fromkeys(["add", "select", "columns", "given", "export"], 0.0),
+    **dict.fromkeys(["scale", "embed", "look_up"], 1e-6),
+    **dict.fromkeys(["rms_norm", "layer_norm", "rope", "route", "mix", "causal_conv"], 1e-5),
+    **dict.fromkeys(["swiglu", "glu", "activate"], 2e-5),
+    "delta_rule": 2e-4,
     "matmul": 5e-5,  # float weights, or activations that int8 holds exactly
     "matmul, rounded": 0.04,  # quantized weights, in a backend that `rounds_activations`
     "attend": 1e-4,  # an f32 cache
@@ -73,7 +71,9 @@ class Trial:
         counts = [pages_for(start + length) for start, length in spans]
         pages = np.split(1 + self.rng.permutation(sum(counts) + 2), np.cumsum(counts))
         tokens = self.rng.integers(n_vocab, size=sum(length for _, length in spans))
-        return Batch([Span(*span, own.tolist()) for span, own in zip(spans, pages, strict=False)], tokens, **options)
+        return Batch(
+            [Span(*span, own.tolist()) for span, own in zip(spans, pages, strict=False)], tokens, **options
+        )
 
     def agree(self, tolerance: str, run: Callable[..., Tensor], *inputs: np.ndarray) -> None:
         """`run(ops, *inputs)` must give the definition's result, and leave its inputs as they were."""

@@ -30,6 +30,7 @@ def cases() -> Iterator[Case]:
         "matmul/{}/zero-huge-and-nan": special_rows,
         "matmul/{}/batch-invariant": batch_invariant,
         "embed/{}/tokens": embed,
+        "look_up/{}/rows": look_up,
     }
     for format in FORMATS.values():
         for name, check in checks.items():
@@ -128,11 +129,19 @@ def batch_invariant(t: Trial, format: Format) -> None:
 def embed(t: Trial, format: Format) -> None:
     table = random_tensor(format, (101, 3 * max(format.block_size, 11)), t.rng)
 
-    def look_up(batch: Batch) -> None:
+    def check(batch: Batch) -> None:
         t.agree("embed", lambda ops: ops.embed(ops.load_matrix(table), batch))
 
-    look_up(Batch(t.batch((0, 4)).spans, [100, 0, 7, 7]))
-    look_up(t.batch((5, 1), (0, 130), n_vocab=101))
+    check(Batch(t.batch((0, 4)).spans, [100, 0, 7, 7]))
+    check(t.batch((5, 1), (0, 130), n_vocab=101))
+
+
+def look_up(t: Trial, format: Format) -> None:
+    table, batch = (
+        random_tensor(format, (90, 3 * max(format.block_size, 11)), t.rng),
+        t.batch((0, 5), (87, 3)),
+    )
+    t.agree("look_up", lambda ops: ops.look_up(ops.load_matrix(table), batch, lambda batch: batch.indices))
 
 
 def given_embeddings(t: Trial) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from refllm.backends.cache import CacheSpec
 from refllm.backends.conformance.case import TOLERANCES, Case, Trial
 from refllm.backends.interface import Forward
 from refllm.backends.ops import Ops, Rope, Tensor
+from refllm.backends.state import StateSpec
 from refllm.quant import random_tensor
 
 N_VOCAB, WIDTH, N_PAGES, MAX_TOKENS = 50, 128, 6, 80
@@ -20,7 +22,38 @@ def cases() -> Iterator[Case]:
     for format in ("F32", "F16", "Q8_0", "Q4_0"):
         for name, check in (("equals-eager", equals_eager), ("batch-invariant", batch_invariant)):
             yield Case(f"record/{format}/{name}", partial(check, format=format), (format,), ("f16",))
+        yield Case(f"record/{format}/experts-and-state", partial(experts_and_state, format=format), (format,))
     yield Case("record/F32/numpy-in-between", numpy_in_between, ("F32",), ("f16",))
+
+
+def hybrid_model(t: Trial, format: str, exported: np.ndarray) -> Forward:
+    """The ops that llama does without: a delta net, then experts."""
+    backend, rng = t.backend, np.random.default_rng(0)
+    table, positions, gates, router = (
+        backend.load_matrix(random_tensor(format, (rows, WIDTH), rng, WIDTH**-0.5))
+        for rows in (N_VOCAB, 512, 4, 5)
+    )
+    up, down = (backend.load_experts(random_tensor(format, (5, WIDTH, WIDTH), rng, 0.1)) for _ in range(2))
+    norm, kernel, rates = (
+        backend.load_vector(rng.uniform(-1.5, -0.5, size).astype(np.float32))
+        for size in (WIDTH, (4, WIDTH), 2)
+    )
+    state = backend.new_state(StateSpec(2, 32, WIDTH, 4), 2)
+
+    def forward(ops: Ops, batch: Batch) -> Tensor:
+        x = ops.embed(table, batch) + ops.look_up(positions, batch, lambda batch: batch.positions[0])
+        x = ops.layer_norm(x, norm, norm, 1e-5)
+        u, g = ops.activate(ops.causal_conv(x, kernel, state, batch), "silu"), ops.matmul(x, gates)
+        q, k, v = (
+            ops.columns(u, a, b).reshape(-1, (b - a) // 32, 32) for a, b in ((0, 32), (32, 64), (64, 128))
+        )
+        y = ops.delta_rule(q, k, v, ops.columns(g, 0, 2), ops.columns(g, 2, 4), rates, state, batch, 1e-6)
+        ops.export(y.reshape(-1, 64), exported)
+        routing = ops.route(ops.matmul(x, router), 2)
+        h = ops.matmul_experts(u, up, routing)
+        return ops.select(ops.mix(ops.matmul_experts(ops.glu(h, h, "gelu"), down, routing), routing), batch)
+
+    return forward
 
 
 def small_model(t: Trial, format: str) -> Forward:
@@ -53,6 +86,12 @@ def equals_eager(t: Trial, format: str) -> None:
     _compare(t, small_model(t, format), small_model(t, format), format)
 
 
+def experts_and_state(t: Trial, format: str) -> None:
+    recorded, eager = np.zeros((2, MAX_TOKENS, 64), np.float32)
+    _compare(t, hybrid_model(t, format, recorded), hybrid_model(t, format, eager), format)
+    t.close(recorded, eager, _tolerance(t, format), "what was exported")
+
+
 def numpy_in_between(t: Trial) -> None:
     """An op that the backend does not know, as a newer refllm may bring, passes through NumPy."""
 
@@ -78,9 +117,13 @@ def batch_invariant(t: Trial, format: str) -> None:
 def _compare(t: Trial, recorded: Forward, eager: Forward, format: str) -> None:
     backend = t.backend
 
-    def batch(*spans: Span, **options: object) -> Batch:
+    def batch(*spans: Span, **options: Any) -> Batch:
         tokens = t.rng.integers(N_VOCAB, size=sum(span.length for span in spans))
-        return Batch(spans, tokens, **options)  # type: ignore[arg-type]
+        slots = [int(span.pages is SECOND) for span in spans]  # each sequence keeps its last state
+        options["state_in"] = [slot if span.start else -1 for span, slot in zip(spans, slots, strict=True)]
+        options["state_out"] = np.full(len(tokens), -1)
+        options["state_out"][np.cumsum([span.length for span in spans]) - 1] = slots
+        return Batch(spans, None if "embeddings" in options else tokens, **options)
 
     batches = [
         batch(Span(0, 5, FIRST)),
@@ -89,12 +132,16 @@ def _compare(t: Trial, recorded: Forward, eager: Forward, format: str) -> None:
         batch(Span(0, 9, SECOND), Span(66, MAX_TOKENS - 9, FIRST), outputs=[8, MAX_TOKENS - 1]),
         batch(Span(137, 1, FIRST), Span(9, 1, SECOND), positions=[500, 3]),
         batch(Span(10, 4, SECOND), causal=False),
-        Batch([Span(14, 1, SECOND)], embeddings=t.normal(1, WIDTH) / 8),
+        batch(Span(14, 1, SECOND), embeddings=t.normal(1, WIDTH) / 8),
         batch(Span(0, 1, SECOND)),
     ]
     program = backend.record(recorded, MAX_TOKENS)
     results = [program(batch) for batch in batches]  # kept, since a later run must not overwrite them
-    rounded = backend.rounds_activations and format not in ("F32", "F16")
-    tolerance = 0.0 if backend.batch_invariant else TOLERANCES["matmul, rounded" if rounded else "record"]
     for number, (found, given) in enumerate(zip(results, batches, strict=True)):
-        t.close(found, backend.to_numpy(eager(backend, given)), tolerance, f"batch {number}")
+        t.close(found, backend.to_numpy(eager(backend, given)), _tolerance(t, format), f"batch {number}")
+
+
+def _tolerance(t: Trial, format: str) -> float:
+    """Fusing ops may move a last bit, and that may round an activation the other way."""
+    rounded = t.backend.rounds_activations and format not in ("F32", "F16")
+    return 0.0 if t.backend.batch_invariant else TOLERANCES["matmul, rounded" if rounded else "record"]

@@ -20,6 +20,12 @@ def cases() -> Iterator[Case]:
     yield Case("rms_norm/refuses", rms_norm)
     yield Case("rope/refuses", rope)
     yield Case("select/refuses", select)
+    yield Case("glu/refuses", glu)
+    yield Case("layer_norm/refuses", layer_norm)
+    yield Case("given/refuses", given)
+    yield Case("mix/refuses", mix)
+    yield Case("look_up/F32/refuses", look_up, ("F32",))
+    yield Case("matmul_experts/Q8_0/refuses", matmul_experts, ("Q8_0",))
     yield Case("matmul/Q8_0/refuses", matmul, ("Q8_0",))
     yield Case("embed/F32/refuses", embed, ("F32",))
     yield Case("store/f16/refuses", store, (), ("f16",))
@@ -69,6 +75,41 @@ def embed(t: Trial) -> None:
     t.refuses("a token id beyond the table", lambda: t.backend.embed(table, THREE))
     narrow = Batch(THREE.spans, embeddings=t.normal(3, 16))
     t.refuses("an embedding of another width", lambda: t.backend.embed(table, narrow))
+
+
+def glu(t: Trial) -> None:
+    t.refuses("a gate of another width", lambda: t.backend.glu(_x(t, 3, 32), _x(t, 3, 16), "gelu"))
+
+
+def layer_norm(t: Trial) -> None:
+    good, short = (t.backend.load_vector(t.normal(size)) for size in (32, 16))
+    t.refuses("too short a weight", lambda: t.backend.layer_norm(_x(t, 3, 32), short, good, 1e-5))
+    t.refuses("too short a bias", lambda: t.backend.layer_norm(_x(t, 3, 32), good, short, 1e-5))
+
+
+def given(t: Trial) -> None:
+    t.refuses("a batch of token ids", lambda: t.backend.given(THREE, 32))
+    t.refuses("another width", lambda: t.backend.given(Batch(THREE.spans, embeddings=t.normal(3, 16)), 32))
+
+
+def look_up(t: Trial) -> None:
+    table = t.backend.load_matrix(random_tensor("F32", (2, 32), t.rng))
+    t.refuses("a row beyond the table", lambda: t.backend.look_up(table, THREE, lambda b: b.indices))
+    t.refuses("a negative row", lambda: t.backend.look_up(table, THREE, lambda b: b.indices - 1))
+
+
+def mix(t: Trial) -> None:
+    routing = t.backend.route(_x(t, 3, 4), 2)
+    t.refuses("more answers than experts", lambda: t.backend.mix(_x(t, 3, 3, 32), routing))
+    t.refuses("more tokens than were routed", lambda: t.backend.mix(_x(t, 4, 2, 32), routing))
+
+
+def matmul_experts(t: Trial) -> None:
+    ops = t.backend
+    weights, routing = ops.load_experts(random_tensor("Q8_0", (4, 20, 64), t.rng)), ops.route(_x(t, 3, 4), 2)
+    t.refuses("too narrow an input", lambda: ops.matmul_experts(_x(t, 3, 32), weights, routing))
+    t.refuses("too few tokens", lambda: ops.matmul_experts(_x(t, 2, 64), weights, routing))
+    t.refuses("more inputs than experts", lambda: ops.matmul_experts(_x(t, 3, 3, 64), weights, routing))
 
 
 def store(t: Trial) -> None:

@@ -5,6 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from refllm.backends.activations import ACTIVATIONS, GATES
+from refllm.backends.batch import Batch
 from refllm.backends.conformance.case import Case, Trial
 from refllm.backends.ops import Rope
 
@@ -30,6 +32,16 @@ def cases() -> Iterator[Case]:
     yield Case("rms_norm/beyond-float16", partial(rms_norm, size=1e6))
     yield Case("swiglu/sizes", swiglu)
     yield Case("swiglu/exp-overflows", partial(swiglu, size=200.0))
+    yield Case("layer_norm/sizes", layer_norm)
+    yield Case("layer_norm/eps-dominates", partial(layer_norm, size=1e-3))
+    yield Case("layer_norm/far-from-zero", partial(layer_norm, mean=10.0))
+    yield Case("columns/sizes", columns)
+    yield Case("given/embeddings", given)
+    yield Case("export/rows", export)
+    for kind in GATES:
+        yield Case(f"glu/{kind}", partial(glu, kind=kind))
+    for kind in ACTIVATIONS:
+        yield Case(f"activate/{kind}", partial(activate, kind=kind))
     for name, (rope, head_dim) in ROPES.items():
         yield Case(f"rope/{name}", partial(rotate, rope=rope, head_dim=head_dim))
 
@@ -64,7 +76,64 @@ def rms_norm(t: Trial, size: float = 1.0) -> None:
 
 def swiglu(t: Trial, size: float = 3.0) -> None:
     for shape in SHAPES[1:]:
-        t.agree("swiglu", lambda ops, gate, up: ops.swiglu(gate, up), size * t.normal(*shape), t.normal(*shape))
+        t.agree(
+            "swiglu", lambda ops, gate, up: ops.swiglu(gate, up), size * t.normal(*shape), t.normal(*shape)
+        )
+
+
+def layer_norm(t: Trial, size: float = 1.0, mean: float = 0.0) -> None:
+    def normalize(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> None:
+        t.agree(
+            "layer_norm", lambda ops, x: ops.layer_norm(x, *map(ops.load_vector, (weight, bias)), 1e-5), x
+        )
+
+    for shape in SHAPES:
+        normalize(mean + size * t.normal(*shape), *t.normal(2, shape[-1]))
+
+
+def glu(t: Trial, kind: str) -> None:
+    for shape, size in zip(SHAPES[1:], (1, 5, 5, 200, 5, 5), strict=True):
+        t.agree(
+            "glu",
+            lambda ops, gate, up: ops.glu(gate, up, kind),
+            size * t.normal(*shape),
+            5 * t.normal(*shape),
+        )
+    t.agree("glu", lambda ops, gate, up: ops.glu(gate, up, kind), *_with_nan(t, 2))
+
+
+def activate(t: Trial, kind: str) -> None:
+    for shape, size in zip(SHAPES[1:], (1, 3, 3, 200, 3, 3), strict=True):
+        t.agree("activate", lambda ops, x: ops.activate(x, kind), size * t.normal(*shape))
+    t.agree("activate", lambda ops, x: ops.activate(x, kind), *_with_nan(t, 1))
+
+
+def _with_nan(t: Trial, count: int) -> np.ndarray:
+    """Inputs with one NaN each, which a careless minimum or maximum would swallow."""
+    inputs = t.normal(count, 2, 40)
+    inputs[range(count), 0, range(count)] = np.nan
+    return inputs
+
+
+def columns(t: Trial) -> None:
+    def cut(x: np.ndarray, start: int, stop: int) -> None:
+        t.agree("columns", lambda ops, x: ops.columns(x, start, stop), x)
+
+    for start, stop in ((0, 100), (0, 1), (3, 40), (64, 100)):
+        cut(t.normal(5, 100), start, stop)
+        cut(t.normal(2, 3, 100), start, stop)
+
+
+def given(t: Trial) -> None:
+    batch = Batch(t.batch((0, 3)).spans, embeddings=t.normal(3, 37))
+    t.agree("given", lambda ops: ops.given(batch, 37))
+
+
+def export(t: Trial) -> None:
+    x, into = t.normal(3, 37), t.normal(5, 37)
+    expected = np.concatenate([x, into[3:]])
+    t.backend.export(t.backend.from_numpy(x), into)
+    t.close(into, expected, 0.0, "the caller's array")
 
 
 def rotate(t: Trial, rope: Rope, head_dim: int) -> None:

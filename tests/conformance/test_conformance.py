@@ -13,7 +13,9 @@ def cpu():
         yield backend
 
 
-@pytest.mark.parametrize("case", conformance.cases(formats=LIGHT_FORMATS, cache_types=["f32", "f16"]), ids=str)
+@pytest.mark.parametrize(
+    "case", conformance.cases(formats=LIGHT_FORMATS, cache_types=["f32", "f16"]), ids=str
+)
 def test_cpu_conforms(case, cpu):
     case.run(cpu)
 

@@ -1,0 +1,94 @@
+"""Cases for mixtures of experts: `route`, `matmul_experts` and `mix`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from refllm.backends.conformance.case import Case, Trial
+from refllm.backends.conformance.products import exact_activations
+from refllm.backends.interface import Backend
+from refllm.backends.ops import Tensor
+from refllm.quant import FORMATS, Format, random_tensor
+
+N_EXPERTS, N_USED = 7, 3
+
+
+def cases() -> Iterator[Case]:
+    yield Case("route/sizes", route)
+    yield Case("route/ties", ties)
+    yield Case("route/nan", nan_scores)
+    yield Case("mix/sizes", mix)
+    for format in FORMATS.values():
+        for name, check in (("token-counts", products), ("batch-invariant", batch_invariant)):
+            yield Case(f"matmul_experts/{format.name}/{name}", partial(check, format=format), (format.name,))
+
+
+def route(t: Trial) -> None:
+    for n_tokens, n_experts, k in ((1, 8, 2), (5, 128, 8), (70, 33, 4), (3, 5, 5), (2, 3, 1), (2, 512, 10)):
+        t.agree("route", partial(_route, k=k), 3 * t.normal(n_tokens, n_experts))
+    t.agree("route", partial(_route, k=2), 200 + t.normal(4, 9))  # exp would overflow
+
+
+def ties(t: Trial) -> None:
+    t.agree("route", partial(_route, k=4), t.rng.integers(3, size=(9, 40)).astype(np.float32))
+
+
+def nan_scores(t: Trial) -> None:
+    """The numbers index memory, so they must stay valid, while the weights pass the NaN on."""
+    scores = t.normal(3, 8)
+    scores[0], scores[1, 2] = np.nan, np.nan
+    routing = t.backend.to_numpy(_route(t.backend, t.backend.from_numpy(scores), 2))
+    if not np.isin(routing[:, 0], range(8)).all():
+        t.fail(f"chose the experts {routing[:, 0].tolist()} of 8")
+    if np.isfinite(routing[:, 1]).all(axis=1).tolist() != [False, False, True]:
+        t.fail("exactly the tokens with a NaN score must get NaN weights")
+
+
+def mix(t: Trial) -> None:
+    for n_tokens, width in ((1, 64), (5, 37), (40, 300)):
+        routing = _routing(t, n_tokens)
+        t.agree(
+            "mix", lambda ops, y, routing: ops.mix(y, routing), t.normal(n_tokens, N_USED, width), routing
+        )
+
+
+def products(t: Trial, format: Format) -> None:
+    weights, bias = random_tensor(format, (N_EXPERTS, 37, 256), t.rng), t.normal(N_EXPERTS, 37)
+
+    def run(ops: Backend, x: Tensor, routing: Tensor, biased: bool) -> Tensor:
+        return ops.matmul_experts(
+            x, ops.load_experts(weights), routing, ops.load_vector(bias) if biased else None
+        )
+
+    for n_tokens in (1, 2, 9, 70):
+        routing = _routing(t, n_tokens)
+        shared = exact_activations(t, n_tokens, 256)
+        own = exact_activations(t, n_tokens * N_USED, 256).reshape(n_tokens, N_USED, 256)
+        t.agree("matmul", partial(run, biased=False), shared, routing)
+        t.agree("matmul", partial(run, biased=True), own, routing)
+    routing[:] = routing[0]  # every token wants the same experts
+    t.agree("matmul", partial(run, biased=True), shared, routing)
+
+
+def batch_invariant(t: Trial, format: Format) -> None:
+    ops, x, routing = t.backend, t.normal(60, 256), _routing(t, 60)
+    weights = ops.load_experts(random_tensor(format, (N_EXPERTS, 37, 256), t.rng))
+
+    def run(rows: slice) -> np.ndarray:
+        return ops.to_numpy(
+            ops.matmul_experts(ops.from_numpy(x[rows]), weights, ops.from_numpy(routing[rows]))
+        )
+
+    if ops.batch_invariant:
+        whole = run(slice(None)).copy()
+        for rows in (slice(5, 6), slice(1, 3), slice(7, 18)):
+            t.close(run(rows), whole[rows], 0.0, f"in a batch of {rows.stop - rows.start}")
+
+
+def _route(ops: Backend, scores: Tensor, k: int) -> Tensor:
+    return ops.route(scores, k)
+
+
+def _routing(t: Trial, n_tokens: int) -> np.ndarray:
+    return t.reference.route(t.normal(n_tokens, N_EXPERTS), N_USED)
