@@ -1,4 +1,4 @@
-"""The checks that every backend must pass: each op against its NumPy definition. Counterpart: `test-backend-ops`.
+"""The checks for any backend: each op against its NumPy definition. Counterpart: `test-backend-ops`.
 
     @pytest.mark.parametrize("case", conformance.cases(), ids=str)
     def test_conforms(case):

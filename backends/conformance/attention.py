@@ -1,7 +1,7 @@
 """Cases for the cache, `store` and `attend`.
 
-A backend may round keys and values its own way, so the two steps are judged apart: what the cache holds must be
-close to what was stored, and attention must be right for what the cache holds.
+A backend may round keys and values its own way, so the two steps are judged apart: what the cache holds must
+be close to what was stored, and attention must be right for what the cache holds.
 """
 
 from collections.abc import Iterator

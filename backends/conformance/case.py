@@ -67,7 +67,7 @@ class Trial:
         return self.rng.standard_normal(shape, np.float32)
 
     def batch(self, *spans: tuple[int, int], n_vocab: int = 1, **options: Any) -> Batch:
-        """Random tokens for sequences given as (start, length). Their pages are scattered, and skip page 0."""
+        """Random tokens for spans given as (start, length). Their pages are scattered, never page 0."""
         counts = [pages_for(start + length) for start, length in spans]
         pages = np.split(1 + self.rng.permutation(sum(counts) + 2), np.cumsum(counts))
         tokens = self.rng.integers(n_vocab, size=sum(length for _, length in spans))

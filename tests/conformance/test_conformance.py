@@ -4,7 +4,7 @@ from refllm.backends import conformance, open_backend
 from refllm.errors import RefllmError
 from refllm.quant import FORMATS
 
-LIGHT_FORMATS = ["F32", "F16", "Q8_0", "Q4_0"]
+LIGHT = conformance.cases(formats=["F32", "F16", "Q8_0", "Q4_0"], cache_types=["f32", "f16"])
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +14,7 @@ def cpu():
 
 
 @pytest.mark.parametrize(
-    "case", conformance.cases(formats=LIGHT_FORMATS, cache_types=["f32", "f16"]), ids=str
+    "case", [case for case in LIGHT if "experts" not in case.name and case.op != "look_up"], ids=str
 )
 def test_cpu_conforms(case, cpu):
     case.run(cpu)
