@@ -92,4 +92,4 @@ def _some(field: np.ndarray) -> str:
     values = np.ravel(field)
     style = {"u": f"0{2 * values.itemsize}x", "i": "d"}.get(values.dtype.kind, ".4g")
     shown = [format(value, style) for value in values[:_VALUES_SHOWN].tolist()]
-    return " ".join(shown + ["…"] * (len(values) > _VALUES_SHOWN))
+    return " ".join(shown + ["..."] * (len(values) > _VALUES_SHOWN))

@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """A `progress` for `quantize_model`. It appears with the first weights, and redraws rarely in a log."""
+def progress_bar(unit: str = " weights") -> Iterator[Callable[[int, int], None]]:
+    """A `progress` for a tool. It appears with the first call, and redraws rarely in a log."""
     from tqdm import tqdm
 
     bars: list[tqdm] = []
@@ -69,7 +69,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
     def show(done: int, total: int) -> None:
         if not bars:
             interval = 0.1 if sys.stderr.isatty() else 10
-            bars.append(tqdm(total=total, unit=" weights", unit_scale=True, mininterval=interval))
+            bars.append(tqdm(total=total, unit=unit, unit_scale=total > 1e5, mininterval=interval))
         bars[0].update(done - bars[0].n)
 
     try:

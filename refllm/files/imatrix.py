@@ -42,6 +42,25 @@ class ImportanceMatrix:
         self.sums[name][expert] += np.square(inputs, dtype=np.float64).sum(axis=0)
         self.counts[name][expert] += len(inputs)
 
+    def merge(self, other: "ImportanceMatrix") -> None:
+        """Add another's totals, as if its text had been measured too."""
+        for name in self.sums.keys() & other.sums.keys():
+            if self.sums[name].shape != other.sums[name].shape:
+                raise InvalidInputError(
+                    f"cannot merge importance matrices of different models: {name} has shape "
+                    f"{self.sums[name].shape} in one and {other.sums[name].shape} in another"
+                )
+        if not other.chunk_size:
+            raise InvalidInputError(
+                f"cannot merge {other.path or 'a matrix'}: it does not say how many tokens it has seen"
+            )
+        for name in other.sums:
+            self.sums[name] = self.sums.get(name, 0) + other.sums[name]
+            self.counts[name] = self.counts.get(name, 0) + other.counts[name]
+        self.datasets += other.datasets
+        self.chunk_size = self.chunk_size or other.chunk_size
+        self.chunk_count += other.chunk_count * other.chunk_size // self.chunk_size
+
     def importance(self, name: str) -> np.ndarray:
         """Mean squares: float32 [experts, in]. An expert that no token chose gets 1 everywhere."""
         sums, counts = self.sums[name], self.counts[name][:, None]

@@ -3,6 +3,7 @@
 Counterpart: llama.cpp's `llama_model_loader`.
 """
 
+import difflib
 import logging
 import math
 from collections.abc import Mapping
@@ -71,6 +72,19 @@ class ModelFile:
 
     def __repr__(self) -> str:
         return f"<ModelFile {self.path}: {self.container}, {len(self.directory)} tensors>"
+
+    def tensor(self, name: str) -> PackedTensor:
+        """A tensor as it is stored; `dequantize` makes an array of it. ".weight" may be left off the name."""
+        for key in (name, name + ".weight"):
+            if key in self.tensors:
+                return self.tensors[key]
+            if key in self.directory:
+                raise UnsupportedError(
+                    f"{key} has {self.directory[key].type_name}, which refllm cannot decode"
+                )
+        close = difflib.get_close_matches(name, self.directory, n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InvalidInputError(f"{self.path} has no tensor named {name!r}{hint}")
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
         """A metadata value of the given kind: int, float, bool, str, list (of strings) or np.ndarray."""

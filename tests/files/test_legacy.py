@@ -1,16 +1,18 @@
+import json
 import struct
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from refllm import Llama
 from refllm.cli.main import main
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import open_model
 from refllm.quant import dequantize, quantize
 from refllm.text import Tokenizer
 from tests.files.raw_files import count_refusals, legacy_weights, mutations, raw_legacy
-from tests.logits import exact_logits, kl, our_logits, peer_logits
+from tests.logits import PROSE, exact_logits, kl, our_logits, peer_logits
 from tests.outside import peer_path, run_python
 from tests.tiny_vocab import spm_metadata
 
@@ -119,6 +121,41 @@ def test_convert_writes_a_gguf_with_the_overrides(save, tmp_path, capsys):
     before = path.read_bytes()
     assert main(["convert", str(path), "-o", str(path)]) == 1
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "tokenize -m MODEL -p hello",
+        "inspect MODEL --json",
+        "perplexity -m MODEL -f TEXT -c 16 --chunks 1 --against MODEL",
+        "imatrix -m MODEL -f TEXT -c 16 --chunks 1 --backend reference -o OUT",
+        "quantize MODEL OUT Q8_0",
+    ],
+)
+def test_commands_treat_an_old_file_as_they_do_its_conversion(save, tmp_path, capsys, arguments):
+    old, new, output = save(raw_legacy(legacy_weights("F16"))), tmp_path / "new.gguf", tmp_path / "out"
+    assert main(["convert", str(old), "-o", str(new)]) == 0
+    results = []
+    for model in (old, new):
+        capsys.readouterr()
+        words = {"MODEL": model, "TEXT": PROSE, "OUT": output}
+        assert main([str(words.get(word, word)) for word in arguments.split()]) == 0
+        printed = capsys.readouterr().out
+        if "--json" in arguments:
+            printed = [json.loads(printed)[key] for key in ("problem", "memory", "metadata")]
+        results.append((printed, output.exists() and output.read_bytes()))
+    assert results[0] == results[1]
+
+
+def test_llama_opens_an_old_file_with_overrides(save):
+    path = save(raw_legacy(legacy_weights("Q4_0")))
+    options = {"n_ctx": 64, "logits_all": True, "verbose": False, "backend": "reference"}
+    with Llama(str(path), **options) as plain, Llama(str(path), kv_overrides={BASE: 1e6}, **options) as other:
+        plain.eval(TOKENS)
+        other.eval(TOKENS)
+        np.testing.assert_array_equal(plain.scores[:48], our_logits(path, TOKENS, "reference"))
+        assert not np.allclose(plain.scores[:48], other.scores[:48], atol=0.01)
 
 
 def test_what_cannot_be_read_is_refused_by_name(save):

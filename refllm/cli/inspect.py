@@ -1,0 +1,33 @@
+"""`refllm inspect MODEL`. Counterpart: gguf-dump."""
+
+import argparse
+import json
+import sys
+
+from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
+from refllm.errors import InvalidInputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", nargs="?", metavar="MODEL", help="the same as -m")
+    add_model_arguments(parser)
+    add("-c", "--ctx-size", type=int, metavar="N", help="the context to size the cache for; 0 is the longest")
+    add("-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="how keys are cached (default: f16)")
+    add("-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="how values are cached (default: f16)")
+    add("--json", action="store_true", help="print everything, whole vocabulary included, as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    from refllm.files import open_model
+    from refllm.tools.inspect import inspect_model
+
+    if args.file is not None:
+        if args.model is not None:
+            raise InvalidInputError("name the model once: with -m or without it")
+        args.model = args.file
+    file = open_model(model_path(args), kv_overrides(args), allow_unknown_types=True)
+    report = inspect_model(file, args.ctx_size, args.cache_type_k.lower(), args.cache_type_v.lower())
+    text = json.dumps(report.as_dict(), indent=1) if args.json else str(report)
+    encoding = sys.stdout.encoding or "utf-8"  # a Windows pipe cannot carry every token
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,141 @@
+"""How well a model predicts a text, and how far its predictions are from a base model's.
+
+Each chunk of the text runs on its own, and only its second half is scored, so that every prediction has
+some context. Perplexity is e to the mean surprise. It barely moves under mild quantization, where errors
+in both directions cancel; KL divergence from the base counts them all. Counterpart: llama-perplexity.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from refllm.api.loading import LoadOptions, load_runner, open_file
+from refllm.engine.runner import Runner
+from refllm.errors import InvalidInputError, NumericalError
+from refllm.files import ModelFile
+from refllm.tools.corpus import ModelSource, text_chunks
+from refllm.tools.divergence import kl_divergence, log_softmax
+
+__all__ = ["Perplexity", "measure_perplexity"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    """One entry per scored token. The last three lists are empty if there was no base."""
+
+    surprise: list[float] = field(default_factory=list, repr=False)  # -log p of the token that came
+    base_surprise: list[float] = field(default_factory=list, repr=False)
+    kl: list[float] = field(default_factory=list, repr=False)
+    same_top: list[bool] = field(default_factory=list, repr=False)
+
+    @property
+    def value(self) -> float:
+        return _exp_of_mean(self.surprise)[0]
+
+    @property
+    def error(self) -> float:
+        """The standard error of `value`."""
+        return _exp_of_mean(self.surprise)[1]
+
+    def __repr__(self) -> str:
+        lines = []
+        if self.kl:
+            median, p99 = np.percentile(self.kl, [50, 99])
+            lines = [
+                "Base PPL        = {:.4f} +/- {:.5f}".format(*_exp_of_mean(self.base_surprise)),
+                "PPL / base PPL  = {:.5f} +/- {:.5f}".format(
+                    *_exp_of_mean(np.subtract(self.surprise, self.base_surprise).tolist())
+                ),
+                "Mean KL         = {:.4g} +/- {:.2g}".format(*_mean_and_error(self.kl))
+                + f" (median {median:.4g}, 99% {p99:.4g}, worst {max(self.kl):.4g})",
+                "Same top token  = {:.2%} +/- {:.2%}".format(
+                    *_mean_and_error(list(map(float, self.same_top)))
+                ),
+            ]
+        return "\n".join([*lines, f"Final estimate: PPL = {self.value:.4f} +/- {self.error:.5f}"])
+
+
+def measure_perplexity(
+    model: ModelSource,
+    text: str,
+    *,
+    against: ModelSource | None = None,
+    n_ctx: int = 512,
+    chunks: int | None = None,
+    options: LoadOptions | None = None,
+    progress: Callable[[Perplexity, int, int], None] | None = None,
+) -> Perplexity:
+    """Score `text` in chunks of `n_ctx` tokens. A `ModelFile` is taken as it is, edited tensors and all.
+
+    With `against`, the default backend is `reference`, whose float activations leave only the weights
+    to differ. `progress` gets the result so far, the chunks done and their number.
+    """
+    options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
+    if against is not None:
+        options = replace(options, backend=options.backend or "reference")
+    file = _opened(model, options)
+    parts, result = text_chunks(file, text, n_ctx, chunks), Perplexity()
+    base_file = None if against is None else _opened(against, options)
+    with ExitStack() as backends:
+        runner, base = load_runner(file, options), None
+        backends.enter_context(runner.backend)
+        if base_file:
+            base = load_runner(base_file, replace(options, lora=(), type_k="f16", type_v="f16"))
+            backends.enter_context(base.backend)
+            _check_comparable(file, runner, base_file, base)
+        for done, tokens in enumerate(parts, 1):
+            logits = _scored_logits(file, runner, tokens)
+            result.surprise.extend(_surprise(logits, tokens))
+            if base and base_file:
+                truth = _scored_logits(base_file, base, tokens)
+                result.base_surprise.extend(_surprise(truth, tokens))
+                result.kl.extend(kl_divergence(truth, logits).tolist())
+                result.same_top.extend((truth.argmax(axis=1) == logits.argmax(axis=1)).tolist())
+            if progress:
+                progress(result, done, len(parts))
+    return result
+
+
+def _opened(source: ModelSource, options: LoadOptions) -> ModelFile:
+    return source if isinstance(source, ModelFile) else open_file(source, options)
+
+
+def _scored_logits(file: ModelFile, runner: Runner, tokens: list[int]) -> np.ndarray:
+    """The predictions made in the chunk's second half. Nothing follows the last token, so it is not run."""
+    logits = runner.logits(tokens[:-1], n_outputs=len(tokens) - 1 - len(tokens) // 2)
+    if not np.isfinite(logits).all():
+        raise NumericalError(f"{file.path} gives logits that are NaN or infinite")
+    return logits
+
+
+def _surprise(logits: np.ndarray, tokens: list[int]) -> Iterator[float]:
+    for row, token in zip(logits, tokens[-len(logits) :], strict=True):
+        yield -float(log_softmax(row)[token])
+
+
+def _check_comparable(file: ModelFile, runner: Runner, base_file: ModelFile, base: Runner) -> None:
+    ours, theirs = (each.get("tokenizer.ggml.tokens", list, []) for each in (file, base_file))
+    if ours != theirs or runner.model.config.n_vocab != base.model.config.n_vocab:
+        raise InvalidInputError(
+            f"{file.path} and {base_file.path} have different vocabularies, so their predictions cannot "
+            "be compared"
+        )
+    if runner.backend.rounds_activations:
+        log.warning("the %s backend rounds activations, which adds to the KL", runner.backend.name)
+
+
+def _mean_and_error(values: list[float]) -> tuple[float, float]:
+    return float(np.mean(values)), float(np.std(values, ddof=1)) / math.sqrt(len(values))
+
+
+def _exp_of_mean(values: list[float]) -> tuple[float, float]:
+    mean, error = _mean_and_error(values)
+    with np.errstate(over="ignore"):  # a ruined model's perplexity is infinite
+        value = float(np.exp(mean))
+    return value, value * error
