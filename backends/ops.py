@@ -128,11 +128,7 @@ class Ops:
             hidden = (np.arange(span.stop) < first) | (np.arange(span.stop) >= stop)  # [T, S]
             for head in range(q.shape[1]):
                 scores = np.float32(scale) * (q[rows, head] @ k[:, head // group].T)  # [T, S]
-                scores[hidden] = -np.inf
-                sink = np.float32(-np.inf if sinks is None else sinks[head])
-                peak = np.maximum(scores.max(axis=-1, keepdims=True), sink)  # keeps exp from overflowing
-                weights = np.exp(scores - peak)
-                weights /= weights.sum(axis=-1, keepdims=True) + np.exp(sink - peak)
+                weights = attention_weights(scores, hidden, -np.inf if sinks is None else sinks[head])
                 heads[rows, head] = weights @ v[:, head // group]
         return heads
 
@@ -219,7 +215,7 @@ class Ops:
 
     @in_numpy
     def causal_conv(self, x: Tensor, kernel: Vector, state: LayerState, batch: Batch) -> Tensor:
-        """Per channel, a weighted sum of the last K inputs; kernel [K, C] is oldest first. [T, C] -> [T, C]"""
+        """Per channel, the last K inputs weighted by kernel [K, C], oldest first. [T, C] -> [T, C]"""
         batch.check_states(state.n_slots)
         y = np.empty_like(x)
         for rows, slot in zip(batch.span_rows(), batch.state_in, strict=True):
@@ -266,6 +262,14 @@ class Ops:
                 if batch.state_out[t] >= 0:
                     state.write(batch.state_out[t], memory=S)
         return y * np.float32(q.shape[-1] ** -0.5)
+
+
+def attention_weights(scores: np.ndarray, hidden: np.ndarray, sink: float = -np.inf) -> np.ndarray:
+    """One head's softmax over the keys that are not hidden. [T, S] -> [T, S]"""
+    scores = np.where(hidden, np.float32(-np.inf), scores)
+    peak = np.maximum(scores.max(axis=-1, keepdims=True), np.float32(sink))  # keeps exp from overflowing
+    weights = np.exp(scores - peak)
+    return weights / (weights.sum(axis=-1, keepdims=True) + np.exp(np.float32(sink) - peak))
 
 
 def checked_rows(rows: np.ndarray, n_rows: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The `reference` backend: every op exactly as `ops.py` defines it, in float NumPy. Slow, and easy to check."""
+"""The `reference` backend: every op exactly as `ops.py` defines it, in float NumPy. Slow, and clear."""
 
 from refllm.backends.interface import Backend
 

@@ -1,4 +1,4 @@
-// llama.cpp's logits after every token of a text.
+// llama.cpp's logits after every token of a text, or the hidden states of a model that has no logits.
 // Usage: peer_logits MODEL default|exact OUTPUT.f32 < TOKENS.i32
 // "exact" keeps the cache in F32 and turns flash attention off.
 #include <stdio.h>
@@ -34,10 +34,16 @@ int main(int argc, char **argv) {
         settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
     struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
+    char architecture[32] = "";
+    if (model) llama_model_meta_val_str(model, "general.architecture", architecture, sizeof architecture);
+    settings.embeddings = strcmp(architecture, "bert") == 0;
+    if (settings.embeddings) settings.pooling_type = LLAMA_POOLING_TYPE_NONE;
     struct llama_context *context = model ? llama_init_from_model(model, settings) : NULL;
     FILE *output = fopen(argv[3], "wb");
     if (!context || !output || llama_decode(context, batch) != 0) return 1;
 
-    size_t count = (size_t)batch.n_tokens * llama_vocab_n_tokens(llama_model_get_vocab(model));
-    return fwrite(llama_get_logits(context), sizeof(float), count, output) != count || fclose(output) != 0;
+    int width = settings.embeddings ? llama_model_n_embd(model) : llama_vocab_n_tokens(llama_model_get_vocab(model));
+    float *result = settings.embeddings ? llama_get_embeddings(context) : llama_get_logits(context);
+    size_t count = (size_t)batch.n_tokens * width;
+    return fwrite(result, sizeof(float), count, output) != count || fclose(output) != 0;
 }

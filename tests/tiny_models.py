@@ -2,24 +2,15 @@
 
 from dataclasses import replace
 
-from refllm.tools.synthetic import Shape, write_random_model
-from tests.tiny_vocab import N_VOCAB, bpe_metadata
+from refllm.tools.synthetic import TINY_SHAPES, write_random_model
+from refllm.tools.tiny_vocabulary import vocabulary_for
 
-TINY = Shape(
-    n_layers=2,
-    width=256,
-    ffn_width=512,
-    n_heads=8,
-    n_kv_heads=2,
-    head_dim=32,
-    n_vocab=N_VOCAB,
-    n_ctx=4096,
-    optional=("output.weight",),
-)
+TINY = TINY_SHAPES["llama"]
 
 
-def tiny_model(path, type_name="F32", *, seed=0, metadata=None, **changes):
-    """Write one with a BPE vocabulary and a chat template. `changes` are fields of `Shape`."""
-    metadata = bpe_metadata() if metadata is None else metadata
-    write_random_model(path, replace(TINY, **changes), type_name, seed, metadata)
+def tiny_model(path, type_name="F32", *, like="llama", seed=0, metadata=None, **changes):
+    """Write one of `TINY_SHAPES`, with a vocabulary and a chat template. `changes` are fields of `Shape`."""
+    shape = replace(TINY_SHAPES[like], **changes)
+    metadata = vocabulary_for(shape.architecture) if metadata is None else metadata
+    write_random_model(path, shape, type_name, seed, metadata)
     return path

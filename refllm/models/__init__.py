@@ -1,26 +1,27 @@
-"""Architectures: each reads its config and weights from a file, and defines a forward pass on the ops."""
+"""Architectures: each reads its config and weights from a file, and defines a forward pass on the ops.
 
-from refllm.backends import Backend
-from refllm.errors import ModelFileError, UnsupportedError
-from refllm.files import ModelFile
-from refllm.models.llama import LlamaModel
+Read `llama` first: every other file says only how it differs.
+"""
+
+from refllm.models.config import Config
+from refllm.models.loading import (
+    ARCHITECTURES,
+    architecture_of,
+    load_model,
+    register_architecture,
+    tensors_of,
+)
 from refllm.models.model import Model
-from refllm.models.weights import Weights
+from refllm.models.weights import Weights, linear
 
-ARCHITECTURES: dict[str, type[Model]] = {"llama": LlamaModel}
-
-
-def architecture_of(file: ModelFile) -> type[Model]:
-    name = file.get("general.architecture", str)
-    if name not in ARCHITECTURES:
-        raise UnsupportedError(
-            f"{file.path} has the architecture {name!r}; refllm runs {', '.join(sorted(ARCHITECTURES))}"
-        )
-    return ARCHITECTURES[name]
-
-
-def load_model(file: ModelFile, backend: Backend) -> Model:
-    architecture = architecture_of(file)
-    if not file.tensors:
-        raise ModelFileError(f"{file.path} holds no weights; a vocabulary alone can only tokenize")
-    return architecture(architecture.read_config(file), Weights(file.tensors, backend))
+__all__ = [
+    "ARCHITECTURES",
+    "Config",
+    "Model",
+    "Weights",
+    "architecture_of",
+    "linear",
+    "load_model",
+    "register_architecture",
+    "tensors_of",
+]

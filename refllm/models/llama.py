@@ -5,6 +5,8 @@ tokens, and what a feed-forward network makes of the token alone. `backends/ops.
 the shape legend.
 """
 
+from typing import Any
+
 from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Tensor
 from refllm.models.config import Config
@@ -12,33 +14,46 @@ from refllm.models.model import Model
 from refllm.models.weights import Weights, linear
 
 
-class LayerWeights:
-    """One layer's tensors, under their GGUF names. Matrices are [out, in]."""
+class AttentionWeights:
+    """Tensors keep their GGUF names. Matrices are [out, in]."""
 
     def __init__(self, cfg: Config, weights: Weights) -> None:
-        D, F = cfg.width, cfg.ffn_width
-        q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
+        D, q_width, kv_width = cfg.width, cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
         weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)
         self.attn_norm = weights.vector("attn_norm", D)
         self.attn_q = weights.linear("attn_q", q_width, D)
         self.attn_k = weights.linear("attn_k", kv_width, D)
         self.attn_v = weights.linear("attn_v", kv_width, D)
         self.attn_output = weights.linear("attn_output", D, q_width)
+        self.attn_sinks = None  # only gpt-oss has them
+        if cfg.qk_norm:
+            self.attn_q_norm = weights.vector("attn_q_norm", cfg.head_dim)
+            self.attn_k_norm = weights.vector("attn_k_norm", cfg.head_dim)
+
+
+class LayerWeights(AttentionWeights):
+    def __init__(self, cfg: Config, weights: Weights) -> None:
+        super().__init__(cfg, weights)
+        D, F = cfg.width, cfg.ffn_width
         self.ffn_norm = weights.vector("ffn_norm", D)
         self.ffn_gate = weights.linear("ffn_gate", F, D)
         self.ffn_up = weights.linear("ffn_up", F, D)
         self.ffn_down = weights.linear("ffn_down", D, F)
 
 
-def attention(ops: Ops, cfg: Config, w: LayerWeights, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+def attention(
+    ops: Ops, cfg: Config, w: AttentionWeights, x: Tensor, batch: Batch, cache: LayerCache
+) -> Tensor:
     """Let each token read from itself and the earlier tokens of its sequence. [T, D] -> [T, D]"""
     q = linear(ops, x, w.attn_q).reshape(-1, cfg.n_heads, cfg.head_dim)  # [T, H, Dh]
     k = linear(ops, x, w.attn_k).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
     v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
+    if cfg.qk_norm:
+        q, k = ops.rms_norm(q, w.attn_q_norm, cfg.norm_eps), ops.rms_norm(k, w.attn_k_norm, cfg.norm_eps)
     q = ops.rope(q, batch, cfg.rope)  # with both turned, q.k depends on how far apart two tokens are
     k = ops.rope(k, batch, cfg.rope)
     ops.store(cache, k, v, batch)
-    heads = ops.attend(q, cache, batch, cfg.attention_scale)  # [T, H, Dh]; H / Hkv heads share one KV head
+    heads = ops.attend(q, cache, batch, cfg.attention_scale, w.attn_sinks)  # H / Hkv heads share one KV head
     return linear(ops, heads.reshape(-1, cfg.n_heads * cfg.head_dim), w.attn_output)
 
 
@@ -64,10 +79,14 @@ class LlamaModel(Model):
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         return linear(ops, self.final_hidden(ops, x, batch), self.output)  # [outputs, V]
 
-    def load(self, weights: Weights) -> None:
+    def load_input(self, weights: Weights) -> None:
+        self.token_embd = weights.matrix("token_embd", self.config.n_vocab, self.config.width)
+
+    def load_layer(self, weights: Weights, index: int) -> Any:
+        return LayerWeights(self.config, weights)
+
+    def load_output(self, weights: Weights) -> None:
         cfg = self.config
-        self.token_embd = weights.matrix("token_embd", cfg.n_vocab, cfg.width)
-        self.layers = [LayerWeights(cfg, weights.layer(index)) for index in range(cfg.n_layers)]
         self.output_norm = weights.vector("output_norm", cfg.width)
         tied = not weights.has("output")  # small models reuse the embedding table
         self.output = weights.linear("token_embd" if tied else "output", cfg.n_vocab, cfg.width)

@@ -27,12 +27,13 @@ def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[Model
     for file, scale in adapters:
         _check_kind(file, base, scale)
         for name, a, b in _read_pairs(file, base, scale):
-            pairs.setdefault(name, []).append((a, b))
+            if name in weights.tensors:  # a range of layers has only its own
+                pairs.setdefault(name, []).append((a, b))
     for name, parts in pairs.items():
         a, b = np.concatenate([a for a, _ in parts]), np.concatenate([b for _, b in parts], axis=1)
         if name != EMBEDDINGS:
             weights.adapters[name] = (quantize(a, "F32", name=name), quantize(b, "F32", name=name))
-        elif weights.has("output"):  # a lookup has no product to add to, so the table itself is changed
+        elif "output.weight" in base.tensors:  # a lookup has no product to add to, so the table changes
             weights.replace(name, quantize(dequantize(weights.tensors[name]) + b @ a, "F32", name=name))
         else:
             raise UnsupportedError(f"cannot adapt {name}: this model also uses it as its output matrix")

@@ -1,10 +1,15 @@
 """What every architecture has in common: a model is embed, layers, head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from refllm.backends import Batch, CacheSpec, LayerCache, Ops
+import numpy as np
+
+from refllm.backends import Batch, CacheSpec, Ops
 from refllm.backends.ops import Tensor
+from refllm.backends.state import StateSpec
+from refllm.errors import InvalidInputError
 from refllm.files import ModelFile
 from refllm.models.config import Config
 from refllm.models.weights import Weights
@@ -12,31 +17,48 @@ from refllm.quant import PackedTensor
 
 
 class Model(ABC):
-    def __init__(self, config: Config, weights: Weights) -> None:
+    """The three `load_` methods fetch weights, stating the shape of each. The rest is the forward pass."""
+
+    def __init__(self, config: Config, weights: Weights, layers: range | None = None) -> None:
         self.config, self.weights = config, weights
+        self.layer_range = _within(layers, range(config.n_layers))
         self.load(weights)
-        weights.refuse_unused()
 
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
         return Config.read(file)
 
     @classmethod
-    def cache_specs(cls, config: Config, type_k: str = "f16", type_v: str = "f16") -> list[CacheSpec]:
+    def cache_specs(
+        cls, config: Config, type_k: str = "f16", type_v: str = "f16"
+    ) -> list[CacheSpec | StateSpec]:
         """What each layer keeps between steps."""
-        return [CacheSpec(config.n_kv_heads, config.head_dim, type_k, type_v)] * config.n_layers
+        return [
+            config.state
+            if config.state and index in config.recurrent_layers
+            else CacheSpec(config.n_kv_heads, config.head_dim, type_k, type_v, config.window_of(index))
+            for index in range(config.n_layers)
+        ]
 
     @abstractmethod
-    def load(self, weights: Weights) -> None:
-        """Fetch every weight, stating the shape that it must have."""
+    def load_input(self, weights: Weights) -> None:
+        """What `embed` needs."""
+
+    @abstractmethod
+    def load_layer(self, weights: Weights, index: int) -> Any:
+        """What `layer` needs. It is kept as `self.layers[index]`."""
+
+    @abstractmethod
+    def load_output(self, weights: Weights) -> None:
+        """What `final_hidden` and `head` need."""
 
     @abstractmethod
     def embed(self, ops: Ops, batch: Batch) -> Tensor:
         """Token ids to vectors. -> [T, D]"""
 
     @abstractmethod
-    def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """[T, D] -> [T, D]"""
+    def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: Any) -> Tensor:
+        """`cache` is the `LayerCache` or `LayerState` that `cache_specs` asked for. [T, D] -> [T, D]"""
 
     @abstractmethod
     def final_hidden(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
@@ -47,20 +69,48 @@ class Model(ABC):
         """Scores for the token that follows each wanted row. [T, D] -> [outputs, V]"""
 
     def forward(
-        self, ops: Ops, batch: Batch, cache: Sequence[LayerCache], layers: range | None = None
+        self,
+        ops: Ops,
+        batch: Batch,
+        cache: Sequence[Any] | Mapping[int, Any],
+        layers: range | None = None,
+        *,
+        taps: Mapping[int, np.ndarray] | None = None,
+        hidden: bool = False,
     ) -> Tensor:
-        """The whole model, or a range of its layers.
+        """Logits, or with `hidden` the final hidden states. `cache` is indexed by layer.
 
-        A range that starts after layer 0 takes its input from the batch's embeddings, and one that ends
-        early returns hidden states.
+        A range of layers that starts after layer 0 takes its input from the batch's embeddings, and one that
+        ends early returns its output [T, D]. `taps[i]` is an array that receives the input of layer i.
         """
-        layers = range(self.config.n_layers) if layers is None else layers
-        x = self.embed(ops, batch)
+        layers, taps = _within(layers, self.layer_range), taps or {}
+        x = self.embed(ops, batch) if layers.start == 0 else ops.given(batch, self.config.width)
         for index in layers:
+            if index in taps:
+                ops.export(x, taps[index])
             x = self.layer(ops, index, x, batch, cache[index])
-        return self.head(ops, x, batch) if layers.stop == self.config.n_layers else x
+        if layers.stop in taps:
+            ops.export(x, taps[layers.stop])
+        if layers.stop < self.config.n_layers:
+            return x
+        return self.final_hidden(ops, x, batch) if hidden else self.head(ops, x, batch)
+
+    def load(self, weights: Weights) -> None:
+        if self.layer_range.start == 0:
+            self.load_input(weights)
+        self.layers = {index: self.load_layer(weights.layer(index), index) for index in self.layer_range}
+        if self.layer_range.stop == self.config.n_layers:
+            self.load_output(weights)
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
         """Use another tensor of the same shape from now on. Programs recorded earlier keep the old one."""
         self.weights.replace(name, tensor)
         self.load(self.weights)
+
+
+def _within(layers: range | None, available: range) -> range:
+    if layers is None:
+        return available
+    if layers.step != 1 or not available.start <= layers.start <= layers.stop <= available.stop:
+        raise InvalidInputError(f"{layers} is not a run of the layers in {available}")
+    return layers

@@ -5,6 +5,7 @@ ones barely move over a whole document. Counterpart: `ggml_rope_ext`.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,35 +14,64 @@ from refllm.errors import ModelFileError, UnsupportedError
 from refllm.models.settings import Settings
 from refllm.quant import dequantize
 
-FREQUENCY_TENSORS = {"rope_freqs.weight"}
+# Each holds a divisor per pair. Llama 3 has the first, and Phi-3 the other two.
+FREQUENCY_TENSORS = {"rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"}
 
 
-def read_rope(settings: Settings, head_dim: int, neox: bool = False) -> Rope:
+def read_rope(
+    settings: Settings,
+    head_dim: int,
+    neox: bool = False,
+    *,
+    base: float | None = None,
+    scaled: bool = True,
+    long: bool = False,
+) -> Rope:
     n_rot = settings.count("rope.dimension_count", head_dim, at_most=head_dim)
-    base = settings.number("rope.freq_base", 10000.0)
+    base = settings.number("rope.freq_base", 10000.0) if base is None else base
     if n_rot % 2 or base <= 1:
         raise ModelFileError(f"RoPE needs an even dimension count and a base above 1, not {n_rot} and {base}")
     pairs = n_rot // 2
-    frequencies = base ** (-np.arange(pairs) / pairs)
+    frequencies = base ** (-np.arange(pairs) / pairs) / _divisors(settings, pairs, long)
     magnitude = settings.number("rope.scaling.attn_factor", 1.0)
 
-    if (tensor := settings.file.tensors.get("rope_freqs.weight")) is not None:  # Llama 3: a divisor per pair
-        if tensor.shape != (pairs,) or not (dequantize(tensor) > 0).all():
-            raise ModelFileError(f"rope_freqs.weight must hold {pairs} positive numbers")
-        frequencies /= dequantize(tensor)
-
-    kind = settings.get("rope.scaling.type", str, "linear")
+    kind = settings.get("rope.scaling.type", str, "linear") if scaled else "none"
     factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 0.0)) or 1.0
-    if kind == "linear":
+    if kind in ("linear", "longrope"):
         frequencies /= factor
     elif kind == "yarn":
-        trained = settings.count("rope.scaling.original_context_length", settings.count("context_length"))
-        kept = _yarn_ramp(pairs, base, trained)
+        kept = _yarn_ramp(pairs, base, trained_context(settings))
         frequencies *= kept + (1 - kept) / factor
         magnitude *= 1 + 0.1 * math.log(max(factor, 1))  # sharpens a softmax that now has more keys
     elif kind != "none":
-        raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; refllm has none, linear and yarn")
+        raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; use none, linear, yarn or longrope")
     return Rope(frequencies, neox, magnitude)
+
+
+def trained_context(settings: Settings) -> int:
+    """The context before it was stretched."""
+    return settings.count("rope.scaling.original_context_length", settings.count("context_length"))
+
+
+def with_sections(rope: Rope, settings: Settings) -> Rope:
+    """Share the pairs out, in turn, among time, row and column. For text the three are the same."""
+    sections = settings.get("rope.dimension_sections", np.ndarray)
+    if sections.shape != (4,) or sections.dtype.kind not in "iu" or sections.min() < 0 or not sections.any():
+        raise ModelFileError(f"rope.dimension_sections must hold four counts, not {sections}")
+    if (order := settings.get("rope.section_order", str, "tyxz")) != "tyxz":
+        raise UnsupportedError(f"rope.section_order {order!r} is not supported")
+    turn, axes = np.divmod(np.arange(len(rope.frequencies)) % sum(sections.tolist()), 3)
+    # A pair beyond its section follows a fourth axis, on which every token is at 0.
+    return replace(rope, frequencies=np.where(turn < sections[axes], rope.frequencies, 0), axes=axes)
+
+
+def _divisors(settings: Settings, pairs: int, long: bool) -> np.ndarray:
+    for name in ("rope_freqs.weight", f"rope_factors_{'long' if long else 'short'}.weight"):
+        if (tensor := settings.file.tensors.get(name)) is not None:
+            if tensor.shape != (pairs,) or not (dequantize(tensor) > 0).all():
+                raise ModelFileError(f"{name} must hold {pairs} positive numbers")
+            return dequantize(tensor)
+    return np.ones(pairs)
 
 
 def _yarn_ramp(pairs: int, base: float, trained_context: int) -> np.ndarray:

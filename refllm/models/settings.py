@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from refllm.errors import ModelFileError
 from refllm.files import ModelFile
 
@@ -16,10 +18,12 @@ class Settings:
         """The value, which must exist unless a default is given."""
         return self.file.get(self.prefix + key, kind, *default)
 
-    def count(self, key: str, *default: int, at_most: int = 2**31 - 1) -> int:
+    def count(self, key: str, *default: int, at_least: int = 1, at_most: int = 2**31 - 1) -> int:
         value = self.get(key, int, *default)
-        if not 1 <= value <= at_most:
-            raise ModelFileError(f"{self.prefix}{key} is {value}; it must be between 1 and {at_most}")
+        if not at_least <= value <= at_most:
+            raise ModelFileError(
+                f"{self.prefix}{key} is {value}; it must be between {at_least} and {at_most}"
+            )
         return int(value)
 
     def number(self, key: str, *default: float) -> float:
@@ -27,3 +31,14 @@ class Settings:
         if not 0 <= value < math.inf:
             raise ModelFileError(f"{self.prefix}{key} is {value}; it must be finite and not negative")
         return float(value)
+
+    def flagged_layers(self, key: str, n_layers: int) -> frozenset[int] | None:
+        """The layers for which the key is true, if it holds a flag for each."""
+        flags = self.file.metadata.get(self.prefix + key)
+        if isinstance(flags, bool):
+            flags = np.full(n_layers, flags)
+        if not isinstance(flags, np.ndarray):
+            return None
+        if len(flags) < n_layers:
+            raise ModelFileError(f"{self.prefix}{key} has {len(flags)} entries for {n_layers} layers")
+        return frozenset(np.flatnonzero(flags[:n_layers]).tolist())

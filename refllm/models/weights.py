@@ -3,7 +3,9 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from refllm.backends import Backend, Ops
 from refllm.backends.ops import Matrix, Tensor, Vector
@@ -28,6 +30,20 @@ def linear(ops: Ops, x: Tensor, layer: Linear) -> Tensor:
     return y if layer.lora is None else y + ops.matmul(ops.matmul(x, layer.lora[0]), layer.lora[1])
 
 
+class Experts(NamedTuple):
+    weight: Matrix  # [E, out, in]
+    bias: Vector | None  # [E, out]
+
+
+class LayerNorm(NamedTuple):
+    weight: Vector
+    bias: Vector
+
+
+def layer_norm(ops: Ops, x: Tensor, norm: LayerNorm, eps: float) -> Tensor:
+    return ops.layer_norm(x, norm.weight, norm.bias, eps)
+
+
 class Weights:
     """A model's tensors by name. Each is loaded once, however often it is asked for."""
 
@@ -42,8 +58,11 @@ class Weights:
 
     def layer(self, index: int) -> "Weights":
         """The same weights, with names that start at `blk.<index>.`."""
+        return self.under(f"blk.{index}.")
+
+    def under(self, prefix: str) -> "Weights":
         view = copy.copy(self)
-        view._prefix = f"blk.{index}."
+        view._prefix += prefix
         return view
 
     def has(self, name: str, suffix: str = ".weight") -> bool:
@@ -54,7 +73,25 @@ class Weights:
         return self._load(name + ".weight", (n_out, n_in), self.backend.load_matrix)
 
     def vector(self, name: str, size: int, suffix: str = ".weight") -> Vector:
-        return self._load(name + suffix, (size,), lambda tensor: self.backend.load_vector(dequantize(tensor)))
+        return self.array(name + suffix, (size,))
+
+    def array(self, full_name: str, shape: tuple[int, ...], transpose: bool = False) -> Vector:
+        """A small tensor of any shape, in float."""
+
+        def load(tensor: PackedTensor) -> Vector:
+            values = dequantize(tensor)
+            return self.backend.load_vector(np.ascontiguousarray(values.T) if transpose else values)
+
+        return self._load(full_name, shape, load)
+
+    def layer_norm(self, name: str, size: int) -> LayerNorm:
+        return LayerNorm(self.vector(name, size), self.vector(name, size, ".bias"))
+
+    def experts(self, name: str, n_experts: int, n_out: int, n_in: int) -> Experts:
+        bias = self.array(name + ".bias", (n_experts, n_out)) if self.has(name, ".bias") else None
+        return Experts(
+            self._load(name + ".weight", (n_experts, n_out, n_in), self.backend.load_experts), bias
+        )
 
     def linear(self, name: str, n_out: int, n_in: int) -> Linear:
         bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None
@@ -79,7 +116,7 @@ class Weights:
                 start += count
 
     def replace(self, name: str, tensor: PackedTensor) -> None:
-        if name not in self._used():
+        if name not in self.used():
             raise InvalidInputError(f"the model has no weight named {name!r}")
         if tensor.shape != self.tensors[name].shape:
             raise InvalidInputError(f"{name} has shape {self.tensors[name].shape}, not {tensor.shape}")
@@ -87,9 +124,12 @@ class Weights:
         for loaded_name in [key for key in self.loaded if self._source(key) == name]:
             del self.loaded[loaded_name]
 
+    def used(self) -> set[str]:
+        return {self._source(name) for name in self.loaded}
+
     def refuse_unused(self) -> None:
         """A tensor that the forward pass ignores would give fluent, wrong text."""
-        if unused := sorted(self.tensors.keys() - self._used() - FREQUENCY_TENSORS):
+        if unused := sorted(self.tensors.keys() - self.used() - FREQUENCY_TENSORS):
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise UnsupportedError(f"the file has tensors that refllm would ignore: {unused[0]}{more}")
 
@@ -100,9 +140,6 @@ class Weights:
         a, b = self.adapters[source]
         b = _rows_of(b, self._parts[name][1]) if name in self._parts else b
         return self.backend.load_matrix(a), self.backend.load_matrix(b)
-
-    def _used(self) -> set[str]:
-        return {self._source(name) for name in self.loaded}
 
     def _source(self, name: str) -> str:
         return self._parts[name][0] if name in self._parts else name
@@ -118,8 +155,21 @@ class Weights:
                 raise ModelFileError(
                     f"{name} has shape {tensor.shape}; the model's metadata calls for {shape}"
                 )
-            self.loaded[name] = load(tensor)
+            self.loaded[name] = self._prepare(tensor, load)
         return self.loaded[name]
+
+    def _prepare(self, tensor: PackedTensor, load: Callable[[PackedTensor], Any]) -> Any:
+        return load(tensor)
+
+
+class Survey(Weights):
+    """Checks names and shapes and reads nothing, so a bad file is refused before gigabytes are loaded."""
+
+    def __init__(self, tensors: Mapping[str, PackedTensor]) -> None:
+        super().__init__(tensors, Backend(threads=1))
+
+    def _prepare(self, tensor: PackedTensor, load: Callable[[PackedTensor], Any]) -> None:
+        return None
 
 
 def _rows_of(tensor: PackedTensor, rows: slice) -> PackedTensor:

@@ -1,0 +1,59 @@
+"""Gemma 3: a norm after each branch as well as before it. Counterpart: `src/models/gemma3.cpp`.
+
+Five layers in six see only a window of recent tokens, so their cache stays small, and they have a faster
+RoPE of their own. Norm weights in the file already include Gemma's +1.
+"""
+
+import math
+from dataclasses import replace
+
+from refllm.backends import Batch, LayerCache, Ops
+from refllm.backends.ops import Tensor
+from refllm.files import ModelFile
+from refllm.models.config import Config
+from refllm.models.llama import LayerWeights, LlamaModel, attention
+from refllm.models.rope import read_rope
+from refllm.models.settings import Settings
+from refllm.models.weights import Weights, linear
+
+
+def query_divisor(n_layers: int, width: int, n_heads: int, head_dim: int) -> int:
+    """Scores are divided by its square root. No key holds it, and the 27B model is the odd one out."""
+    return width // n_heads if n_layers == 62 else head_dim
+
+
+class Gemma3Weights(LayerWeights):
+    def __init__(self, cfg: Config, weights: Weights) -> None:
+        super().__init__(cfg, weights)
+        self.post_attention_norm = weights.vector("post_attention_norm", cfg.width)
+        self.post_ffw_norm = weights.vector("post_ffw_norm", cfg.width)
+
+
+class Gemma3Model(LlamaModel):
+    @classmethod
+    def read_config(cls, file: ModelFile) -> Config:
+        cfg, settings = Config.read(file, neox=True), Settings(file)
+        if settings.count("attention.sliding_window", 0, at_least=0):
+            base = settings.number("rope.freq_base_swa", 10000.0)
+            cfg = cfg.with_window(file, 6, read_rope(settings, cfg.head_dim, True, base=base, scaled=False))
+        scale = query_divisor(cfg.n_layers, cfg.width, cfg.n_heads, cfg.head_dim) ** -0.5
+        cap = settings.number("final_logit_softcapping", 0.0)
+        return replace(cfg, qk_norm=True, attention_scale=scale, logit_cap=cap)
+
+    def embed(self, ops: Ops, batch: Batch) -> Tensor:
+        return ops.scale(super().embed(ops, batch), math.sqrt(self.config.width))
+
+    def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        cfg, w, eps = self.config.for_layer(index), self.layers[index], self.config.norm_eps
+        gathered = attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, eps), batch, cache)
+        x = x + ops.rms_norm(gathered, w.post_attention_norm, eps)
+        normed = ops.rms_norm(x, w.ffn_norm, eps)
+        gated = ops.glu(linear(ops, normed, w.ffn_gate), linear(ops, normed, w.ffn_up), "gelu")  # [T, F]
+        return x + ops.rms_norm(linear(ops, gated, w.ffn_down), w.post_ffw_norm, eps)
+
+    def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        logits, cap = super().head(ops, x, batch), self.config.logit_cap
+        return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
+
+    def load_layer(self, weights: Weights, index: int) -> Gemma3Weights:
+        return Gemma3Weights(self.config, weights)

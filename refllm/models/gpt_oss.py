@@ -1,0 +1,29 @@
+"""OpenAI's gpt-oss: experts with a clamped gate, and attention with sinks. Counterpart: `openai-moe.cpp`.
+
+A sink is a learned score that lets a head attend to nothing. Every other layer sees only a short window,
+and every projection has a bias.
+"""
+
+from refllm.files import ModelFile
+from refllm.models.config import Config
+from refllm.models.experts import ExpertWeights, MixtralModel
+from refllm.models.rope import read_rope
+from refllm.models.settings import Settings
+from refllm.models.weights import Weights
+
+
+class GptOssModel(MixtralModel):
+    gating = "clamped"
+
+    @classmethod
+    def read_config(cls, file: ModelFile) -> Config:
+        config, settings = Config.read(file, neox=True).with_experts(file), Settings(file)
+        rope = config.rope
+        if base := settings.number("rope.freq_base_swa", 0.0):
+            rope = read_rope(settings, config.head_dim, neox=True, base=base)
+        return config.with_window(file, period=2, rope=rope)
+
+    def load_layer(self, weights: Weights, index: int) -> ExpertWeights:
+        layer = ExpertWeights(self.config, weights, norm_name="post_attention_norm")
+        layer.attn_sinks = weights.vector("attn_sinks", self.config.n_heads)
+        return layer

@@ -1,0 +1,101 @@
+"""From a file to a model: pick its architecture, and load all of its layers or some."""
+
+import re
+from importlib.metadata import entry_points
+
+from refllm.backends import Backend
+from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
+from refllm.files import ModelFile
+from refllm.models.arcee import ArceeModel
+from refllm.models.bert import BertModel
+from refllm.models.config import Config
+from refllm.models.experts import MixtralModel
+from refllm.models.gemma3 import Gemma3Model
+from refllm.models.gpt2 import Gpt2Model
+from refllm.models.gpt_oss import GptOssModel
+from refllm.models.llama import LlamaModel
+from refllm.models.model import Model
+from refllm.models.phi3 import Phi3Model
+from refllm.models.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel
+from refllm.models.qwen35 import Qwen35Model
+from refllm.models.settings import Settings
+from refllm.models.weights import Survey, Weights
+from refllm.quant import PackedTensor
+
+GROUP = "refllm.architectures"
+
+ARCHITECTURES: dict[str, type[Model]] = {
+    "arcee": ArceeModel,
+    "bert": BertModel,
+    "gemma3": Gemma3Model,
+    "gpt-oss": GptOssModel,
+    "gpt2": Gpt2Model,
+    "llama": LlamaModel,
+    "phi3": Phi3Model,
+    "qwen2": Qwen2Model,
+    "qwen3": Qwen3Model,
+    "qwen35": Qwen35Model,
+    "qwen3moe": Qwen3MoeModel,
+}
+
+
+def register_architecture(name: str, model_class: type[Model]) -> None:
+    """Run files whose `general.architecture` is `name` with this class, in place of any other.
+
+    An installed package can instead list the class under the entry-point group `refllm.architectures`.
+    """
+    if not (isinstance(model_class, type) and issubclass(model_class, Model)):
+        raise InvalidInputError(f"the architecture {name!r} must be a subclass of Model, not {model_class!r}")
+    ARCHITECTURES[name] = model_class
+
+
+def architecture_of(file: ModelFile) -> type[Model]:
+    name = file.get("general.architecture", str)
+    if name not in ARCHITECTURES:
+        _register_installed(name, file)
+    if ARCHITECTURES[name] is LlamaModel and Settings(file).get("expert_count", int, 0):
+        return MixtralModel  # GGUF gives it no name of its own
+    return ARCHITECTURES[name]
+
+
+def load_model(
+    file: ModelFile, backend: Backend, layers: range | None = None, n_ctx: int | None = None
+) -> Model:
+    """Load the model, or only a range of its layers, with the embedding or the head if the range has an end.
+
+    `n_ctx` is the context that will be used, by default the longest. A few models choose their RoPE by it.
+    """
+    architecture = architecture_of(file)
+    config = architecture.read_config(file).for_context(n_ctx)
+    return architecture(config, Weights(tensors_of(file, layers), backend), layers)
+
+
+def tensors_of(file: ModelFile, layers: range | None = None) -> dict[str, PackedTensor]:
+    """The tensors that these layers need. The whole file is checked, and no weight is read."""
+    architecture = architecture_of(file)
+    if not file.tensors:
+        raise ModelFileError(f"{file.path} holds no weights; a vocabulary alone can only tokenize")
+    config = architecture.read_config(file)
+    tensors = {name: tensor for name, tensor in file.tensors.items() if not _drafts_only(name, config)}
+    survey = architecture(config, Survey(tensors)).weights
+    survey.refuse_unused()
+    used = (survey if layers is None else architecture(config, Survey(tensors), layers).weights).used()
+    return {name: tensor for name, tensor in tensors.items() if name in used}
+
+
+def _drafts_only(name: str, config: Config) -> bool:
+    block = re.match(r"blk\.(\d{1,9})\.", name)
+    return block is not None and 0 <= int(block[1]) - config.n_layers < config.n_draft_layers
+
+
+def _register_installed(name: str, file: ModelFile) -> None:
+    installed = entry_points(group=GROUP)
+    if name == "clip":
+        raise ModelFileError(f"{file.path} is an image projector, not a model; pass it with --mmproj")
+    if name not in installed.names:
+        known = ", ".join(sorted({*ARCHITECTURES, *installed.names}))
+        raise UnsupportedError(f"{file.path} has the architecture {name!r}; refllm runs {known}")
+    try:
+        register_architecture(name, installed[name].load())
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(f"the architecture {name!r} cannot be loaded: {error}") from error
