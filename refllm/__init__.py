@@ -15,9 +15,42 @@ logging.getLogger("refllm").addHandler(logging.NullHandler())
 
 if TYPE_CHECKING:
     from refllm.api.llama import Llama
-    from refllm.api.llama_types import LlamaGrammar, LlamaState, LogitsProcessorList, StoppingCriteriaList
+    from refllm.api.llama_types import (
+        GGML_TYPE_F16,
+        GGML_TYPE_F32,
+        GGML_TYPE_Q4_0,
+        GGML_TYPE_Q8_0,
+        LLAMA_POOLING_TYPE_CLS,
+        LLAMA_POOLING_TYPE_LAST,
+        LLAMA_POOLING_TYPE_MEAN,
+        LLAMA_POOLING_TYPE_NONE,
+        LLAMA_ROPE_SCALING_TYPE_LINEAR,
+        LLAMA_ROPE_SCALING_TYPE_NONE,
+        LLAMA_ROPE_SCALING_TYPE_YARN,
+        LlamaGrammar,
+        LlamaState,
+        LogitsProcessorList,
+        StoppingCriteriaList,
+    )
 
-__all__ = ["Llama", "LlamaGrammar", "LlamaState", "LogitsProcessorList", "StoppingCriteriaList"]
+__all__ = [
+    "GGML_TYPE_F16",
+    "GGML_TYPE_F32",
+    "GGML_TYPE_Q4_0",
+    "GGML_TYPE_Q8_0",
+    "LLAMA_POOLING_TYPE_CLS",
+    "LLAMA_POOLING_TYPE_LAST",
+    "LLAMA_POOLING_TYPE_MEAN",
+    "LLAMA_POOLING_TYPE_NONE",
+    "LLAMA_ROPE_SCALING_TYPE_LINEAR",
+    "LLAMA_ROPE_SCALING_TYPE_NONE",
+    "LLAMA_ROPE_SCALING_TYPE_YARN",
+    "Llama",
+    "LlamaGrammar",
+    "LlamaState",
+    "LogitsProcessorList",
+    "StoppingCriteriaList",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from refllm.engine.grammar import Grammar
 from refllm.engine.sampling import check_number
 from refllm.errors import InvalidInputError
 from refllm.text import ChatTemplate, ReplyFormat, ReplyParser, Tokenizer
+from refllm.text.messages import checked_messages
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -39,13 +40,14 @@ class ChatOptions:
     reasoning_budget: int = -1  # tokens of thinking, after which it is closed; -1 is no limit
     reasoning_budget_message: str = ""  # the last words of thinking that the budget ends
     reasoning_format: str = "auto"  # "none" leaves the thinking in the content
+    continue_final_message: bool = False  # the last message is the start of the reply
     parse_special: bool = False  # whether markers in the messages count as markers, as in llama.cpp
 
     def __post_init__(self) -> None:
         check_number("reasoning_budget", self.reasoning_budget, whole=True, low=-1)
         if self.reasoning_format not in REASONING_FORMATS:
             raise InvalidInputError(
-                f"the reasoning format must be one of {', '.join(REASONING_FORMATS)}, not {self.reasoning_format!r}"
+                f"the reasoning format must be auto, deepseek or none, not {self.reasoning_format!r}"
             )
         if reserved := sorted(_RESERVED & self.template_variables.keys()):
             raise InvalidInputError(f"{reserved[0]} cannot be set as a template variable")
@@ -61,13 +63,28 @@ class ChatOptions:
 class ChatPrompt:
     """Made by `TextModel.chat_prompt`. It can be generated from any number of times."""
 
-    def __init__(self, template: ChatTemplate, messages: Messages, options: ChatOptions) -> None:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, messages: Messages, options: ChatOptions
+    ) -> None:
+        begun = ""
+        if options.continue_final_message:
+            *messages, last = checked_messages(messages)
+            if last["role"] != "assistant" or "tool_calls" in last:
+                raise InvalidInputError("only an assistant's message without tool calls can be continued")
+            begun = last["content"]
         self.options, self.stop = options, template.stop
         tools, variables = options.tools, options.variables
         self.tokens = template.encode(messages, True, tools, parse_special=options.parse_special, **variables)
         self.format = template.reply_format(
             messages, tools, options.tool_choice, options.parallel_tool_calls, **variables
         )
+        if begun:  # the answer has started, so any thinking is over
+            if self.format.reasoning and self.format.reasoning_open:
+                self.tokens += tokenizer.encode(
+                    f"\n{self.format.reasoning[1]}\n\n", False, parse_special=True
+                )
+            self.format.reasoning, self.format.reasoning_open = None, False
+            self.tokens += tokenizer.encode(begun, False, options.parse_special)
         calls = self.format.grammar()
         self.forces_call = calls is not None
         self.grammar = response_grammar(options.response_format) if calls is None else Grammar(calls, "lark")
@@ -92,7 +109,7 @@ def response_grammar(response_format: Mapping[str, Any] | None) -> Grammar | Non
         case {"type": "json_object", **rest}:
             return Grammar.from_json_schema(rest.get("schema") or {"type": "object"})
     raise InvalidInputError(
-        f"response_format must be of type text, json_object, or json_schema with a schema, not {response_format!r:.80}"
+        f"response_format must be text, json_object or json_schema (with one), not {response_format!r:.80}"
     )
 
 
@@ -104,7 +121,9 @@ class Thinking:
         self._opening, self._closing = (marker.encode() for marker in reply_format.reasoning)
         self._closing_tokens = tokenizer.encode(options.reasoning_budget_message, add_special=False)
         self._closing_tokens += tokenizer.encode(self._closing, add_special=False, parse_special=True)
-        self._budget, self._n_thought, self._recent = options.reasoning_budget, 0, b""
+        # Some templates have no switch, and think whatever they are told.
+        self.budget = 0 if options.reasoning is False else options.reasoning_budget
+        self._n_thought, self._recent = 0, b""
         self.active, self._over = reply_format.reasoning_open, False
 
     def feed(self, piece: bytes) -> None:
@@ -119,7 +138,7 @@ class Thinking:
             self._n_thought += 1
 
     def __call__(self, tokens: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        if self.active and 0 <= (n_over := self._n_thought - self._budget) < len(self._closing_tokens):
+        if self.active and 0 <= (n_over := self._n_thought - self.budget) < len(self._closing_tokens):
             logits[:] = -np.inf
             logits[self._closing_tokens[n_over]] = 0
         return logits

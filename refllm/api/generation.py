@@ -47,7 +47,7 @@ class GenerationOptions:
 
 @dataclass(frozen=True)
 class Piece:
-    """What is new since the last piece. Text that may be the start of a stop string comes later, if at all."""
+    """What is new since the last piece. Text that may start a stop string comes later, if at all."""
 
     text: str = ""
     tokens: Sequence[int] = ()
@@ -95,7 +95,7 @@ class Generation(Task):
         processors, self._thinking = list(options.logits_processors), None
         if chat and chat.format.reasoning:
             self._thinking = Thinking(chat.format, tokenizer, chat.options)
-            processors += [self._thinking] * (chat.options.reasoning_budget >= 0)
+            processors += [self._thinking] * (self._thinking.budget >= 0)
         grammar = options.grammar or (chat.grammar if chat else None)
         self._sampler = Sampler(options.sampling, vocabulary, grammar, processors)
         # Thinking that the prompt opens is free. The grammar of a forced call makes room for it by itself.
@@ -147,7 +147,7 @@ class Generation(Task):
 
     @property
     def context(self) -> list[int]:
-        """The prompt and all sampled tokens, less any that a shift dropped. Go on from this to reuse the cache."""
+        """The prompt and all sampled tokens, less any that a shift dropped: what the cache holds."""
         return list(self.job.tokens)
 
     def on_progress(self, n_done: int, n_prompt: int) -> None:

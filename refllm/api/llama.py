@@ -1,4 +1,4 @@
-"""`Llama`, with the arguments, defaults and results of llama-cpp-python's, so that its scripts run unchanged."""
+"""`Llama`, with the arguments, defaults and results of llama-cpp-python's, so that its scripts run."""
 
 import logging
 import os
@@ -71,20 +71,12 @@ class Llama(LlamaTokens):
             if idle:
                 logger.info("no effect in refllm: %s", ", ".join(idle))
             model = TextModel(model_path, arguments.load_options(self._arguments))
-            for line in [] if vocab_only else model.describe():
+            for line in model.describe():
                 logger.info("%s", line)
         super().__init__(model, logits_all and not vocab_only, seed, last_n_tokens_size)
         self.n_batch = min(n_batch, model.n_ctx)
         self.n_threads = n_threads if vocab_only else model.engine.runner.backend.threads
-        self.metadata = {
-            key: str(value).lower()
-            if isinstance(value, bool)
-            else f"{value:f}"
-            if isinstance(value, float)
-            else str(value)
-            for key, value in model.file.metadata.items()
-            if not isinstance(value, list | np.ndarray)
-        }
+        self.metadata = arguments.metadata_texts(model.file.metadata)
 
     @classmethod
     def from_pretrained(
@@ -100,7 +92,7 @@ class Llama(LlamaTokens):
         """A model from Hugging Face, fetched once. `filename` may be a pattern such as "*Q8_0.gguf"."""
         if additional_files or cache_dir:
             warnings.warn(
-                "additional_files and cache_dir are ignored: all shards of a model are fetched, into REFLLM_CACHE",
+                "additional_files and cache_dir are ignored: all shards are fetched, into REFLLM_CACHE",
                 stacklevel=2,
             )
         return cls(arguments.fetch_pretrained(repo_id, filename, local_dir), **kwargs)
@@ -265,6 +257,12 @@ class Llama(LlamaTokens):
         with suppress(Exception):  # loading may have failed, or the interpreter may be half gone
             self.close()
 
+    def __repr__(self) -> str:
+        return f"Llama({self.model_path!r}, n_ctx={self._text_model.n_ctx})"
+
+    def _repr_html_(self) -> str:
+        return self._text_model._repr_html_()
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model is loaded again from its file."""
         return self._arguments
@@ -338,7 +336,7 @@ class Llama(LlamaTokens):
 
     @contextmanager
     def _log_shown(self) -> Iterator[None]:
-        """With `verbose`, our log goes to stderr for a while, unless the program has set up logging itself."""
+        """With `verbose`, our log goes to stderr for a while, unless the program has set up logging."""
         ours, handler = logging.getLogger("refllm"), logging.StreamHandler(sys.stderr)
         level = ours.level
         if not self.verbose or logging.getLogger().handlers or len(ours.handlers) > 1:

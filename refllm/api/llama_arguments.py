@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from refllm.api.llama_types import LlamaGrammar, LogitsProcessorList
 from refllm.api.loading import LoadOptions
 from refllm.engine.grammar import Grammar
@@ -99,8 +101,19 @@ def processors_from(processor: LogitsProcessor | LogitsProcessorList | None) -> 
     return [] if processor is None else list(processor) if isinstance(processor, list) else [processor]
 
 
+def metadata_texts(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The values that are not arrays, spelled as llama.cpp spells them."""
+    texts = {}
+    for key, value in metadata.items():
+        if isinstance(value, float | np.floating):
+            texts[key] = f"{value:f}"
+        elif not isinstance(value, list | np.ndarray):
+            texts[key] = str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
+    return texts
+
+
 def fetch_pretrained(repo: str, pattern: str | None, local_dir: str | os.PathLike[str] | None) -> Path:
-    """The model file of a repository whose name matches a pattern, also placed in `local_dir` if one is given."""
+    """The repository's model file whose name matches a pattern, copied to `local_dir` if one is given."""
     from refllm.convert import resolve_model
 
     path = resolve_model(repo=repo, file=None if pattern is None else _matching_file(repo, pattern))

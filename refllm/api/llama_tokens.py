@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refllm.api.llama_arguments import grammar_from, processors_from, sampling_from
-from refllm.api.llama_types import LlamaGrammar, LlamaState, StoppingCriteria
+from refllm.api.llama_types import LlamaGrammar, LlamaState, LlamaTokenizer, StoppingCriteria
 from refllm.api.text_model import TextModel
 from refllm.backends.memory import lazy_zeros
 from refllm.engine.logprobs import log_softmax
@@ -63,6 +63,9 @@ class LlamaTokens:
         text = tokenizer.decode(ids, special)
         return text.removeprefix(b" ") if ids[:1] == [tokenizer.bos] and tokenizer.add_space_prefix else text
 
+    def tokenizer(self) -> LlamaTokenizer:
+        return LlamaTokenizer(self.tokenize, self.detokenize)
+
     def n_ctx(self) -> int:
         return self._model.n_ctx
 
@@ -106,7 +109,7 @@ class LlamaTokens:
 
     @property
     def scores(self) -> np.ndarray:
-        """[n_ctx, V]: row i is the logits after token i. Without `logits_all`, only row n_tokens - 1 is filled."""
+        """[n_ctx, V]: row i is the logits after token i. Without `logits_all`, only the last token's."""
         with self._lock:
             if self._scored.all is not None:
                 return self._scored.all
@@ -168,7 +171,7 @@ class LlamaTokens:
         grammar: LlamaGrammar | None = None,
         idx: int | None = None,
     ) -> int:
-        """A token to follow those evaluated, or to follow the one at `idx`. The penalties look at them all."""
+        """A token to follow those evaluated, or the one at `idx`. The penalties look at them all."""
         sampler = self._sampler(locals(), penalize_prompt=True)
         with self._lock:
             if idx is None or idx == self.n_tokens - 1:

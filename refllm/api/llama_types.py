@@ -13,6 +13,11 @@ from refllm.files import read_text
 
 StoppingCriteria = Callable[[np.ndarray, np.ndarray], bool]
 
+# llama.cpp's numbers, under the names by which scripts pass them to `Llama`.
+GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_Q4_0, GGML_TYPE_Q8_0 = 0, 1, 2, 8
+LLAMA_POOLING_TYPE_NONE, LLAMA_POOLING_TYPE_MEAN, LLAMA_POOLING_TYPE_CLS, LLAMA_POOLING_TYPE_LAST = range(4)
+LLAMA_ROPE_SCALING_TYPE_NONE, LLAMA_ROPE_SCALING_TYPE_LINEAR, LLAMA_ROPE_SCALING_TYPE_YARN = range(3)
+
 
 @dataclass(frozen=True)
 class LlamaGrammar:
@@ -44,6 +49,20 @@ class StoppingCriteriaList(list[StoppingCriteria]):
     def __call__(self, input_ids: np.ndarray, logits: np.ndarray) -> bool:
         verdicts = [criterion(input_ids, logits) for criterion in self]  # each sees every token
         return any(verdicts)
+
+
+@dataclass(frozen=True)
+class LlamaTokenizer:
+    """What `Llama.tokenizer` returns."""
+
+    tokenize: Callable[..., list[int]]
+    detokenize: Callable[..., bytes]
+
+    def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
+        return self.tokenize(text, add_bos, special)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.detokenize(tokens).decode(errors="ignore")
 
 
 @dataclass(frozen=True, eq=False)

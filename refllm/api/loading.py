@@ -120,7 +120,7 @@ def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
 
 
 def fingerprint(file: ModelFile, runner: Runner) -> bytes:
-    """A digest of what decides the cache's contents. Of a tensor in the file, three samples stand for it all."""
+    """A digest of what decides the cache's contents. Three samples stand for a tensor of the file."""
     weights = runner.model.weights
     digest = hashlib.sha256(repr((runner.backend.name, [layer.spec for layer in runner.cache])).encode())
     for key, value in sorted(file.metadata.items()):

@@ -1,4 +1,4 @@
-"""Generations as the dicts of OpenAI's API, whole or as a stream of chunks. `Llama` and the server both use these.
+"""Generations as the dicts of OpenAI's API, whole or as a stream of chunks, for `Llama` and the server.
 
 A reply's choices are its generations, in order. Counterpart: llama-server's `to_json_oaicompat`.
 """
@@ -43,7 +43,7 @@ class _Reply:
 
 
 class CompletionReply(_Reply):
-    """`prompts` are the prompts' texts, for `echo` and for offsets; by default their tokens are spelled out."""
+    """`prompts` are the texts, for `echo` and for offsets; by default the tokens are spelled out."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class CompletionReply(_Reply):
         return self._wrap("text_completion", choices) | {"usage": self.usage(n_per_prompt)}
 
     def chunks(self, index: int, piece: Piece) -> list[Json]:
-        """What to send for one piece of the generation at `index`. The finish reason has a chunk to itself."""
+        """What to send for a piece of the generation at `index`. The finish reason has its own chunk."""
         choices = []
         echo_due = self._echo and piece.finish_reason and index not in self._cursors
         if piece.text or piece.logprobs or echo_due:

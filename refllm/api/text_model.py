@@ -1,9 +1,10 @@
-"""A loaded model that takes and gives text. Counterpart: llama.cpp's `common_init_result`, and its server's core."""
+"""A loaded model that takes and gives text. Counterpart: llama.cpp's `common_init_result`."""
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import Self
 
@@ -64,13 +65,17 @@ class TextModel:
     def vocabulary(self) -> TokenBytes:
         tokenizer = self.tokenizer
         n_text = tokenizer.n_vocab if tokenizer.has_text else 0  # a model's table may be padded beyond it
+
+        def known(tokens: Iterable[int]) -> frozenset[int]:
+            return frozenset(int(token) for token in tokens if 0 <= token < self.n_vocab)
+
         return TokenBytes(
             self.n_vocab,
             lambda token: tokenizer.piece(token, special=True) if token < n_text else b"",
             lambda text: tokenizer.encode(text, add_special=False),
-            frozenset(token for token in tokenizer.control_tokens if token < self.n_vocab)
-            | frozenset(range(n_text, self.n_vocab)),
-            frozenset(token for token in tokenizer.end_of_generation if token < self.n_vocab),
+            known(tokenizer.control_tokens) | frozenset(range(n_text, self.n_vocab)),
+            known(tokenizer.end_of_generation),
+            known(tokenizer.suppressed),
         )
 
     @cached_property
@@ -79,6 +84,11 @@ class TextModel:
 
     def describe(self) -> list[str]:
         """A few lines for a log."""
+        return [f"{name}: {text}" for name, text in self.summary().items()]
+
+    def summary(self) -> dict[str, str]:
+        if self._engine is None:
+            return {"model": str(self.file.path), "vocabulary": f"{self.n_vocab} tokens, and no weights"}
         runner, tensors = self.engine.runner, self.file.tensors.values()
         sizes: dict[str, int] = {}
         for tensor in tensors:
@@ -86,17 +96,28 @@ class TextModel:
         types = ", ".join(f"{name} {size / 2**20:.1f} MiB" for name, size in sorted(sizes.items()))
         millions = sum(int(np.prod(tensor.shape)) for tensor in tensors) / 1e6
         cache = sum(layer.spec.bytes_per_token for layer in runner.cache) * runner.n_ctx * runner.n_sequences
-        return [
-            f"model: {self.path} ({self.file.get('general.architecture', str)}, {millions:.0f}M weights)",
-            f"weights: {types}",
-            f"context: {runner.n_sequences} x {runner.n_ctx} tokens (trained on {runner.model.config.n_ctx_train}), "
-            f"cache {self.options.type_k}/{self.options.type_v} of up to {cache / 2**20:.0f} MiB, "
+        config, architecture = runner.model.config, self.file.get("general.architecture", str)
+        return {
+            "model": str(self.path),
+            "shape": f"{architecture}, {millions:.0f}M weights, {config.n_layers} layers, "
+            f"width {config.width}, vocabulary {self.n_vocab}",
+            "weights": types,
+            "context": f"{runner.n_sequences} x {runner.n_ctx} tokens (trained on {config.n_ctx_train}), "
             f"batch {runner.n_batch}",
-            f"backend: {runner.backend.describe()}",
-        ]
+            "cache": f"{self.options.type_k}/{self.options.type_v}, growing to {cache / 2**20:.0f} MiB",
+            "backend": runner.backend.describe(),
+        }
+
+    def _repr_html_(self) -> str:
+        facts = self.summary() if self._file else {"model": f"{self.path} (closed)"}
+        cell = 'style="text-align:left"'
+        rows = (
+            f"<tr><th {cell}>{name}</th><td {cell}>{escape(text)}</td></tr>" for name, text in facts.items()
+        )
+        return f"<table>{''.join(rows)}</table>"
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """A raw prompt's ids: markers in it count, and BOS is added if the model wants it. Ids pass through."""
+        """A raw prompt's ids: its markers count, and BOS is added if the model wants. Ids pass through."""
         if not isinstance(prompt, str):
             return check_tokens(prompt, self.n_vocab)
         tokens, bos = self.tokenizer.encode(prompt, add_special=True, parse_special=True), self.tokenizer.bos
@@ -115,7 +136,7 @@ class TextModel:
         return [*start, *(after + before if suffix_first else before + after), t.fim_middle]
 
     def chat_prompt(self, messages: Messages, options: ChatOptions | None = None) -> ChatPrompt:
-        return ChatPrompt(self.template, messages, options or ChatOptions())
+        return ChatPrompt(self.template, self.tokenizer, messages, options or ChatOptions())
 
     def generate(
         self,
@@ -123,7 +144,7 @@ class TextModel:
         options: GenerationOptions | None = None,
         on_piece: Callable[[Piece], object] | None = None,
     ) -> Generation:
-        """Check a request and queue it. It runs when it is iterated or waited for, or after `engine.start()`."""
+        """Check a request and queue it. It runs when iterated or waited for, or after `engine.start()`."""
         engine, ready = self.engine, prompt if isinstance(prompt, ChatPrompt) else self.tokenize(prompt)
         options = options or GenerationOptions()
         return Generation(self.tokenizer, self.vocabulary, ready, options, on_piece).start(engine)
@@ -131,7 +152,7 @@ class TextModel:
     def evaluate(
         self, tokens: Sequence[int], first: int, on_logits: Callable[[int, np.ndarray], None]
     ) -> None:
-        """Give `on_logits` the logits [n, V] for the tokens from index `first` on, with the index of each batch."""
+        """Give `on_logits` each batch's index and logits [n, V], for the tokens from `first` on."""
         Evaluation(on_logits).submit(self.engine, Request(tokens, rows_from=first)).wait()
 
     @property
@@ -172,7 +193,7 @@ class TextModel:
             return save_snapshot(scheduler.cache, list(tokens), fingerprint(self.file, scheduler.runner))
 
     def restore(self, snapshot: bytes, name: str = "the saved state") -> list[int]:
-        """Put a snapshot back, so that prompts that start with its tokens are cached. Returns those tokens."""
+        """Put a snapshot back, so that prompts that start with its tokens are cached. Returns those."""
         with self.engine.paused() as scheduler:
             return load_snapshot(scheduler.cache, snapshot, fingerprint(self.file, scheduler.runner), name)
 

@@ -3,8 +3,6 @@
 import argparse
 import logging
 from argparse import BooleanOptionalAction
-from dataclasses import replace
-from pathlib import Path
 
 from refllm.cli.generation_flags import (
     add_chat_arguments,
@@ -14,6 +12,7 @@ from refllm.cli.generation_flags import (
 )
 from refllm.cli.load_flags import add_load_arguments, command_log, load_model
 from refllm.cli.parser import flag, switch
+from refllm.cli.prompt_flags import add_prompt_arguments, expand, read_prompt, text_or_file
 from refllm.errors import InvalidInputError
 
 logger = logging.getLogger(__name__)
@@ -26,18 +25,7 @@ _CHAT_ONLY = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-m FILE | -hf REPO] [-p TEXT] [flags]"
-    g = parser.add_argument_group("prompt")
-    source = g.add_mutually_exclusive_group()
-    flag(source, "-p --prompt", "the text to continue, or the first message of a chat", metavar="TEXT")
-    flag(source, "-f --file", "the same from a text file, less its last line end")
-    flag(source, "-bf --binary-file", "the same, byte for byte", metavar="FILE")
-    flag(
-        g,
-        "-e --escape",
-        r"read \n, \t and \xNN in prompts (default)",
-        action=BooleanOptionalAction,
-        default=True,
-    )
+    g = add_prompt_arguments(parser, "the text to continue, or the first message of a chat")
     system = g.add_mutually_exclusive_group()
     flag(system, "-sys --system-prompt", "the system message of a chat", metavar="TEXT")
     flag(system, "-sysf --system-prompt-file", "the same, from a file", metavar="FILE")
@@ -82,12 +70,15 @@ def run(args: argparse.Namespace) -> int:
     from refllm.cli.session import Session
 
     with command_log(args):
-        prompt, system_prompt = _read_texts(args)
+        if not args.prompt_cache and (args.prompt_cache_all or args.prompt_cache_ro):
+            raise InvalidInputError("--prompt-cache-all and --prompt-cache-ro need --prompt-cache FILE")
+        prompt, system_prompt = read_prompt(args), text_or_file(args.system_prompt, args.system_prompt_file)
+        args.in_prefix, args.in_suffix = expand(args, args.in_prefix), expand(args, args.in_suffix)
+        args.reverse_prompt = [expand(args, text) for text in args.reverse_prompt if text]
         chatting = _uses_template(args)
         generation_options(args), chat_options(args)  # a bad value should not wait for a download
         with load_model(args) as model:
             session, status = Session(args, model), 0
-            session.options = replace(session.options, stop=args.reverse_prompt)
             try:
                 if chatting and args.single_turn:
                     Conversation(session, system_prompt).answer_once(prompt)
@@ -120,23 +111,3 @@ def _uses_template(args: argparse.Namespace) -> bool:
     if framed and not (args.conversation or args.interactive or args.interactive_first):
         logger.warning("no effect without --interactive: --in-prefix, --in-suffix, --in-prefix-bos")
     return False
-
-
-def _read_texts(args: argparse.Namespace) -> tuple[str, str]:
-    """The prompt and the system prompt. Escapes are expanded, in the other flags that take them too."""
-    from refllm.files import read_text
-    from refllm.text.escapes import expand_escapes
-
-    if not args.prompt_cache and (args.prompt_cache_all or args.prompt_cache_ro):
-        raise InvalidInputError("--prompt-cache-all and --prompt-cache-ro need --prompt-cache FILE")
-    expand = expand_escapes if args.escape else str
-    args.in_prefix, args.in_suffix = expand(args.in_prefix), expand(args.in_suffix)
-    args.reverse_prompt = [expand(text) for text in args.reverse_prompt if text]
-
-    def text_of(text: str | None, path: str | None) -> str:
-        return text or "" if path is None else read_text(path).removesuffix("\n")
-
-    prompt = expand(text_of(args.prompt, args.file))
-    if args.binary_file is not None:
-        prompt = Path(args.binary_file).read_bytes().decode("utf-8", "surrogateescape")
-    return prompt, text_of(args.system_prompt, args.system_prompt_file)

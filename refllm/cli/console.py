@@ -54,7 +54,7 @@ class Console:
             sys.stderr.flush()
 
     def read(self, prompt: str = "") -> str | None:
-        """One turn of input, or None at the end of it. A line's last character may say whether more follow."""
+        """One turn of input, or None at its end. A line's last character may say whether more follow."""
         lines: list[str] = []
         while (line := self._read_line("" if lines else prompt)) is not None:
             if line.endswith("/") and line != "/":

@@ -8,7 +8,7 @@ import re
 import sys
 from typing import Any
 
-from refllm.api import Piece
+from refllm.api import ChatPrompt, Piece
 from refllm.cli.console import printable
 from refllm.cli.generation_flags import chat_options
 from refllm.cli.session import Session
@@ -90,7 +90,7 @@ class Conversation:
         self.messages = [*messages, generation.message]
         return generation.finish_reason
 
-    def _prompt(self, messages: list[dict[str, Any]]) -> Any:
+    def _prompt(self, messages: list[dict[str, Any]]) -> ChatPrompt:
         return self.session.model.chat_prompt(messages, self._options)
 
     def _with_user(self, text: str) -> list[dict[str, Any]]:

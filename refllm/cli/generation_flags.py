@@ -48,7 +48,7 @@ _SAMPLING = {
 
 def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     g = parser.add_argument_group("length")
-    flag(g, "-n --n-predict --predict", "tokens in a reply; -1 is no limit (default), -2 until the context is full",
+    flag(g, "-n --n-predict --predict", "tokens in a reply; -1 is no limit (default), -2 a full context",
          "N_PREDICT", type=int, default=-1)  # fmt: skip
     flag(g, "--context-shift", "when the context is full, forget its older half and go on", "CONTEXT_SHIFT",
          action=BooleanOptionalAction)  # fmt: skip

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from refllm import __version__
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -20,6 +21,7 @@ _VERBOSITIES = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, 
 
 def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    parser.add_argument("--version", action="version", version=f"refllm {__version__}")
     parser.set_defaults(no_effect=[])
 
     g = parser.add_argument_group("loading")

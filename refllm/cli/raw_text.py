@@ -4,9 +4,9 @@ import logging
 from dataclasses import replace
 
 from refllm.api import Generation, Piece
+from refllm.cli.prompt_flags import expand
 from refllm.cli.session import Session
 from refllm.errors import ContextOverflowError
-from refllm.text.escapes import expand_escapes
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +20,8 @@ class RawText:
             prompt = self.tokenizer.decode(self.tokens, self.args.special).decode(errors="replace")
         else:
             self.tokens = session.model.tokenize(prompt)
-        if len(self.tokens) > session.model.n_ctx:  # a shift would cut it without a word
-            raise ContextOverflowError(
-                f"the prompt has {len(self.tokens)} tokens, which is too many for a context of {session.model.n_ctx}"
-            )
+        if (n := len(self.tokens)) >= (n_ctx := session.model.n_ctx):  # a shift would cut it without a word
+            raise ContextOverflowError(f"the prompt has {n} tokens, too many for a context of {n_ctx}")
         self._prompt = prompt
         # The prompt is shown with the first piece, so that progress and notices do not land inside it.
         self._unshown = prompt if self.args.display_prompt is not False else ""
@@ -63,8 +61,6 @@ class RawText:
         generation = self.session.reply(self.tokens, self._show)
         self.console.write(generation.stopped_by or "")  # a reverse prompt is part of the text
         self.tokens = generation.context
-        if generation.finish_reason == "cancelled" and not generation.tokens:
-            self.console.end_line()
         return generation
 
     def _show(self, piece: Piece) -> None:
@@ -92,7 +88,7 @@ class RawText:
             if args.in_prefix_bos and self.tokenizer.bos is not None:
                 self.tokens.append(self.tokenizer.bos)
             self.tokens += self._encode(args.in_prefix)
-            self.tokens += self.tokenizer.encode(expand_escapes(text) if args.escape else text, False, False)
+            self.tokens += self.tokenizer.encode(expand(args, text), add_special=False)
             self._add(args.in_suffix, shown=not framed)
         return True
 

@@ -21,7 +21,9 @@ class Session:
     def __init__(self, args: argparse.Namespace, model: TextModel) -> None:
         self.args, self.model = args, model
         self.console = Console(args.color, args.multiline_input, not args.simple_io)
-        self.options = replace(generation_options(args, model), special=args.special)
+        self.options = replace(
+            generation_options(args, model), special=args.special, stop=args.reverse_prompt
+        )
         self.context: list[int] = []  # after the last reply
         self._seed = resolve_seed(self.options.sampling.seed)
         self._timings: list[Timings] = []

@@ -55,7 +55,7 @@ def _tokens_since_breaker(recent: Sequence[int], breakers: Breakers) -> int:
 
 
 def _self_overlaps(tokens: Sequence[int]) -> list[int]:
-    """For each i > 0, how many tokens tokens[i:] and tokens start with in common. The Z-algorithm: linear time."""
+    """For each i > 0, the common prefix's length of tokens[i:] and tokens. The Z-algorithm: linear time."""
     overlaps = [0] * len(tokens)
     left = right = 0  # tokens[left:right] is the known match that reaches furthest
     for i in range(1, len(tokens)):

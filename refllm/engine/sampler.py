@@ -37,6 +37,7 @@ class Sampler:
         processors: Sequence[LogitsProcessor] = (),
     ) -> None:
         self.settings, self.n_vocab, self.processors = settings, vocabulary.n_vocab, processors
+        self._vocabulary = vocabulary
         self.seed = resolve_seed(settings.seed)
         self._random = random.Random(self.seed % 2**64)
         self._matcher = None if grammar is None else Matcher(grammar, vocabulary)
@@ -48,12 +49,15 @@ class Sampler:
             raise InvalidInputError(
                 f"logit_bias names token {max(self._bias)}; the last is {self.n_vocab - 1}"
             )
+        self._bias.update(dict.fromkeys(vocabulary.suppressed, -math.inf))
         if settings.ignore_eos:
             self._bias.update(dict.fromkeys(vocabulary.ends, -math.inf))
         self._breakers = _breakers(settings, vocabulary) if settings.dry_multiplier else {}
         # Mirostat does its own cutting, and a greedy choice is the same after any cut that keeps the best.
         greedy = settings.temperature <= 0 and settings.dynatemp_range <= 0
-        keeps_best = settings.typical_p >= 1 and settings.xtc_probability <= 0
+        keeps_best = (
+            settings.typical_p >= 1 and settings.xtc_probability <= 0 and "infill" not in settings.samplers
+        )
         skip_cuts = settings.mirostat or (greedy and keeps_best and "temperature" in settings.samplers[-1:])
         self._stages = [name for name in settings.samplers if not (skip_cuts and name in _CUTS)]
 
@@ -122,6 +126,8 @@ class Sampler:
                 return samplers.min_p(c, s.min_p, min_keep)
             case "xtc" if s.xtc_probability > 0 and self._random.random() < s.xtc_probability:
                 return samplers.exclude_top_choices(c, s.xtc_threshold, min_keep)
+            case "infill" if self._vocabulary.ends:
+                return samplers.infill(c, self._vocabulary)
             case "temperature" if s.dynatemp_range > 0:
                 return samplers.dynamic_temperature(c, s.temperature, s.dynatemp_range, s.dynatemp_exponent)
             case "temperature":

@@ -6,9 +6,12 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
+
+from refllm.engine.vocabulary import TokenBytes
 
 
 class Candidates(NamedTuple):
@@ -87,7 +90,9 @@ def typical(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
 
 def top_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
     """Keep the fewest tokens whose probabilities add up to p."""
-    ranked = -np.sort(-c.probabilities())
+    probabilities = c.probabilities()
+    # Those below this bound add up to less than 1 - p, so they need no sorting.
+    ranked = np.sort(probabilities[probabilities >= (1 - p) / len(probabilities)])[::-1]
     return top_k(c, max(min_keep, int(np.searchsorted(np.cumsum(ranked), p)) + 1))
 
 
@@ -134,6 +139,27 @@ def mirostat_1(c: Candidates, mu: float, n_vocab: int) -> Candidates:
 def mirostat_2(c: Candidates, mu: float) -> Candidates:
     """Keep the tokens whose surprise is at most mu bits."""
     return top_k(c, max(1, int(np.count_nonzero(c.probabilities() >= np.exp2(-mu)))))
+
+
+def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
+    """For code completion: go on only with a token that the model is sure of, and otherwise end."""
+    c = c.best_first()
+    p, ends = c.probabilities(), np.isin(c.ids, list(vocabulary.ends))
+    if 3 * len(p) * p[ends].sum() > p[~ends].sum():
+        return c.take(ends)
+    # Tokens that start alike are one choice, and the likelier gets the other's share. The tail is too light
+    # to matter, and pairs are many.
+    texts = [
+        b"" if token in vocabulary.control else vocabulary.piece(token) for token in c.ids[:128].tolist()
+    ]
+    for short, long in permutations(range(len(texts)), 2):
+        if texts[short] and texts[long].startswith(texts[short]) and p[short] and p[long]:
+            winner, loser = (long, short) if p[long] > p[short] else (short, long)
+            p[winner], p[loser] = p[winner] + p[loser], 0
+    sure = (p >= 0.2) & ~ends
+    if not sure.any():
+        return Candidates(np.array([min(vocabulary.ends)]), np.zeros(1, np.float32))
+    return c.take(ends | (sure & (p / p[sure | ends].sum() >= 1 / (sure.sum() + 1))))
 
 
 def draw(probabilities: np.ndarray, uniform: float) -> int:

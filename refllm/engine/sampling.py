@@ -8,7 +8,8 @@ from numbers import Integral, Real
 from refllm.errors import InvalidInputError
 
 ORDER = ("penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc", "temperature")
-LETTERS = "edskfypmxt"  # the same, as --sampler-seq spells them
+NAMES = (*ORDER, "infill")
+LETTERS = "edskfypmxti"  # the same, as --sampler-seq spells them
 _ALIASES = {"nucleus": "top_p", "typical": "typ_p", "typical_p": "typ_p", "typ": "typ_p"}
 _ALIASES |= {"tfs": "tfs_z", "temp": "temperature"}
 MAX_BREAKERS = 64
@@ -78,8 +79,8 @@ class Sampling:
             check_number("a token in logit_bias", token, whole=True, low=0)
             if bias != -math.inf:
                 check_number(f"the logit_bias of token {token}", bias, low=-1e30, high=1e30)
-        if unknown := [name for name in self.samplers if name not in ORDER]:
-            raise InvalidInputError(f"there is no sampler {unknown[0]!r}; choose from {', '.join(ORDER)}")
+        if unknown := [name for name in self.samplers if name not in NAMES]:
+            raise InvalidInputError(f"there is no sampler {unknown[0]!r}; choose from {', '.join(NAMES)}")
         breakers = self.dry_sequence_breakers
         if len(breakers) > MAX_BREAKERS or not all(isinstance(text, str) for text in breakers):
             raise InvalidInputError(f"dry_sequence_breakers must be at most {MAX_BREAKERS} strings")
@@ -104,7 +105,7 @@ def samplers_by_name(names: str | Iterable[str]) -> tuple[str, ...]:
 def samplers_by_letter(letters: str) -> tuple[str, ...]:
     if unknown := [letter for letter in letters if letter not in LETTERS]:
         raise InvalidInputError(f"there is no sampler {unknown[0]!r}; choose from {LETTERS}")
-    return tuple(ORDER[LETTERS.index(letter)] for letter in letters)
+    return tuple(NAMES[LETTERS.index(letter)] for letter in letters)
 
 
 def check_number(

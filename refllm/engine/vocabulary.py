@@ -12,6 +12,7 @@ class TokenBytes:
     encode: Callable[[bytes], list[int]]
     control: Collection[int] = ()  # these never count as text
     ends: Collection[int] = ()  # these end a generation
+    suppressed: Collection[int] = ()  # these are never sampled
 
     @cached_property
     def pieces(self) -> list[bytes]:
