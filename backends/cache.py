@@ -1,14 +1,24 @@
-"""One layer's keys and values, in pages that any sequence can own. Counterpart: `llama_kv_cache`."""
+"""One layer's keys and values, in pages that any sequence can own. Counterpart: `llama_kv_cache`.
 
+A head's key or value is stored as a row of a weight format. Before it is quantized it is rotated by a
+Hadamard matrix, which spreads a few large values over all the others. A rotation keeps dot products, so a
+fast backend can rotate the query instead of rotating every key back.
+"""
+
+import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.memory import lazy_zeros
 from refllm.errors import UnsupportedError
+from refllm.quant import Format, get_format
 
-CACHE_TYPES = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16)}
+CACHE_TYPES = {name: get_format(name.upper()) for name in ("f32", "f16", "q8_0", "q4_0")}
+LARGEST_HALF = 65504.0  # all but f32 clip here: one infinite key would spoil every later token
+SMALLEST_ROTATION = 64
 
 
 @dataclass(frozen=True)
@@ -24,36 +34,98 @@ class CacheSpec:
     def __post_init__(self) -> None:
         for name in (self.type_k, self.type_v):
             if name not in CACHE_TYPES:
-                raise UnsupportedError(f"cache type {name} is not supported; use {' or '.join(CACHE_TYPES)}")
+                raise UnsupportedError(f"cache type {name} is not supported; use {', '.join(CACHE_TYPES)}")
+            if self.head_dim % (size := CACHE_TYPES[name].block_size):
+                raise UnsupportedError(
+                    f"a {name} cache needs heads whose width is a multiple of {size}, not {self.head_dim}"
+                )
+
+    @property
+    def keys(self) -> "Encoding":
+        largest_power_of_two = self.head_dim & -self.head_dim
+        return self._encoding(self.type_k, largest_power_of_two)
+
+    @property
+    def values(self) -> "Encoding":
+        return self._encoding(self.type_v, SMALLEST_ROTATION)
 
     @property
     def bytes_per_token(self) -> int:
-        itemsize = CACHE_TYPES[self.type_k].itemsize + CACHE_TYPES[self.type_v].itemsize
-        return self.n_kv_heads * self.head_dim * itemsize
+        return self.n_kv_heads * (self.keys.row_bytes + self.values.row_bytes)
+
+    def _encoding(self, name: str, rotation: int) -> "Encoding":
+        rotated = CACHE_TYPES[name].block_size > 1 and self.head_dim % SMALLEST_ROTATION == 0
+        return Encoding(CACHE_TYPES[name], self.head_dim, rotation if rotated else 1)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a head's `width` values become bytes."""
+
+    format: Format
+    width: int
+    rotation: int  # each run of this many values is rotated; 1 is no rotation
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.nbytes((self.width,))
+
+    def encode(self, x: np.ndarray) -> np.ndarray:
+        """[..., Dh] -> bytes [..., row_bytes]"""
+        assert self.format.encode
+        with np.errstate(all="ignore"):  # NaN flows through to the logits, where it is reported
+            rotated = self._rotate(np.asarray(x, np.float32))
+            if self.format.name != "F32":
+                rotated = np.clip(rotated, -LARGEST_HALF, LARGEST_HALF)
+            blocks = self.format.encode(rotated.reshape(-1, self.format.block_size))
+        return np.ascontiguousarray(blocks).view(np.uint8).reshape(*x.shape[:-1], self.row_bytes)
+
+    def decode(self, rows: np.ndarray) -> np.ndarray:
+        blocks = np.ascontiguousarray(rows).reshape(-1).view(self.format.block)
+        with np.errstate(all="ignore"):
+            values = np.asarray(self.format.decode(blocks), np.float32)
+            return self._rotate(values.reshape(*rows.shape[:-1], self.width))
+
+    def _rotate(self, x: np.ndarray) -> np.ndarray:
+        if self.rotation == 1:
+            return x
+        return (x.reshape(-1, self.rotation) @ hadamard(self.rotation)).reshape(x.shape)
+
+
+@cache
+def hadamard(size: int) -> np.ndarray:
+    """Sylvester's orthonormal matrix, which is its own inverse."""
+    signs = np.ones((1, 1), np.float32)
+    while len(signs) < size:
+        signs = np.block([[signs, signs], [signs, -signs]])
+    return signs / np.float32(math.sqrt(size))
 
 
 class LayerCache:
-    """The plain layout, [slot, Hkv, Dh]. A backend with another layout overrides `read` and `write`."""
+    """The plain layout, [slot, Hkv, bytes]. A backend with another overrides `allocate` and `*_bytes`."""
 
     def __init__(self, spec: CacheSpec, n_pages: int) -> None:
         self.spec, self.n_pages = spec, n_pages
         self.keys, self.values = self.allocate()
 
     def allocate(self) -> tuple[np.ndarray, np.ndarray]:
-        spec = self.spec
-        shape = (self.n_pages * PAGE_SIZE, spec.n_kv_heads, spec.head_dim)
-        return lazy_zeros(shape, CACHE_TYPES[spec.type_k]), lazy_zeros(shape, CACHE_TYPES[spec.type_v])
+        spec, rows = self.spec, (self.n_pages * PAGE_SIZE, self.spec.n_kv_heads)
+        return (
+            lazy_zeros((*rows, spec.keys.row_bytes), np.uint8),
+            lazy_zeros((*rows, spec.values.row_bytes), np.uint8),
+        )
+
+    def read_bytes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Keys and values as they are encoded, [S, Hkv, row_bytes]: for exact copies, and for files."""
+        return self.keys[slots], self.values[slots]
+
+    def write_bytes(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
+        self.keys[slots], self.values[slots] = k, v
 
     def read(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Keys and values as float32 [S, Hkv, Dh]. Writing them back changes nothing."""
-        return self.keys[slots].astype(np.float32), self.values[slots].astype(np.float32)
+        """Keys and values as float32 [S, Hkv, Dh]."""
+        k, v = self.read_bytes(slots)
+        return self.spec.keys.decode(k), self.spec.values.decode(v)
 
     def write(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
-        self.keys[slots] = saturate(k, self.keys.dtype)
-        self.values[slots] = saturate(v, self.values.dtype)
-
-
-def saturate(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Convert, clipping: float16 ends at 65504, and one infinite key would spoil all later tokens."""
-    largest = np.finfo(dtype).max
-    return np.clip(x, -largest, largest).astype(dtype)
+        self.write_bytes(slots, self.spec.keys.encode(k), self.spec.values.encode(v))

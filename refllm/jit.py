@@ -1,13 +1,15 @@
 """Numba compilation with a disk cache that cannot serve stale or foreign code.
 
 Numba's own cache notices edits to one file only, and two processes that add different signatures to
-one index can overwrite each other's machine code. So each compiled signature gets a folder to itself,
-named after every source file of its package, the compiler and the processor.
+one index can overwrite each other's machine code. So each compiled signature gets a file to itself,
+named after the sources that it can depend on, the compiler and the processor.
 """
 
+import contextlib
 import hashlib
 import logging
-import shutil
+import os
+import pickle
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
@@ -15,7 +17,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core.compiler_lock import global_compiler_lock
+from numba.core import serialize
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
 from refllm.machine import cache_dir
@@ -24,11 +28,28 @@ log = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+# For code under each prefix, the modules and packages whose edits can change it. The first match counts.
+_DEPENDS_ON = {
+    "refllm.backends.cpu.": (
+        "refllm.backends.cpu",
+        "refllm.backends.batch",
+        "refllm.backends.cache",
+        "refllm.quant",
+    ),
+    "refllm.quant.": ("refllm.quant",),
+}
+
 
 def inline(function: Function) -> Function:
     """Mark a helper that only compiled code calls. It is built into its callers, and cached with them."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    return cast(Function, numba.njit(error_model="numpy", forceinline=True, **_NO_WRAPPERS)(function))
+
+
+def splice(function: Function) -> Function:
+    """Like `inline`, but before types are known, so that a large helper is not optimized twice."""
+    return cast(Function, numba.njit(inline="always")(function))
 
 
 def jit(function: Function) -> Function:
@@ -44,14 +65,28 @@ def jit(function: Function) -> Function:
 @cache
 def compile_function(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
     """`function` for these argument types, callable from Python."""
-    compiler = numba.njit([argument_types], cache=True, nogil=True, error_model="numpy")
-    return _through_cache(function, argument_types, compiler)
+    return _compile(function, argument_types, nogil=True)
 
 
 @cache
-def compile_callback(function: Callable[..., Any], signature: Any) -> Any:
-    """`function` with the C calling convention, so that compiled code can call its `.address`."""
-    return _through_cache(function, signature, numba.cfunc(signature, cache=True, error_model="numpy"))
+def compile_native(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> int:
+    """The address of `function`, with Numba's calling convention. It cannot allocate arrays."""
+    (result,) = _compile(function, argument_types, _nrt=False, **_NO_WRAPPERS).overloads.values()
+    _KEPT_ALIVE.append(result)
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
+
+
+@cache
+def compile_callback(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> int:
+    """The address of `function`, with the C calling convention. It returns nothing."""
+    callback = CFunc(function, (argument_types, numba.void), locals={}, options={"_nrt": False})
+    callback._cache = _CacheFile(function, argument_types)
+    callback.compile()
+    _KEPT_ALIVE.append(callback)
+    return int(callback.address)
+
+
+_KEPT_ALIVE: list[Any] = []
 
 
 @cache
@@ -60,31 +95,57 @@ def processor() -> tuple[str, str, str]:
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
 
 
-def _through_cache(function: Callable[..., Any], signature: Any, compiler: Callable[..., Any]) -> Any:
-    depth = function.__module__.count(".") - 2 if function.__module__.startswith("refllm.") else 0
-    package = Path(function.__code__.co_filename).parents[max(depth, 0)]  # all of quant/, or of backends/
-    name = f"{function.__name__}-{_digest(function.__module__, signature)}"
-    folder = cache_dir("kernels") / _build_id(package) / name
-    with global_compiler_lock:
-        if not any(folder.glob("*/*.nbc")):
-            _announce_compiling()
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            return compiler(function)
-        except numba.errors.NumbaError:
-            raise
-        except Exception:  # unpickling a damaged cache file can raise anything
-            shutil.rmtree(folder, ignore_errors=True)
-            _announce_compiling()
-            return compiler(function)
-        finally:
-            numba.config.CACHE_DIR = users_folder
+def _compile(function: Callable[..., Any], argument_types: tuple[Any, ...], **options: Any) -> Any:
+    dispatcher = numba.njit(error_model="numpy", **options)(function)
+    dispatcher._cache = _CacheFile(function, argument_types)
+    dispatcher.compile(argument_types)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+class _CacheFile:
+    """Stands in for Numba's cache of one function. The file is a checksum, then the pickled result."""
+
+    def __init__(self, function: Callable[..., Any], argument_types: tuple[Any, ...]) -> None:
+        name = f"{function.__name__}-{_digest(function.__module__, argument_types)}"
+        self.path = _folder(function.__module__) / name
+
+    def load_overload(self, _: Any, context: Any) -> Any:
+        with contextlib.suppress(OSError):
+            content = self.path.read_bytes()
+            if hashlib.sha256(content[32:]).digest() == content[:32]:
+                _refresh(context)
+                return CompileResult._rebuild(context, *pickle.loads(content[32:]))
+        _announce_compiling()
+        return None
+
+    def save_overload(self, _: Any, result: Any) -> None:
+        assert not result.library.has_dynamic_globals  # an address means nothing to the next process
+        content, partial = serialize.dumps(result._reduce()), self.path.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):  # with a full disk, the next run compiles again
+            self.path.parent.mkdir(exist_ok=True)
+            partial.write_bytes(hashlib.sha256(content).digest() + content)
+            partial.replace(self.path)
 
 
 @cache
-def _build_id(package: Path) -> str:
-    sources = [path.read_bytes() for path in (Path(__file__), *sorted(package.rglob("*.py")))]
-    return _digest(package, sources, numba.__version__, sys.version, processor())
+def _refresh(context: Any) -> None:
+    """Set up Numba's runtime, which loaded code may call."""
+    context.refresh()
+
+
+@cache
+def _folder(module: str) -> Path:
+    modules = next((names for prefix, names in _DEPENDS_ON.items() if module.startswith(prefix)), (module,))
+    sources = [_source_digest(name) for name in (__name__, *modules)]
+    return cache_dir("kernels") / _digest(sources, numba.__version__, sys.version, processor())
+
+
+@cache
+def _source_digest(module: str) -> str:
+    path = Path(sys.modules[module].__file__ or "")
+    paths = sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _digest(*parts: object) -> str:

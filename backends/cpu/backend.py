@@ -16,8 +16,8 @@ from refllm.backends.cpu.ops import CpuOps
 from refllm.backends.cpu.pool import Pool
 from refllm.backends.cpu.simd import TIER
 from refllm.backends.cpu.tape import Launch, Tape
-from refllm.backends.cpu.tensor import Buffer, Count, CpuTensor, Size, upper_bound
-from refllm.backends.cpu.weights import CpuMatrix, Slabs
+from refllm.backends.recording import AnyBatch, Buffer, Count, NeedsValues, Size, TapeTensor, upper_bound
+from refllm.backends.cpu.weights import CpuMatrix, Slabs, Stack
 from refllm.backends.interface import Backend, Forward, Program
 from refllm.errors import InvalidInputError
 from refllm.machine import usable_memory
@@ -50,6 +50,11 @@ class CpuBackend(CpuOps, Backend):
     def load_matrix(self, tensor: PackedTensor) -> CpuMatrix:
         return CpuMatrix(tensor, self.pool, self._slabs, self.streams_weights)
 
+    def load_experts(self, tensor: PackedTensor) -> Stack:
+        if len(tensor.shape) != 3 or 0 in tensor.shape:
+            raise InvalidInputError(f"{tensor.name or 'a weight'} has shape {tensor.shape}, not [E, out, in]")
+        return Stack(tensor, self.pool, self._slabs, self.streams_weights)
+
     def new_cache(self, spec: CacheSpec, n_pages: int) -> CpuCache:
         return CpuCache(spec, n_pages)
 
@@ -66,40 +71,31 @@ class CpuBackend(CpuOps, Backend):
         self.pool.close()
         self._slabs = Slabs()
 
-    def from_numpy(self, array: np.ndarray) -> CpuTensor:
+    def from_numpy(self, array: np.ndarray) -> TapeTensor:
         if array.ndim < 2 or 0 in array.shape[1:]:
             raise InvalidInputError(f"activations need a row of values per token, not shape {array.shape}")
-        return CpuTensor.holding(np.ascontiguousarray(array, np.float32), self)
+        return TapeTensor.holding(np.ascontiguousarray(array, np.float32), self)
 
-    def to_numpy(self, x: CpuTensor) -> np.ndarray:
+    def to_numpy(self, x: TapeTensor) -> np.ndarray:
         assert x.buffer.array is not None
         return x.buffer.array.reshape(x.shape)
 
     def launch(self, *launches: Launch) -> None:
         self.pool.run(Tape(list(launches)).prepare()[0])
 
-    def new(self, *shape: Size, dtype: DTypeLike = np.float32) -> CpuTensor:
-        return CpuTensor.holding(np.empty(tuple(map(upper_bound, shape)), dtype), self)
+    def new(self, *shape: Size, dtype: DTypeLike = np.float32) -> TapeTensor:
+        return TapeTensor.holding(np.empty(tuple(map(upper_bound, shape)), dtype), self)
 
     def count(self, batch: Batch, of: Callable[[Batch], int]) -> Size:
         return of(batch)
 
     def read(
         self, batch: Batch, fill: Callable[[Batch], np.ndarray], *shape: Size, dtype: DTypeLike = np.int32
-    ) -> CpuTensor:
-        return CpuTensor.holding(np.ascontiguousarray(fill(batch), dtype), self)
+    ) -> TapeTensor:
+        return TapeTensor.holding(np.ascontiguousarray(fill(batch), dtype), self)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         return make()
-
-
-class NeedsValues(Exception):
-    """The forward pass wants numbers, and while it is being recorded there are none."""
-
-
-class _AnyBatch:
-    def __getattr__(self, name: str) -> Any:
-        raise NeedsValues
 
 
 class Recording(CpuOps):
@@ -111,7 +107,7 @@ class Recording(CpuOps):
         self._remembered: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
-        result = forward(self, _AnyBatch())  # type: ignore[arg-type]
+        result = forward(self, AnyBatch())  # type: ignore[arg-type]
         self._result = result.buffer
         if not self._launches or self._result.fill:
             raise NeedsValues
@@ -127,18 +123,18 @@ class Recording(CpuOps):
             self._pool.run(job, stages_at_a_time=max(1, 128 // batch.size))
         return filled[self._result]
 
-    def from_numpy(self, array: np.ndarray) -> CpuTensor:
+    def from_numpy(self, array: np.ndarray) -> TapeTensor:
         raise NeedsValues
 
-    def to_numpy(self, x: CpuTensor) -> np.ndarray:
+    def to_numpy(self, x: TapeTensor) -> np.ndarray:
         raise NeedsValues
 
     def launch(self, *launches: Launch) -> None:
         self._launches += launches
 
-    def new(self, *shape: Size, dtype: DTypeLike = np.float32) -> CpuTensor:
+    def new(self, *shape: Size, dtype: DTypeLike = np.float32) -> TapeTensor:
         nbytes = math.prod(map(upper_bound, shape)) * np.dtype(dtype).itemsize
-        return CpuTensor(Buffer(nbytes), shape, np.dtype(dtype), self)
+        return TapeTensor(Buffer(nbytes), shape, np.dtype(dtype), self)
 
     def count(self, batch: Batch, of: Callable[[Batch], int]) -> Size:
         self._expect_own(batch)
@@ -146,8 +142,8 @@ class Recording(CpuOps):
 
     def read(
         self, batch: Batch, fill: Callable[[Batch], np.ndarray], *shape: Size, dtype: DTypeLike = np.int32
-    ) -> CpuTensor:
-        return CpuTensor(
+    ) -> TapeTensor:
+        return TapeTensor(
             Buffer(fill=lambda batch: fill(batch).astype(dtype, copy=False)), shape, np.dtype(dtype), self
         )
 
@@ -158,5 +154,5 @@ class Recording(CpuOps):
 
     @staticmethod
     def _expect_own(batch: Batch) -> None:
-        if not isinstance(batch, _AnyBatch):
+        if not isinstance(batch, AnyBatch):
             raise NeedsValues

@@ -1,41 +1,52 @@
-"""The cache as the attention kernel reads it: per page and head, keys [Dh, PAGE_SIZE], values [PAGE_SIZE, Dh]."""
+"""The cache as attention reads it: per page and head, keys [units, PAGE_SIZE] and values [PAGE_SIZE, units].
+
+A unit is a float32, or else 16 bits of the encoded row.
+"""
 
 import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
-from refllm.backends.cache import CACHE_TYPES, CacheSpec, LayerCache, saturate
+from refllm.backends.cache import CacheSpec, Encoding, LayerCache
 from refllm.backends.cpu.simd import LANES
-from refllm.backends.cpu.tensor import CpuTensor
+from refllm.backends.recording import TapeTensor
 from refllm.backends.memory import lazy_zeros
 
 
 class CpuCache(LayerCache):
     def __init__(self, spec: CacheSpec, n_pages: int) -> None:
         super().__init__(spec, n_pages)
-        # Numba has no float16 arrays, so the kernels get the bits.
-        self.key_tensor, self.value_tensor = (
-            CpuTensor.holding(array.view(np.uint16) if array.dtype == np.float16 else array)
-            for array in (self.keys, self.values)
-        )
-
-    @property
-    def padded_head(self) -> int:
-        """Dh, rounded up to whole vectors."""
-        return -(-self.spec.head_dim // LANES) * LANES
+        self.key_tensor, self.value_tensor = TapeTensor.holding(self.keys), TapeTensor.holding(self.values)
 
     def allocate(self) -> tuple[np.ndarray, np.ndarray]:
-        spec, pages = self.spec, (self.n_pages, self.spec.n_kv_heads)
+        k, v, pages = self.spec.keys, self.spec.values, (self.n_pages, self.spec.n_kv_heads)
         return (
-            lazy_zeros((*pages, spec.head_dim, PAGE_SIZE), CACHE_TYPES[spec.type_k]),
-            lazy_zeros((*pages, PAGE_SIZE, self.padded_head), CACHE_TYPES[spec.type_v]),
+            lazy_zeros((*pages, n_units(k), PAGE_SIZE), unit(k)),
+            lazy_zeros((*pages, PAGE_SIZE, padded_units(v)), unit(v)),
         )
 
-    def read(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def read_bytes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         page, place = np.divmod(slots, PAGE_SIZE)
-        k, v = self.keys[page, :, :, place], self.values[page, :, place, : self.spec.head_dim]
-        return k.astype(np.float32), v.astype(np.float32)
+        k, v = self.keys[page, :, :, place], self.values[page, :, place, : n_units(self.spec.values)]
+        return np.ascontiguousarray(k).view(np.uint8), np.ascontiguousarray(v).view(np.uint8)
 
-    def write(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
+    def write_bytes(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
         page, place = np.divmod(slots, PAGE_SIZE)
-        self.keys[page, :, :, place] = saturate(k, self.keys.dtype)
-        self.values[page, :, place, : self.spec.head_dim] = saturate(v, self.values.dtype)
+        k, v = np.ascontiguousarray(k).view(self.keys.dtype), np.ascontiguousarray(v).view(self.values.dtype)
+        self.keys[page, :, :, place], self.values[page, :, place, : n_units(self.spec.values)] = k, v
+
+
+def unit(encoding: Encoding) -> np.dtype:
+    return np.dtype(np.float32 if encoding.format.name == "F32" else np.uint16)  # Numba has no float16
+
+
+def n_units(encoding: Encoding) -> int:
+    return encoding.row_bytes // unit(encoding).itemsize
+
+
+def padded_units(encoding: Encoding) -> int:
+    """A row of floats is read and written in whole vectors."""
+    return n_units(encoding) if encoding.format.block_size > 1 else whole_vectors(encoding.width)
+
+
+def whole_vectors(count: int) -> int:
+    return -(-count // LANES) * LANES

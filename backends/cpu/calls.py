@@ -1,8 +1,8 @@
 """Kernels with natural signatures, all callable from one loop.
 
-The loop that replays a tape knows a kernel only as the address of `void (int64 *words, item, thread)`. That
-function is compiled here for each kernel and set of argument types. It rebuilds the arguments from the
-words: a number takes one, an array takes its address and shape, and a `Static` takes none.
+The loop that replays a tape can call only `void (int64 *words, item, thread)`. Such a caller is compiled here
+for each list of argument types. The first word is the kernel's address, and the rest are its arguments: a
+number takes one word, an array takes its address and shape, and a `Static` takes none.
 """
 
 import inspect
@@ -18,7 +18,7 @@ from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
 from refllm.backends.cpu.simd import Static
-from refllm.jit import compile_callback, inline
+from refllm.jit import compile_callback, compile_native
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,37 +38,41 @@ def kernel(writes: Sequence[str], per_token: bool = False) -> Callable[[Callable
     def wrap(function: Callable[..., None]) -> Kernel:
         names = list(inspect.signature(function).parameters)[2:]
         name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-        return Kernel(name, inline(function), frozenset(map(names.index, writes)), per_token)
+        return Kernel(name, function, frozenset(map(names.index, writes)), per_token)
 
     return wrap
 
 
 @cache
-def address_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> int:
-    signature = types.void(Words(Static(kernel), argument_types), types.int64, types.int64)
-    return int(compile_callback(run_kernel, signature).address)
+def addresses_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> tuple[int, int]:
+    """The caller's address and the kernel's."""
+    erased = tuple(_ANY_STATIC if isinstance(kind, Static) else kind for kind in argument_types)
+    return (
+        compile_callback(call_kernel, (Words(erased), types.int64, types.int64)),
+        compile_native(kernel.function, (types.int64, types.int64, *argument_types)),
+    )
+
+
+_ANY_STATIC = Static(None)
 
 
 class Words(types.Opaque):
-    """A pointer to words, whose type says which kernel they are for."""
+    """A pointer to words, whose type says what they hold."""
 
-    def __init__(self, kernel: Static, arguments: tuple[Any, ...]) -> None:
-        self.kernel, self.arguments = kernel, arguments
-        super().__init__(f"{kernel}({', '.join(map(str, arguments))})")
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.arguments = arguments
+        super().__init__(f"Words({', '.join(map(str, arguments))})")
 
 
 register_model(Words)(models.OpaqueModel)
 
 
-def run_kernel(words: Any, item: int, thread: int) -> None:
+def call_kernel(words: Any, item: int, thread: int) -> None:
     _unpack_and_call(words, item, thread)
 
 
 @intrinsic
 def _unpack_and_call(typing: Any, words: Words, item: Any, thread: Any) -> Any:
-    function = typing.resolve_value_type(words.kernel.value.function)
-    signature = function.get_call_type(typing, (item, thread, *words.arguments), {})
-
     def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
         word = ir.IntType(64)
         pointer, position = builder.bitcast(values[0], word.as_pointer()), itertools.count()
@@ -89,8 +93,10 @@ def _unpack_and_call(typing: Any, words: Words, item: Any, thread: Any) -> Any:
                 strides.insert(0, builder.mul(strides[0], size))
             return populate_array(array, data, shape, strides, strides[-1], meminfo=None)._getvalue()
 
-        return context.get_function(function, signature)(
-            builder, [*values[1:], *map(argument, words.arguments)]
-        )
+        kinds, convention = (item, thread, *words.arguments), context.call_conv
+        function = builder.inttoptr(next_word(), convention.get_function_type(types.none, kinds).as_pointer())
+        arguments = [*values[1:], *map(argument, words.arguments)]
+        convention.call_function(builder, function, types.none, kinds, arguments)
+        return context.get_dummy_value()
 
     return types.void(words, item, thread), emit

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, types
 
-from refllm.backends.cpu.calls import Kernel, address_of
+from refllm.backends.cpu.calls import Kernel, addresses_of
 from refllm.backends.cpu.pool import Job
 from refllm.backends.cpu.replay import FIRST_CALL, ITEMS, LAST_CALL, STAGE_WORDS, WAIT_FOR
 from refllm.backends.cpu.simd import Static
-from refllm.backends.cpu.tensor import Buffer, Count, CpuTensor, Size
+from refllm.backends.recording import Buffer, Count, Size, TapeTensor, place_buffers
 from refllm.backends.memory import lazy_zeros
-
-ALIGNMENT = 128  # two cache lines, which processors fetch together
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Launch:
         return {
             argument.buffer
             for position, argument in enumerate(self.arguments)
-            if isinstance(argument, CpuTensor) and (position in self.kernel.written or not written)
+            if isinstance(argument, TapeTensor) and (position in self.kernel.written or not written)
         }
 
 
@@ -75,39 +73,17 @@ def group_phases(stages: list[Stage]) -> list[list[Stage]]:
     return phases
 
 
-def place_buffers(phases: list[list[Stage]]) -> tuple[dict[Buffer, int], int]:
-    """Offsets for the temporaries, and their total size. Each takes the lowest gap that is free in its time."""
-    in_phase = [
-        dict.fromkeys(
-            argument.buffer
-            for stage in phase
-            for launch in stage.launches
-            for argument in launch.arguments
-            if isinstance(argument, CpuTensor) and argument.buffer.array is None and not argument.buffer.fill
-        )
-        for phase in phases
-    ]
-    last_use = {buffer: number for number, buffers in enumerate(in_phase) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []
-    for number, buffers in enumerate(in_phase):
-        live = [buffer for buffer in live if last_use[buffer] >= number]
-        for buffer in buffers:
-            if buffer not in offsets:
-                offset = 0
-                for other in sorted(live, key=offsets.__getitem__):
-                    if offset + buffer.nbytes > offsets[other]:
-                        offset = max(offset, -(-(offsets[other] + other.nbytes) // ALIGNMENT) * ALIGNMENT)
-                offsets[buffer] = offset
-                live.append(buffer)
-    return offsets, max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)
+def temporaries(phase: list[Stage]) -> list[Buffer]:
+    arguments = (argument for stage in phase for launch in stage.launches for argument in launch.arguments)
+    buffers = (argument.buffer for argument in arguments if isinstance(argument, TapeTensor))
+    return [buffer for buffer in buffers if buffer.array is None and not buffer.fill]
 
 
 class Tape:
     def __init__(self, launches: list[Launch]) -> None:
         phases = group_phases(fuse(launches))
         self.stages = [stage for phase in phases for stage in phase]  # they also keep every array alive
-        self._offsets, nbytes = place_buffers(phases)
+        self._offsets, nbytes = place_buffers([temporaries(phase) for phase in phases])
         self._memory = lazy_zeros((nbytes,), np.uint8)
 
         # One array holds every call's words, and then each stage's number of rows.
@@ -115,8 +91,9 @@ class Tape:
         starts, addresses = [], []
         for launch in launches:
             starts.append(len(words))
-            addresses.append(address_of(launch.kernel, tuple(map(_numba_type, launch.arguments))))
-            words += [word for argument in launch.arguments for word in self._words(argument)]
+            caller, kernel = addresses_of(launch.kernel, tuple(map(_numba_type, launch.arguments)))
+            addresses.append(caller)
+            words += [kernel, *(word for argument in launch.arguments for word in self._words(argument))]
         words += [stage.launches[0].rows for stage in self.stages]
 
         self._patched = np.array([i for i, word in enumerate(words) if isinstance(word, Count | Buffer)], int)
@@ -148,7 +125,7 @@ class Tape:
         return Job(self._table, self._calls, (self, filled)), filled
 
     def _words(self, argument: Any) -> Iterator[Any]:
-        if isinstance(argument, CpuTensor):
+        if isinstance(argument, TapeTensor):
             buffer = argument.buffer
             if buffer.array is not None:
                 yield buffer.array.ctypes.data
@@ -162,7 +139,7 @@ class Tape:
 
 
 def _numba_type(argument: Any) -> Any:
-    if isinstance(argument, CpuTensor):
+    if isinstance(argument, TapeTensor):
         return types.Array(from_dtype(argument.dtype), len(argument.shape), "C")
     if isinstance(argument, float | int):
         return types.float64 if isinstance(argument, float) else types.int64

@@ -1,6 +1,8 @@
 """Matrices on their way from the file to panels."""
 
+import itertools
 import logging
+import math
 from functools import cache, cached_property
 
 import numpy as np
@@ -12,16 +14,15 @@ from refllm.backends.cpu.kernels.matmul import interleave
 from refllm.backends.cpu.pool import Pool
 from refllm.backends.cpu.simd import LANES
 from refllm.backends.cpu.tape import Launch, Tape
-from refllm.backends.cpu.tensor import CpuTensor
+from refllm.backends.recording import TapeTensor
 from refllm.backends.memory import lazy_zeros
-from refllm.errors import InvalidInputError
+from refllm.backends.table import HostTable
 from refllm.quant import PackedTensor, dequantize, quantize
 
 log = logging.getLogger(__name__)
 
 COPY_BYTES = 32 << 20  # the most of a tensor that is in memory twice
 SLAB_BYTES = 256 << 20
-ROWS_BETWEEN_RELEASES = 64  # touching one row can map megabytes of the file
 
 
 class Slabs:
@@ -30,74 +31,61 @@ class Slabs:
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)
 
-    def take(self, rows: int, row_bytes: int) -> np.ndarray:
-        nbytes = rows * row_bytes
+    def take(self, *shape: int) -> np.ndarray:
+        nbytes = math.prod(shape)
         if nbytes > len(self._free):
             self._free = lazy_zeros((max(nbytes, SLAB_BYTES),), np.uint8, huge_pages=True)
         taken, self._free = self._free[:nbytes], self._free[-(-nbytes // 64) * 64 :]
-        return taken.reshape(rows, row_bytes)
+        return taken.reshape(shape)
 
 
-class CpuMatrix:
-    """Panels are made when a product first needs them, so a table that is only looked up is never copied.
+class Stack:
+    """Matrices [E, out, in]. Their panels are made when a product first needs them.
 
-    A `streamed` matrix stays in the mapped file, and each product makes its panels as it goes.
+    A `streamed` stack stays in the mapped file, and each product makes its panels as it goes.
     """
 
     def __init__(self, tensor: PackedTensor, pool: Pool, slabs: Slabs, streamed: bool) -> None:
-        if len(tensor.shape) != 2 or 0 in tensor.shape:
-            raise InvalidInputError(
-                f"{tensor.name or 'a weight'} has shape {tensor.shape}, not that of a matrix"
-            )
-        self.tensor, self.shape, self.streamed = tensor, tensor.shape, streamed
-        self.n_panels = -(-tensor.shape[0] // LANES)
-        self._pool, self._slabs, self._rows_read = pool, slabs, 0
+        self.tensor, self.shape, self.streamed = tensor, (1, *tensor.shape)[-3:], streamed
+        self.n_panels = -(-self.shape[1] // LANES)  # in each matrix
+        self._pool, self._slabs = pool, slabs
 
     @cached_property
     def source(self) -> PackedTensor:
         """The tensor, in a format that the kernels can unpack."""
-        if layout_for(self.tensor.format, self.shape[1]):
+        if layout_for(self.tensor.format, self.shape[2]):
             return self.tensor
         _note_expansion(self.tensor.format.name)
         return quantize(dequantize(self.tensor), "F32", name=self.tensor.name)
 
     @cached_property
     def layout(self) -> Layout:
-        layout = layout_for(self.source.format, self.shape[1])
+        layout = layout_for(self.source.format, self.shape[2])
         assert layout
         return layout
 
     @property
     def rows(self) -> np.ndarray:
-        return self.source.data.reshape(self.shape[0], -1)
+        return self.source.data.reshape(*self.shape[:2], -1)
 
     @cached_property
-    def panels(self) -> CpuTensor:
-        row_bytes = self.rows.shape[1]
-        panels = self._slabs.take(self.n_panels, LANES * row_bytes)
-        step = max(1, COPY_BYTES // panels.shape[1])
-        for first in range(0, self.n_panels, step):
-            rows, part = self.rows[first * LANES : (first + step) * LANES], panels[first : first + step]
-            arguments = self.layout, CpuTensor.holding(rows), CpuTensor.holding(part), False
-            self._pool.run(Tape([Launch(interleave, arguments, len(part))]).prepare()[0])
-            self.source.release(0, (first * LANES + len(rows)) * row_bytes)
-        return CpuTensor.holding(panels)
+    def panels(self) -> TapeTensor:
+        n_matrices, n_out, row_bytes = self.rows.shape
+        panels = self._slabs.take(n_matrices, self.n_panels, LANES * row_bytes)
+        step = max(1, COPY_BYTES // panels.shape[2])
+        for matrix, first in itertools.product(range(n_matrices), range(0, self.n_panels, step)):
+            rows = self.rows[matrix, first * LANES : (first + step) * LANES]
+            part = panels[matrix, first : first + step]
+            arrays = map(TapeTensor.holding, (rows[None], np.array([[0, 0, 1]], np.int32), part[None]))
+            self._pool.run(Tape([Launch(interleave, (self.layout, *arrays, False), len(part))]).prepare()[0])
+            self.source.release(0, (matrix * n_out + first * LANES + len(rows)) * row_bytes)
+        return TapeTensor.holding(panels)
 
-    def look_up(self, batch: Batch) -> np.ndarray:
-        """The batch's embeddings, decoded from the file's own rows."""
-        batch.check_input(*self.shape)
-        if batch.tokens is None:
-            assert batch.embeddings is not None
-            return batch.embeddings
-        embeddings = np.empty((batch.size, self.shape[1]), np.float32)
-        for start in range(0, batch.size, ROWS_BETWEEN_RELEASES):
-            tokens = batch.tokens[start : start + ROWS_BETWEEN_RELEASES]
-            embeddings[start : start + len(tokens)] = dequantize(self.tensor.take_rows(tokens))
-            self._rows_read += len(tokens)
-            if self._rows_read >= ROWS_BETWEEN_RELEASES and not self.streamed:
-                self.tensor.release(0, len(self.tensor.data))
-                self._rows_read = 0
-        return embeddings
+
+class CpuMatrix(HostTable):
+    def __init__(self, tensor: PackedTensor, pool: Pool, slabs: Slabs, streamed: bool) -> None:
+        super().__init__(tensor, releases=not streamed)
+        self.stack = Stack(tensor, pool, slabs, streamed)
 
 
 @cache

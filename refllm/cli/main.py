@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from refllm import __version__
+from refllm.cli.console import printable
+from refllm.cli.parser import Parser
 from refllm.errors import RefllmError
 
 # A command's module has its name, and is imported only when it runs.
@@ -32,16 +34,24 @@ COMMANDS = {
 }
 
 
+class _PrintableFormatter(logging.Formatter):
+    """Messages quote files, and a file's text must not reach the terminal as control sequences."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     name = _top_parser().parse_args(arguments[:1]).command
     logger, handler = logging.getLogger("refllm"), logging.StreamHandler()
     level = logger.level
+    handler.setFormatter(_PrintableFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         command = importlib.import_module(f"refllm.cli.{name.replace('-', '_')}")
-        parser = argparse.ArgumentParser(f"refllm {name}", description=COMMANDS[name], allow_abbrev=False)
+        parser = Parser(f"refllm {name}", description=COMMANDS[name], allow_abbrev=False)
         command.add_arguments(parser)
         status = command.run(parser.parse_args(arguments[1:]))
         sys.stdout.flush()
@@ -53,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (RefllmError, OSError, MemoryError) as error:
-        print(f"refllm: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"refllm: error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
         return 1
     finally:
         logger.removeHandler(handler)

@@ -12,7 +12,7 @@ import numpy as np
 
 from refllm.backends.cpu.calls import kernel
 from refllm.backends.cpu.formats.layout import GROUP
-from refllm.backends.cpu.simd import Array, load, maximum, round_to_int, simd, store
+from refllm.backends.cpu.simd import Array, largest_magnitude, load, maximum, round_to_int, simd, store
 from refllm.backends.cpu.simd.vector import Operand
 
 SCALE, MINUS_SUM, RECORD_WORDS = 8, 9, 12
@@ -21,8 +21,7 @@ SCALE, MINUS_SUM, RECORD_WORDS = 8, 9, 12
 @simd
 def quantize_group(x: Array, group: Operand, stride: int, out: Array) -> None:
     values, record = load(x, GROUP * group, GROUP), out.view(np.int32, RECORD_WORDS * group)
-    # As integers, magnitudes sort the same way and NaN is the largest, so it reaches the scale.
-    peak = (values.view(np.int32) & 0x7FFFFFFF).max().view(np.float32)
+    peak = largest_magnitude(values)
     codes = round_to_int(values * (127.0 / maximum(peak, 1e-30)))
     order = np.arange(GROUP).reshape(-1, 4, stride).transpose(0, 2, 1).ravel().tolist()
     first, last = codes.take(range(16)).sum(), codes.take(range(16, 32)).sum()
@@ -41,5 +40,7 @@ class Order:
 
 @kernel(writes=["out"], per_token=True)
 def quantize(token: int, thread: int, order: Any, x: np.ndarray, out: np.ndarray) -> None:
-    for group in range(x.shape[1] // GROUP):
-        quantize_group(x[token], group, order.stride, out[token])
+    """x is [T, parts, in]: a token has one part, or one for each of its experts."""
+    for part in range(x.shape[1]):
+        for group in range(x.shape[2] // GROUP):
+            quantize_group(x[token, part], group, order.stride, out[token, part])

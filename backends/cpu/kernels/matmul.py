@@ -27,32 +27,36 @@ from refllm.backends.cpu.simd import (
     stack,
     store,
     store_part,
+    zeros,
 )
 from refllm.backends.cpu.simd.vector import Operand
+from refllm.jit import inline
 
 FEW = 4 if TIER.registers == 32 else 2  # tokens per tile, while unpacking needs registers too
+SEVERAL = 2 * FEW  # the most tokens for which a panel is not expanded
 LOOK_AHEAD = 4096  # bytes
 
 
+# A share of a product is one matrix of the stack, and a range of `rows`, each of which pairs a row of x with
+# a row of the result. A plain product has a stack of one; a mixture of experts has a share for each expert.
+MATRIX, FIRST, STOP = range(3)
+SOURCE, TARGET = range(2)
+
+
+def tile_rows(array: Array, rows: Array, side: int, count: int) -> list[Array]:
+    """The first `count` of these rows. A tile that overhangs them repeats the last, which does no harm."""
+    last = rows.shape[0] - 1
+    return [array[rows[minimum(last, offset)].scalar(side).astype(np.int64)] for offset in range(count)]
+
+
 @simd
-def zero_sums(tokens: int) -> Vec:
-    return full(tokens, 0.0)
-
-
-def token_rows(array: Array, first: Vec, count: int) -> list[Array]:
-    """The rows of a tile. One that overhangs the batch repeats the last token, which does no harm."""
-    first = full(1, first, np.int64, lanes=0)
-    return [array[minimum(first + offset, array.shape[0] - 1)] for offset in range(count)]
-
-
-@simd
-def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, token: Vec, stream: bool) -> Vec:
+def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, tile: Array, ahead: Vec) -> Vec:
     """sums[t, r] += (block `index` of row r) . (the matching activations of token t)"""
-    data, rows = panel.view(np.uint8, index * layout.block_bytes), token_rows(x, token, len(sums))
+    data, rows = panel.view(np.uint8, index * layout.block_bytes), tile_rows(x, tile, SOURCE, len(sums))
     parts = layout.unpack(Block(layout, data))
     if layout.is_float:
-        if stream:
-            prefetch(data, LOOK_AHEAD, layout.block_bytes)
+        if ahead is not False:
+            prefetch(panel, ahead, layout.block_bytes)
         for k, weights in enumerate(parts):
             sums = fma(weights, stack([row.scalar(index * layout.block_size + k) for row in rows]), sums)
         return sums
@@ -60,9 +64,9 @@ def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, tok
     records = [row.view(np.int32, index * (layout.block_size // GROUP * RECORD_WORDS)) for row in rows]
     n_groups, lines = layout.block_size // layout.group_size, -(-layout.block_bytes // 64)
     for number, group in enumerate(parts):
-        if stream:
+        if ahead is not False:
             first, last = (lines * n // n_groups for n in (number, number + 1))
-            prefetch(data, LOOK_AHEAD + 64 * first, 64 * (last - first))
+            prefetch(panel, ahead + 64 * first, 64 * (last - first))
         record, position = divmod(number * layout.group_size, GROUP)
 
         def word(offset: int, start: int = record * RECORD_WORDS) -> Vec:
@@ -79,8 +83,8 @@ def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, tok
 
 
 @simd
-def store_sums(out: Array, token: Vec, column: Vec, sums: Vec) -> None:
-    for row, values in zip(token_rows(out, token, len(sums)), sums, strict=True):
+def store_sums(out: Array, tile: Array, column: Vec, sums: Vec) -> None:
+    for row, values in zip(tile_rows(out, tile, TARGET, len(sums)), sums, strict=True):
         store_part(row, column, values)
 
 
@@ -110,51 +114,95 @@ def copy_block(layout: Layout, row: Array, index: Operand, panel: Array, lane: O
         store(panel.view(unit, index * layout.block_bytes + LANES * offset), lane, piece)
 
 
+@inline
+def locate(item: int, shares: np.ndarray, rows: np.ndarray, n_out: int) -> tuple[int, int, np.ndarray]:
+    """An item's matrix, panel and rows."""
+    share, number = divmod(item, -(-n_out // LANES))
+    return shares[share, MATRIX], number, rows[shares[share, FIRST] : shares[share, STOP]]
+
+
 @kernel(writes=["panels"])
 def interleave(
-    item: int, thread: int, layout: Any, rows: np.ndarray, panels: np.ndarray, scratch: int
+    item: int,
+    thread: int,
+    layout: Any,
+    matrices: np.ndarray,
+    shares: np.ndarray,
+    panels: np.ndarray,
+    scratch: int,
 ) -> None:
     """Make a panel of LANES rows, in its own place or in the thread's. The last row pads the last panel."""
-    panel = panels[thread if scratch else item]
-    for index in range(len(panel) // layout.block_bytes):
+    share, number = divmod(item, -(-matrices.shape[1] // LANES))
+    if shares[share, FIRST] < shares[share, STOP]:
+        matrix = matrices[shares[share, MATRIX]]
+        panel = panels[0, thread] if scratch else panels[shares[share, MATRIX], number]
         for lane in range(LANES):
-            copy_block(layout, rows[min(item * LANES + lane, len(rows) - 1)], index, panel, lane)
+            row = matrix[min(number * LANES + lane, len(matrix) - 1)]
+            for index in range(len(panel) // layout.block_bytes):
+                copy_block(layout, row, index, panel, lane)
 
 
 @kernel(writes=["out", "expanded"])
-def matmul(
+def multiply(
+    item: int,
+    thread: int,
+    layout: Any,
+    panels: np.ndarray,
+    scratch: int,
+    expanded: np.ndarray,
+    x: np.ndarray,
+    shares: np.ndarray,
+    all_rows: np.ndarray,
+    bias: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """The product for a few tokens. For more, it only expands the panel, and `multiply_many` follows."""
+    matrix, number, rows = locate(item, shares, all_rows, out.shape[1])
+    panel = panels[0, thread] if scratch else panels[matrix, number]
+    n_blocks, column = len(panel) // layout.block_bytes, number * LANES
+    start = load_part(bias[matrix], column)  # an empty bias reads as zeros
+
+    if len(rows) == 1:
+        one = zeros(1)
+        for index in range(n_blocks):
+            one = add_block(one, layout, panel, index, x, rows, index * layout.block_bytes + LOOK_AHEAD)
+        store_sums(out, rows, column, one + start)
+    elif len(rows) <= SEVERAL:
+        # The first pass finds the panel in the cache, because all passes over the one before fetched it.
+        passes = -(-len(rows) // FEW)
+        ahead, step = len(panel) if passes > 1 else LOOK_AHEAD, layout.block_bytes // max(passes, 1)
+        for first in range(0, len(rows), FEW):
+            few = zeros(FEW)
+            for index in range(n_blocks):
+                few = add_block(few, layout, panel, index, x, rows[first:], ahead)
+                ahead += step
+            store_sums(out, rows[first:], column, few + start)
+    elif not layout.is_float:
+        for index in range(n_blocks):
+            expand_block(layout, panel, index, expanded[0, thread])
+
+
+@kernel(writes=["out"])
+def multiply_many(
     item: int,
     thread: int,
     layout: Any,
     panels: np.ndarray,
     scratch: int,
     x: np.ndarray,
+    shares: np.ndarray,
+    all_rows: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
-    expanded: np.ndarray,
 ) -> None:
-    panel, column, tokens = panels[thread if scratch else item], item * LANES, len(x)
-    n_blocks = len(panel) // layout.block_bytes
-    start = load_part(bias, column)  # an empty bias reads as zeros
-
-    if tokens == 1:
-        one = zero_sums(1)
-        for index in range(n_blocks):
-            one = add_block(one, layout, panel, index, x, 0, True)
-        store_sums(out, 0, column, one + start)
-    elif tokens <= 2 * FEW:
-        for token in range(0, tokens, FEW):
-            few = zero_sums(FEW)
-            for index in range(n_blocks):
-                few = add_block(few, layout, panel, index, x, token, True)
-            store_sums(out, token, column, few + start)
-    else:
-        if not layout.is_float:
-            for index in range(n_blocks):
-                expand_block(layout, panel, index, expanded[thread])
-            panel, n_blocks = expanded[thread], n_blocks * layout.block_size // GROUP
-        for token in range(0, tokens, layout.tile):
-            many = zero_sums(layout.tile)
-            for index in range(n_blocks):
-                many = add_block(many, layout.expanded, panel, index, x, token, False)
-            store_sums(out, token, column, many + start)
+    """`layout` is a float or expanded one, so most formats share this kernel."""
+    matrix, number, rows = locate(item, shares, all_rows, out.shape[1])
+    if len(rows) <= SEVERAL:
+        return
+    panel = panels[0, thread] if scratch else panels[matrix, number]
+    start = load_part(bias[matrix], number * LANES)
+    for first in range(0, len(rows), layout.tile):
+        many = zeros(layout.tile)
+        for index in range(len(panel) // layout.block_bytes):
+            many = add_block(many, layout, panel, index, x, rows[first:], False)
+        store_sums(out, rows[first:], number * LANES, many + start)

@@ -1,10 +1,61 @@
 """Ops that treat each token alone. A run of them becomes one stage of the tape, with no waiting in between."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.kernels.matmul import zero_sums
-from refllm.backends.cpu.simd import LANES, Vec, exp, fma, load_part, simd, store_part
+from refllm.backends.cpu.simd import (
+    LANES,
+    Vec,
+    erf,
+    exp,
+    fma,
+    load_part,
+    maximum,
+    minimum,
+    simd,
+    store_part,
+    zeros,
+)
+from refllm.jit import inline
+
+
+def sigmoid(x: Vec) -> Vec:
+    return 1 / (1 + exp(-x))
+
+
+def _clamped(gate: Vec, up: Vec) -> Vec:
+    gate = minimum(gate, 7.0)
+    return gate * sigmoid(1.702 * gate) * (minimum(maximum(up, -7.0), 7.0) + 1)
+
+
+# The same names as in `refllm.backends.activations`.
+ACTIVATIONS: dict[str, Callable[[Vec], Vec]] = {
+    "silu": lambda x: x / (1 + exp(-x)),
+    "gelu": lambda x: x / (1 + exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))),
+    "gelu_erf": lambda x: x * (1 + erf(x * math.sqrt(0.5))) * 0.5,
+    "relu2": lambda x: maximum(x, 0.0) * maximum(x, 0.0),
+    "tanh": lambda x: 2 * sigmoid(2 * x) - 1,
+}
+GATES: dict[str, Callable[[Vec, Vec], Vec]] = {
+    "silu": lambda gate, up: ACTIVATIONS["silu"](gate) * up,
+    "gelu": lambda gate, up: ACTIVATIONS["gelu"](gate) * up,
+    "sigmoid": lambda gate, up: sigmoid(gate) * up,
+    "clamped": _clamped,
+}
+
+
+@simd
+def activated(kind: str, x: Vec) -> Vec:
+    return ACTIVATIONS[kind](x)
+
+
+@simd
+def gated(kind: str, gate: Vec, up: Vec) -> Vec:
+    return GATES[kind](gate, up)
 
 
 @simd
@@ -12,17 +63,39 @@ def lane_sum(x: Vec) -> Vec:
     return x.sum()
 
 
+@inline
+def sum_of_squares(row: np.ndarray) -> Any:
+    squares = zeros(1)
+    for i in range(0, len(row), LANES):
+        x = load_part(row, i)
+        squares = fma(x, x, squares)
+    return lane_sum(squares)
+
+
 @kernel(writes=["out"], per_token=True)
 def rms_norm(token: int, thread: int, x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> None:
     """x and out are [T, parts, width]: a norm covers the whole token, or each head."""
-    width = len(weight)
     for part in range(x.shape[1]):
-        row, squares = x[token, part], zero_sums(1)
-        for i in range(0, width, LANES):
-            squares = fma(load_part(row, i), load_part(row, i), squares)
-        factor = 1 / np.sqrt(lane_sum(squares) / width + eps)
-        for i in range(0, width, LANES):
+        row = x[token, part]
+        factor = 1 / np.sqrt(sum_of_squares(row) / len(row) + eps)
+        for i in range(0, len(row), LANES):
             store_part(out[token, part], i, load_part(row, i) * factor * load_part(weight, i))
+
+
+@kernel(writes=["out"], per_token=True)
+def layer_norm(
+    token: int, thread: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray
+) -> None:
+    for part in range(x.shape[1]):
+        row, result, total = x[token, part], out[token, part], zeros(1)
+        for i in range(0, len(row), LANES):
+            total += load_part(row, i)
+        mean = lane_sum(total) / len(row)
+        for i in range(0, len(row), LANES):
+            store_part(result, i, load_part(row, i) - mean)
+        factor = 1 / np.sqrt(sum_of_squares(result) / len(row) + eps)
+        for i in range(0, len(row), LANES):
+            store_part(result, i, load_part(result, i) * factor * load_part(weight, i) + load_part(bias, i))
 
 
 @kernel(writes=["out"], per_token=True)
@@ -33,16 +106,20 @@ def add(token: int, thread: int, x: np.ndarray, y: np.ndarray, out: np.ndarray) 
 
 @kernel(writes=["out"], per_token=True)
 def scale(token: int, thread: int, x: np.ndarray, factor: float, out: np.ndarray) -> None:
-    """The rows of `out` may be longer than those of `x`."""
     for i in range(0, x.shape[1], LANES):
         store_part(out[token], i, load_part(x[token], i) * factor)
 
 
 @kernel(writes=["out"], per_token=True)
-def swiglu(token: int, thread: int, gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
+def activate(token: int, thread: int, x: np.ndarray, kind: Any, out: np.ndarray) -> None:
+    for i in range(0, x.shape[1], LANES):
+        store_part(out[token], i, activated(kind, load_part(x[token], i)))
+
+
+@kernel(writes=["out"], per_token=True)
+def glu(token: int, thread: int, gate: np.ndarray, up: np.ndarray, kind: Any, out: np.ndarray) -> None:
     for i in range(0, gate.shape[1], LANES):
-        g = load_part(gate[token], i)
-        store_part(out[token], i, g / (1 + exp(0 - g)) * load_part(up[token], i))
+        store_part(out[token], i, gated(kind, load_part(gate[token], i), load_part(up[token], i)))
 
 
 @kernel(writes=["out"], per_token=True)
@@ -61,6 +138,14 @@ def rope(token: int, thread: int, x: np.ndarray, turns: np.ndarray, neox: int, o
                 new[2 * i], new[2 * i + 1] = a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]
         for i in range(2 * pairs, len(old)):
             new[i] = old[i]
+
+
+@kernel(writes=["out"], per_token=True)
+def columns(token: int, thread: int, x: np.ndarray, start: int, out: np.ndarray) -> None:
+    """x and out are [T, parts, width]. If out is the wider, zeros fill it."""
+    for part in range(x.shape[1]):
+        for i in range(0, out.shape[2], LANES):
+            store_part(out[token, part], i, load_part(x[token, part], start + i))
 
 
 @kernel(writes=["out"])

@@ -6,9 +6,9 @@ instructions. Read `vector`, then `tracing`.
 """
 
 from refllm.backends.cpu.simd.array import Array
-from refllm.backends.cpu.simd.floats import exp, fma, from_half, round_to_int, to_half
+from refllm.backends.cpu.simd.floats import erf, exp, fma, from_half, largest_magnitude, round_to_int, to_half
 from refllm.backends.cpu.simd.integers import dot, look_up_bytes, look_up_pairs
-from refllm.backends.cpu.simd.memory import load, load_part, prefetch, store, store_part
+from refllm.backends.cpu.simd.memory import load, load_part, prefetch, store, store_part, zeros
 from refllm.backends.cpu.simd.tier import LANES, TIER
 from refllm.backends.cpu.simd.tracing import Static, simd
 from refllm.backends.cpu.simd.vector import Vec, full, lane_numbers, maximum, minimum, stack, where
@@ -20,11 +20,13 @@ __all__ = [
     "Static",
     "Vec",
     "dot",
+    "erf",
     "exp",
     "fma",
     "from_half",
     "full",
     "lane_numbers",
+    "largest_magnitude",
     "load",
     "load_part",
     "look_up_bytes",
@@ -39,4 +41,5 @@ __all__ = [
     "store_part",
     "to_half",
     "where",
+    "zeros",
 ]

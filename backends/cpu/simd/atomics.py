@@ -42,11 +42,5 @@ def call_address(address: Vec, *arguments: Operand) -> None:
     BUILDER.get().call(BUILDER.get().inttoptr(address.rows[0], ir.PointerType(kind)), words)
 
 
-@simd
-def word_at(address: Vec) -> Vec:
-    pointer = BUILDER.get().inttoptr(address.rows[0], ir.PointerType(ir.IntType(64)))
-    return Vec([BUILDER.get().load(pointer)], np.int64)
-
-
 def _word(value: Operand) -> object:
     return full(1, value, np.int64, lanes=0).rows[0]

@@ -44,6 +44,21 @@ def exp(x: Vec) -> Vec:
     return where(x < -87.0, 0.0, series * (n + 127 << 23).view(np.float32))
 
 
+def erf(x: Vec) -> Vec:
+    """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
+    t = 1 / fma(maximum(x, -x), 0.3275911, 1.0)
+    series = t * 1.061405429
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient) * t
+    magnitude = 1 - series * exp(-x * x)
+    return where(x < 0.0, -magnitude, magnitude)
+
+
+def largest_magnitude(x: Vec) -> Vec:
+    """Of each row. As integers, magnitudes sort the same way and NaN is the largest, so it is not lost."""
+    return (x.view(np.int32) & 0x7FFFFFFF).max().view(np.float32)
+
+
 def from_half(bits: Vec) -> Vec:
     """float16, given as uint16, to float32."""
     if HAS_HALF:

@@ -21,6 +21,12 @@ CACHE_LINE = 64
 
 
 @simd
+def zeros(height: int) -> Vec:
+    """A tile of float32, to add up in."""
+    return full(height, 0.0)
+
+
+@simd
 def load(array: Array, start: Operand, lanes: int = LANES) -> Vec:
     """One row of consecutive elements."""
     return Vec(

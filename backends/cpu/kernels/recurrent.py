@@ -1,0 +1,107 @@
+"""The recurrent layers. Tokens depend on each other, so a thread takes a whole span of some channels or a head.
+
+Prompts and decoding run the same recurrence, token by token. A row of `spans` is the first token, the token
+after the last, and the state slot to start from. Counterparts: `ggml_ssm_conv`, `ggml_gated_delta_net`.
+"""
+
+import numpy as np
+
+from refllm.backends.cpu.calls import kernel
+from refllm.backends.cpu.kernels.rows import sum_of_squares
+from refllm.backends.cpu.simd import LANES, fma, load, load_part, prefetch, store, store_part, zeros
+from refllm.jit import inline
+
+CHANNELS = 512  # of the convolution, for one item
+
+
+@inline
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(0, len(target), LANES):
+        store_part(target, i, load_part(source, i))
+
+
+@kernel(writes=["history", "out", "all_windows"])
+def causal_conv(
+    item: int,
+    thread: int,
+    x: np.ndarray,
+    weights: np.ndarray,
+    spans: np.ndarray,
+    state_out: np.ndarray,
+    history: np.ndarray,
+    out: np.ndarray,
+    all_windows: np.ndarray,
+) -> None:
+    span, start = spans[item % len(spans)], item // len(spans) * CHANNELS
+    part, taps = slice(start, start + CHANNELS), len(weights)
+    window = all_windows[thread]  # a ring: the input of token t is in row t mod taps
+    for tap in range(taps - 1):
+        earlier = history[max(span[2], 0), tap][part]
+        copy(earlier if span[2] >= 0 else earlier[:0], window[(span[0] + 1 + tap) % taps])
+    for token in range(span[0], span[1]):
+        result, oldest = out[token][part], (token + 1) % taps
+        copy(x[token][part], window[token % taps])
+        for i in range(0, len(result), LANES):
+            total, row = zeros(1), oldest
+            for tap in range(taps):
+                total = fma(load(window[row], i), load_part(weights[tap], start + i), total)
+                row = row + 1 if row + 1 < taps else 0
+            store_part(result, i, total)
+        if state_out[token] >= 0:
+            for tap in range(taps - 1):
+                copy(window[(oldest + 1 + tap) % taps], history[state_out[token], tap][part])
+
+
+@kernel(writes=["memory", "out", "all_states", "all_rows"])
+def delta_rule(
+    item: int,
+    thread: int,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    alpha: np.ndarray,
+    beta: np.ndarray,
+    rates: np.ndarray,
+    eps: float,
+    spans: np.ndarray,
+    state_out: np.ndarray,
+    memory: np.ndarray,
+    out: np.ndarray,
+    all_states: np.ndarray,
+    all_rows: np.ndarray,
+) -> None:
+    """Two sweeps over S for each token: one recalls the key, and one corrects S and reads it with the query."""
+    span, head, width = spans[item % len(spans)], item // len(spans), v.shape[2]
+    change, answer, old = all_rows[thread, 0], all_rows[thread, 1], all_states[thread]
+    if span[2] >= 0:
+        old = memory[span[2], head]
+    else:
+        for i in range(width):
+            copy(change[:0], old[i])
+
+    for token in range(span[0], span[1]):
+        new = memory[state_out[token], head] if state_out[token] >= 0 else all_states[thread]
+        query, key = q[token, head % k.shape[1]], k[token, head % k.shape[1]]
+        key_scale = 1 / np.sqrt(sum_of_squares(key) + eps)
+        query_scale = 1 / np.sqrt((sum_of_squares(query) + eps) * width)
+        softplus = max(alpha[token, head], 0) + np.log1p(np.exp(-abs(alpha[token, head])))
+        fade, step = np.exp(rates[head] * softplus), 1 / (1 + np.exp(-beta[token, head]))
+
+        for j in range(0, width, LANES):
+            store(change, j, zeros(1))
+            store(answer, j, zeros(1))
+        for i in range(width):
+            for j in range(0, width, LANES):
+                prefetch(old[i], j + 1024, 4 * LANES)
+                store(change, j, fma(load_part(old[i], j), key[i], load(change, j)))
+        for j in range(0, width, LANES):
+            miss = load_part(v[token, head], j) - load(change, j) * (fade * key_scale)
+            store(change, j, miss * (step * key_scale))
+        for i in range(width):
+            for j in range(0, width, LANES):
+                row = fma(load(change, j), key[i], load_part(old[i], j) * fade)
+                store_part(new[i], j, row)
+                store(answer, j, fma(row, query[i], load(answer, j)))
+        for j in range(0, width, LANES):
+            store_part(out[token, head], j, load(answer, j) * query_scale)
+        old = new
