@@ -16,9 +16,9 @@ from refllm.backends.cpu.ops import CpuOps
 from refllm.backends.cpu.pool import Pool
 from refllm.backends.cpu.simd import TIER
 from refllm.backends.cpu.tape import Launch, Tape
-from refllm.backends.recording import AnyBatch, Buffer, Count, NeedsValues, Size, TapeTensor, upper_bound
 from refllm.backends.cpu.weights import CpuMatrix, Slabs, Stack
 from refllm.backends.interface import Backend, Forward, Program
+from refllm.backends.recording import AnyBatch, Buffer, Count, NeedsValues, Size, TapeTensor, upper_bound
 from refllm.errors import InvalidInputError
 from refllm.machine import usable_memory
 from refllm.quant import PackedTensor

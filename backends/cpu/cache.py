@@ -8,8 +8,8 @@ import numpy as np
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CacheSpec, Encoding, LayerCache
 from refllm.backends.cpu.simd import LANES
-from refllm.backends.recording import TapeTensor
 from refllm.backends.memory import lazy_zeros
+from refllm.backends.recording import TapeTensor
 
 
 class CpuCache(LayerCache):

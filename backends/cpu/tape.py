@@ -16,8 +16,8 @@ from refllm.backends.cpu.calls import Kernel, addresses_of
 from refllm.backends.cpu.pool import Job
 from refllm.backends.cpu.replay import FIRST_CALL, ITEMS, LAST_CALL, STAGE_WORDS, WAIT_FOR
 from refllm.backends.cpu.simd import Static
-from refllm.backends.recording import Buffer, Count, Size, TapeTensor, place_buffers
 from refllm.backends.memory import lazy_zeros
+from refllm.backends.recording import Buffer, Count, Size, TapeTensor, place_buffers
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,14 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from refllm.backends.batch import Batch
 from refllm.backends.cpu.formats import layout_for
 from refllm.backends.cpu.formats.layout import Layout
 from refllm.backends.cpu.kernels.matmul import interleave
 from refllm.backends.cpu.pool import Pool
 from refllm.backends.cpu.simd import LANES
 from refllm.backends.cpu.tape import Launch, Tape
-from refllm.backends.recording import TapeTensor
 from refllm.backends.memory import lazy_zeros
+from refllm.backends.recording import TapeTensor
 from refllm.backends.table import HostTable
 from refllm.quant import PackedTensor, dequantize, quantize
 

@@ -49,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler.setFormatter(_PrintableFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    command = None
     try:
         command = importlib.import_module(f"refllm.cli.{name.replace('-', '_')}")
         parser = Parser(f"refllm {name}", description=COMMANDS[name], allow_abbrev=False)
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (RefllmError, OSError, MemoryError) as error:
         print(f"refllm: error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
-        return 1
+        return int(getattr(command, "ERROR_STATUS", 1))
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

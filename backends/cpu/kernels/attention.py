@@ -135,7 +135,9 @@ def attend_page(blank: Vec, rows: int, first_key: int, tile: Any, k_side: Any, v
         store_rows(running, MIXED + part * LANES, sums)
 
 
-@kernel(writes=["results", "all_queries", "all_running", "all_visible", "all_scores", "all_keys", "all_values"])
+@kernel(
+    writes=["results", "all_queries", "all_running", "all_visible", "all_scores", "all_keys", "all_values"]
+)
 def attend(
     item: int,
     thread: int,
@@ -176,11 +178,17 @@ def attend(
         for number in range(max(start, first_page), min(start + SEGMENT_PAGES, last_page + 1)):
             page, following = pages[number], pages[min(number + 1, last_page)]
             k_side = k_type, as_floats(k_type, keys[page, head], all_keys[thread]), keys[following, head]
-            v_side = v_type, as_floats(v_type, values[page, head], all_values[thread]), values[following, head]
+            v_side = (
+                v_type,
+                as_floats(v_type, values[page, head], all_values[thread]),
+                values[following, head],
+            )
             for row in range(0, rows, MANY_ROWS):
                 tile, left = (queries[row:], running[row:], visible[row:], all_scores[thread]), rows - row
                 if left > FEW_ROWS:
-                    attend_page(zeros(MANY_ROWS), min(MANY_ROWS, left), number * PAGE_SIZE, tile, k_side, v_side)
+                    attend_page(
+                        zeros(MANY_ROWS), min(MANY_ROWS, left), number * PAGE_SIZE, tile, k_side, v_side
+                    )
                 else:
                     attend_page(zeros(FEW_ROWS), left, number * PAGE_SIZE, tile, k_side, v_side)
         for row in range(rows):

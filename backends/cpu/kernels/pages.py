@@ -152,11 +152,11 @@ def decode_values(stored: Stored, row: Array, block: Vec, out: Array) -> None:
     first = block * stored.block_units
     d, data = from_half(row.scalar(first)), row.view(np.int8, first + 1)
     if stored.name == "q8_0":
-        store(out, block * BLOCK, d * load(data, 0, BLOCK))
+        store(out, block * BLOCK, d * load(data, 0, BLOCK).astype(np.float32))
     else:
         pairs = load(data, 0, BLOCK // 2).astype(np.int32)
         for half in range(2):
-            store(out, block * BLOCK + 16 * half, d * ((pairs >> 4 * half & 15) - 8))
+            store(out, block * BLOCK + 16 * half, d * ((pairs >> 4 * half & 15) - 8).astype(np.float32))
 
 
 def as_floats(stored: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from refllm.backends.cpu.simd import LANES, fma, load, load_part, prefetch, stor
 from refllm.jit import inline
 
 CHANNELS = 512  # of the convolution, for one item
+LOOK_AHEAD, VECTOR_BYTES = 1024, 4 * LANES  # floats; bytes
 
 
 @inline
@@ -92,7 +93,7 @@ def delta_rule(
             store(answer, j, zeros(1))
         for i in range(width):
             for j in range(0, width, LANES):
-                prefetch(old[i], j + 1024, 4 * LANES)
+                prefetch(old[i], j + LOOK_AHEAD, VECTOR_BYTES)
                 store(change, j, fma(load_part(old[i], j), key[i], load(change, j)))
         for j in range(0, width, LANES):
             miss = load_part(v[token, head], j) - load(change, j) * (fade * key_scale)

@@ -52,7 +52,9 @@ class RowOps(Launcher):
         return self.by_token(rows.activate, x, flat(x), _one_of(rows.ACTIVATIONS, kind))
 
     def rms_norm(self, x: TapeTensor, weight: np.ndarray, eps: float) -> TapeTensor:
-        return self.by_token(rows.rms_norm, x, in_parts(x), constant("a norm", weight, x.shape[-1]), float(eps))
+        return self.by_token(
+            rows.rms_norm, x, in_parts(x), constant("a norm", weight, x.shape[-1]), float(eps)
+        )
 
     def layer_norm(self, x: TapeTensor, weight: np.ndarray, bias: np.ndarray, eps: float) -> TapeTensor:
         learned = (constant("a norm", values, x.shape[-1]) for values in (weight, bias))

@@ -26,7 +26,9 @@ class SequenceOps(Launcher):
         for x, encoding in ((k, spec.keys), (v, spec.values)):
             expect_shape("this cache", x, (tokens, spec.n_kv_heads, spec.head_dim))
             encoded.append(self.new(tokens, spec.n_kv_heads, padded_units(encoding), dtype=unit(encoding)))
-            self.launch(Launch(pages.encode, (_stored(encoding), self._rotate(x, encoding), encoded[-1]), tokens))
+            self.launch(
+                Launch(pages.encode, (_stored(encoding), self._rotate(x, encoding), encoded[-1]), tokens)
+            )
         slots = self._checked(batch, Batch.check_pages, cache.n_pages, _slots, tokens)
         self.launch(Launch(pages.put, (*encoded, slots, cache.key_tensor, cache.value_tensor), tokens))
 
@@ -45,7 +47,9 @@ class SequenceOps(Launcher):
         )
         table_shape = self.count(batch, _n_spans), self.count(batch, _n_table_columns)
         page_table = self._checked(batch, Batch.check_pages, cache.n_pages, _page_table, *table_shape)
-        results = self.new(self.derive(tokens, operator.add, EXTRA_RESULTS), q.shape[1], attention.MIXED + width)
+        results = self.new(
+            self.derive(tokens, operator.add, EXTRA_RESULTS), q.shape[1], attention.MIXED + width
+        )
         height = attention.TILE_TOKENS * group + 2 * attention.MANY_ROWS
         scratch = (
             self.new(self.threads, height, width),
@@ -55,7 +59,12 @@ class SequenceOps(Launcher):
             self.new(self.threads, spec.head_dim, PAGE_SIZE),
             self.new(self.threads, PAGE_SIZE, spec.head_dim),
         )
-        stored = _stored(spec.keys, transposed=True), cache.key_tensor, _stored(spec.values), cache.value_tensor
+        stored = (
+            _stored(spec.keys, transposed=True),
+            cache.key_tensor,
+            _stored(spec.values),
+            cache.value_tensor,
+        )
         inputs = self._rotate(q, spec.keys), float(scale), *stored, pieces, key_ranges, page_table
         out = self.new(*q.shape)
         self.launch(
@@ -68,10 +77,15 @@ class SequenceOps(Launcher):
         taps, channels = state.spec.conv_taps, state.spec.conv_channels
         expect_shape("this convolution", x, (self.count(batch, n_tokens), channels))
         spans, state_out = self._state_slots(batch, state)
-        weights, history = constant("a convolution", kernel, taps, channels), TapeTensor.holding(state.history)
+        weights, history = (
+            constant("a convolution", kernel, taps, channels),
+            TapeTensor.holding(state.history),
+        )
         out, windows = self.new(*x.shape), self.new(self.threads, taps, recurrent.CHANNELS)
         arguments = x, weights, spans, state_out, history, out, windows
-        self.launch(Launch(recurrent.causal_conv, arguments, spans.shape[0], -(-channels // recurrent.CHANNELS)))
+        self.launch(
+            Launch(recurrent.causal_conv, arguments, spans.shape[0], -(-channels // recurrent.CHANNELS))
+        )
         return out
 
     def delta_rule(
@@ -113,7 +127,9 @@ class SequenceOps(Launcher):
 
     def _state_slots(self, batch: Batch, state: LayerState) -> tuple[TapeTensor, TapeTensor]:
         checked = partial(self._checked, batch, Batch.check_states, state.n_slots)
-        return checked(_spans, self.count(batch, _n_spans), 3), checked(_state_out, self.count(batch, n_tokens))
+        return checked(_spans, self.count(batch, _n_spans), 3), checked(
+            _state_out, self.count(batch, n_tokens)
+        )
 
     def _checked(
         self,

@@ -95,6 +95,8 @@ class Vec:
         old, new = self.dtype, np.dtype(dtype)
         if old.kind == new.kind == "f":
             instruction = "fpext" if new.itemsize > old.itemsize else "fptrunc"
+        elif old.kind == "f":
+            raise TypeError(f"{old} cannot be converted to {new}; see round_to_int")
         elif new.kind == "f":
             instruction = "sitofp" if old.kind == "i" else "uitofp"
         elif new.itemsize > old.itemsize or old.kind == "b":
