@@ -5,19 +5,21 @@ for no hand-over and Ctrl+C lands where the work is. A server calls `start` to h
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from refllm.engine.job import Job, Listener, Request
 from refllm.engine.runner import Runner
 from refllm.engine.scheduler import Scheduler
+from refllm.engine.speculation import Drafter
 from refllm.errors import BackendError, InvalidInputError
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.scheduler = Scheduler(runner, runner.model.config.n_vocab)
+    def __init__(self, runner: Runner, drafters: Sequence[Drafter] = ()) -> None:
+        self.runner, self.drafters = runner, drafters
+        self.scheduler = Scheduler(runner, drafters)
         self._changed = threading.Condition()
         self._owner: int | None = None  # the thread that may touch the scheduler
         self._n_pausing = 0
@@ -41,9 +43,9 @@ class Engine:
     def cancel(self, job: Job) -> None:
         """From any thread. The job ends at the next step; a forward pass that nobody else needs is cut short."""
         job.cancelled = True
-        in_flight = self.scheduler.in_flight
-        if job in in_flight and all(other.cancelled for other in in_flight):
-            self.runner.backend.cancel()
+        computing = self.scheduler.computing
+        if job in computing and all(other.cancelled for other in computing):
+            self.runner.cancel()
 
     def cancel_all(self) -> None:
         for job in self.jobs:
@@ -89,15 +91,27 @@ class Engine:
         finally:
             self._give_up(me)
 
-    def replace_runner(self, make: Callable[[], Runner]) -> None:
-        """Start afresh with another runner, such as one with more room, unless jobs are under way."""
+    @contextmanager
+    def hooked(self, hook: Any) -> Iterator[None]:
+        """Every pass runs the hook meanwhile. Prompts are computed in full, and nothing of them is kept."""
+        with self.paused():
+            self.runner.hooks.append(hook)
+        try:
+            yield
+        finally:
+            with self.paused():
+                self.runner.hooks.remove(hook)
+
+    def resize(self, n_sequences: int) -> None:
+        """Start afresh with room for this many sequences, unless jobs are under way."""
         with self.paused() as scheduler, self._changed:
             if not scheduler.busy:
-                self.runner = make()
-                self.scheduler = Scheduler(self.runner, scheduler.n_vocab)
+                self.runner.n_sequences = n_sequences
+                self.runner.allocate()
+                self.scheduler = Scheduler(self.runner, self.drafters)
 
     def close(self) -> None:
-        """End every job as cancelled, and stop the backend."""
+        """End every job as cancelled, and stop the backends."""
         self.cancel_all()
         with self.paused() as scheduler, self._changed:
             for job in self.jobs:
@@ -105,7 +119,8 @@ class Engine:
             self._closed = True
         if self._thread is not None:
             self._thread.join()
-        self.runner.backend.close()
+        for part in (*self.drafters, self.runner):
+            part.close()
 
     def _outside_a_step(self) -> int:
         if self._owner == threading.get_ident():

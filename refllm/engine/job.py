@@ -1,13 +1,22 @@
 """What the engine is asked to do, and how far it has got. Counterpart: llama-server's task and slot."""
 
+import operator
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from refllm.engine.images import Image, ImageRuns
 from refllm.engine.pages import History
+from refllm.engine.runner import Chunk, Runner
 from refllm.engine.sampler import Sampler
+from refllm.errors import ContextOverflowError, InvalidInputError, NumericalError, UnsupportedError
+
+MIN_SHIFTED = 4  # a shift needs this much of the context beyond the tokens that are kept
+# Recurrent state is kept this many tokens before a prompt's end. The next prompt of a chat often parts from
+# it a little earlier than the end, because templates drop the opening of an earlier reply's thinking.
+SNAPSHOTS_BEFORE_END = (8, 64)
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,8 @@ class Request:
     cache_reuse: int = 0  # if set, also reuse runs of this many tokens that an edit has displaced
     rows_from: int | None = None  # `on_rows` gets the model's output for this token and all later ones
     hidden: bool = False  # that output is the final hidden state, not logits
+    max_draft: int | None = None  # a lower limit than the drafters' own on a draft's length; 0 drafts nothing
+    images: Mapping[int, Image] = field(default_factory=dict)  # by the index of the first token that they replace
 
 
 class Listener:
@@ -47,27 +58,43 @@ class Timings:
     n_cached: int = 0  # prompt tokens that came from the cache
     n_prompt: int = 0  # prompt tokens that were computed
     n_generated: int = 0  # a stop token counts
+    n_drafted: int = 0  # guesses that the model checked
+    n_accepted: int = 0  # those that were right
     queue_s: float = 0.0
     prompt_s: float = 0.0
     generation_s: float = 0.0  # from the end of the prompt to the last token, sampling included
     sampling_s: float = 0.0
 
     def __str__(self) -> str:
+        drafts = f"; drafts: {self.n_accepted} of {self.n_drafted} tokens accepted" if self.n_drafted else ""
         return (
             f"prompt: {self.n_prompt} tokens in {self.prompt_s:.3f} s, and {self.n_cached} cached; "
-            f"generation: {self.n_generated} tokens in {self.generation_s:.3f} s"
+            f"generation: {self.n_generated} tokens in {self.generation_s:.3f} s{drafts}"
         )
+
+
+class NonFiniteOutput(NumericalError):
+    """As opposed to a listener's or a hook's own error."""
 
 
 class Job:
     """A request under way. Only the scheduler changes it."""
 
-    def __init__(self, request: Request, listener: Listener, tokens: list[int], keep: int | None) -> None:
-        self.request, self.listener, self.keep = request, listener, keep
-        self.tokens = tokens  # the prompt and what was generated, less what a shift has dropped
-        self.n_prompt = len(tokens)
-        self.truncated = len(tokens) < len(request.prompt)  # whether any token was dropped
-        self.history = History()  # the start of `tokens` that is in the cache
+    def __init__(self, request: Request, listener: Listener, runner: Runner) -> None:
+        self.request, self.listener = request, listener
+        self._n_ctx, self._width = runner.n_ctx, runner.model.config.width
+        # The prompt and what was generated, less what a shift has dropped.
+        self.tokens, self.keep = _fit(request, runner)
+        self.n_prompt = len(self.tokens)
+        self.truncated = self.n_prompt < len(request.prompt)  # whether any token was dropped
+        self._images = ImageRuns(request.images, self.n_prompt) if request.images else None
+        self.names = self._images.names(self.tokens) if self._images else list(self.tokens)  # see images.py
+        self.history = History()  # the start of `names` that is in the cache, and perhaps a draft after it
+        self.snapshots = {self.n_prompt - n for n in SNAPSHOTS_BEFORE_END if n < self.n_prompt}
+        # The first token whose output is still needed. Those before it may come from the cache.
+        self.next_row = self.n_prompt - 1
+        if request.rows_from is not None:
+            self.next_row = max(0, min(self.next_row, request.rows_from))
         self.timings = Timings()
         self.steps_waited = 0
         self.cancelled = False
@@ -77,13 +104,131 @@ class Job:
 
     @property
     def n_pending(self) -> int:
-        return len(self.tokens) - len(self.history.tokens)
+        """The tokens that have yet to be sent through the model."""
+        return max(0, len(self.tokens) - len(self.history.tokens))
 
     @property
     def in_prompt(self) -> bool:
         return not self.timings.n_generated
 
+    @property
+    def room_for_draft(self) -> int:
+        request, room = self.request, self._n_ctx - len(self.tokens)
+        if request.max_tokens is not None:
+            room = min(room, request.max_tokens - self.timings.n_generated - 1)
+        return room if request.max_draft is None else min(room, request.max_draft)
+
+    def next_chunk(self, limit: int, draft: Sequence[int] = ()) -> Chunk:
+        """Up to `limit` pending tokens, and then a draft of those that may follow."""
+        start = len(self.history.tokens)
+        stop = min(len(self.tokens), start + limit)
+        if self._images:
+            stop = self._images.boundary(start, stop)
+        n_outputs = max(0, stop - max(start, self.next_row)) + len(draft)
+        snapshots = range(stop, stop + len(draft)) if draft else self.snapshots
+        chunk = Chunk(self.history, [*self.names[start:stop], *draft], n_outputs, snapshots)
+        return self._images.complete(chunk, self._width) if self._images else chunk
+
+    def advance(self, n_done: int, rows: np.ndarray, draft: Sequence[int] = ()) -> str | None:
+        """Use the output of a chunk that ended at `n_done`, and of its draft. Returns the reason if finished.
+
+        Every token is sampled exactly as it would be without a draft. Where the draft guessed it, the logits
+        that follow it are already here.
+        """
+        timings, n_own = self.timings, len(rows) - len(draft)
+        self._report(n_done, rows[:n_own])
+        if self.in_prompt:
+            timings.n_prompt = max(timings.n_prompt, n_done - timings.n_cached)
+            timings.prompt_s += self.lap()
+            self.listener.on_progress(timings.n_cached + timings.n_prompt, self.n_prompt)
+        else:
+            timings.generation_s += self.lap()
+        if n_done < len(self.tokens):
+            return None
+        timings.n_drafted += len(draft)
+        reason = self._sample(rows[n_own - 1])
+        for row, guess in enumerate(draft, n_own):
+            timings.n_accepted += self.tokens[-1] == guess
+            if reason or self.cancelled or self.tokens[-1] != guess:
+                break
+            self._report(len(self.tokens), rows[row : row + 1])
+            reason = self._sample(rows[row])
+        return reason
+
+    def forget(self, start: int, count: int) -> None:
+        del self.tokens[start : start + count], self.names[start : start + count]
+        self.next_row -= count
+        self.truncated = True
+
     def lap(self) -> float:
         """Seconds since the last call."""
         before, self._clock = self._clock, time.perf_counter()
         return self._clock - before
+
+    def _report(self, n_done: int, rows: np.ndarray) -> None:
+        if not np.isfinite(rows).all():
+            raise NonFiniteOutput(
+                f"the model gave non-finite logits (NaN or infinity) within {n_done} tokens; "
+                "its weights may be damaged"
+            )
+        if len(rows):
+            self.next_row = n_done
+            if self.request.rows_from is not None:
+                self.listener.on_rows(n_done - len(rows), rows)
+
+    def _sample(self, logits: np.ndarray) -> str | None:
+        request, timings = self.request, self.timings
+        if request.sampler is None or request.max_tokens == 0:
+            return "length"
+        timings.generation_s += self.lap()
+        token = request.sampler.sample(logits, self.tokens)
+        self.tokens.append(token)
+        self.names.append(token)
+        seconds = self.lap()
+        timings.n_generated += 1
+        timings.sampling_s += seconds
+        timings.generation_s += seconds
+        if self.listener.on_token(token, logits) or token in request.stop_tokens:
+            return "stop"
+        full = self.keep is None and len(self.tokens) >= self._n_ctx
+        return "length" if full or timings.n_generated == request.max_tokens else None
+
+
+def _fit(request: Request, runner: Runner) -> tuple[list[int], int | None]:
+    """Check a request. Returns the tokens to run, and how many a context shift keeps."""
+    config, n_ctx, keep = runner.model.config, runner.n_ctx, request.keep
+    tokens = check_tokens(request.prompt, config.n_vocab)
+    if not tokens:
+        raise InvalidInputError("the prompt has no tokens")
+    if not config.causal and (request.sampler or request.images or not request.hidden):
+        raise UnsupportedError("this model is an encoder: it gives embeddings of text, and cannot generate")
+    limit = n_ctx if request.sampler is None or request.max_tokens == 0 else n_ctx - 1
+    if keep is not None:
+        if runner.state_bytes:
+            raise UnsupportedError("a recurrent model cannot shift its context; use a larger context instead")
+        if request.images:
+            raise UnsupportedError("a prompt with images cannot shift its context; use a larger one instead")
+        if n_ctx < MIN_SHIFTED:
+            raise InvalidInputError(f"a context of {n_ctx} tokens is too small to shift")
+        keep = min(len(tokens) if keep < 0 else keep, n_ctx - MIN_SHIFTED)
+        if len(tokens) > limit and request.rows_from is None:
+            # Cut where shifts would have, so that a long chat finds its last turn in the cache.
+            discard = (n_ctx - keep) // 2
+            del tokens[keep : keep + -(-(len(tokens) - limit) // discard) * discard]
+    if len(tokens) > limit:
+        raise ContextOverflowError(
+            f"the prompt has {len(tokens)} tokens, which is too many for a context of {n_ctx}"
+        )
+    return tokens, keep
+
+
+def check_tokens(tokens: Iterable[int], n_vocab: int) -> list[int]:
+    """A new list of plain integers. One bad id would fail a whole batch, so it is refused here."""
+    try:
+        ids = list(map(operator.index, tokens))
+    except TypeError as error:
+        raise InvalidInputError(f"token ids must be a list of integers: {error}") from None
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < n_vocab:
+            raise InvalidInputError(f"token id {token} is outside the vocabulary, 0 to {n_vocab - 1}")
+    return ids

@@ -1,6 +1,8 @@
-"""Who owns which page of the cache. Integers only: the pages' contents belong to the backend."""
+"""Who owns which page of the cache, and which slot of recurrent state. Integers only."""
 
 import heapq
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from refllm.backends.batch import pages_for
@@ -9,75 +11,119 @@ from refllm.errors import ContextOverflowError
 
 @dataclass(eq=False)
 class History:
-    """The tokens of one sequence that are in the cache, and the pages that hold them."""
+    """The tokens of one sequence that are in the cache, and where they are."""
 
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    # From this token on, the cache only approximates what a fresh run would compute: keys were moved.
-    moved_from: int | None = None
+    # For a recurrent model: the slot that holds the state after so many tokens. The last is the current state,
+    # and the others are snapshots, the only places to which the sequence can go back.
+    states: dict[int, int] = field(default_factory=dict)
+    # From this token on, the cache is not what a fresh run would compute: keys were moved, or a hook ran.
+    altered_from: int | None = None
+    hooked: bool = False
 
     @property
     def n_exact(self) -> int:
-        return len(self.tokens) if self.moved_from is None else self.moved_from
+        return len(self.tokens) if self.altered_from is None else self.altered_from
 
 
-class PagePool:
-    """Hands out the lowest free page first, so the cache takes only as much memory as was ever in use.
+class Numbers:
+    """Hands out the lowest free number first, so a cache takes only as much memory as was ever in use."""
 
-    Sequences that start alike may share pages. A shared page is read-only: see `replace`.
-    """
-
-    def __init__(self, n_pages: int) -> None:
-        self.n_pages = n_pages
+    def __init__(self, size: int) -> None:
+        self.size = size
         self._returned: list[int] = []
-        self._n_owners: list[int] = []  # of each page that was ever used
+        self._n_owners: list[int] = []  # of each number that was ever used
 
     @property
     def n_free(self) -> int:
-        return self.n_pages - len(self._n_owners) + len(self._returned)
+        return self.size - len(self._n_owners) + len(self._returned)
 
-    def is_shared(self, page: int) -> bool:
-        return self._n_owners[page] > 1
-
-    def grow(self, history: History, n_tokens: int) -> None:
-        """Give the sequence room for `n_tokens` in all."""
-        missing = pages_for(n_tokens) - len(history.pages)
-        if missing > self.n_free:
-            raise ContextOverflowError(f"the cache has {self.n_free} free pages, and {missing} are needed")
-        for _ in range(missing):
-            history.pages.append(self._take())
-
-    def truncate(self, history: History, n_tokens: int) -> None:
-        """Forget all but the first `n_tokens`."""
-        del history.tokens[n_tokens:]
-        if history.n_exact >= len(history.tokens):
-            history.moved_from = None
-        while len(history.pages) > pages_for(len(history.tokens)):
-            self._release(history.pages.pop())
-
-    def share(self, source: History, n_tokens: int) -> History:
-        """A new sequence whose first `n_tokens` are in the same pages as the source's."""
-        assert n_tokens <= source.n_exact
-        pages = source.pages[: pages_for(n_tokens)]
-        for page in pages:
-            self._n_owners[page] += 1
-        return History(source.tokens[:n_tokens], pages)
-
-    def replace(self, history: History, index: int) -> None:
-        """Swap one of the sequence's pages for a free one. The caller copies the contents."""
-        old, history.pages[index] = history.pages[index], self._take()
-        self._release(old)
-
-    def _take(self) -> int:
+    def take(self) -> int:
         assert self.n_free
         if not self._returned:
             self._n_owners.append(1)
             return len(self._n_owners) - 1
-        page = heapq.heappop(self._returned)
-        self._n_owners[page] = 1
-        return page
+        number = heapq.heappop(self._returned)
+        self._n_owners[number] = 1
+        return number
 
-    def _release(self, page: int) -> None:
-        self._n_owners[page] -= 1
-        if not self._n_owners[page]:
-            heapq.heappush(self._returned, page)
+    def share(self, number: int) -> int:
+        self._n_owners[number] += 1
+        return number
+
+    def is_shared(self, number: int) -> bool:
+        return self._n_owners[number] > 1
+
+    def release(self, number: int) -> None:
+        self._n_owners[number] -= 1
+        if not self._n_owners[number]:
+            heapq.heappush(self._returned, number)
+
+
+class Pool:
+    """Sequences that start alike may share pages, which are then read-only. A state has one owner."""
+
+    def __init__(self, n_pages: int, n_states: int = 0) -> None:
+        self.pages, self.states = Numbers(n_pages), Numbers(n_states)
+        self.recurrent = n_states > 0
+        self.last_used: dict[int, int] = {}  # of each state
+        self._clock = itertools.count()
+
+    def grow(self, history: History, n_tokens: int) -> None:
+        """Give the sequence room for `n_tokens` in all."""
+        missing = pages_for(n_tokens) - len(history.pages)
+        if missing > self.pages.n_free:
+            raise ContextOverflowError(f"the cache has {self.pages.n_free} free pages, and {missing} are needed")
+        if self.recurrent and not history.states:
+            if not self.states.n_free:
+                raise ContextOverflowError("the cache has no room for another sequence's recurrent state")
+            history.states[0] = self.touch(self.states.take())
+        for _ in range(missing):
+            history.pages.append(self.pages.take())
+
+    def resumable(self, history: History, n_tokens: int) -> int:
+        """The most tokens, up to `n_tokens`, from which the sequence can go on."""
+        if self.recurrent:
+            return max((n for n in history.states if n <= n_tokens), default=0)
+        return min(n_tokens, len(history.tokens))
+
+    def truncate(self, history: History, n_tokens: int) -> None:
+        """Forget all but the first `n_tokens`. A recurrent sequence may lose more, back to a snapshot."""
+        n_tokens = self.resumable(history, n_tokens)
+        del history.tokens[n_tokens:]
+        if history.n_exact >= n_tokens:
+            history.altered_from = None
+        while len(history.pages) > pages_for(n_tokens):
+            self.pages.release(history.pages.pop())
+        self.drop_states(history, [n for n in history.states if n > n_tokens or not n])
+
+    def drop_states(self, history: History, lengths: Collection[int]) -> None:
+        for n in lengths:
+            if n in history.states:
+                self.states.release(history.states.pop(n))
+
+    def share(self, source: History, n_tokens: int) -> History:
+        """A new sequence whose first `n_tokens` are in the same pages as the source's. It has no state yet."""
+        assert n_tokens <= source.n_exact
+        pages = [self.pages.share(page) for page in source.pages[: pages_for(n_tokens)]]
+        return History(source.tokens[:n_tokens], pages)
+
+    def advance_state(self, history: History, length: int, snapshots: Collection[int]) -> tuple[int, list[int]]:
+        """The slot that the next `length` tokens start from, and the one that each leaves its state in, or -1.
+
+        The current state is overwritten, unless it is to be a snapshot. Snapshots are taken while slots last.
+        """
+        start, states = len(history.tokens), history.states
+        source, targets = states[start], [-1] * length
+        for n in sorted(snapshots):
+            if start < n < start + length and self.states.n_free:
+                targets[n - start - 1] = states[n] = self.touch(self.states.take())
+        keeps_source = start > 0 and start in snapshots and self.states.n_free
+        last = self.states.take() if keeps_source else states.pop(start)
+        targets[-1] = states[start + length] = self.touch(last)
+        return source if start else -1, targets
+
+    def touch(self, state: int) -> int:
+        self.last_used[state] = next(self._clock)
+        return state

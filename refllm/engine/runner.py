@@ -1,32 +1,43 @@
 """A model with its cache: tokens in, logits out. Counterpart: `llama_context` and `llama_decode`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
-from refllm.backends import Batch, Ops, Span
+from refllm.backends import Batch, Span
 from refllm.backends.batch import cache_slots, pages_for
-from refllm.backends.interface import Program
-from refllm.backends.ops import Tensor
-from refllm.engine.pages import History, PagePool
+from refllm.backends.memory import lazy_zeros
+from refllm.backends.state import StateSpec
+from refllm.engine.pages import History, Pool
+from refllm.engine.stage import LocalStage, Pass, Place, Room, Spec, Stage
 from refllm.errors import ContextOverflowError, InvalidInputError
 from refllm.models import Model
 from refllm.quant import PackedTensor
 
+SNAPSHOT_BYTES = 512 << 20  # for snapshots of recurrent state, unless one for each sequence is more
+MAX_SNAPSHOTS = 64
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Chunk:
     """Tokens to add to a sequence. Logits are wanted for the last `n_outputs` of them."""
 
     history: History
     tokens: Sequence[int]
     n_outputs: int = 1
+    snapshots: Collection[int] = ()  # lengths of the sequence at which recurrent state should be kept
+    embeddings: np.ndarray | None = None  # [T, D]: the model's input, for which `tokens` are then only names
+    positions: np.ndarray | None = None  # [axes, T], if they are not the tokens' indices
 
 
 class Runner:
-    """Room for `n_sequences` of `n_ctx` tokens each. Not for several threads at once."""
+    """Room for `n_sequences` of `n_ctx` tokens each. Not for several threads at once.
+
+    `model` runs as one stage. If `stages` are given, they run in its place, and it only describes them.
+    """
 
     def __init__(
         self,
@@ -36,43 +47,79 @@ class Runner:
         n_sequences: int = 1,
         type_k: str = "f16",
         type_v: str = "f16",
+        stages: Sequence[Stage] = (),
     ) -> None:
         for name, value in (("n_ctx", n_ctx), ("n_batch", n_batch), ("n_sequences", n_sequences)):
             if not 1 <= value <= 2**24:
                 raise InvalidInputError(f"{name} must be between 1 and {2**24}, not {value}")
+        config = model.config
         self.model, self.backend = model, model.weights.backend
-        self.n_ctx, self.n_sequences = n_ctx, n_sequences
-        self.n_batch = min(n_batch, n_ctx * n_sequences)
-        self.pool = PagePool(n_sequences * pages_for(n_ctx))
-        specs = model.cache_specs(model.config, type_k, type_v)
-        self.cache = [self.backend.new_cache(spec, self.pool.n_pages) for spec in specs]
-        self._record()
+        self.stages = list(stages) or [LocalStage(model)]
+        self.n_ctx, self.n_sequences = min(n_ctx, config.max_positions or n_ctx), n_sequences
+        self.type_k, self.type_v = type_k, type_v
+        self._batch_limit = n_batch if config.causal else max(n_batch, self.n_ctx)  # an encoder cannot chunk
+        specs = model.cache_specs(config, type_k, type_v)
+        self.state_bytes = sum(spec.bytes_per_slot for spec in specs if isinstance(spec, StateSpec))
+        self.can_move_keys = all(config.rope_of(layer) for layer in range(len(specs))) and not self.state_bytes
+        self.depth = len(self.stages) if self.stages[-1].asynchronous else 1  # batches worth having under way
+        self.hooks: list[Any] = []
+        # Speculation sets these two, and allocates again.
+        self.n_rollback = 0  # how many tokens each sequence may have to take back
+        self.tapped_layers: Sequence[int] = ()  # after each pass, `room.taps` holds their inputs
+        self.allocate()
+
+    def allocate(self) -> None:
+        """Start with an empty cache. It takes memory only as it fills."""
+        self.n_batch = min(self._batch_limit, self.n_ctx * self.n_sequences)
+        n_pages, n_states = self.n_sequences * pages_for(self.n_ctx), 0
+        if self.state_bytes:
+            n_snapshots = max(self.n_sequences, min(SNAPSHOT_BYTES // self.state_bytes, MAX_SNAPSHOTS))
+            n_states = self.n_sequences * (1 + self.n_rollback) + n_snapshots
+        taps = {
+            layer: lazy_zeros((self.n_batch, self.model.config.width), np.float32) for layer in self.tapped_layers
+        }
+        self.pool = Pool(n_pages, n_states)
+        self.room = Room(self.n_batch, n_pages, n_states, self.type_k, self.type_v, taps)
+        for stage in self.stages:
+            stage.allocate(self.room)
+
+    def start(self, chunks: Sequence[Chunk], hidden: bool = False) -> Callable[[], np.ndarray]:
+        """Add the chunks to their sequences in one forward pass. The function returned waits for its result.
+
+        On an error nothing is added, and a recurrent sequence, whose state is then half written, goes back
+        to a snapshot.
+        """
+        spans = [Span(len(chunk.history.tokens), len(chunk.tokens), chunk.history.pages) for chunk in chunks]
+        try:
+            for chunk, span in zip(chunks, spans, strict=True):
+                self._make_room(chunk.history, span.stop)
+            work, x = Pass(self._batch(chunks, spans), hidden, self.hooks), None
+            for stage in self.stages:
+                x = stage.run(work, x)
+            for chunk in chunks:
+                if self.hooks:
+                    chunk.history.altered_from, chunk.history.hooked = chunk.history.n_exact, True
+                chunk.history.tokens.extend(map(int, chunk.tokens))
+        except BaseException:
+            for chunk, span in zip(chunks, spans, strict=True):
+                self.pool.truncate(chunk.history, span.start)
+            raise
+        return partial(self.stages[-1].wait, x)
 
     def step(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
-        """One forward pass. Returns the wanted logits [outputs, V] in order; on an error nothing is added.
-
-        With `hidden`, returns the final hidden states [outputs, D] instead.
-        """
-        spans, tokens, outputs = [], list[int](), list[int]()
-        for chunk in chunks:
-            span = Span(len(chunk.history.tokens), len(chunk.tokens), chunk.history.pages)
-            self._make_room(chunk.history, span.stop)
-            spans.append(span)
-            tokens.extend(chunk.tokens)
-            outputs.extend(range(len(tokens) - chunk.n_outputs, len(tokens)))
-        program = self._hidden_program() if hidden else self._program
-        logits = program(Batch(spans, tokens, outputs=outputs))
-        for chunk in chunks:
-            chunk.history.tokens.extend(map(int, chunk.tokens))
-        return logits
+        """The wanted logits [outputs, V] in order, or with `hidden` the final hidden states [outputs, D]."""
+        return self.start(chunks, hidden)()
 
     def feed(self, history: History, tokens: Sequence[int], n_outputs: int = 1) -> Iterator[np.ndarray]:
         """Add any number of tokens, a batch at a time, and yield each batch's share of the wanted logits."""
         self._make_room(history, len(history.tokens) + len(tokens))
+        under_way = []
         for start in range(0, len(tokens), self.n_batch):
             part = tokens[start : start + self.n_batch]
             later = len(tokens) - start - len(part)
-            yield self.step([Chunk(history, part, max(0, min(len(part), n_outputs - later)))])
+            under_way.append(self.start([Chunk(history, part, max(0, min(len(part), n_outputs - later)))]))
+            while len(under_way) >= (self.depth if later else 1):
+                yield under_way.pop(0)()
 
     def logits(self, tokens: Sequence[int], n_outputs: int | None = None) -> np.ndarray:
         """Logits for a text on its own: after every token, or after the last `n_outputs`."""
@@ -83,9 +130,20 @@ class Runner:
         finally:
             self.pool.truncate(history, 0)
 
-    def copy_slots(self, source: np.ndarray, target: np.ndarray) -> None:
-        for layer in self.cache:
-            layer.write(target, *layer.read(source))
+    @property
+    def specs(self) -> list[Spec]:
+        """What each layer caches."""
+        return [spec for stage in self.stages for spec in stage.specs]
+
+    @property
+    def cache_bytes(self) -> int:
+        """The most that the cache can grow to."""
+        per_token = sum(spec.bytes_per_token for spec in self.specs if not isinstance(spec, StateSpec))
+        return per_token * self.n_ctx * self.n_sequences + self.state_bytes * self.room.n_states
+
+    def copy(self, source: Place, target: Place) -> None:
+        for stage in self.stages:
+            stage.copy(source, target)
 
     def move_back(self, history: History, start: int, stop: int, distance: int) -> None:
         """Move the cached tokens [start, stop) to earlier positions. Counterpart: llama.cpp's K-shift.
@@ -93,38 +151,55 @@ class Runner:
         Keys are cached already rotated, and rotations add up, so turning them back by `distance` positions
         is enough. What they absorbed from the tokens that are now gone stays in them.
         """
-        rope = self.model.config.rope
-        backwards = replace(rope, frequencies=-rope.frequencies, magnitude=1.0)
         span = Span(start - distance, stop - start, history.pages)
-        batch = Batch([span], history.tokens[start:stop], positions=np.full(span.length, distance))
-        source = cache_slots(history.pages, start, stop)
-        for layer in self.cache:
-            keys, values = layer.read(source)
-            layer.write(batch.slots, Ops().rope(keys, batch, backwards), values)
+        target = Batch([span], history.tokens[start:stop], positions=np.full(span.length, distance))
+        for stage in self.stages:
+            stage.move_back(cache_slots(history.pages, start, stop), target)
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
         """Swap a weight. What is in the cache came from the old one, so the caller should drop it."""
-        self.model.replace_tensor(name, tensor)
-        self._record()
+        for stage in self.stages:
+            stage.replace_tensor(name, tensor)
 
-    def _record(self) -> None:
-        self._program = self.backend.record(partial(self.model.forward, cache=self.cache), self.n_batch)
-        self._recorded_hidden: Program | None = None
+    def describe(self) -> str:
+        return "; ".join(stage.describe() for stage in self.stages)
 
-    def _hidden_program(self) -> Program:
-        model, cache = self.model, self.cache
+    def cancel(self) -> None:
+        """From another thread: cut a running pass short."""
+        for stage in self.stages:
+            stage.cancel()
 
-        def forward(ops: Ops, batch: Batch) -> Tensor:
-            x = model.embed(ops, batch)
-            for index, layer_cache in enumerate(cache):
-                x = model.layer(ops, index, x, batch, layer_cache)
-            return model.final_hidden(ops, x, batch)
+    def close(self) -> None:
+        for stage in self.stages:
+            stage.close()
 
-        if self._recorded_hidden is None:
-            self._recorded_hidden = self.backend.record(forward, self.n_batch)
-        return self._recorded_hidden
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _make_room(self, history: History, n_tokens: int) -> None:
         if n_tokens > self.n_ctx:
             raise ContextOverflowError(f"{n_tokens} tokens do not fit a context of {self.n_ctx}")
         self.pool.grow(history, n_tokens)
+
+    def _batch(self, chunks: Sequence[Chunk], spans: list[Span]) -> Batch:
+        tokens, outputs = list[int](), list[int]()
+        for chunk in chunks:
+            tokens.extend(chunk.tokens)
+            outputs.extend(range(len(tokens) - chunk.n_outputs, len(tokens)))
+        given: dict[str, Any] = {"tokens": tokens}
+        if any(chunk.embeddings is not None for chunk in chunks):
+            given = {"embeddings": np.concatenate([chunk.embeddings for chunk in chunks])}
+        if n_axes := max((len(chunk.positions) for chunk in chunks if chunk.positions is not None), default=0):
+            parts = [
+                np.arange(span.start, span.stop) if chunk.positions is None else chunk.positions
+                for chunk, span in zip(chunks, spans, strict=True)
+            ]
+            given["positions"] = np.hstack([np.broadcast_to(part, (n_axes, part.shape[-1])) for part in parts])
+        if self.pool.recurrent:
+            slots = [self.pool.advance_state(c.history, len(c.tokens), c.snapshots) for c in chunks]
+            given["state_in"] = [source for source, _ in slots]
+            given["state_out"] = [target for _, targets in slots for target in targets]
+        return Batch(spans, outputs=outputs, causal=self.model.config.causal, **given)

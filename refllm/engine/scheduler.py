@@ -1,62 +1,73 @@
 """Continuous batching: each step is one forward pass over the next tokens of every running job.
 
-A job that is generating adds one token to the batch, and prompts fill the rest a chunk at a time. The
-scheduler handles integers only. Counterpart: llama-server's `update_slots`.
+A job that is generating adds one token to the batch, and perhaps a draft of the next few. Prompts fill the rest
+a chunk at a time. The scheduler handles integers only. Counterpart: llama-server's `update_slots`.
 """
 
 import logging
-import operator
+import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from refllm.backends import PAGE_SIZE
-from refllm.engine.job import Job, Listener, Request
+from refllm.engine.job import Job, Listener, NonFiniteOutput, Request
 from refllm.engine.prefix_cache import PrefixCache, common_prefix
 from refllm.engine.runner import Chunk, Runner
-from refllm.errors import Cancelled, ContextOverflowError, InvalidInputError, NumericalError
+from refllm.engine.speculation import Drafter, Speculation
+from refllm.engine.stage import CacheLost
+from refllm.errors import Cancelled
 
 logger = logging.getLogger(__name__)
 
 PROMPT_CHUNK = 128  # prompt tokens in a step that also has streams to keep flowing
-MIN_SHIFTED = 4  # a shift needs this much of the context beyond the tokens that are kept
 MIN_RUN_AFTER_CUT = 16
+
+
+@dataclass(slots=True)
+class Share:
+    """A job's part of a batch. The chunk takes it to `stop` tokens, and then goes on with the draft."""
+
+    job: Job
+    chunk: Chunk
+    stop: int
+    draft: Sequence[int]
+
+    @property
+    def is_current(self) -> bool:
+        return len(self.job.history.tokens) + len(self.chunk.tokens) == self.stop + len(self.draft)
+
+
+@dataclass(slots=True)
+class Flight:
+    """A batch that has been started."""
+
+    shares: list[Share]
+    result: Callable[[], np.ndarray]
+    started: float
 
 
 class Scheduler:
     """`submit` is safe from any thread; everything else belongs to one thread at a time."""
 
-    def __init__(self, runner: Runner, n_vocab: int) -> None:
-        self.runner, self.n_vocab = runner, n_vocab
+    def __init__(self, runner: Runner, drafters: Sequence[Drafter] = ()) -> None:
+        self.runner, self.n_vocab = runner, runner.model.config.n_vocab
+        self.speculation = Speculation(runner, drafters)
         self.cache = PrefixCache(runner)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        self.in_flight: list[Job] = []  # those in the forward pass that is running now
+        self.computing: list[Job] = []  # those in the pass that this thread is running right now
         self.n_steps = 0
+        self._flights: deque[Flight] = deque()  # outlasts a step only if the stages are asynchronous
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
     def submit(self, request: Request, listener: Listener) -> Job:
-        tokens, n_ctx, keep = check_tokens(request.prompt, self.n_vocab), self.runner.n_ctx, request.keep
-        if not tokens:
-            raise InvalidInputError("the prompt has no tokens")
-        limit = n_ctx if request.sampler is None or request.max_tokens == 0 else n_ctx - 1
-        if keep is not None:
-            if n_ctx < MIN_SHIFTED:
-                raise InvalidInputError(f"a context of {n_ctx} tokens is too small to shift")
-            keep = min(len(tokens) if keep < 0 else keep, n_ctx - MIN_SHIFTED)
-            if len(tokens) > limit and request.rows_from is None:
-                # Cut where shifts would have, so that a long chat finds its last turn in the cache.
-                discard = (n_ctx - keep) // 2
-                del tokens[keep : keep + -(-(len(tokens) - limit) // discard) * discard]
-        if len(tokens) > limit:
-            raise ContextOverflowError(
-                f"the prompt has {len(tokens)} tokens, which is too many for a context of {n_ctx}"
-            )
-        job = Job(request, listener, tokens, keep)
+        job = Job(request, listener, self.runner)
         self.waiting.append(job)
         return job
 
@@ -67,10 +78,15 @@ class Scheduler:
                 if job.cancelled:
                     self.finish(job, "cancelled")
             self._admit()
-            plan = self._plan()
-            for hidden in (False, True):  # these are different programs
-                if part := {job: chunk for job, chunk in plan.items() if job.request.hidden == hidden}:
-                    self._run(part, hidden)
+            passes: dict[tuple[bool, bool], list[Share]] = {}  # a pass has one kind of input and of output
+            for share in self._plan():
+                passes.setdefault((share.job.request.hidden, share.chunk.embeddings is None), []).append(share)
+            for shares in passes.values():
+                self._start(shares)
+            if self._flights and not passes:
+                self._land(self._flights.popleft())
+            while len(self._flights) >= self.runner.depth:
+                self._land(self._flights.popleft())
         except BaseException:
             for job in list(self.running):
                 self.finish(job, "cancelled")
@@ -79,8 +95,9 @@ class Scheduler:
     def finish(self, job: Job, reason: str, error: Exception | None = None) -> None:
         if job in self.running:
             self.running.remove(job)
+            self.speculation.release(job)
             if job.history in self.cache.active:
-                self.cache.close(job.history, keep=error is None)
+                self.cache.close(job.history, keep=error is None and self.runner.model.config.causal)
         else:
             self.waiting.remove(job)
         job.error, job.finish_reason = error, reason
@@ -94,127 +111,140 @@ class Scheduler:
             if len(self.running) == self.runner.n_sequences:
                 return
             request = job.request
-            n_reusable = job.n_prompt - 1 if request.cache_prompt else 0  # the last token gives the logits
-            reusable = job.tokens[
-                : n_reusable if request.rows_from is None else min(n_reusable, request.rows_from)
-            ]
+            may_reuse = request.cache_prompt and self.runner.model.config.causal and not self.runner.hooks
+            reusable = job.names[: job.next_row if may_reuse else 0]
             if self._soon_cached(reusable):
                 continue
             self.waiting.remove(job)
             self.running.append(job)
             job.timings.queue_s = job.lap()
-            min_run = request.cache_reuse or MIN_RUN_AFTER_CUT * job.truncated
+            min_run = 0 if request.images else request.cache_reuse or MIN_RUN_AFTER_CUT * job.truncated
             try:
+                n_seen = self.cache.n_seen(reusable) if self.runner.state_bytes else 0
                 job.history = self.cache.open(reusable, job.keep is not None or min_run > 0, min_run)
                 job.timings.n_cached = len(job.history.tokens)
+                if n_seen >= job.timings.n_cached + PAGE_SIZE:
+                    job.snapshots.add(n_seen)  # prompts part here, as after a system prompt; more will
                 job.listener.on_progress(job.timings.n_cached, job.n_prompt)
             except Exception as error:
                 self.finish(job, "error", error)
 
-    def _soon_cached(self, tokens: list[int]) -> bool:
+    def _soon_cached(self, names: list[int]) -> bool:
         """Whether a running job is about to compute a page or more of these tokens."""
-        return any(
-            common_prefix(job.tokens, tokens) >= len(job.history.tokens) + PAGE_SIZE
-            for job in self.running
-            if job.in_prompt and job.history.moved_from is None
-        )
+        for job in self.running:
+            if job.in_prompt and job.history.altered_from is None:
+                n_common = common_prefix(job.names, names)
+                if n_common >= len(job.history.tokens) + PAGE_SIZE:
+                    job.snapshots.add(n_common)
+                    return True
+        return False
 
-    def _plan(self) -> dict[Job, Chunk]:
+    def _plan(self) -> list[Share]:
         """Streams come first, then the shortest prompt, but one that has had to wait moves forward."""
-        plan, room = {}, self.runner.n_batch
-        prompt_room = room if all(job.in_prompt for job in self.running) else PROMPT_CHUNK
-        for job in sorted(self.running, key=_urgency):
-            length = min(job.n_pending, room, prompt_room if job.in_prompt else 1)
-            job.steps_waited = 0 if length else job.steps_waited + 1
-            if not length:
+        runner, room, shares = self.runner, self.runner.n_batch, []
+        ready = sorted((job for job in self.running if job.n_pending), key=_urgency)
+        n_streams = sum(not job.in_prompt for job in self.running)
+        streams = [job for job in ready if _is_stream(job)][: min(room, -(-n_streams // runner.depth))]
+        drafts = self._draft(streams, (room - len(streams)) // (len(ready) or 1))
+        prompt_room = PROMPT_CHUNK if n_streams else room
+        for job in ready:
+            limit = int(job in streams) if _is_stream(job) else min(room, prompt_room)
+            if not limit or (limit < job.n_pending and not runner.model.config.causal) or job.finish_reason:
+                job.steps_waited += 1
                 continue
-            room -= length
-            prompt_room -= length * job.in_prompt
-            start, rows_from = len(job.history.tokens), job.request.rows_from
-            n_outputs = int(length == job.n_pending)
-            if rows_from is not None:
-                n_outputs = max(n_outputs, min(length, start + length - rows_from))
-            plan[job] = Chunk(job.history, job.tokens[start : start + length], n_outputs)
-        return plan
-
-    def _run(self, plan: dict[Job, Chunk], hidden: bool) -> None:
-        try:
-            self.in_flight = list(plan)
-            for chunk in plan.values():
-                self.cache.make_room(chunk.history, len(chunk.history.tokens) + len(chunk.tokens))
-            rows = self.runner.step(list(plan.values()), hidden)
-        except Cancelled:
-            return  # nothing was added: the next step drops the cancelled jobs and repeats any others
-        except Exception as error:
-            for job in plan:
-                self.finish(job, "error", error)
-            return
-        finally:
-            self.in_flight = []
-        self.n_steps += 1
-        start = 0
-        for job, chunk in plan.items():
+            job.steps_waited, draft = 0, drafts.get(job, ())
             try:
-                reason = self._advance(job, rows[start : start + chunk.n_outputs])
+                chunk = job.next_chunk(limit, draft)
+            except Exception as error:  # an image may have to be encoded
+                self._fail([job], error)
+                continue
+            room -= len(chunk.tokens)
+            prompt_room -= 0 if job in streams else len(chunk.tokens)
+            shares.append(Share(job, chunk, len(job.history.tokens) + len(chunk.tokens) - len(draft), draft))
+        return shares
+
+    def _draft(self, streams: list[Job], limit: int) -> dict[Job, list[int]]:
+        try:
+            return self.speculation.draft(streams, limit, self.cache)
+        except Exception as error:
+            self._fail(streams, error)
+            return {}
+
+    def _start(self, shares: list[Share]) -> None:
+        if not all(share.is_current for share in shares):  # the cache was lost since they were planned
+            return
+        started, chunks = time.perf_counter(), [share.chunk for share in shares]
+        jobs = self.computing = [share.job for share in shares]
+        try:
+            self.cache.make_room(chunks)
+            self._flights.append(Flight(shares, self.runner.start(chunks, jobs[0].request.hidden), started))
+        except Exception as error:
+            for chunk in chunks:  # it may have gone back to a page that it shares
+                self.cache.rewind(chunk.history, len(chunk.history.tokens))
+            self._fail(jobs, error)
+        finally:
+            self.computing = []
+
+    def _land(self, flight: Flight) -> None:
+        try:
+            rows = flight.result()
+        except Exception as error:
+            self._lose_cache()  # the sequences already count on this batch, and on those that followed it
+            self._fail([share.job for share in flight.shares], error)
+            return
+        self.n_steps += 1
+        if self.speculation.drafters and not any(share.job.in_prompt for share in flight.shares):
+            self.speculation.time_step(len(rows), time.perf_counter() - flight.started)
+        stop = 0
+        for share in flight.shares:
+            start, stop = stop, stop + share.chunk.n_outputs
+            try:
+                if not share.job.finish_reason:
+                    self._advance(share, rows[start:stop])
+            except NonFiniteOutput as error:
+                self._non_finite(share.job, error)
             except Exception as error:
-                self.finish(job, "error", error)
-            else:
-                if reason:
-                    self.finish(job, reason)
-            start += chunk.n_outputs
+                self.finish(share.job, "error", error)
 
-    def _advance(self, job: Job, rows: np.ndarray) -> str | None:
-        """Use a job's share of a step's output. Returns the reason if the job is finished."""
-        request, timings, n_done = job.request, job.timings, len(job.history.tokens)
-        if not np.isfinite(rows).all():
-            raise NumericalError(
-                f"the model gave non-finite logits (NaN or infinity) within {n_done} tokens; "
-                "its weights may be damaged"
-            )
-        if request.rows_from is not None and len(rows):
-            job.listener.on_rows(n_done - len(rows), rows)
-        if job.in_prompt:
-            timings.n_prompt = n_done - timings.n_cached
-            timings.prompt_s += job.lap()
-            job.listener.on_progress(n_done, job.n_prompt)
-        else:
-            timings.generation_s += job.lap()
-        if job.n_pending:
-            return None
-        if request.sampler is None or request.max_tokens == 0:
-            return "length"
-
-        token = request.sampler.sample(rows[-1], job.tokens)
-        job.tokens.append(token)
-        seconds = job.lap()
-        timings.n_generated += 1
-        timings.sampling_s += seconds
-        timings.generation_s += seconds
-        if job.listener.on_token(token, rows[-1]) or token in request.stop_tokens:
-            return "stop"
-        if timings.n_generated == request.max_tokens:
-            return "length"
-        if job.keep is None:
-            return "length" if len(job.tokens) >= self.runner.n_ctx else None
-        if n_done == self.runner.n_ctx:
-            discard = (n_done - job.keep) // 2
+    def _advance(self, share: Share, rows: np.ndarray) -> None:
+        job = share.job
+        n_accepted = job.timings.n_accepted
+        reason = job.advance(share.stop, rows, share.draft)
+        if share.draft:
+            self.speculation.score(job, len(share.draft), job.timings.n_accepted - n_accepted)
+            self.cache.rewind(job.history, len(job.tokens) - 1)
+            self.runner.pool.drop_states(job.history, range(share.stop, len(job.history.tokens)))
+        if reason:
+            self.finish(job, reason)
+        elif job.keep is not None and len(job.tokens) > self.runner.n_ctx:
+            discard = (self.runner.n_ctx - job.keep) // 2
             self.cache.shift(job.history, job.keep, discard)
-            del job.tokens[job.keep : job.keep + discard]
-            job.truncated = True
-        return None
+            job.forget(job.keep, discard)
+
+    def _non_finite(self, job: Job, error: NonFiniteOutput) -> None:
+        self.finish(job, "error", error)
+
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
+        """After the first two kinds of error, the next step drops cancelled jobs and carries on with the rest."""
+        if isinstance(error, CacheLost):
+            logger.warning("%s; computing the running sequences again", error)
+            self._lose_cache()
+        elif not isinstance(error, Cancelled):
+            for job in jobs:
+                if not job.finish_reason:
+                    self.finish(job, "error", error)
+
+    def _lose_cache(self) -> None:
+        """Every token of every running job is pending again."""
+        self._flights.clear()
+        self.cache.clear()
+        for history in self.cache.active:
+            self.cache.rewind(history, 0)
+
+
+def _is_stream(job: Job) -> bool:
+    return job.n_pending == 1 and not job.in_prompt
 
 
 def _urgency(job: Job) -> tuple[bool, int]:
-    return job.in_prompt, job.n_pending - job.steps_waited * PROMPT_CHUNK
-
-
-def check_tokens(tokens: Iterable[int], n_vocab: int) -> list[int]:
-    """A new list of plain integers. One bad id would fail a whole batch, so it is refused here."""
-    try:
-        ids = list(map(operator.index, tokens))
-    except TypeError as error:
-        raise InvalidInputError(f"token ids must be a list of integers: {error}") from None
-    for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token < n_vocab:
-            raise InvalidInputError(f"token id {token} is outside the vocabulary, 0 to {n_vocab - 1}")
-    return ids
+    return not _is_stream(job), job.n_pending - job.steps_waited * PROMPT_CHUNK

@@ -1,0 +1,175 @@
+"""A range of layers with its weights and its cache. A forward pass goes through a list of these.
+
+One stage holds a whole model; two split it between a GPU and the CPU. All stages use the same page and slot
+numbers, and are told everything in plain values, so a stage may as well be in another process.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refllm.backends import Batch, CacheSpec, Ops
+from refllm.backends.interface import Program
+from refllm.backends.ops import Tensor
+from refllm.backends.state import StateSpec
+from refllm.errors import BackendError
+from refllm.models import Model
+from refllm.quant import PackedTensor
+
+Spec = CacheSpec | StateSpec
+Place = np.ndarray | int  # the slots of some tokens' keys and values, or the slot of one state
+
+
+class CacheLost(BackendError):
+    """A stage has been replaced by an empty one. It works again, and all sequences must be recomputed."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What every stage sets memory aside for."""
+
+    n_batch: int
+    n_pages: int
+    n_states: int
+    type_k: str
+    type_v: str
+    taps: Mapping[int, np.ndarray] = field(default_factory=dict)  # each pass leaves these layers' inputs here
+
+
+@dataclass(frozen=True)
+class Pass:
+    batch: Batch
+    hidden: bool = False  # the last stage gives final hidden states, not logits
+    hooks: Sequence[Any] = ()
+
+
+class Stage(ABC):
+    """A stage may return before its work is done, but does everything in the order it was asked."""
+
+    asynchronous = False  # True if it does: several batches then travel through the stages at once
+    specs: Sequence[Spec] = ()  # what each of its layers caches; set by `allocate`
+
+    @abstractmethod
+    def allocate(self, room: Room) -> None:
+        """Start with an empty cache."""
+
+    @abstractmethod
+    def run(self, work: Pass, x: Any) -> Any:
+        """Given what the stage before returned, or None in the first, compute this stage's layers."""
+
+    def wait(self, x: Any) -> np.ndarray:
+        """Asked of the last stage: the numbers that a result of `run` stands for."""
+        return x
+
+    @abstractmethod
+    def copy(self, source: Place, target: Place) -> None:
+        """In every layer that has this kind of place."""
+
+    @abstractmethod
+    def move_back(self, source: np.ndarray, target: Batch) -> None:
+        """Move keys and values to the batch's slots, turning the keys back by the batch's positions."""
+
+    @abstractmethod
+    def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
+        """Keys and values, or the two parts of a state, from the layer that `specs[index]` describes."""
+
+    @abstractmethod
+    def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None: ...
+
+    @abstractmethod
+    def replace_tensor(self, name: str, tensor: PackedTensor) -> None: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def cancel(self) -> None:  # noqa: B027
+        """From another thread: make a running pass raise `Cancelled`, if this stage can."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalStage(Stage):
+    """The layers that a model was loaded with, on its backend."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.backend, self.layers = model, model.weights.backend, model.layer_range
+
+    def allocate(self, room: Room) -> None:
+        backend, specs = self.backend, self.model.cache_specs(self.model.config, room.type_k, room.type_v)
+        self.room, self.specs = room, specs[self.layers.start : self.layers.stop]
+        self.cache: dict[int, Any] = {}  # the old one goes first
+        self._programs: dict[bool, Program] = {}
+        for layer, spec in zip(self.layers, self.specs, strict=True):
+            if isinstance(spec, StateSpec):
+                self.cache[layer] = backend.new_state(spec, room.n_states)
+            else:
+                self.cache[layer] = backend.new_cache(spec, room.n_pages)
+        self._program(hidden=not self.model.config.causal)  # compiles now, not in the first request
+
+    def run(self, work: Pass, x: np.ndarray | None) -> np.ndarray:
+        batch = work.batch if x is None else with_embeddings(work.batch, x)
+        return self._program(work.hidden)(batch)
+
+    def copy(self, source: Place, target: Place) -> None:
+        for cache in self.cache.values():
+            if isinstance(cache.spec, StateSpec) and isinstance(source, int):
+                cache.copy(source, target)
+            elif isinstance(cache.spec, CacheSpec) and not isinstance(source, int):
+                cache.write(target, *cache.read(source))
+
+    def move_back(self, source: np.ndarray, target: Batch) -> None:
+        for layer, cache in self.cache.items():
+            rope = self.model.config.rope_of(layer)
+            assert rope is not None
+            backwards = replace(rope, frequencies=-rope.frequencies, magnitude=1.0)
+            keys, values = cache.read(source)
+            cache.write(target.slots, Ops().rope(keys, target, backwards), values)
+
+    def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
+        return self.cache[self.layers[index]].read(place)
+
+    def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None:
+        self.cache[self.layers[index]].write(place, *arrays)
+
+    def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
+        self.model.replace_tensor(name, tensor)
+        self._programs = {}
+
+    def describe(self) -> str:
+        if len(self.layers) == self.model.config.n_layers:
+            return self.backend.describe()
+        return f"layers {self.layers.start} to {self.layers.stop - 1} on {self.backend.describe()}"
+
+    def cancel(self) -> None:
+        self.backend.cancel()
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _program(self, hidden: bool) -> Program:
+        hidden &= self.layers.stop == self.model.config.n_layers
+        if hidden not in self._programs:
+            self._programs[hidden] = self.backend.record(partial(self._forward(hidden), self.model), self.room.n_batch)
+        return self._programs[hidden]
+
+    def _forward(self, hidden: bool) -> Any:
+        cache, taps = self.cache, self.room.taps  # a program that held on to the stage would delay its release
+
+        def forward(model: Model, ops: Ops, batch: Batch) -> Tensor:
+            return model.forward(ops, batch, cache, taps=taps, hidden=hidden)
+
+        return forward
+
+
+def with_embeddings(batch: Batch, x: np.ndarray) -> Batch:
+    """The same batch with x [T, D] in place of its input, and without the cost of checking it again."""
+    assert len(x) == batch.size
+    other = copy.copy(batch)
+    other.tokens, other.embeddings = None, x
+    return other
