@@ -110,6 +110,9 @@ class Engine:
                 self.runner.allocate()
                 self.scheduler = Scheduler(self.runner, self.drafters)
 
+    def replace_runner(self, make: Callable[[], Runner]) -> None:
+        self.resize(make().n_sequences)
+
     def close(self) -> None:
         """End every job as cancelled, and stop the backends."""
         self.cancel_all()

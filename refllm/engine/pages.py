@@ -70,11 +70,19 @@ class Pool:
         self.last_used: dict[int, int] = {}  # of each state
         self._clock = itertools.count()
 
+    @property
+    def n_pages(self) -> int:
+        return self.pages.size
+
+    @property
+    def n_free(self) -> int:
+        return self.pages.n_free
+
     def grow(self, history: History, n_tokens: int) -> None:
         """Give the sequence room for `n_tokens` in all."""
         missing = pages_for(n_tokens) - len(history.pages)
-        if missing > self.pages.n_free:
-            raise ContextOverflowError(f"the cache has {self.pages.n_free} free pages, and {missing} are needed")
+        if missing > self.n_free:
+            raise ContextOverflowError(f"the cache has {self.n_free} free pages, and {missing} are needed")
         if self.recurrent and not history.states:
             if not self.states.n_free:
                 raise ContextOverflowError("the cache has no room for another sequence's recurrent state")

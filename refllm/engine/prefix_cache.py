@@ -87,7 +87,7 @@ class PrefixCache:
         self.free_states(n_states)
 
     def grow(self, history: History, n_tokens: int) -> None:
-        while self.idle and pages_for(n_tokens) - len(history.pages) > self.pool.pages.n_free:
+        while self.idle and pages_for(n_tokens) - len(history.pages) > self.pool.n_free:
             self._evict()
         if self.pool.recurrent and not history.states:
             self.free_states(1)

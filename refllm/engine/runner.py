@@ -136,6 +136,10 @@ class Runner:
         return [spec for stage in self.stages for spec in stage.specs]
 
     @property
+    def cache(self) -> list[Any]:
+        return [cache for stage in self.stages for cache in stage.cache.values()]
+
+    @property
     def cache_bytes(self) -> int:
         """The most that the cache can grow to."""
         per_token = sum(spec.bytes_per_token for spec in self.specs if not isinstance(spec, StateSpec))

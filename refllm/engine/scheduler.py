@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refllm.backends import PAGE_SIZE
-from refllm.engine.job import Job, Listener, NonFiniteOutput, Request
+from refllm.engine.job import Job, Listener, NonFiniteOutput, Request, check_tokens  # noqa: F401
 from refllm.engine.prefix_cache import PrefixCache, common_prefix
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.speculation import Drafter, Speculation
@@ -72,7 +72,7 @@ class Scheduler:
         return job
 
     def step(self) -> None:
-        """Advance the jobs by one batch. An exception here is Ctrl+C or the like; others go to their job."""
+        """Advance the jobs by one batch. An error goes to the jobs that it concerns, and is not raised."""
         try:
             for job in (*self.running, *list(self.waiting)):
                 if job.cancelled:
@@ -87,7 +87,11 @@ class Scheduler:
                 self._land(self._flights.popleft())
             while len(self._flights) >= self.runner.depth:
                 self._land(self._flights.popleft())
-        except BaseException:
+        except Exception as error:
+            logger.exception("the scheduler failed")
+            for job in self.running[:] or list(self.waiting):
+                self.finish(job, "error", error)
+        except BaseException:  # Ctrl+C or the like
             for job in list(self.running):
                 self.finish(job, "cancelled")
             raise

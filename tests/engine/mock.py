@@ -1,0 +1,226 @@
+"""A model made of integers, under the real runner. Its logits hash every token and position that the page table
+and the recurrent state show it, so any slip in the bookkeeping changes the text."""
+
+import random
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+
+from refllm.backends import PAGE_SIZE, CacheSpec
+from refllm.backends.batch import cache_slots
+from refllm.backends.state import StateSpec
+from refllm.engine.job import Listener, Request
+from refllm.engine.runner import Runner
+from refllm.engine.scheduler import Scheduler
+from refllm.engine.speculation import Drafter
+from refllm.engine.stage import Stage
+
+V = 50
+STALE = -7
+
+
+def logits_of(entries, state):
+    """`entries` [S, 4]: each token's id and its three positions."""
+    seed = zlib.crc32(np.array(entries, np.int64).tobytes(), state)
+    return np.random.default_rng(seed).random(V, np.float32)
+
+
+def next_state(state, token):
+    return (state * 31 + token + 1) % 1_000_003
+
+
+def continuation(tokens, n, recurrent=False):
+    """The next `n` greedy tokens, with no cache."""
+    text = list(tokens)
+    for _ in range(n):
+        state = 0
+        for token in text if recurrent else ():
+            state = next_state(state, token)
+        text.append(int(logits_of([[token, i, i, i] for i, token in enumerate(text)], state).argmax()))
+    return text[len(tokens) :]
+
+
+class MockStage(Stage):
+    """With `asynchronous`, work is put off until someone waits for it."""
+
+    def __init__(self, recurrent=False, asynchronous=False):
+        self.recurrent, self.asynchronous = recurrent, asynchronous
+        self.batches, self.faults, self._queue = [], {}, deque()  # `faults` are by a batch's number
+        self.most_under_way = 0
+
+    def allocate(self, room):
+        self.room = room
+        self.entries, self.states = np.full((room.n_pages * PAGE_SIZE, 4), STALE), [STALE] * room.n_states
+
+    def run(self, work, x):
+        assert work.batch.size <= self.room.n_batch
+        if not self.asynchronous:
+            return self._compute(work.batch)
+        result = []
+        self._queue.append(lambda: result.append(self._compute(work.batch)))
+        self.most_under_way = max(self.most_under_way, len(self._queue))
+        return result
+
+    def wait(self, x):
+        while self.asynchronous and not x:
+            self._queue.popleft()()
+        return x[0] if self.asynchronous else x
+
+    def copy(self, source, target):
+        def copy():
+            store = self.states if isinstance(source, int) else self.entries
+            store[target] = store[source]
+
+        self._queue.append(copy) if self.asynchronous else copy()
+
+    def move_back(self, source, target):
+        def move():
+            self.entries[target.slots] = self.entries[source] - target.positions.T * [0, 1, 1, 1]
+
+        self._queue.append(move) if self.asynchronous else move()
+
+    def _compute(self, batch):
+        self.batches.append(batch)
+        fault = self.faults.pop(len(self.batches), None)
+        tokens = batch.embeddings[:, 0].astype(int) if batch.tokens is None else batch.tokens
+        self.entries[batch.slots] = np.column_stack([tokens, *np.broadcast_to(batch.positions, (3, batch.size))])
+        rows = []
+        for span, source, span_rows in zip(batch.spans, batch.state_in, batch.span_rows(), strict=True):
+            state = self.states[source] if source >= 0 else 0
+            for row in span_rows:
+                if self.recurrent:
+                    state = next_state(state, int(tokens[row]))
+                    if batch.state_out[row] >= 0:
+                        self.states[batch.state_out[row]] = STALE if fault else state
+                if row in batch.outputs:
+                    stop = batch.indices[row] + 1 if batch.causal else span.stop
+                    rows.append(logits_of(self.entries[cache_slots(span.pages, 0, stop)], state))
+        if fault:
+            if self.asynchronous:
+                self._queue.clear()
+                self.allocate(self.room)
+            raise fault
+        return np.array(rows, np.float32).reshape(-1, V)
+
+    def read(self, index, place): ...
+    def write(self, index, place, arrays): ...
+    def replace_tensor(self, name, tensor): ...
+    def describe(self): ...
+    def close(self): ...
+
+
+class Relay(MockStage):
+    """Only makes the pipeline one stage longer."""
+
+    def run(self, work, x): ...
+
+
+def mock_runner(n_ctx=256, n_batch=32, n_sequences=4, *, state_bytes=0, depth=1, causal=True, rope=True):
+    config = SimpleNamespace(
+        n_vocab=V, width=2, causal=causal, max_positions=None, rope_of=lambda layer: rope or None
+    )
+    specs = [CacheSpec(1, 2), *[StateSpec(state_bytes // 4, 1, 1, 1)] * bool(state_bytes)]
+    model = SimpleNamespace(config=config, weights=SimpleNamespace(backend=None), cache_specs=lambda *_: specs)
+    stages = [*(Relay() for _ in range(depth - 1)), MockStage(bool(state_bytes), depth > 1)]
+    return Runner(model, n_ctx, n_batch, n_sequences, stages=stages)
+
+
+def mock_scheduler(*args, drafters=(), **options):
+    return Scheduler(mock_runner(*args, **options), drafters)
+
+
+class Greedy:
+    def sample(self, logits, tokens):
+        return int(logits.argmax())
+
+
+class Recorder(Listener):
+    def __init__(self):
+        self.tokens, self.logits, self.rows, self.n_finishes = [], [], [], 0
+
+    def on_rows(self, index, rows):
+        self.rows += [(index + offset, row.tobytes()) for offset, row in enumerate(rows)]
+
+    def on_token(self, token, logits):
+        self.tokens.append(token)
+        self.logits.append(logits.tobytes())
+
+    def on_finish(self, job):
+        self.n_finishes += 1
+
+
+def submit(scheduler, prompt, n=8, sampler=None, listener=None, **options):
+    return scheduler.submit(Request(prompt, sampler or Greedy(), n, **options), listener or Recorder())
+
+
+def drain(scheduler):
+    for _ in range(10_000):
+        if not scheduler.busy:
+            return
+        scheduler.step()
+    raise AssertionError("the scheduler makes no progress")
+
+
+def complete(scheduler, *args, **options):
+    job = submit(scheduler, *args, **options)
+    drain(scheduler)
+    if job.error:
+        raise job.error
+    return job
+
+
+def assert_all_freed(cache):
+    cache.clear()
+    assert not cache.active
+    assert cache.pool.n_free == cache.pool.n_pages
+    assert cache.pool.states.n_free == cache.pool.states.size
+
+
+def text(n, seed=0, n_vocab=V):
+    return random.Random(seed).choices(range(n_vocab), k=n)
+
+
+class Oracle(Drafter):
+    """Knows the mock model's text, and gets a share of it wrong."""
+
+    def __init__(self, wrong=0.0, recurrent=False, length=5):
+        self.wrong, self.recurrent, self.random = wrong, recurrent, random.Random(0)
+        self.max_tokens = self.min_tokens = length
+
+    def propose(self, wanted):
+        return {
+            job: [
+                (token + (self.random.random() < self.wrong)) % V
+                for token in continuation(job.tokens, length, self.recurrent)
+            ]
+            for job, length in wanted.items()
+        }
+
+
+@dataclass
+class Picture:
+    seed: int
+    rows: int = 4
+    columns: int = 5
+    n_vocab: int = V
+    n_encoded: int = 0
+
+    @property
+    def digest(self):
+        return repr((self.seed, self.rows, self.columns)).encode()
+
+    @property
+    def n_positions(self):
+        return max(self.rows, self.columns)
+
+    def positions(self, first):
+        row, column = np.divmod(np.arange(self.rows * self.columns), self.columns)
+        return first + np.stack([0 * row, row, column])
+
+    @property
+    def embeddings(self):
+        self.n_encoded += 1
+        return np.repeat(np.float32(text(self.rows * self.columns, self.seed))[:, None], 2, axis=1)
