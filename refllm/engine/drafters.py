@@ -29,7 +29,9 @@ class NgramDrafter(Drafter):
         drafts = {}
         for job, length in wanted.items():
             text, n_generated = self._texts.get(job, ("", 0))
-            if len(job.tokens) - len(text) != job.timings.n_generated - n_generated:  # the context was shifted
+            if (
+                len(job.tokens) - len(text) != job.timings.n_generated - n_generated
+            ):  # the context was shifted
                 text = ""
             text += as_text(job.tokens[len(text) :])
             self._texts[job] = text, job.timings.n_generated
@@ -43,7 +45,9 @@ class NgramDrafter(Drafter):
             if size == self.longest:
                 break
             size = min(2 * size, self.longest)
-        return list(islice(cycle(tokens[follows : follows + length]), length))  # a short loop goes round again
+        return list(
+            islice(cycle(tokens[follows : follows + length]), length)
+        )  # a short loop goes round again
 
     def release(self, job: Job) -> None:
         self._texts.pop(job, None)
@@ -72,7 +76,9 @@ class ModelDrafter(Drafter):
 
     def propose(self, wanted: Mapping[Job, int]) -> dict[Job, list[int]]:
         last = self.runner.model.config.n_vocab - 1  # two models may pad a vocabulary differently
-        texts = {job: self._resume(job) for job in wanted if len(job.tokens) + wanted[job] <= self.runner.n_ctx + 1}
+        texts = {
+            job: self._resume(job) for job in wanted if len(job.tokens) + wanted[job] <= self.runner.n_ctx + 1
+        }
         unfinished = list(texts)
         while unfinished:
             chunks, room = {}, self.runner.n_batch
@@ -87,7 +93,10 @@ class ModelDrafter(Drafter):
             rows = self.runner.step(list(chunks.values()))
             for job, logits in zip([job for job in chunks if chunks[job].n_outputs], rows, strict=True):
                 token = int(logits.argmax())
-                likely = not self.min_probability or 1 / np.exp(logits - logits[token]).sum() >= self.min_probability
+                likely = (
+                    not self.min_probability
+                    or 1 / np.exp(logits - logits[token]).sum() >= self.min_probability
+                )
                 texts[job] += [token] * bool(likely)
                 if not likely or len(texts[job]) == len(job.tokens) + wanted[job]:
                     unfinished.remove(job)
@@ -106,5 +115,7 @@ class ModelDrafter(Drafter):
             self._histories[job] = self.cache.open(job.tokens[:-1])
         history = self._histories[job]
         self.cache.rewind(history, min(common_prefix(history.tokens, job.tokens), len(job.tokens) - 1))
-        self.runner.pool.drop_states(history, [n for n in history.states if job.n_prompt <= n < len(history.tokens)])
+        self.runner.pool.drop_states(
+            history, [n for n in history.states if job.n_prompt <= n < len(history.tokens)]
+        )
         return list(job.tokens)

@@ -63,7 +63,9 @@ class ImageRuns:
         for run, image in self._runs:
             if start in run:
                 if (shape := image.embeddings.shape) != (len(run), width):
-                    raise InvalidInputError(f"an image's embeddings have shape {shape}, not {(len(run), width)}")
+                    raise InvalidInputError(
+                        f"an image's embeddings have shape {shape}, not {(len(run), width)}"
+                    )
                 rows = slice(start - run.start, start - run.start + len(chunk.tokens))
                 positions = image.positions(run.start - skipped)[:, rows]
                 return replace(chunk, embeddings=image.embeddings[rows], positions=positions)

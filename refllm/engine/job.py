@@ -33,7 +33,9 @@ class Request:
     rows_from: int | None = None  # `on_rows` gets the model's output for this token and all later ones
     hidden: bool = False  # that output is the final hidden state, not logits
     max_draft: int | None = None  # a lower limit than the drafters' own on a draft's length; 0 drafts nothing
-    images: Mapping[int, Image] = field(default_factory=dict)  # by the index of the first token that they replace
+    images: Mapping[int, Image] = field(
+        default_factory=dict
+    )  # by the index of the first token that they replace
 
 
 class Listener:

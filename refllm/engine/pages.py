@@ -117,7 +117,9 @@ class Pool:
         pages = [self.pages.share(page) for page in source.pages[: pages_for(n_tokens)]]
         return History(source.tokens[:n_tokens], pages)
 
-    def advance_state(self, history: History, length: int, snapshots: Collection[int]) -> tuple[int, list[int]]:
+    def advance_state(
+        self, history: History, length: int, snapshots: Collection[int]
+    ) -> tuple[int, list[int]]:
         """The slot that the next `length` tokens start from, and the one that each leaves its state in, or -1.
 
         The current state is overwritten, unless it is to be a snapshot. Snapshots are taken while slots last.

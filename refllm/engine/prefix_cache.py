@@ -97,7 +97,9 @@ class PrefixCache:
         """As far as that can be done without a running sequence's current state."""
         while self.pool.recurrent and self.pool.states.n_free < count:
             spare = [(history, n) for history in self.idle for n in history.states]
-            spare += [(history, n) for history in self.active for n in history.states if n < len(history.tokens)]
+            spare += [
+                (history, n) for history in self.active for n in history.states if n < len(history.tokens)
+            ]
             if not spare:
                 return
             history, n = min(spare, key=lambda found: self.pool.last_used[found[0].states[found[1]]])

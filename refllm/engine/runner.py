@@ -60,7 +60,9 @@ class Runner:
         self._batch_limit = n_batch if config.causal else max(n_batch, self.n_ctx)  # an encoder cannot chunk
         specs = model.cache_specs(config, type_k, type_v)
         self.state_bytes = sum(spec.bytes_per_slot for spec in specs if isinstance(spec, StateSpec))
-        self.can_move_keys = all(config.rope_of(layer) for layer in range(len(specs))) and not self.state_bytes
+        self.can_move_keys = (
+            all(config.rope_of(layer) for layer in range(len(specs))) and not self.state_bytes
+        )
         self.depth = len(self.stages) if self.stages[-1].asynchronous else 1  # batches worth having under way
         self.hooks: list[Any] = []
         # Speculation sets these two, and allocates again.
@@ -76,7 +78,8 @@ class Runner:
             n_snapshots = max(self.n_sequences, min(SNAPSHOT_BYTES // self.state_bytes, MAX_SNAPSHOTS))
             n_states = self.n_sequences * (1 + self.n_rollback) + n_snapshots
         taps = {
-            layer: lazy_zeros((self.n_batch, self.model.config.width), np.float32) for layer in self.tapped_layers
+            layer: lazy_zeros((self.n_batch, self.model.config.width), np.float32)
+            for layer in self.tapped_layers
         }
         self.pool = Pool(n_pages, n_states)
         self.room = Room(self.n_batch, n_pages, n_states, self.type_k, self.type_v, taps)
@@ -140,6 +143,11 @@ class Runner:
         return [cache for stage in self.stages for cache in stage.cache.values()]
 
     @property
+    def tensors(self) -> dict[str, PackedTensor]:
+        """The weights of all stages, with their adapters."""
+        return {name: tensor for stage in self.stages for name, tensor in stage.tensors.items()}
+
+    @property
     def cache_bytes(self) -> int:
         """The most that the cache can grow to."""
         per_token = sum(spec.bytes_per_token for spec in self.specs if not isinstance(spec, StateSpec))
@@ -162,8 +170,11 @@ class Runner:
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
         """Swap a weight. What is in the cache came from the old one, so the caller should drop it."""
+        if name not in self.tensors:
+            raise InvalidInputError(f"the model has no weight named {name!r}")
         for stage in self.stages:
-            stage.replace_tensor(name, tensor)
+            if name in stage.tensors:
+                stage.replace_tensor(name, tensor)
 
     def describe(self) -> str:
         return "; ".join(stage.describe() for stage in self.stages)
@@ -196,12 +207,16 @@ class Runner:
         given: dict[str, Any] = {"tokens": tokens}
         if any(chunk.embeddings is not None for chunk in chunks):
             given = {"embeddings": np.concatenate([chunk.embeddings for chunk in chunks])}
-        if n_axes := max((len(chunk.positions) for chunk in chunks if chunk.positions is not None), default=0):
+        if n_axes := max(
+            (len(chunk.positions) for chunk in chunks if chunk.positions is not None), default=0
+        ):
             parts = [
                 np.arange(span.start, span.stop) if chunk.positions is None else chunk.positions
                 for chunk, span in zip(chunks, spans, strict=True)
             ]
-            given["positions"] = np.hstack([np.broadcast_to(part, (n_axes, part.shape[-1])) for part in parts])
+            given["positions"] = np.hstack(
+                [np.broadcast_to(part, (n_axes, part.shape[-1])) for part in parts]
+            )
         if self.pool.recurrent:
             slots = [self.pool.advance_state(c.history, len(c.tokens), c.snapshots) for c in chunks]
             given["state_in"] = [source for source, _ in slots]

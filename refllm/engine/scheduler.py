@@ -80,7 +80,9 @@ class Scheduler:
             self._admit()
             passes: dict[tuple[bool, bool], list[Share]] = {}  # a pass has one kind of input and of output
             for share in self._plan():
-                passes.setdefault((share.job.request.hidden, share.chunk.embeddings is None), []).append(share)
+                passes.setdefault((share.job.request.hidden, share.chunk.embeddings is None), []).append(
+                    share
+                )
             for shares in passes.values():
                 self._start(shares)
             if self._flights and not passes:
@@ -138,7 +140,7 @@ class Scheduler:
         for job in self.running:
             if job.in_prompt and job.history.altered_from is None:
                 n_common = common_prefix(job.names, names)
-                if n_common >= len(job.history.tokens) + PAGE_SIZE:
+                if n_common > len(job.history.tokens) and n_common >= job.timings.n_cached + PAGE_SIZE:
                     job.snapshots.add(n_common)
                     return True
         return False

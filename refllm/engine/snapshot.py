@@ -100,7 +100,9 @@ def _check_header(data: bytes, fingerprint: bytes, name: str) -> list[int]:
     return counts
 
 
-def _parts(runner: Runner, slots: np.ndarray, states: list[int]) -> Iterator[tuple[Stage, int, Place, Layout]]:
+def _parts(
+    runner: Runner, slots: np.ndarray, states: list[int]
+) -> Iterator[tuple[Stage, int, Place, Layout]]:
     for stage in runner.stages:
         for index, spec in enumerate(stage.specs):
             if isinstance(spec, StateSpec):

@@ -81,6 +81,11 @@ class Stage(ABC):
     @abstractmethod
     def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None: ...
 
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, PackedTensor]:
+        """Its weights, as they are stored."""
+
     @abstractmethod
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None: ...
 
@@ -137,6 +142,16 @@ class LocalStage(Stage):
     def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None:
         self.cache[self.layers[index]].write(place, *arrays)
 
+    @property
+    def tensors(self) -> Mapping[str, PackedTensor]:
+        weights = self.model.weights
+        adapters = {
+            f"{name}.lora_{letter}": part
+            for name, pair in weights.adapters.items()
+            for letter, part in zip("ab", pair, strict=True)
+        }
+        return weights.tensors | adapters
+
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
         self.model.replace_tensor(name, tensor)
         self._programs = {}
@@ -155,11 +170,16 @@ class LocalStage(Stage):
     def _program(self, hidden: bool) -> Program:
         hidden &= self.layers.stop == self.model.config.n_layers
         if hidden not in self._programs:
-            self._programs[hidden] = self.backend.record(partial(self._forward(hidden), self.model), self.room.n_batch)
+            self._programs[hidden] = self.backend.record(
+                partial(self._forward(hidden), self.model), self.room.n_batch
+            )
         return self._programs[hidden]
 
     def _forward(self, hidden: bool) -> Any:
-        cache, taps = self.cache, self.room.taps  # a program that held on to the stage would delay its release
+        cache, taps = (
+            self.cache,
+            self.room.taps,
+        )  # a program that held on to the stage would delay its release
 
         def forward(model: Model, ops: Ops, batch: Batch) -> Tensor:
             return model.forward(ops, batch, cache, taps=taps, hidden=hidden)

@@ -86,7 +86,9 @@ class MockStage(Stage):
         self.batches.append(batch)
         fault = self.faults.pop(len(self.batches), None)
         tokens = batch.embeddings[:, 0].astype(int) if batch.tokens is None else batch.tokens
-        self.entries[batch.slots] = np.column_stack([tokens, *np.broadcast_to(batch.positions, (3, batch.size))])
+        self.entries[batch.slots] = np.column_stack(
+            [tokens, *np.broadcast_to(batch.positions, (3, batch.size))]
+        )
         rows = []
         for span, source, span_rows in zip(batch.spans, batch.state_in, batch.span_rows(), strict=True):
             state = self.states[source] if source >= 0 else 0
@@ -104,6 +106,8 @@ class MockStage(Stage):
                 self.allocate(self.room)
             raise fault
         return np.array(rows, np.float32).reshape(-1, V)
+
+    tensors = None
 
     def read(self, index, place): ...
     def write(self, index, place, arrays): ...
@@ -123,7 +127,9 @@ def mock_runner(n_ctx=256, n_batch=32, n_sequences=4, *, state_bytes=0, depth=1,
         n_vocab=V, width=2, causal=causal, max_positions=None, rope_of=lambda layer: rope or None
     )
     specs = [CacheSpec(1, 2), *[StateSpec(state_bytes // 4, 1, 1, 1)] * bool(state_bytes)]
-    model = SimpleNamespace(config=config, weights=SimpleNamespace(backend=None), cache_specs=lambda *_: specs)
+    model = SimpleNamespace(
+        config=config, weights=SimpleNamespace(backend=None), cache_specs=lambda *_: specs
+    )
     stages = [*(Relay() for _ in range(depth - 1)), MockStage(bool(state_bytes), depth > 1)]
     return Runner(model, n_ctx, n_batch, n_sequences, stages=stages)
 

@@ -45,7 +45,9 @@ def test_any_traffic_gives_each_job_the_text_it_gets_alone(state_bytes, seed):
     for number in range(10):
         start = rng.choice(known)[: rng.choice([0, 63, 64, 65, 128, 170, rng.randrange(170)])]
         prompt = start + text(rng.randrange(not start, 12), seed + number)
-        jobs.append(submit(scheduler, prompt, rng.randint(1, 9), rows_from=rng.choice([None, len(prompt) // 2])))
+        jobs.append(
+            submit(scheduler, prompt, rng.randint(1, 9), rows_from=rng.choice([None, len(prompt) // 2]))
+        )
         known.append(prompt + continuation(prompt, 4, recurrent))
         for _ in range(rng.randrange(8)):
             scheduler.step()
@@ -248,7 +250,10 @@ def test_an_error_in_a_pipeline_fails_its_own_batch_and_recomputes_the_rest():
 
 @pytest.mark.parametrize("n_batch", [3, 64])
 def test_images_take_fewer_positions_than_tokens(n_batch):
-    scheduler, images = mock_scheduler(n_batch=n_batch, drafters=[Oracle()]), {2: Picture(1), 23: Picture(2, 3, 2)}
+    scheduler, images = (
+        mock_scheduler(n_batch=n_batch, drafters=[Oracle()]),
+        {2: Picture(1), 23: Picture(2, 3, 2)},
+    )
     beside = submit(scheduler, text(9))
     job = complete(scheduler, [7, 8, *[0] * 20, 9, *[0] * 6, 10], 3, images=images)
     entries = [[7, 0, 0, 0], [8, 1, 1, 1]]
