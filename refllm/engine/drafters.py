@@ -54,7 +54,7 @@ class NgramDrafter(Drafter):
 
 
 def as_text(tokens: Sequence[int]) -> str:
-    """A character for each token. `str.rfind` searches thousands of them in microseconds, and needs no index."""
+    """A character for each token. `str.rfind` searches thousands in microseconds, with no index."""
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 
 

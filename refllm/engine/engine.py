@@ -41,7 +41,7 @@ class Engine:
         return job
 
     def cancel(self, job: Job) -> None:
-        """From any thread. The job ends at the next step; a forward pass that nobody else needs is cut short."""
+        """From any thread. The job ends at the next step; a pass that nobody else needs is cut short."""
         job.cancelled = True
         computing = self.scheduler.computing
         if job in computing and all(other.cancelled for other in computing):

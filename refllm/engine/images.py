@@ -1,8 +1,8 @@
 """Prompts that hold images.
 
 An image is a run of embeddings. In the prompt, any valid tokens stand in its place. The cache knows those by
-another name, a negative number made from the image's digest, so it tells two images apart. An image takes fewer
-positions than tokens, so after one a token's position is no longer its index.
+another name, a negative number made from the image's digest, so it tells two images apart. An image takes
+fewer positions than tokens, so after one a token's position is no longer its index.
 """
 
 from collections.abc import Mapping

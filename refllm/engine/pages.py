@@ -15,8 +15,8 @@ class History:
 
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    # For a recurrent model: the slot that holds the state after so many tokens. The last is the current state,
-    # and the others are snapshots, the only places to which the sequence can go back.
+    # For a recurrent model: the slot that holds the state after so many tokens. The last is the current
+    # state, and the others are snapshots, the only places to which the sequence can go back.
     states: dict[int, int] = field(default_factory=dict)
     # From this token on, the cache is not what a fresh run would compute: keys were moved, or a hook ran.
     altered_from: int | None = None
@@ -112,7 +112,7 @@ class Pool:
                 self.states.release(history.states.pop(n))
 
     def share(self, source: History, n_tokens: int) -> History:
-        """A new sequence whose first `n_tokens` are in the same pages as the source's. It has no state yet."""
+        """A new sequence whose first `n_tokens` are in the same pages as the source's. It has no state."""
         assert n_tokens <= source.n_exact
         pages = [self.pages.share(page) for page in source.pages[: pages_for(n_tokens)]]
         return History(source.tokens[:n_tokens], pages)
@@ -120,7 +120,7 @@ class Pool:
     def advance_state(
         self, history: History, length: int, snapshots: Collection[int]
     ) -> tuple[int, list[int]]:
-        """The slot that the next `length` tokens start from, and the one that each leaves its state in, or -1.
+        """The slot that the next `length` tokens start from, and the one for each one's state, or -1.
 
         The current state is overwritten, unless it is to be a snapshot. Snapshots are taken while slots last.
         """

@@ -1,8 +1,8 @@
 """Keep finished sequences in the cache, so that a prompt computes only what no earlier one did.
 
 A new sequence shares the pages of the one that starts most like it, and copies a page before writing to it.
-A recurrent one also needs a copy of a state, so it starts at a snapshot. Finished sequences and snapshots give
-way, least recently used first. Counterpart: llama-server's slots, prompt cache and context checkpoints.
+A recurrent one also needs a copy of a state, so it starts at a snapshot. Finished sequences and snapshots
+give way, least recently used first. Counterpart: llama-server's slots, prompt cache and context checkpoints.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Continuous batching: each step is one forward pass over the next tokens of every running job.
 
-A job that is generating adds one token to the batch, and perhaps a draft of the next few. Prompts fill the rest
-a chunk at a time. The scheduler handles integers only. Counterpart: llama-server's `update_slots`.
+A job that is generating adds one token to the batch, and perhaps a draft of the next few. Prompts fill the
+rest a chunk at a time. The scheduler handles integers only. Counterpart: llama-server's `update_slots`.
 """
 
 import logging
@@ -231,7 +231,7 @@ class Scheduler:
         self.finish(job, "error", error)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
-        """After the first two kinds of error, the next step drops cancelled jobs and carries on with the rest."""
+        """After a lost cache or a cancelled pass, the next step carries on with the jobs that are left."""
         if isinstance(error, CacheLost):
             logger.warning("%s; computing the running sequences again", error)
             self._lose_cache()

@@ -1,9 +1,9 @@
 """A sequence's cache as bytes, to be put back later. Counterpart: `llama_state_seq_get_data`.
 
-Version 1, little-endian: the header below; the token ids as int32; as int32, the length of the sequence at each
-recurrent state; the layers in order; a CRC-32 of all that. An attention layer is its keys and then its values
-[S, Hkv, Dh], as float16 if the cache is and as float32 otherwise. A recurrent layer is the two float32 arrays
-of each state.
+Version 1, little-endian: the header below; the token ids as int32; as int32, the length of the sequence at
+each recurrent state; the layers in order; a CRC-32 of all that. An attention layer is its keys and then its
+values [S, Hkv, bytes of a head], encoded as in the cache. A recurrent layer is the two float32 arrays of
+each state.
 """
 
 import math
@@ -79,7 +79,7 @@ def load_snapshot(cache: PrefixCache, data: bytes, fingerprint: bytes, name: str
         history.states = {n: pool.touch(pool.states.take()) for n in lengths}
         slots = cache_slots(history.pages, 0, n_tokens)
         for stage, index, place, layout in _parts(runner, slots, list(history.states.values())):
-            stage.write(index, place, [read(*kind).astype(np.float32) for kind in layout])
+            stage.write(index, place, [read(*kind) for kind in layout])
         history.tokens += tokens
         history.altered_from = n_exact if n_exact < n_tokens else None
     finally:
@@ -109,6 +109,10 @@ def _parts(
                 for state in states:
                     yield stage, index, state, [("<f4", spec.history_shape), ("<f4", spec.memory_shape)]
             elif len(slots):
-                shape = (len(slots), spec.n_kv_heads, spec.head_dim)
-                types = ["<f2" if kind == "f16" else "<f4" for kind in (spec.type_k, spec.type_v)]
-                yield stage, index, slots, [(dtype, shape) for dtype in types]
+                rows = (len(slots), spec.n_kv_heads)
+                yield (
+                    stage,
+                    index,
+                    slots,
+                    [("u1", (*rows, part.row_bytes)) for part in (spec.keys, spec.values)],
+                )

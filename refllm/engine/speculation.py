@@ -1,8 +1,8 @@
 """Speculative decoding: guess the next few tokens cheaply, and let the model check them all in one pass.
 
 A pass is limited by reading the weights, so a few more tokens cost little. `Job.advance` samples as it always
-does and uses a guess only if it is the very token that was sampled, so guesses change the speed and nothing else.
-This file decides how many to ask for. Counterpart: `common_speculative`.
+does and uses a guess only if it is the very token that was sampled, so guesses change the speed and
+nothing else. This file decides how many to ask for. Counterpart: `common_speculative`.
 """
 
 import time

@@ -76,7 +76,7 @@ class Stage(ABC):
 
     @abstractmethod
     def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
-        """Keys and values, or the two parts of a state, from the layer that `specs[index]` describes."""
+        """The bytes of keys and values, or the two parts of a state, from the layer of `specs[index]`."""
 
     @abstractmethod
     def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None: ...
@@ -126,7 +126,7 @@ class LocalStage(Stage):
             if isinstance(cache.spec, StateSpec) and isinstance(source, int):
                 cache.copy(source, target)
             elif isinstance(cache.spec, CacheSpec) and not isinstance(source, int):
-                cache.write(target, *cache.read(source))
+                cache.write_bytes(target, *cache.read_bytes(source))
 
     def move_back(self, source: np.ndarray, target: Batch) -> None:
         for layer, cache in self.cache.items():
@@ -137,10 +137,12 @@ class LocalStage(Stage):
             cache.write(target.slots, Ops().rope(keys, target, backwards), values)
 
     def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
-        return self.cache[self.layers[index]].read(place)
+        cache = self.cache[self.layers[index]]
+        return cache.read(place) if isinstance(place, int) else cache.read_bytes(place)
 
     def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None:
-        self.cache[self.layers[index]].write(place, *arrays)
+        cache = self.cache[self.layers[index]]
+        (cache.write if isinstance(place, int) else cache.write_bytes)(place, *arrays)
 
     @property
     def tensors(self) -> Mapping[str, PackedTensor]:

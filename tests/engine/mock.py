@@ -1,5 +1,5 @@
-"""A model made of integers, under the real runner. Its logits hash every token and position that the page table
-and the recurrent state show it, so any slip in the bookkeeping changes the text."""
+"""A model made of integers, under the real runner. Its logits hash every token and position that the page
+table and the recurrent state show it, so any slip in the bookkeeping changes the text."""
 
 import random
 import zlib

@@ -71,9 +71,9 @@ def test_reused_runs_of_a_first_layer_are_those_of_a_fresh_run(loaded):
     )
 
 
-@pytest.mark.parametrize("like", KINDS)
-def test_a_saved_state_gives_the_same_bits(loaded, like):
-    first, second = (Scheduler(Runner(loaded(like), 192)) for _ in range(2))
+@pytest.mark.parametrize(("like", "type_v"), [("llama", "q4_0"), ("gemma3", "f16"), ("qwen35", "f16")])
+def test_a_saved_state_gives_the_same_bits(loaded, like, type_v):
+    first, second = (Scheduler(Runner(loaded(like), 192, type_v=type_v)) for _ in range(2))
     job = complete(first, PROMPT, 3)
     data = save_snapshot(first.cache, job.tokens, FINGERPRINT)
     complete(second, text(70, 5), 1)
@@ -109,9 +109,9 @@ def test_an_encoder_gives_the_same_states_in_any_batch(loaded):
 def test_a_job_that_meets_nan_fails_alone_and_spoils_no_page(tiny):
     with open_backend("cpu", 1) as backend:
         runner = Runner(load_model(open_model(tiny("llama", "F32")), backend), 64, n_sequences=2)
-        table = dequantize(runner.tensors["token_embd.weight"]).copy()
-        table[255] = np.nan
-        runner.replace_tensor("token_embd.weight", quantize(table, "F32"))
+        table = quantize(dequantize(runner.tensors["token_embd.weight"]), "F32")
+        table.data.view(np.float32)[255 * 256] = np.nan
+        runner.replace_tensor("token_embd.weight", table)
         scheduler = Scheduler(runner)
         expected = heard(complete(scheduler, PROMPT[:5], 3))
         scheduler.cache.clear()
