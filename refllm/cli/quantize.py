@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from refllm.cli.model_source import add_override_argument, kv_overrides
 from refllm.errors import InvalidInputError
+from refllm.files import open_model
 from refllm.tools.quantize import quantize_model
 from refllm.tools.recipes import recipe_names
 
@@ -31,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-tensor-type", metavar="FORMAT", help="the format of the output matrix")
     add("--token-embedding-type", metavar="FORMAT", help="the format of the token embedding")
     add("--dry-run", action="store_true", help="list each tensor's format and the size, and write nothing")
+    add_override_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         args.output, args.type = None, args.output
     with progress_bar() as progress:
         report = quantize_model(
-            args.source,
+            open_model(args.source, kv_overrides(args)),
             args.output,
             args.type,
             threads=args.threads or None,  # as in llama-quantize, 0 means the default

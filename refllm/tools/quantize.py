@@ -205,7 +205,7 @@ def _obstacle(
     if choice.source.bits_per_weight < 16 and not allow_requantize:
         return InvalidInputError(
             f"{choice.name} is already quantized ({choice.source.name}), and a second rounding adds its own "
-            "error; start from an F16 file, or pass --allow-requantize"
+            "error; start from an F16 file, or use `refllm quantize --allow-requantize`"
         )
     is_layer = choice.name.startswith("blk.")
     if recipe.name == "Q2_K_S" and choice.format is recipe.base and is_layer and not has_importance:

@@ -68,11 +68,12 @@ def test_the_properties_catch_a_faulty_format(changes, fault):
         check_format(replace(Q8_0, **changes), examples=10)
 
 
-def test_a_model_runs_in_an_outside_format(outside_format, tmp_path):
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_model_runs_in_an_outside_format(outside_format, tmp_path, backend):
     source, output, tokens = tiny_model(tmp_path / "f32.gguf"), tmp_path / "own.gguf", list(range(8))
     quantize_model(source, output, "q8_64", pure=True)
     assert open_model(output).tensors["blk.0.ffn_up.weight"].format is outside_format
-    ours, exact = (our_logits(path, tokens, "reference") for path in (output, source))
+    ours, exact = (our_logits(path, tokens, backend, threads=1) for path in (output, source))
     assert 0 < (ours - exact).std() < 0.05 * exact.std()
 
 

@@ -37,7 +37,8 @@ def user(content):
 
 
 def check_vectors(vocabulary_path, tokenizer):
-    texts = Path(f"{vocabulary_path}.inp").read_bytes().split(b"\n__ggml_vocab_test__\n")[:-1]
+    separator = b"\n__ggml_vocab_test__\n"  # some files end with one, and some do not
+    texts = Path(f"{vocabulary_path}.inp").read_bytes().removesuffix(separator).split(separator)
     lines = Path(f"{vocabulary_path}.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):

@@ -22,7 +22,7 @@ from tests.tiny_vocab import spm_metadata
 TEXT = PROSE.read_text("utf-8")
 FLOAT = LoadOptions(backend="reference", threads=1)
 DOWN = "blk.1.ffn_down.weight"
-SMOLLM2_FROM_PEER = 0.0, 0.0  # llama-perplexity -c 256 --chunks 2 on the F16 file
+SMOLLM2_FROM_PEER = 17.6420, 2.86312  # llama-perplexity -c 256 --chunks 2 on the F16 file
 
 
 @pytest.fixture(scope="module")

@@ -85,6 +85,11 @@ def test_the_flags_choose_formats(source, output):
     assert (expected | {"blk.1.ffn_down.weight": "Q4_K"}).items() <= formats(output).items()
 
 
+def test_overrides_are_written_into_the_file(source, output):
+    assert command("--override-kv", "llama.context_length=int:99", source, output, "Q8_0") == 0
+    assert open_model(output).metadata["llama.context_length"] == 99
+
+
 @pytest.mark.parametrize("names_output", [True, False])
 def test_a_dry_run_lists_the_formats_and_writes_nothing(source, output, capsys, names_output):
     assert command("--dry-run", source, *[output] * names_output, "Q5_K_S") == 0
