@@ -4,15 +4,15 @@ import argparse
 import logging
 from pathlib import Path
 
-from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
-from refllm.cli.perplexity import add_corpus_arguments, chunk_limit, read_corpus
+from refllm.cli.load_flags import command_log
+from refllm.cli.model_source import model_path
+from refllm.cli.perplexity import add_corpus_arguments, corpus_options
 from refllm.errors import InvalidInputError
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
     add_corpus_arguments(parser, text_required=False)
     add = parser.add_argument
     add(
@@ -29,8 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    with command_log(args):
+        _write(args)
+    print(args.output)
+
+
+def _write(args: argparse.Namespace) -> None:
+    from refllm.api.loading import open_file
     from refllm.cli.quantize import progress_bar
-    from refllm.files import check_output, open_model
+    from refllm.files import check_output
     from refllm.files.imatrix import ImportanceMatrix, read_imatrix, write_imatrix
     from refllm.tools.imatrix import measure_importance
 
@@ -42,21 +49,17 @@ def run(args: argparse.Namespace) -> None:
     for path in args.in_file:
         matrix.merge(read_imatrix(path))
     if args.file is not None:
-        text, file = read_corpus(args), open_model(model_path(args), kv_overrides(args))
-        inputs += [args.file, *file.paths]
+        shared = corpus_options(args)
+        file = open_file(model_path(args), shared["options"])
+        inputs += [args.file, *file.paths, *(path for path, _ in shared["options"].lora)]
         check_output(args.output, inputs)
         with progress_bar(" chunks") as progress:
             measured = measure_importance(
                 file,
-                text,
-                n_ctx=args.ctx_size,
-                chunks=chunk_limit(args),
                 process_output=args.process_output,
                 parse_special=args.parse_special,
-                backend=args.backend,
-                threads=args.threads,
-                n_batch=args.batch_size,
-                progress=progress,
+                progress=progress if args.verbosity >= 3 else None,
+                **shared,
             )
         measured.datasets.append(Path(args.file).name)  # a published file should not give away folders
         matrix.merge(measured)
@@ -64,4 +67,3 @@ def run(args: argparse.Namespace) -> None:
     log.info("%d tensors, %d chunks of %d tokens", len(matrix.sums), matrix.chunk_count, matrix.chunk_size)
     if idle := sum(int((counts == 0).sum()) for counts in matrix.counts.values()):
         log.warning("no token reached %d experts' matrices; more varied text would help them", idle)
-    print(args.output)

@@ -13,6 +13,8 @@ from refllm.files.model_file import ModelFile
 
 log = logging.getLogger(__name__)
 
+ModelSource = ModelFile | str | os.PathLike[str]  # what the tools take
+
 _GET_THE_MODEL = "get the model with `refllm download OWNER/REPO`"
 _CONVERT = "run `refllm convert` on a folder with the model's safetensors, config.json and tokenizer"
 _IMPOSTORS = {

@@ -7,9 +7,9 @@ import numpy as np
 
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile, open_model
+from refllm.files.opening import ModelSource
 from refllm.quant import PackedTensor, dequantize
 from refllm.quant.display import Table
-from refllm.tools.corpus import ModelSource
 
 __all__ = ["Comparison", "TensorError", "compare_tensors"]
 

@@ -1,15 +1,23 @@
-"""Cut a text into the chunks that `perplexity` and `imatrix` run, as llama.cpp's tools cut it."""
-
-import os
+"""What `perplexity` and `imatrix` share: a model, and a text cut into chunks as llama.cpp's tools cut it."""
 
 import numpy as np
 
-from refllm.errors import InvalidInputError
+from refllm.api.loading import LoadOptions, open_file
+from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
+from refllm.files.opening import ModelSource
+from refllm.models import architecture_of
 from refllm.text import Tokenizer
 
-ModelSource = ModelFile | str | os.PathLike[str]
 MIN_CONTEXT = 8
+
+
+def open_predictor(source: ModelSource, options: LoadOptions) -> ModelFile:
+    """A model that predicts text. A `ModelFile` is taken as it is, edited tensors and all."""
+    file = source if isinstance(source, ModelFile) else open_file(source, options)
+    if not architecture_of(file).read_config(file).causal:
+        raise UnsupportedError(f"{file.path} makes embeddings, and predicts no text")
+    return file
 
 
 def text_chunks(

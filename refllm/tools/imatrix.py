@@ -5,20 +5,21 @@ Counterpart: llama-imatrix.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from refllm.backends import Backend, open_backend
+from refllm.api.loading import LoadOptions, load_runner
+from refllm.backends import Backend
 from refllm.backends.interface import Forward, Program
 from refllm.backends.ops import Matrix, Tensor, Vector
-from refllm.engine.runner import Runner
+from refllm.engine.stage import LocalStage
 from refllm.errors import NumericalError
-from refllm.files import ModelFile, open_model
 from refllm.files.imatrix import ImportanceMatrix
-from refllm.models import load_model
-from refllm.quant import PackedTensor
-from refllm.tools.corpus import ModelSource, text_chunks
+from refllm.files.opening import ModelSource
+from refllm.models import Weights
+from refllm.tools.corpus import open_predictor, text_chunks
 
 __all__ = ["measure_importance"]
 
@@ -31,21 +32,22 @@ def measure_importance(
     chunks: int | None = None,
     process_output: bool = False,
     parse_special: bool = False,
-    backend: str | None = None,
-    threads: int | None = None,
-    n_batch: int = 512,
+    options: LoadOptions | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> ImportanceMatrix:
     """The importance of the layers' matrices, and with `process_output` of the output matrix too.
 
     `progress` is called with the chunks done and their number.
     """
-    file = model if isinstance(model, ModelFile) else open_model(model)
+    options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
+    file = open_predictor(model, options)
     parts = text_chunks(file, text, n_ctx, chunks, parse_special)
     matrix = ImportanceMatrix(chunk_count=len(parts), chunk_size=n_ctx)
-    with open_backend(backend, threads) as opened:
-        listener = _Listener(opened, matrix, lambda name: process_output or name.startswith("blk."))
-        runner = Runner(load_model(file, cast(Backend, listener)), n_ctx, n_batch)
+    with load_runner(file, options) as runner:
+        for stage in runner.stages:
+            assert isinstance(stage, LocalStage)
+            stage.backend = cast(Backend, _Listener(stage.model.weights, matrix, process_output))
+        runner.allocate()  # records the forward pass again
         for done, tokens in enumerate(parts, 1):
             runner.logits(tokens, n_outputs=len(tokens) if process_output else 1)
             if progress:
@@ -54,12 +56,16 @@ def measure_importance(
 
 
 class _Listener:
-    """Passes everything on to a backend, and adds the inputs of the wanted products to a matrix."""
+    """Passes everything on to the weights' backend, and adds the inputs of their products to a matrix."""
 
-    def __init__(self, backend: Backend, matrix: ImportanceMatrix, wanted: Callable[[str], bool]) -> None:
-        self._backend, self._matrix, self._wanted = backend, matrix, wanted
-        self._tensors: dict[int, PackedTensor] = {}  # by the id of a loaded weight
-        self._last: tuple[str, Tensor] = ("", None)
+    def __init__(self, weights: Weights, matrix: ImportanceMatrix, process_output: bool) -> None:
+        self._backend, self._tensors, self._matrix = weights.backend, weights.tensors, matrix
+        self._names = {
+            id(weight): weights._source(name)
+            for name, weight in weights.loaded.items()
+            if process_output or name.startswith("blk.")
+        }
+        self._last: tuple[str | None, Tensor] = (None, None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -67,38 +73,23 @@ class _Listener:
     def record(self, forward: Forward, max_tokens: int) -> Program:
         return Backend.record(cast(Backend, self), forward, max_tokens)  # op by op: a replay shows nothing
 
-    def load_matrix(self, tensor: PackedTensor) -> Matrix:
-        return self._named(self._backend.load_matrix(tensor), tensor)
-
-    def load_experts(self, tensor: PackedTensor) -> Matrix:
-        return self._named(self._backend.load_experts(tensor), tensor)
-
     def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
-        name = self._tensors[id(weight)].name
-        is_repeat = self._last[0] == name and self._last[1] is x  # the next part of a fused tensor
-        if self._wanted(name) and not is_repeat:
-            self._matrix.add(name, self._finite(name, x))
-        self._last = name, x
+        if name := self._names.get(id(weight)):
+            if self._last[0] != name or self._last[1] is not x:  # the parts of a fused tensor count once
+                self._matrix.add(name, self._finite(name, x))
+            self._last = name, x
         return self._backend.matmul(x, weight, bias)
 
     def matmul_experts(
         self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
     ) -> Tensor:
         """Each expert sees only the tokens that chose it."""
-        tensor, chosen = (
-            self._tensors[id(weights)],
-            self._backend.to_numpy(routing)[:, 0].astype(int),
-        )  # [T, k]
-        n_experts, _, n_in = tensor.shape
-        inputs = self._finite(tensor.name, x).reshape(len(chosen), -1, n_in)
-        inputs = np.broadcast_to(inputs, (*chosen.shape, n_in))
+        name, chosen = self._names[id(weights)], self._backend.to_numpy(routing)[:, 0].astype(int)  # [T, k]
+        n_experts, _, n_in = self._tensors[name].shape
+        inputs = np.broadcast_to(self._finite(name, x).reshape(len(chosen), -1, n_in), (*chosen.shape, n_in))
         for expert in np.unique(chosen):
-            self._matrix.add(tensor.name, inputs[chosen == expert], expert, n_experts)
+            self._matrix.add(name, inputs[chosen == expert], expert, n_experts)
         return self._backend.matmul_experts(x, weights, routing, bias)
-
-    def _named(self, weight: Matrix, tensor: PackedTensor) -> Matrix:
-        self._tensors[id(weight)] = tensor
-        return weight
 
     def _finite(self, name: str, x: Tensor) -> np.ndarray:
         inputs = self._backend.to_numpy(x)

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from refllm.api.loading import DEFAULT_CONTEXT
-from refllm.backends import PAGE_SIZE, CacheSpec, open_backend
-from refllm.backends.batch import pages_for
+from refllm.backends import CacheSpec, open_backend
+from refllm.backends.cache import CACHE_TYPES
 from refllm.errors import InvalidInputError, RefllmError
 from refllm.files import ModelFile, TensorEntry, open_model
+from refllm.files.opening import ModelSource
 from refllm.files.values import describe
 from refllm.models import Model, load_model
 from refllm.quant.display import Table, printable
-from refllm.tools.corpus import ModelSource
 
 __all__ = ["Inspection", "Memory", "inspect_model"]
 
@@ -113,7 +113,9 @@ def inspect_model(
     n_ctx = min(trained, DEFAULT_CONTEXT) if n_ctx is None else n_ctx or trained
     if loaded:
         specs = loaded.cache_specs(loaded.config, type_k, type_v)
-        cache = sum(spec.bytes_per_token for spec in specs) * pages_for(n_ctx) * PAGE_SIZE
+        cache = sum(
+            s.bytes_per_token * n_ctx if isinstance(s, CacheSpec) else s.bytes_per_slot for s in specs
+        )
     else:
         cache = _plain_cache_bytes(file, n_ctx, type_k, type_v)
     weights = sum(entry.nbytes for entry in file.directory.values())
@@ -136,11 +138,11 @@ def _plain_cache_bytes(file: ModelFile, n_ctx: int, type_k: str, type_v: str) ->
     head_dim = _setting(file, "embedding_length", 0).max().item() // max(n_heads, 1)
     kv_heads = _setting(file, "attention.head_count_kv", n_heads).tolist()  # one count, or one per layer
     total_heads = sum(kv_heads) * (_setting(file, "block_count", 0).max().item() if len(kv_heads) == 1 else 1)
-    bytes_per_head = 0.0
-    for key, kind in (("key_length", type_k), ("value_length", type_v)):
-        bytes_per_value = CacheSpec(1, 32, kind, kind).bytes_per_token / (2 * 32)
-        bytes_per_head += _setting(file, f"attention.{key}", head_dim).max().item() * bytes_per_value
-    return round(total_heads * bytes_per_head * n_ctx)
+    bits_per_head = sum(
+        _setting(file, f"attention.{key}", head_dim).max().item() * CACHE_TYPES[kind].bits_per_weight
+        for key, kind in (("key_length", type_k), ("value_length", type_v))
+    )
+    return round(total_heads * bits_per_head / 8 * n_ctx)
 
 
 def _setting(file: ModelFile, key: str, default: int) -> np.ndarray:

@@ -13,11 +13,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from refllm.api.loading import LoadOptions, load_runner, open_file
+from refllm.api.loading import LoadOptions, load_runner
 from refllm.engine.runner import Runner
 from refllm.errors import InvalidInputError, NumericalError
 from refllm.files import ModelFile
-from refllm.tools.corpus import ModelSource, text_chunks
+from refllm.files.opening import ModelSource
+from refllm.tools.corpus import open_predictor, text_chunks
 from refllm.tools.divergence import kl_divergence, log_softmax
 
 __all__ = ["Perplexity", "measure_perplexity"]
@@ -74,20 +75,20 @@ def measure_perplexity(
     """Score `text` in chunks of `n_ctx` tokens. A `ModelFile` is taken as it is, edited tensors and all.
 
     With `against`, the default backend is `reference`, whose float activations leave only the weights
-    to differ. `progress` gets the result so far, the chunks done and their number.
+    to differ. The base has no adapters and an F16 cache, so a file against itself measures those options.
+    `progress` gets the result so far, the chunks done and their number.
     """
     options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
-    if against is not None:
-        options = replace(options, backend=options.backend or "reference")
-    file = _opened(model, options)
+    if against is not None and not options.backend and not options.n_gpu_layers:
+        options = replace(options, backend="reference")
+    file = open_predictor(model, options)
     parts, result = text_chunks(file, text, n_ctx, chunks), Perplexity()
-    base_file = None if against is None else _opened(against, options)
-    with ExitStack() as backends:
-        runner, base = load_runner(file, options), None
-        backends.enter_context(runner.backend)
+    base_file = None if against is None else open_predictor(against, options)
+    with ExitStack() as stack:
+        runner, base = stack.enter_context(load_runner(file, options)), None
         if base_file:
-            base = load_runner(base_file, replace(options, lora=(), type_k="f16", type_v="f16"))
-            backends.enter_context(base.backend)
+            plain = replace(options, lora=(), type_k="f16", type_v="f16")
+            base = stack.enter_context(load_runner(base_file, plain))
             _check_comparable(file, runner, base_file, base)
         for done, tokens in enumerate(parts, 1):
             logits = _scored_logits(file, runner, tokens)
@@ -100,10 +101,6 @@ def measure_perplexity(
             if progress:
                 progress(result, done, len(parts))
     return result
-
-
-def _opened(source: ModelSource, options: LoadOptions) -> ModelFile:
-    return source if isinstance(source, ModelFile) else open_file(source, options)
 
 
 def _scored_logits(file: ModelFile, runner: Runner, tokens: list[int]) -> np.ndarray:

@@ -22,6 +22,7 @@ from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, check_output, open_model, write_gguf
 from refllm.files.gguf_writer import parts_of
 from refllm.files.imatrix import ImportanceMatrix, read_imatrix
+from refllm.files.opening import ModelSource
 from refllm.machine import usable_cores
 from refllm.quant import PackedTensor, dequantize, quantize
 from refllm.tools.recipes import Choice, Recipe, choose_formats, get_recipe
@@ -77,7 +78,7 @@ class Report:
 
 
 def quantize_model(
-    source: ModelFile | str | os.PathLike[str],
+    source: ModelSource,
     output: str | os.PathLike[str] | None,
     type_name: str,
     *,

@@ -13,8 +13,8 @@ from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import LazyTensor, ValueType, open_model, write_gguf
 from refllm.quant import PackedTensor, dequantize, get_format, quantize
 from tests.files.raw_files import count_refusals, mutations, raw_gguf, raw_string
-from tests.tiny_models import tiny_model
 from tests.outside import peer_path, run_refllm
+from tests.tiny_models import tiny_model
 
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 8, 256)).astype(np.float32)
 METADATA = {
@@ -239,7 +239,9 @@ def test_an_unknown_architecture_is_named_with_those_that_run(tmp_path):
 
 def test_a_long_training_context_costs_no_memory_until_it_is_used(tmp_path):
     """Its whole cache would take 16 GiB, and one for the default context 1 GiB."""
-    path = tiny_model(tmp_path / "m", n_ctx=131072, n_layers=8, width=32, n_heads=16, n_kv_heads=16, head_dim=256)
+    path = tiny_model(
+        tmp_path / "m", n_ctx=131072, n_layers=8, width=32, n_heads=16, n_kv_heads=16, head_dim=256
+    )
     before = psutil.Process().memory_info().rss
     with TextModel(path, LoadOptions(backend="reference")) as model:
         list(model.generate("Hello", GenerationOptions(max_tokens=8)))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from refllm.api import LoadOptions
 from refllm.cli.main import main
 from refllm.files import open_model
 from refllm.files.imatrix import read_imatrix, write_imatrix
@@ -9,6 +10,7 @@ from refllm.text import Tokenizer
 from refllm.tools.imatrix import measure_importance
 from refllm.tools.perplexity import measure_perplexity
 from refllm.tools.quantize import quantize_model
+from refllm.tools.synthetic import TINY_SHAPES
 from tests.logits import PROSE
 from tests.outside import run_peer
 from tests.real_models import smollm2
@@ -23,8 +25,10 @@ def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("imatrix") / "m.gguf")
 
 
-def measure(model, **options):
-    return measure_importance(model, TEXT, **{"n_ctx": 32, "chunks": 2, "backend": "reference"} | options)
+def measure(model, backend="reference", **options):
+    return measure_importance(
+        model, TEXT, n_ctx=32, chunks=2, options=LoadOptions(backend=backend, **options)
+    )
 
 
 def command(*arguments):
@@ -46,6 +50,14 @@ def test_a_fused_tensor_counts_each_token_once(model):
     parts = [dequantize(file.tensors.pop(f"blk.0.attn_{part}.weight")) for part in "qkv"]
     file.tensors[name] = quantize(np.vstack(parts), "F32", name=name)
     assert np.array_equal(measure(file).sums[name], measure(model).sums[Q])
+
+
+def test_each_expert_counts_the_tokens_that_chose_it(tmp_path):
+    file = open_model(tiny_model(tmp_path / "m.gguf", like="mixtral"))
+    matrix, used = measure(file), file.metadata["llama.expert_used_count"]
+    up, router = "blk.0.ffn_up_exps.weight", "blk.0.ffn_gate_inp.weight"
+    assert (matrix.counts[up].sum(), len(set(matrix.counts[up])) > 1) == (64 * used, True)
+    np.testing.assert_allclose(matrix.sums[up].sum(axis=0), used * matrix.sums[router][0])
 
 
 def test_the_command_adds_to_earlier_matrices_and_quantize_takes_the_result(model, tmp_path, caplog):
@@ -80,14 +92,20 @@ def test_bad_arguments_get_one_line_and_change_nothing(model, tmp_path, capsys):
 
 
 @pytest.mark.peer
-def test_the_file_holds_what_llama_imatrixs_does(model, tmp_path):
-    flags = "-m", model, "-f", PROSE, "-c", 256, "-b", 256, "--chunks", 2, "-t", 1, "--process-output"
+@pytest.mark.parametrize("like", [name for name in TINY_SHAPES if name != "bert"])
+def test_the_file_holds_what_llama_imatrixs_does(tmp_path, like):
+    """llama-imatrix adds statistics for its own reports, which llama-quantize does not read."""
+    model = tiny_model(tmp_path / "m.gguf", like=like)
+    flags = "-m", model, "-f", PROSE, "-c", 128, "-b", 128, "--chunks", 2, "-t", 1, "--process-output"
+    flags += "-ctk", "f32", "-ctv", "f32", "-fa", "off"
     run_peer("llama-imatrix", *flags, "-o", tmp_path / "theirs.gguf")
     assert command(*flags, "-o", tmp_path / "ours.gguf") == 0
     ours, theirs = (open_model(tmp_path / name) for name in ("ours.gguf", "theirs.gguf"))
-    assert (ours.metadata_types, list(ours.tensors)) == (theirs.metadata_types, list(theirs.tensors))
-    for name, tensor in theirs.tensors.items():
-        np.testing.assert_allclose(dequantize(ours.tensors[name]), dequantize(tensor), rtol=0.01, strict=True)
+    assert ours.metadata_types.items() <= theirs.metadata_types.items()
+    assert list(ours.tensors) == [name for name in theirs.tensors if name.endswith((".in_sum2", ".counts"))]
+    for name, tensor in ours.tensors.items():
+        found, expected = (dequantize(each).squeeze() for each in (tensor, theirs.tensors[name]))
+        np.testing.assert_allclose(found, expected, rtol=0.01, err_msg=name)
 
 
 @pytest.mark.peer
@@ -95,7 +113,7 @@ def test_the_file_holds_what_llama_imatrixs_does(model, tmp_path):
 def test_a_matrix_brings_smollm2_closer_to_f16_on_other_text(tmp_path):
     f16, seen, unseen = smollm2("F16"), TEXT[: len(TEXT) // 2], TEXT[len(TEXT) // 2 :]
     results = []
-    for matrix in (None, measure_importance(f16, seen, n_ctx=256, backend="reference")):
+    for matrix in (None, measure_importance(f16, seen, n_ctx=256)):
         quantize_model(f16, tmp_path / "q.gguf", "Q4_K_M", imatrix=matrix)
         results.append(np.mean(measure_perplexity(tmp_path / "q.gguf", unseen, against=f16, n_ctx=256).kl))
     print("KL without and with a matrix:", results)

@@ -53,6 +53,12 @@ def test_json_has_the_sizes_and_says_where_each_tensor_lies(model, inspect):
     assert model.read_bytes()[up["offset"] :][: up["bytes"]] == file.tensors[UP].data.tobytes()
 
 
+def test_recurrent_layers_cost_the_same_at_any_context(tmp_path):
+    path = tiny_model(tmp_path / "m.gguf", like="qwen35")
+    short, long = (inspect_model(path, n_ctx).memory.cache_bytes for n_ctx in (1000, 2000))
+    assert long - short == 1000 * 2 * 64 * (2 + 2) < short  # only one layer keeps keys and values
+
+
 def test_the_tables_list_keys_tensors_and_memory(model, inspect):
     lines = [" ".join(line.split()) for line in inspect("-m", model).splitlines()]
     assert {"llama.block_count uint32 2", f"{UP} [512, 256] Q4_0 73,728", "runs yes"} <= set(lines)

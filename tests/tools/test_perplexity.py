@@ -6,7 +6,7 @@ import pytest
 from refllm import Llama
 from refllm.api import LoadOptions
 from refllm.cli.main import main
-from refllm.errors import InvalidInputError, NumericalError
+from refllm.errors import InvalidInputError, NumericalError, UnsupportedError
 from refllm.files import open_model
 from refllm.quant import dequantize, quantize
 from refllm.text import Tokenizer
@@ -69,6 +69,13 @@ def test_against_measures_the_weights_and_not_the_kernels(model, tmp_path):
     assert lossy.base_surprise == measure_perplexity(model, TEXT, n_ctx=32, chunks=2, options=FLOAT).surprise
 
 
+def test_a_file_against_itself_measures_a_quantized_cache(model):
+    options = LoadOptions(type_k="q4_0", type_v="q4_0")
+    assert (
+        np.mean(measure_perplexity(model, TEXT, against=model, n_ctx=32, chunks=1, options=options).kl) > 1e-3
+    )
+
+
 def test_one_requantized_tensor_is_measured_without_writing_a_file(model):
     def damage(type_name):
         edited = open_model(model)
@@ -97,6 +104,8 @@ def test_a_swapped_tensor_gives_the_logits_of_a_file_that_has_it(model, tmp_path
 def test_another_vocabulary_and_a_broken_model_are_refused(model, tmp_path):
     with pytest.raises(InvalidInputError, match="different vocabularies"):
         measure_perplexity(model, TEXT, against=tiny_model(tmp_path / "bpe.gguf"), n_ctx=16)
+    with pytest.raises(UnsupportedError, match="makes embeddings"):
+        measure_perplexity(tiny_model(tmp_path / "bert.gguf", like="bert"), TEXT)
     broken = open_model(model)
     broken.tensors[DOWN] = quantize(dequantize(broken.tensor(DOWN)), "F32")
     broken.tensors[DOWN].data[:4] = 255
