@@ -57,9 +57,13 @@ class ImageRuns:
         """Where a chunk [start, stop) has to end in order to be all text or all one image."""
         return min([stop, *(edge for run, _ in self._runs for edge in (run.start, run.stop) if edge > start)])
 
+    def position_of(self, index: int) -> int:
+        """Of a text token, or of the first token of an image."""
+        return index - sum(len(run) - image.n_positions for run, image in self._runs if run.stop <= index)
+
     def complete(self, chunk: Chunk, width: int) -> Chunk:
         """Give a chunk its positions and, if it is part of an image, its embeddings."""
-        start, skipped = len(chunk.history.tokens), 0
+        start = len(chunk.history.tokens)
         for run, image in self._runs:
             if start in run:
                 if (shape := image.embeddings.shape) != (len(run), width):
@@ -67,8 +71,6 @@ class ImageRuns:
                         f"an image's embeddings have shape {shape}, not {(len(run), width)}"
                     )
                 rows = slice(start - run.start, start - run.start + len(chunk.tokens))
-                positions = image.positions(run.start - skipped)[:, rows]
+                positions = image.positions(self.position_of(run.start))[:, rows]
                 return replace(chunk, embeddings=image.embeddings[rows], positions=positions)
-            if run.stop <= start:
-                skipped += len(run) - image.n_positions
-        return replace(chunk, positions=np.arange(len(chunk.tokens))[None] + start - skipped)
+        return replace(chunk, positions=np.arange(len(chunk.tokens))[None] + self.position_of(start))

@@ -120,6 +120,9 @@ class Job:
             room = min(room, request.max_tokens - self.timings.n_generated - 1)
         return room if request.max_draft is None else min(room, request.max_draft)
 
+    def position_of(self, index: int) -> int:
+        return self._images.position_of(index) if self._images else index
+
     def next_chunk(self, limit: int, draft: Sequence[int] = ()) -> Chunk:
         """Up to `limit` pending tokens, and then a draft of those that may follow."""
         start = len(self.history.tokens)

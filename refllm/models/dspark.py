@@ -1,0 +1,201 @@
+"""DSpark: a few qwen3 layers, trained for one model, that guess a block of its tokens in a single pass.
+
+Its keys and values for the text so far come not from tokens but from the target's residual stream at a few
+layers. The block is the last token followed by masks, and sees all of that and all of itself. Its positions
+are thus guessed independently, so a thin "Markov" head then adds to each what the guess before it suggests.
+Counterpart: llama.cpp's `src/models/dflash.cpp` and `dspark.cpp`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refllm.backends import Batch, Ops
+from refllm.backends.activations import ACTIVATIONS
+from refllm.backends.ops import Tensor
+from refllm.errors import ModelFileError, UnsupportedError
+from refllm.files import ModelFile
+from refllm.models.config import Config
+from refllm.models.llama import LlamaModel
+from refllm.models.model import Model
+from refllm.models.settings import Settings
+from refllm.models.weights import Weights, linear
+from refllm.quant import PackedTensor, dequantize
+
+PACKINGS = ("dflash", "dspark")  # llama.cpp's, and the one published with Bonsai
+MASK_KEY = "tokenizer.ggml.mask_token_id"
+MAX_BLOCK = 64
+NOISE_FEATURES = 128
+
+_BONSAI_NAMES = {
+    "dspark.hidden_norm.": "enc.output_norm.",
+    "dspark.markov_head_a.": "markov_w1.",
+    "dspark.markov_head_b.": "markov_w2.",
+    "dspark.confidence_head.": "conf_proj.",
+    "dspark.": "",
+}
+# Other drafters of the family use these, and each changes the maths.
+_UNIMPLEMENTED = (
+    "embedding_scale",
+    "attention.scale",
+    "attention.value_scale",
+    "attention.sliding_window",
+    "attention.rope_pattern",
+    "attention.kv_lora_rank",
+    "hyper_connection.count",
+)
+
+
+class DSparkModel(LlamaModel):
+    """Only rows are ever needed of the two tables, so they stay in their files."""
+
+    def __init__(self, file: ModelFile, target: Sequence[Model]) -> None:
+        """`target` is the model that it drafts for, as ranges of layers. It runs where the last of them does."""
+        file, theirs = _as_upstream(file), target[0].config
+        settings = Settings(file)
+        _refuse_unimplemented(settings)
+        self.block_size = settings.count("block_size", at_most=MAX_BLOCK)
+        self.first_guess = 0 if settings.get("sample_from_anchor", bool, True) else 1  # its row in the block
+        self.tapped_layers: list[int] = settings.get("target_layers", np.ndarray).tolist()
+        self.mask_token = file.get(MASK_KEY, int)
+
+        config = replace(Config.read(file, neox=True, causal=False), qk_norm=True)
+        if (config.width, config.n_vocab) != (theirs.width, theirs.n_vocab):
+            raise ModelFileError(
+                f"{file.path} drafts for a model of width {config.width} with {config.n_vocab} tokens, "
+                f"not {theirs.width} with {theirs.n_vocab}"
+            )
+        if not self.tapped_layers or not all(i in range(theirs.n_layers + 1) for i in self.tapped_layers):
+            raise ModelFileError(f"{file.path} reads layers {self.tapped_layers}, of {theirs.n_layers}")
+        if not 0 <= self.mask_token < config.n_vocab or self.block_size <= self.first_guess:
+            raise ModelFileError(f"{file.path} has an impossible mask token or block size")
+        self._target = target
+        super().__init__(config, Weights(file.tensors, target[-1].weights.backend))
+        self.weights.refuse_unused()
+
+    def remember(self, ops: Ops, batch: Batch, cache: Mapping[int, Any]) -> Tensor:
+        """Cache keys and values for the text so far, given the target's streams side by side [T, taps * D]."""
+        cfg = self.config
+        x = linear(ops, ops.given(batch, len(self.tapped_layers) * cfg.width), self.fc)  # [T, D]
+        x = ops.rms_norm(x, self.enc_output_norm, cfg.norm_eps)
+        for index, w in self.layers.items():
+            k = linear(ops, x, w.attn_k).reshape(-1, cfg.n_kv_heads, cfg.head_dim)
+            v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.head_dim)
+            k = ops.rope(ops.rms_norm(k, w.attn_k_norm, cfg.norm_eps), batch, cfg.rope)
+            ops.store(cache[index], k, v, batch)
+        return x
+
+    def block(self, last_token: int, size: int) -> np.ndarray:
+        """The input of the layers. -> [size, D]"""
+        is_mask = np.minimum(np.arange(size), 1)
+        return (_rows(self.token_embd, [last_token, self.mask_token]) + self.noise)[is_mask]
+
+    def embed(self, ops: Ops, batch: Batch) -> Tensor:
+        return ops.given(batch, self.config.width)
+
+    def scores(self, ops: Ops, batch: Batch) -> Tensor:
+        """From the block's final hidden states. [T, D] -> [T, V]"""
+        return linear(ops, ops.given(batch, self.config.width), self.output)
+
+    def markov_input(self, previous_tokens: Sequence[int]) -> np.ndarray:
+        """-> [T, rank]"""
+        return _rows(self.markov_w1, previous_tokens)
+
+    def markov_scores(self, ops: Ops, batch: Batch) -> Tensor:
+        """[T, rank] -> [T, V]"""
+        return linear(ops, ops.given(batch, self.markov_w1.shape[1]), self.markov_w2)
+
+    def confidence(self, hidden: np.ndarray, markov_input: np.ndarray) -> np.ndarray:
+        """The drafter's own estimate that each guess is right. -> [T]"""
+        assert self.conf_proj is not None
+        weight, bias = self.conf_proj
+        features = np.hstack([hidden, markov_input])[:, : weight.shape[1]]  # some use the hidden state alone
+        return ACTIVATIONS["sigmoid"](features @ weight[0] + bias)
+
+    def load_input(self, weights: Weights) -> None:
+        V, D = self.config.n_vocab, self.config.width
+        self.fc = weights.linear("fc", D, len(self.tapped_layers) * D)
+        self.enc_output_norm = weights.vector("enc.output_norm", D)
+        if weights.has("token_embd"):
+            self.token_embd = _packed(weights, "token_embd.weight", V, D)
+        else:
+            self.token_embd = self._target[0].weights.tensors["token_embd.weight"]
+        self.noise = np.zeros((2, D), np.float32)  # added to the first row of a block, and to the others
+        if weights.has("log_snr_fc1"):
+            angles = np.outer([1000, 0], 10000 ** -np.linspace(0, 1, NOISE_FEATURES // 2, endpoint=False))
+            w1, b1 = _dense(weights, "log_snr_fc1", D, NOISE_FEATURES)
+            w2, b2 = _dense(weights, "log_snr_fc2", D, D)
+            features = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+            self.noise = ACTIVATIONS["silu"](features @ w1.T + b1) @ w2.T + b2
+
+    def load_output(self, weights: Weights) -> None:
+        V, D = self.config.n_vocab, self.config.width
+        self.output_norm = weights.vector("output_norm", D)
+        if weights.has("output"):
+            self.output = weights.linear("output", V, D)
+        else:
+            last = self._target[-1].weights
+            self.output = last.linear("output" if last.has("output") else "token_embd", V, D)
+        rank = weights.tensors["markov_w1.weight"].shape[-1]
+        self.markov_w1 = _packed(weights, "markov_w1.weight", V, rank)
+        self.markov_w2 = weights.linear("markov_w2", V, rank)
+        self.conf_proj = None
+        if weights.has("conf_proj"):
+            n_in = D if weights.tensors["conf_proj.weight"].shape[-1] == D else D + rank
+            self.conf_proj = _dense(weights, "conf_proj", 1, n_in)
+
+
+def _rows(table: PackedTensor, tokens: Sequence[int]) -> np.ndarray:
+    return dequantize(table.take_rows(np.array(tokens)))
+
+
+def _packed(weights: Weights, name: str, *shape: int) -> PackedTensor:
+    """Checked and marked as used, but not handed to the backend."""
+    if (tensor := weights.tensors.get(name)) is None:
+        raise ModelFileError(f"the drafter has no tensor {name}")
+    if tensor.shape != shape and (1, *tensor.shape) != shape:  # files drop a leading axis of one
+        raise ModelFileError(f"{name} has shape {tensor.shape}; the drafter's metadata calls for {shape}")
+    weights.loaded[name] = tensor
+    return tensor
+
+
+def _dense(weights: Weights, name: str, n_out: int, n_in: int) -> tuple[np.ndarray, np.ndarray]:
+    """A matrix and its bias, in float."""
+    matrix = dequantize(_packed(weights, name + ".weight", n_out, n_in)).reshape(n_out, n_in)
+    if not weights.has(name, ".bias"):
+        return matrix, np.zeros(n_out, np.float32)
+    return matrix, dequantize(_packed(weights, name + ".bias", n_out))
+
+
+def _as_upstream(file: ModelFile) -> ModelFile:
+    """A view of the file in llama.cpp's packing."""
+    view = replace(file, metadata=dict(file.metadata), metadata_types=dict(file.metadata_types))
+    if file.get("general.architecture", str) == "dspark":
+        view.set("general.architecture", "dflash")
+        for key, value in file.metadata.items():
+            if key.startswith("dspark."):
+                view.metadata["dflash." + key.replace("dspark.", "")] = value
+        view.set(MASK_KEY, file.get("dspark.dspark.mask_token_id", int))
+        # It numbers the layers whose output it reads, and llama.cpp those whose input.
+        view.metadata["dflash.target_layers"] = file.get("dspark.dspark.target_layers", np.ndarray) + 1
+        view.tensors = {}
+        for name, tensor in file.tensors.items():
+            old = next((old for old in _BONSAI_NAMES if name.startswith(old)), "")
+            view.tensors[_BONSAI_NAMES.get(old, "") + name.removeprefix(old)] = tensor
+    if "markov_w1.weight" not in view.tensors:
+        raise UnsupportedError(f"{file.path} has no Markov head; of the DFlash drafters, refllm runs DSpark")
+    view.set("dflash.vocab_size", view.tensors["markov_w1.weight"].shape[0])
+    return view
+
+
+def _refuse_unimplemented(settings: Settings) -> None:
+    file = settings.file
+    found = [key for key in _UNIMPLEMENTED if np.any(file.metadata.get(settings.prefix + key, 0))]
+    found += ["hidden_activation"] * (settings.get("hidden_activation", str, "silu") != "silu")
+    found += ["a reduced vocabulary (d2t)"] * ("d2t" in file.directory)
+    if found:
+        raise UnsupportedError(f"{file.path}: drafters with {found[0]} are not supported")
+    if settings.get("log_snr_conditioning", bool, False) and "log_snr_fc1.weight" not in file.tensors:
+        raise ModelFileError(f"{file.path} asks for noise conditioning, but has no log_snr_fc1 tensor")
