@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from refllm.backends import Batch, Ops
-from refllm.backends.activations import ACTIVATIONS
+from refllm.backends.activations import ACTIVATIONS, sigmoid
 from refllm.backends.ops import Tensor
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import ModelFile
@@ -112,7 +112,7 @@ class DSparkModel(LlamaModel):
         assert self.conf_proj is not None
         weight, bias = self.conf_proj
         features = np.hstack([hidden, markov_input])[:, : weight.shape[1]]  # some use the hidden state alone
-        return ACTIVATIONS["sigmoid"](features @ weight[0] + bias)
+        return sigmoid(features @ weight[0] + bias)
 
     def load_input(self, weights: Weights) -> None:
         V, D = self.config.n_vocab, self.config.width
