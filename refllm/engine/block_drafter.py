@@ -47,7 +47,9 @@ class BlockStage(LocalStage):
         """
         model, size = self.model, spans[0].length
         x = np.concatenate([model.block(token, size) for token in last_tokens])
-        block = Batch(spans, embeddings=x, positions=np.add.outer(positions, range(size)).ravel(), causal=False)
+        block = Batch(
+            spans, embeddings=x, positions=np.add.outer(positions, range(size)).ravel(), causal=False
+        )
         hidden = self._program(hidden=True)(block)
         logits = self._scores(with_embeddings(block, hidden)).reshape(len(spans), size, -1)
         hidden, confidence = hidden.reshape(len(spans), size, -1), np.ones(logits.shape[:2])

@@ -106,9 +106,6 @@ class ModelDrafter(Drafter):
         if history := self._histories.pop(job, None):
             self.cache.close(history)
 
-    def close(self) -> None:
-        self.runner.close()
-
     def _resume(self, job: Job) -> list[int]:
         """Take back the wrong part of the last draft."""
         if job not in self._histories:

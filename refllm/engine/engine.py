@@ -122,8 +122,7 @@ class Engine:
             self._closed = True
         if self._thread is not None:
             self._thread.join()
-        for part in (*self.drafters, self.runner):
-            part.close()
+        self.runner.close()
 
     def _outside_a_step(self) -> int:
         if self._owner == threading.get_ident():

@@ -38,9 +38,6 @@ class Drafter(ABC):
     def release(self, job: Job) -> None:  # noqa: B027
         """The job has finished. It may be one that the drafter never saw."""
 
-    def close(self) -> None:  # noqa: B027
-        """Stop threads and free memory."""
-
 
 class Speculation:
     """Asks the drafters in turn, until one has a draft. Costs are in units of a pass over one token."""

@@ -1,0 +1,69 @@
+"""llama.cpp's flags for speculative decoding. docs/speculation.md explains them."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from refllm.cli.parser import flag
+from refllm.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from refllm.api.drafting import Drafting
+
+# One lookup stands for all of llama.cpp's, and a draft model's file says which kind it is.
+NGRAM_TYPES = ("ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
+MODEL_TYPES = ("draft-simple", "draft-dspark", "draft-dflash")
+
+
+def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
+    g = parser.add_argument_group("speculative decoding (it changes the speed, never the text)")
+    flag(g, "--spec-type", "ngram-simple, draft-simple, draft-dspark or none; several with commas", "SPEC_TYPE",
+         type=_types, action="extend", default=[], metavar="TYPE")  # fmt: skip
+    flag(g, "--spec-default", "the same as --spec-type ngram-simple",
+         action="append_const", const="ngram-simple", dest="spec_type")  # fmt: skip
+    flag(g, "--spec-ngram-simple-size-n --spec-ngram-mod-n-match", "tokens that must match (default: 3)",
+         type=int, default=3)  # fmt: skip
+    flag(g, "--spec-ngram-simple-size-m --spec-ngram-mod-n-max", "most tokens from a match (default: 48)",
+         type=int, default=48)  # fmt: skip
+    flag(g, "-md --spec-draft-model --model-draft", "a small model, or a DSpark drafter", "SPEC_DRAFT_MODEL",
+         metavar="FILE")  # fmt: skip
+    flag(g, "-hfd -hfrd --spec-draft-hf --hf-repo-draft", "the same, from Hugging Face", "SPEC_DRAFT_HF_REPO",
+         metavar="REPO[:QUANT]")  # fmt: skip
+    flag(g, "--spec-draft-n-max --draft-max --draft-n --draft", "most tokens from it (default: 8, or its block)",
+         "SPEC_DRAFT_N_MAX", type=int)  # fmt: skip
+    flag(g, "--spec-draft-n-min --draft-min --draft-n-min", "ask it for this many even if that seems not to pay",
+         "SPEC_DRAFT_N_MIN", type=int, default=0)  # fmt: skip
+    flag(g, "--spec-draft-p-min --draft-p-min", "end its draft before a guess less likely than this",
+         "SPEC_DRAFT_P_MIN", type=float, default=0.0)  # fmt: skip
+
+
+def drafting(args: argparse.Namespace) -> "Drafting":
+    """A draft model is fetched here, if need be."""
+    from refllm.api.drafting import Drafting
+    from refllm.convert import resolve_model
+
+    model = args.spec_draft_model
+    if args.spec_draft_hf:
+        model = resolve_model(None, args.spec_draft_hf, model, offline=args.offline)
+    if model is None and (needing := [name for name in args.spec_type if name in MODEL_TYPES]):
+        raise InvalidInputError(f"--spec-type {needing[0]} needs a draft model: give one with -md")
+    if args.spec_type[-1:] == ["none"]:
+        return Drafting()
+    return Drafting(
+        ngram=any(name in NGRAM_TYPES for name in args.spec_type),
+        ngram_shortest=args.spec_ngram_simple_size_n,
+        ngram_max_tokens=args.spec_ngram_simple_size_m,
+        model=model,
+        max_tokens=args.spec_draft_n_max,
+        min_tokens=args.spec_draft_n_min,
+        min_probability=args.spec_draft_p_min,
+    )
+
+
+def _types(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    for name in names:
+        if name not in ("none", *NGRAM_TYPES, *MODEL_TYPES):
+            raise argparse.ArgumentTypeError(
+                f"{name!r} is not supported; use ngram-simple, draft-simple, draft-dspark or none"
+            )
+    return names
