@@ -64,7 +64,7 @@ def _load(draft: ModelFile, options: Drafting, file: ModelFile, runner: Runner) 
     if draft.get("general.architecture", str) in PACKINGS:
         return BlockDrafter(draft, runner, options.max_tokens, options.min_probability)
     ours, theirs = (source.get("tokenizer.ggml.tokens", list, []) for source in (file, draft))
-    # Padding, and the special tokens that follow the text, vary within a family. They are rarely worth a guess.
+    # Padding and a few special tokens vary within a family. They can only cost a wrong guess.
     n_differing = sum(a != b for a, b in zip(ours, theirs, strict=False))
     model = load_model(draft, runner.backend, n_ctx=runner.n_ctx)
     if not model.config.causal:

@@ -16,7 +16,7 @@ MODEL_TYPES = ("draft-simple", "draft-dspark", "draft-dflash")
 
 def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
     g = parser.add_argument_group("speculative decoding (it changes the speed, never the text)")
-    flag(g, "--spec-type", "ngram-simple, draft-simple, draft-dspark or none; several with commas", "SPEC_TYPE",
+    flag(g, "--spec-type", "ngram-simple, draft-simple, draft-dspark or none; or a list", "SPEC_TYPE",
          type=_types, action="extend", default=[], metavar="TYPE")  # fmt: skip
     flag(g, "--spec-default", "the same as --spec-type ngram-simple",
          action="append_const", const="ngram-simple", dest="spec_type")  # fmt: skip
@@ -28,9 +28,9 @@ def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
          metavar="FILE")  # fmt: skip
     flag(g, "-hfd -hfrd --spec-draft-hf --hf-repo-draft", "the same, from Hugging Face", "SPEC_DRAFT_HF_REPO",
          metavar="REPO[:QUANT]")  # fmt: skip
-    flag(g, "--spec-draft-n-max --draft-max --draft-n --draft", "most tokens from it (default: 8, or its block)",
+    flag(g, "--spec-draft-n-max --draft-max --draft-n --draft", "most tokens from it (default: 8)",
          "SPEC_DRAFT_N_MAX", type=int)  # fmt: skip
-    flag(g, "--spec-draft-n-min --draft-min --draft-n-min", "ask it for this many even if that seems not to pay",
+    flag(g, "--spec-draft-n-min --draft-min --draft-n-min", "ask it for this many, whatever they cost",
          "SPEC_DRAFT_N_MIN", type=int, default=0)  # fmt: skip
     flag(g, "--spec-draft-p-min --draft-p-min", "end its draft before a guess less likely than this",
          "SPEC_DRAFT_P_MIN", type=float, default=0.0)  # fmt: skip

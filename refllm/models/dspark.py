@@ -52,7 +52,7 @@ class DSparkModel(LlamaModel):
     """Only rows are ever needed of the two tables, so they stay in their files."""
 
     def __init__(self, file: ModelFile, target: Sequence[Model]) -> None:
-        """`target` is the model that it drafts for, as ranges of layers. It runs where the last of them does."""
+        """`target` is the model that it drafts for, as ranges of layers. It runs where the last one does."""
         file, theirs = _as_upstream(file), target[0].config
         settings = Settings(file)
         _refuse_unimplemented(settings)
@@ -76,7 +76,7 @@ class DSparkModel(LlamaModel):
         self.weights.refuse_unused()
 
     def remember(self, ops: Ops, batch: Batch, cache: Mapping[int, Any]) -> Tensor:
-        """Cache keys and values for the text so far, given the target's streams side by side [T, taps * D]."""
+        """Cache keys and values for the text so far, from the target's streams side by side [T, taps * D]."""
         cfg = self.config
         x = linear(ops, ops.given(batch, len(self.tapped_layers) * cfg.width), self.fc)  # [T, D]
         x = ops.rms_norm(x, self.enc_output_norm, cfg.norm_eps)
