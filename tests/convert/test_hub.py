@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import HfApi, constants, file_download, hf_hub_download, hf_hub_url
 
 from refllm.cli.main import main
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
@@ -34,7 +34,10 @@ def hub(tmp_path, monkeypatch):
     # The client read the environment when it was imported.
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    for module in (constants, file_download):  # older versions keep a second copy
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    urls = HfApi().endpoint, hf_hub_url("me/m", "README.md")
+    assert all(url.startswith(server.url) for url in urls), "the client would bypass the mock"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr("refllm.files.hub.RETRY_PAUSES", (0, 0))

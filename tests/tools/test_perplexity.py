@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from refllm.tools.divergence import kl_divergence
 from refllm.tools.perplexity import measure_perplexity
 from refllm.tools.quantize import quantize_model
 from tests.logits import PROSE, our_logits
-from tests.outside import run_peer
+from tests.outside import ROOT, run_peer
 from tests.real_models import smollm2
 from tests.tiny_models import tiny_model
 from tests.tiny_vocab import spm_metadata
@@ -83,6 +84,16 @@ def test_one_requantized_tensor_is_measured_without_writing_a_file(model):
         return np.mean(measure_perplexity(edited, TEXT, against=model, n_ctx=32, chunks=1).kl)
 
     assert 0 < 30 * damage("Q8_0") < damage("Q4_0")
+
+
+def test_the_manuals_example_runs(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(model, "f16.gguf")
+    shutil.copy(PROSE, "other.txt")
+    names = {}
+    exec((ROOT / "docs/quantize.md").read_text("utf-8").split("```python")[1].split("```")[0], names)
+    assert [name for name, error in names["errors"].tensors.items() if error.rmse] == [DOWN]
+    assert np.mean(names["result"].kl) > 1e-3
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
