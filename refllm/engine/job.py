@@ -60,7 +60,8 @@ class Timings:
     n_cached: int = 0  # prompt tokens that came from the cache
     n_prompt: int = 0  # prompt tokens that were computed
     n_generated: int = 0  # a stop token counts
-    n_drafted: int = 0  # guesses that the model checked
+    n_drafts: int = 0
+    n_drafted: int = 0  # the guesses in them, which the model checked
     n_accepted: int = 0  # those that were right
     queue_s: float = 0.0
     prompt_s: float = 0.0
@@ -150,6 +151,7 @@ class Job:
             timings.generation_s += self.lap()
         if n_done < len(self.tokens):
             return None
+        timings.n_drafts += bool(draft)
         timings.n_drafted += len(draft)
         reason = self._sample(rows[n_own - 1])
         for row, guess in enumerate(draft, n_own):

@@ -60,6 +60,7 @@ class Scheduler:
         self.running: list[Job] = []
         self.computing: list[Job] = []  # those in the pass that this thread is running right now
         self.n_steps = 0
+        self.n_shares = 0  # the jobs in each of those passes, added up
         self._flights: deque[Flight] = deque()  # outlasts a step only if the stages are asynchronous
 
     @property
@@ -199,6 +200,7 @@ class Scheduler:
             self._fail([share.job for share in flight.shares], error)
             return
         self.n_steps += 1
+        self.n_shares += len(flight.shares)
         if self.speculation.drafters and not any(share.job.in_prompt for share in flight.shares):
             self.speculation.time_step(len(rows), time.perf_counter() - flight.started)
         stop = 0
