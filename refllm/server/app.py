@@ -1,0 +1,93 @@
+"""Which path leads where."""
+
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from refllm.server import embeddings, llama_api, openai_api, schema, status
+from refllm.server.exchange import Endpoint
+from refllm.server.failures import HttpError
+from refllm.server.guard import Guard
+from refllm.server.settings import Settings
+
+Page = Callable[[Request], Awaitable[Response]]
+
+_POSTS = {
+    "/v1/chat/completions /chat/completions": Endpoint(schema.Chat, openai_api.chat_completions),
+    "/v1/completions": Endpoint(schema.Completion, openai_api.completions),
+    "/v1/embeddings": Endpoint(schema.Embed, embeddings.openai_embeddings),
+    "/embedding /embeddings": Endpoint(schema.Embed, embeddings.native_embeddings),
+    "/completion /completions": Endpoint(schema.NativeCompletion, llama_api.completion),
+    "/infill": Endpoint(schema.Infill, llama_api.infill),
+    "/tokenize": Endpoint(schema.Tokenize, llama_api.tokenize),
+    "/detokenize": Endpoint(schema.Detokenize, llama_api.detokenize),
+    "/apply-template": Endpoint(schema.Chat, llama_api.apply_template),
+}
+_GETS: dict[str, Page] = {
+    "/v1/models /models": status.models,
+    "/v1/models/{name:path}": status.model,
+    "/props": status.props,
+    "/slots": status.slots,
+    "/metrics": status.metrics,
+}
+_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_PAGE_HEADERS = {
+    # Even if markup did get into the page, it could run nothing and fetch nothing.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+def create_app(settings: Settings) -> Starlette:
+    """It answers 503 until `state.service` is set."""
+    public: dict[str, Page] = {"/health": status.health, "/v1/health": status.health}
+    public |= _chat_page() if settings.page else {}
+    routes = [Route(path, page) for paths, page in (public | _GETS).items() for path in paths.split()]
+    routes += [
+        Route(path, post, methods=["POST"]) for paths, post in _POSTS.items() for path in paths.split()
+    ]
+    middleware = [Middleware(Guard, settings, public)]
+    if settings.cors_origins:
+        allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+        middleware.insert(
+            0, Middleware(CORSMiddleware, settings.cors_origins, expose_headers=["Retry-After"], **allowed)
+        )
+    handlers = dict.fromkeys((HttpError, HTTPException), _refuse)
+    app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+    app.state.service = None
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HttpError):
+        return error.response()
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {request.scope['path']}"
+    response = HttpError(error.status_code, message).response()
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _chat_page() -> dict[str, Page]:
+    def serving(content: bytes, media_type: str) -> Page:
+        async def page(request: Request) -> Response:
+            return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+        return page
+
+    return {
+        "/" + file.name.removesuffix("index.html"): serving(file.read_bytes(), media_type)
+        for file in files("refllm.server").joinpath("page").iterdir()
+        if (media_type := _PAGE_TYPES.get(file.name.rpartition(".")[2]))
+    }

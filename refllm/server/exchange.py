@@ -1,0 +1,140 @@
+"""One POST: take a place in the queue, read the body, answer, and stop if the client leaves."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import from_json, to_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from refllm.server.failures import HttpError, http_error
+from refllm.server.service import Service, Ticket
+from refllm.server.settings import MAX_NESTING, MAX_VALUES, Settings
+
+Json = dict[str, Any]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+]
+
+
+@dataclass(frozen=True)
+class Events:
+    """A streamed answer. Each list goes out in one write, and an empty one as a ping."""
+
+    batches: AsyncIterator[list[Json]]
+    ending: bytes = b""
+
+
+def service_of(request: Request) -> Service:
+    service: Service | None = request.app.state.service
+    if service is None:
+        raise HttpError(503, "Loading model")
+    return service
+
+
+def encode(content: Any) -> bytes:
+    return to_json(content, inf_nan_mode="null")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """An ASGI application that gives `handler` a checked body, and sends the JSON or `Events` it returns."""
+
+    schema: type[BaseModel]
+    handler: Callable[[Ticket, Any], Awaitable[Any]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        service = service_of(request)
+
+        async def send_in_time(message: Message) -> None:
+            try:
+                async with asyncio.timeout(service.settings.timeout_s):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
+
+        with Ticket(service) as ticket, contextlib.suppress(ClientDisconnect):
+            ticket.reserve(1)
+            data = await _read_body(request, service.settings)
+            answering = asyncio.create_task(self._answer(ticket, data, scope, receive, send_in_time))
+            leaving = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
+            try:
+                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answering.cancel()
+                leaving.cancel()
+            if answering.done():
+                answering.result()
+
+    async def _answer(self, ticket: Ticket, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await ticket.off_loop(lambda: self.schema.model_validate(parse_json(data)))
+            answer = await self.handler(ticket, body)
+            if not isinstance(answer, Events):
+                answer = Response(encode(answer), media_type="application/json")
+        except Exception as error:
+            answer = http_error(error).response()
+        await (_stream(answer, send) if isinstance(answer, Events) else answer(scope, receive, send))
+
+
+async def _stream(events: Events, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+    ending = events.ending
+    try:
+        async for batch in events.batches:
+            data = b"".join(map(_event, batch)) or b":\n\n"
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+    except ClientDisconnect:
+        raise
+    except Exception as error:  # too late for a status code
+        ending = _event(http_error(error).body())
+    await send({"type": "http.response.body", "body": ending})
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + encode(content) + b"\n\n"
+
+
+async def _read_body(request: Request, settings: Settings) -> bytes:
+    too_large = f"the body is larger than {settings.max_body_bytes} bytes; see --max-body-size"
+    if int(request.headers.get("content-length", 0)) > settings.max_body_bytes:
+        raise HttpError(413, too_large)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(settings.timeout_s):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > settings.max_body_bytes:
+                    raise HttpError(413, too_large)
+    except TimeoutError:
+        raise HttpError(408, f"the body did not arrive within {settings.timeout_s:g} s") from None
+    return bytes(body)
+
+
+def parse_json(data: bytes) -> Json:
+    """The body's object. A null field is left out, which asks for its default."""
+    try:
+        body = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise HttpError(400, f"the body is nested more than {MAX_NESTING} deep") from None
+        raise HttpError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise HttpError(400, "the body must be a JSON object")
+    level: list[Any] = [body]
+    n_values = 0
+    for _ in range(MAX_NESTING):
+        if (n_values := n_values + sum(map(len, level))) > MAX_VALUES:
+            raise HttpError(400, f"the body holds more than {MAX_VALUES} values")
+        inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return {name: value for name, value in body.items() if value is not None}
+    raise HttpError(400, f"the body is nested more than {MAX_NESTING} deep")

@@ -1,0 +1,67 @@
+"""Exceptions as HTTP errors, in the shape that OpenAI's clients read."""
+
+import logging
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.responses import JSONResponse
+
+from refllm.errors import Cancelled, ContextOverflowError, RefllmError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, kind: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+        self.details: dict[str, Any] = {}
+        self.kind = kind or _TYPES.get(status, "invalid_request_error")
+
+    def body(self) -> dict[str, Any]:
+        message = str(self)[:2000].encode(errors="replace").decode()
+        error = {"message": message, "type": self.kind, "param": self.param, "code": self.status}
+        return {"error": error | self.details}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def http_error(error: Exception) -> HttpError:
+    """Whose fault it was, and what to tell the client."""
+    match error:
+        case HttpError():
+            return error
+        case ValidationError():
+            return _invalid_field(error)
+        case ContextOverflowError():
+            return HttpError(400, str(error), kind="exceed_context_size_error")
+        case Cancelled():
+            return HttpError(503, "the server is shutting down")
+        case RefllmError() if isinstance(error, ValueError):
+            return HttpError(400, str(error))
+        case RefllmError() | MemoryError():
+            message = str(error) or "out of memory"
+            logger.error("a request failed: %s", message)
+            return HttpError(500, message)
+    logger.error("a request failed", exc_info=error)
+    return HttpError(500, f"internal error ({type(error).__name__}); the server's log has the details")
+
+
+def _invalid_field(error: ValidationError) -> HttpError:
+    first = error.errors(include_input=False, include_url=False)[0]
+    message = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        return HttpError(400, message)
+    name, *inside = first["loc"]
+    where = f"{name}" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in inside)
+    return HttpError(400, f"{where}: {message}", str(name))

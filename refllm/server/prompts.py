@@ -1,0 +1,147 @@
+"""The many forms in which a request can give its prompt, as token ids."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from refllm.api import ChatOptions, ChatPrompt, TextModel
+from refllm.errors import ContextOverflowError, InvalidInputError
+from refllm.server.schema import Chat, Infill
+from refllm.server.settings import Settings, max_characters
+
+_SNIPPET_RULE = "\n\n--- snippet ---\n\n"  # between files, for a model with no token for that
+
+
+def split_prompts(prompt: Any, name: str, limit: int) -> list[Any]:
+    """A list with a number in it is one prompt; any other list is several."""
+    several = isinstance(prompt, list) and not any(isinstance(part, int) for part in prompt)
+    prompts = prompt if several else [prompt]
+    if not 1 <= len(prompts) <= limit:
+        raise InvalidInputError(f"{name} has {len(prompts)} entries; it may have 1 to {limit}")
+    return prompts
+
+
+def encode(model: TextModel, prompt: Any, add_special: bool = True, parse_special: bool = True) -> list[int]:
+    """Of a text, or of a list of texts and ids. Only a text at the very start gets BOS."""
+    parts = prompt if isinstance(prompt, list) else [prompt]
+    if not all(type(part) in (str, int) for part in parts):
+        raise InvalidInputError("a prompt must be a string, or a list of strings and token ids")
+    check_length(model, parts)
+    tokens: list[int] = []
+    for index, part in enumerate(parts):
+        if isinstance(part, str):
+            tokens += model.tokenizer.encode(part, add_special and index == 0, parse_special)
+        else:
+            tokens.append(part)
+    return model.tokenize(tokens)
+
+
+def completion_prompt(model: TextModel, prompt: Any) -> list[int]:
+    return model.tokenize("") if prompt == "" else encode(model, prompt)
+
+
+def check_length(model: TextModel, parts: Iterable[Any]) -> None:
+    length, limit = sum(len(part) for part in parts if isinstance(part, str)), max_characters(model.n_ctx)
+    if length > limit:
+        raise ContextOverflowError(
+            f"the text has {length} characters; the limit is {limit}, for a context of {model.n_ctx} tokens"
+        )
+
+
+def continues(body: Chat, settings: Settings) -> bool:
+    """Whether the last message is the start of the reply."""
+    if body.continue_final_message is not None:
+        return body.continue_final_message
+    last = body.messages[-1] if len(body.messages) > 1 else {}
+    begun = last.get("role") == "assistant" and not last.get("tool_calls")
+    return begun and settings.prefill_assistant and body.add_generation_prompt is None
+
+
+def chat_options(body: Chat, settings: Settings) -> ChatOptions:
+    default = settings.chat
+    variables = {**default.template_variables, **body.chat_template_kwargs}
+    if not isinstance(variables.get("enable_thinking", True), bool):
+        raise InvalidInputError("chat_template_kwargs.enable_thinking must be true or false")
+    if body.reasoning_effort == "none":
+        variables["enable_thinking"] = False
+    elif body.reasoning_effort:
+        variables["reasoning_effort"] = body.reasoning_effort
+    return replace(
+        default,
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        response_format=body.response_format,
+        template_variables=variables,
+        reasoning_budget=default.reasoning_budget if body.reasoning_budget < 0 else body.reasoning_budget,
+        reasoning_budget_message=body.reasoning_budget_message or default.reasoning_budget_message,
+        reasoning_format=body.reasoning_format or default.reasoning_format,
+        continue_final_message=continues(body, settings),
+    )
+
+
+def chat_prompt(model: TextModel, body: Chat, settings: Settings) -> ChatPrompt:
+    check_length(model, _texts(body.messages))
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        raise InvalidInputError("add_generation_prompt can be false only with continue_final_message")
+    return model.chat_prompt(body.messages, chat_options(body, settings))
+
+
+def chat_text(model: TextModel, body: Chat, settings: Settings) -> str:
+    """The prompt as text to send to `/completion`, and so without a BOS that tokenizing will add."""
+    check_length(model, _texts(body.messages))
+    options, tokenizer, template = chat_options(body, settings), model.tokenizer, model.template
+    messages = body.messages[:-1] if options.continue_final_message else body.messages
+    opened = options.continue_final_message or body.add_generation_prompt is not False
+    text = template.render(messages, opened, options.tools, **options.variables)
+    if opened:  # a prompt can go on beyond the template's text, with the start of the reply
+        n_rendered = len(template.encode(messages, True, options.tools, **options.variables))
+        rest = model.chat_prompt(body.messages, options).tokens[n_rendered:]
+        text += tokenizer.decode(rest, special=True).decode(errors="replace")
+    if tokenizer.add_bos and tokenizer.bos is not None:
+        return text.removeprefix(tokenizer.piece(tokenizer.bos, special=True).decode(errors="replace"))
+    return text
+
+
+def _texts(value: Any) -> Iterable[str]:
+    """The strings in messages, except for pictures, which are not tokenized."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key != "image_url"]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def infill_prompt(model: TextModel, body: Infill, max_tokens: int | None, suffix_first: bool) -> list[int]:
+    """Other files first, then the text around the cursor, cut to fit. Counterpart: `format_prompt_infill`."""
+    tokenizer = model.tokenizer
+
+    def plain(text: Any) -> list[int]:
+        return encode(model, text, add_special=False, parse_special=False)
+
+    def heading(marker: int | None, name: str) -> list[int]:
+        return [] if marker is None else [marker, *plain(name + "\n")]
+
+    # What surrounds the cursor changes with every key, so it is kept short: a quarter goes to the suffix.
+    near = min(model.options.n_batch, model.n_ctx // 2) // 4
+    line = encode(model, body.prompt, add_special=False)
+    prefix = _last(plain(body.input_prefix), 3 * near) + line
+    suffix = plain(body.input_suffix)[: max(0, near - 2 - len(line))]
+    middle = model.infill_prompt(prefix, suffix, suffix_first)
+
+    check_length(model, (text for chunk in body.input_extra for text in (chunk.text, chunk.filename)))
+    extra = heading(tokenizer.fim_repo, "myproject")
+    for chunk in body.input_extra:
+        extra += (heading(tokenizer.fim_separator, chunk.filename) or plain(_SNIPPET_RULE)) + plain(
+            chunk.text
+        )
+    extra += heading(tokenizer.fim_separator, "filename")
+    # The cut does not depend on this request's sizes if it can help it, or the cached start would be lost.
+    room = model.n_ctx - max(4 * near + 2, len(middle)) - max(near, min(max_tokens or 0, model.n_ctx // 4))
+    return _last(extra, room) + middle
+
+
+def _last(tokens: list[int], n: int) -> list[int]:
+    return tokens[-n:] if n > 0 else []

@@ -1,0 +1,111 @@
+"""What llama-server says about a generation besides its text: timings, probabilities and settings."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from refllm import __version__
+from refllm.api import Generation, GenerationOptions, Piece, TextModel
+from refllm.engine.logprobs import Logprobs
+from refllm.engine.sampler import RANDOM_SEEDS
+from refllm.server.schema import Generate
+
+Json = dict[str, Any]
+
+BUILD = f"refllm-{__version__}"
+
+# Settings of llama-server that we lack, at the values that turn them off.
+_ALWAYS = {
+    "adaptive_target": -1.0,
+    "adaptive_decay": 0.9,
+    "n_discard": 0,
+    "grammar_lazy": False,
+    "grammar_triggers": [],
+    "preserved_tokens": [],
+    "chat_format": "Content-only",
+    "reasoning_format": "none",
+    "reasoning_in_content": False,
+    "generation_prompt": "",
+    "speculative.types": "none",
+    "post_sampling_probs": False,
+    "backend_sampling": False,
+    "lora": [],
+}
+
+
+def timings(generation: Generation) -> Json:
+    t = generation.timings
+    n_steps = max(0, t.n_generated - 1)  # the first token comes with the prompt
+    return {
+        "cache_n": t.n_cached,
+        **_speed("prompt", t.n_prompt, t.n_prompt, t.prompt_s),
+        **_speed("predicted", t.n_generated, n_steps, t.generation_s),
+        **({"draft_n": t.n_drafted, "draft_n_accepted": t.n_accepted} if t.n_drafted else {}),
+    }
+
+
+def _speed(name: str, n_tokens: int, n_timed: int, seconds: float) -> Json:
+    return {
+        f"{name}_n": n_tokens,
+        f"{name}_ms": 1000 * seconds,
+        f"{name}_per_token_ms": 1000 * seconds / n_timed if n_timed else 0.0,
+        f"{name}_per_second": n_timed / seconds if seconds else 0.0,
+    }
+
+
+def usage(generations: Sequence[Generation], n_per_prompt: int) -> Json:
+    """A prompt with several choices counts once. The token that ended a reply counts, as in `timings`."""
+    firsts = generations[::n_per_prompt]
+    prompt = sum(generation.job.n_prompt for generation in firsts)
+    completion = sum(generation.timings.n_generated for generation in generations)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(first.timings.n_cached for first in firsts)},
+    }
+
+
+def stream_extras(body: Generate, generation: Generation, piece: Piece) -> Json:
+    """What a request can ask to have on the chunks before the last."""
+    extras = {"timings": timings(generation)} if body.timings_per_token else {}
+    if piece.progress:
+        (n_done, n_prompt), t = piece.progress, generation.timings
+        progress = {"total": n_prompt, "cache": t.n_cached, "processed": n_done}
+        extras["prompt_progress"] = progress | {"time_ms": round(1000 * t.prompt_s)}
+    return extras
+
+
+def probabilities(model: TextModel, entries: Sequence[Logprobs]) -> list[Json]:
+    def describe(token: int, logprob: float) -> Json:
+        piece = model.vocabulary.piece(token)
+        return {"id": token, "token": piece.decode(errors="ignore"), "bytes": list(piece), "logprob": logprob}
+
+    return [
+        describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*other) for other in entry.top]}
+        for entry in entries
+    ]
+
+
+def generation_settings(options: GenerationOptions, body: Generate | None = None) -> Json:
+    """Without a request, only the settings that hold nobody's text."""
+    sampling, n_predict = options.sampling, -1 if options.max_tokens is None else options.max_tokens
+    settings = _ALWAYS | {setting.name: getattr(sampling, setting.name) for setting in fields(sampling)}
+    del settings["logit_bias"], settings["dry_sequence_breakers"]
+    settings |= {
+        "seed": 2**32 - 1 if sampling.seed in RANDOM_SEEDS else sampling.seed,
+        "max_tokens": n_predict,
+        "n_predict": n_predict,
+        "n_keep": options.keep or 0,
+        "n_probs": options.logprobs or 0,
+        "stream": bool(body and body.stream),
+        "timings_per_token": bool(body and body.timings_per_token),
+    }
+    if body is None:
+        return settings
+    return settings | {
+        "dry_sequence_breakers": sampling.dry_sequence_breakers,
+        "stop": [options.stop] if isinstance(options.stop, str) else options.stop,
+        "logit_bias": [{"token": token, "bias": bias} for token, bias in sampling.logit_bias.items()],
+        "grammar": options.grammar.text if options.grammar else "",
+    }

@@ -1,0 +1,105 @@
+"""The server's life: listen at once, serve when the model is ready, and let requests finish before stopping.
+
+HTTP runs in a thread of its own, so that the main thread can load the model, and hear signals while it does.
+"""
+
+import asyncio
+import socket
+import threading
+from dataclasses import replace
+from typing import Self
+
+import uvicorn
+
+from refllm.api import GenerationOptions, TextModel
+from refllm.errors import InvalidInputError
+from refllm.server.app import create_app
+from refllm.server.service import Service
+from refllm.server.settings import Settings
+
+LAST_WORDS_S = 2.0  # for cancelled requests to tell their clients
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._app = settings, create_app(settings)
+        config = uvicorn.Config(
+            self._app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            headers=[("Server", "refllm")],
+            timeout_keep_alive=75,  # longer than clients', so that we never close one as it is reused
+            ssl_keyfile=settings.ssl_key_file,
+            ssl_certfile=settings.ssl_cert_file,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise InvalidInputError(f"cannot use the TLS certificate and key: {error}") from None
+        self._uvicorn, self._socket = uvicorn.Server(config), _listen(settings.host, settings.port)
+        host, self.port = self._socket.getsockname()[:2]
+        self.url = (
+            f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
+        )
+        self._loop = asyncio.new_event_loop()
+        self._stopped = threading.Event()
+        threading.Thread(target=self._run, name="refllm-http", daemon=True).start()
+
+    def _run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._uvicorn.serve([self._socket]))
+        finally:
+            self._socket.close()
+            self._stopped.set()
+
+    @property
+    def service(self) -> Service | None:
+        return self._app.state.service
+
+    def serve(self, model: TextModel, defaults: GenerationOptions | None = None) -> None:
+        """Answer from this model from now on. `defaults` replace those chosen before the model was known."""
+        self.settings = replace(self.settings, generation=defaults or self.settings.generation)
+        model.engine.start()
+        self._app.state.service = Service(model, self.settings, self._loop)
+
+    def wait(self) -> None:
+        while not self._stopped.wait(1):  # on Windows, an endless wait would not notice Ctrl+C
+            pass
+
+    def drain(self) -> None:
+        """Take no more connections, and give the requests under way some time to finish."""
+        self._uvicorn.should_exit = True
+        self._stopped.wait(self.settings.drain_s)
+
+    def close(self) -> None:
+        """Cancel what is still running."""
+        self._uvicorn.should_exit = True
+        if self.service and not self._stopped.is_set():
+            self.service.model.engine.cancel_all()
+        if not self._stopped.wait(LAST_WORDS_S):
+            self._uvicorn.force_exit = True
+            self._stopped.wait(LAST_WORDS_S)
+        if self.service:
+            self.service.workers.shutdown(wait=False, cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise InvalidInputError(f"cannot listen on {host}, port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

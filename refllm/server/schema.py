@@ -1,0 +1,219 @@
+"""What a request may say: field names, types and sizes. Counterpart: llama-server's `server-schema.cpp`.
+
+Clients send many fields that mean nothing here, such as `user` or `store`, so unknown ones pass. A field that
+would change the answer, and that we do not implement, is refused.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self, get_type_hints
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    model_validator,
+)
+
+from refllm.api import Sampling
+from refllm.engine.sampling import samplers_by_letter
+from refllm.server import settings as limits
+
+Json = dict[str, Any]
+
+
+def _small_enough(value: Any) -> Any:
+    size = len(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    if size > limits.MAX_SCHEMA_CHARACTERS:
+        raise ValueError(f"has {size} characters; the limit is {limits.MAX_SCHEMA_CHARACTERS}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _sampler_letters(value: Any) -> Any:
+    return samplers_by_letter(value[:100]) if isinstance(value, str) else value
+
+
+def _pairs(value: Any) -> Any:
+    """OpenAI's {"15043": 1} as llama-server's [[15043, 1]]. A key that is no number is text."""
+    if not isinstance(value, dict):
+        return value
+    return [(int(key) if key.removeprefix("-").isdecimal() else key, bias) for key, bias in value.items()]
+
+
+def _at_most(length: int) -> Any:
+    return Field(max_length=length, fail_fast=True)
+
+
+def _named(*names: str) -> Any:
+    return Field(validation_alias=AliasChoices(*names))
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+CountOrAll = Annotated[int, Field(ge=-1, lt=2**31)]
+Alternatives = Annotated[int, Field(ge=0, le=limits.MAX_ALTERNATIVES)]
+Word = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
+Words = Annotated[list[Word], _at_most(limits.MAX_STOPS)]
+Sized = AfterValidator(_small_enough)
+
+_CONFIG = ConfigDict(allow_inf_nan=False)
+_SAMPLING_FIELDS: dict[str, Any] = {
+    name: (kind, None) for name, kind in get_type_hints(Sampling).items() if kind in (int, float, bool)
+}
+SamplingFields = create_model("SamplingFields", __config__=_CONFIG, **_SAMPLING_FIELDS)
+
+
+class Body(BaseModel):
+    model_config = _CONFIG
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = False
+
+
+class Generate(Body):
+    """The fields of every request that generates. None asks for the server's default."""
+
+    # Each of these is accepted only with a value that turns it off.
+    UNSUPPORTED: ClassVar[dict[str, Callable[[Any], object]]] = {
+        "adaptive_target": lambda value: not isinstance(value, int | float) or value >= 0,
+        "audio": bool,
+        "best_of": lambda value: value != 1,
+        "function_call": lambda value: value != "none",
+        "functions": bool,
+        "grammar_lazy": bool,
+        "lora": bool,
+        "modalities": lambda value: value != ["text"],
+        "n_discard": bool,
+        "post_sampling_probs": bool,
+        "web_search_options": lambda value: True,
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    timings_per_token: bool = False
+    return_progress: bool = False
+    n: Annotated[int, _named("n_cmpl", "n"), Field(ge=1, le=limits.MAX_CHOICES)] = 1
+    n_predict: Annotated[CountOrAll | None, _named("n_predict", "max_completion_tokens", "max_tokens")] = None
+    stop: Annotated[Words, BeforeValidator(_listed)] = []
+    n_probs: Alternatives = 0
+    n_keep: CountOrAll | None = None
+    cache_prompt: bool | None = None
+    n_cache_reuse: Count | None = None
+
+    sampling: Json  # the plain numbers and switches of `Sampling`, gathered from the top level
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    samplers: Annotated[Words, BeforeValidator(_sampler_letters)] | None = None
+    dry_sequence_breakers: Words | None = None
+    logit_bias: Annotated[list[tuple[Any, Any]], _at_most(limits.MAX_BIASES), BeforeValidator(_pairs)] = []
+    grammar: Annotated[str, Sized] = ""
+    json_schema: Annotated[Json, Sized] | None = None
+    response_format: Annotated[Json, Sized] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather(cls, body: Json) -> Json:
+        for name, is_used in cls.UNSUPPORTED.items():
+            if name in body and is_used(body[name]):
+                raise ValueError(f"{name} is not supported here")
+        return body | {"sampling": SamplingFields.model_validate(body).model_dump(exclude_unset=True)}
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many to list beside each token's log-probability; None if that is not wanted."""
+        return self.n_probs or None
+
+
+class OpenAiGenerate(Generate):
+    UNSUPPORTED = Generate.UNSUPPORTED | {
+        "n_indent": bool,
+        "t_max_predict_ms": lambda value: value not in (0, -1),
+    }
+
+
+class Chat(OpenAiGenerate):
+    UNSUPPORTED = OpenAiGenerate.UNSUPPORTED | {"echo": bool}
+
+    messages: Annotated[list[Json], _at_most(limits.MAX_MESSAGES)]
+    tools: Annotated[list[Json], Field(fail_fast=True), Sized] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    chat_template_kwargs: Annotated[Json, Sized] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Word | None = None
+    reasoning_format: Word | None = None
+    reasoning_budget_message: Word | None = None
+    reasoning_budget: Annotated[
+        CountOrAll, _named("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget")
+    ] = -1
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs or 0 if self.logprobs else super().alternatives
+
+
+class Completion(OpenAiGenerate):
+    prompt: Any
+    suffix: str = ""
+    echo: bool = False
+    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda n: None if n is False else n)] = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return super().alternatives if self.logprobs is None else self.logprobs
+
+
+class NativeCompletion(Generate):
+    prompt: Any
+    n_probs: Annotated[Alternatives, _named("n_probs", "logprobs")] = 0
+    return_tokens: bool = False
+    response_fields: Words = []
+    n_indent: Count = 0
+    t_max_predict_ms: float = -1
+
+
+class Extra(Body):
+    text: str
+    filename: str = "tmp"
+
+
+class Infill(NativeCompletion):
+    prompt: str = ""  # the start of the line, which follows the prefix
+    input_prefix: Any
+    input_suffix: Any
+    input_extra: Annotated[list[Extra], _at_most(1024)] = []
+
+
+class Embed(Body):
+    input: Annotated[Any, _named("input", "content")]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+    embd_normalize: Literal[-1, 2] = 2  # none, or to length 1
+    model: str | None = None
+
+
+class Tokenize(Body):
+    content: Any = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Body):
+    tokens: Annotated[list[int], Field(fail_fast=True)] = []

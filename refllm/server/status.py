@@ -1,0 +1,199 @@
+"""The endpoints that describe the model and the load. They never wait for the engine."""
+
+import math
+from collections import Counter
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from refllm.api import Generation, TextModel
+from refllm.engine.job import Job
+from refllm.server import reports
+from refllm.server.exchange import Json, service_of
+from refllm.server.failures import HttpError
+from refllm.server.service import Service
+
+_VOCABULARY_TYPES = {"llama": 1, "gpt2": 2, "gemma4": 2, "bert": 3}  # llama.cpp's numbers
+
+# What a client can count on whatever the template, because `ChatTemplate` makes up for what that lacks.
+_TEMPLATE_CAPABILITIES = {
+    "supports_string_content": True,
+    "supports_typed_content": True,
+    "supports_tools": True,
+    "supports_tool_calls": True,
+    "supports_parallel_tool_calls": True,
+    "supports_system_role": True,
+    "supports_object_arguments": True,
+}
+_TEMPLATE_VARIABLES = ("preserve_reasoning", "reasoning_effort")
+
+
+async def health(request: Request) -> Response:
+    service_of(request)
+    return JSONResponse({"status": "ok"})
+
+
+async def models(request: Request) -> Response:
+    service = service_of(request)
+    architecture = service.model.file.get("general.architecture", str)
+    details = {"parent_model": "", "format": "gguf", "family": architecture, "families": [architecture]}
+    entry = _model_entry(service)
+    for_ollama = {
+        **dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), ""),
+        "name": service.name,
+        "model": service.name,
+        "type": "model",
+        "tags": [""],
+        "capabilities": ["completion"],
+        "details": details | {"parameter_size": "", "quantization_level": entry["meta"]["ftype"]},
+    }
+    return JSONResponse({"object": "list", "data": [entry], "models": [for_ollama]})
+
+
+async def model(request: Request) -> Response:
+    """Any name is taken to mean the one model, as in every other request."""
+    return JSONResponse(_model_entry(service_of(request)))
+
+
+def _model_entry(service: Service) -> Json:
+    model = service.model
+    config, tensors = model.engine.runner.model.config, model.file.tensors.values()
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "refllm",
+        "aliases": list(service.settings.aliases or [service.name]),
+        "tags": [],
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "meta": {
+            "vocab_type": _VOCABULARY_TYPES.get(model.file.get("tokenizer.ggml.model", str, "none"), 0),
+            "n_vocab": model.n_vocab,
+            "n_ctx": model.n_ctx,
+            "n_ctx_train": config.n_ctx_train,
+            "n_embd": config.width,
+            "n_params": sum(math.prod(tensor.shape) for tensor in tensors),
+            "size": sum(tensor.data.nbytes for tensor in tensors),
+            "ftype": _main_format(model),
+        },
+    }
+
+
+def _main_format(model: TextModel) -> str:
+    formats = Counter(tensor.format.name for tensor in model.file.tensors.values() if len(tensor.shape) > 1)
+    return formats.most_common(1)[0][0]
+
+
+async def props(request: Request) -> Response:
+    service = service_of(request)
+    model, settings = service.model, service.settings
+    bos, eos = (
+        "" if token is None else model.vocabulary.piece(token).decode(errors="replace")
+        for token in (model.tokenizer.bos, model.tokenizer.eos)
+    )
+    mentions = {f"supports_{name}": name in model.template.source for name in _TEMPLATE_VARIABLES}
+    return JSONResponse(
+        {
+            "default_generation_settings": {
+                "params": reports.generation_settings(settings.generation),
+                "n_ctx": model.n_ctx,
+            },
+            "total_slots": model.engine.runner.n_sequences,
+            "model_alias": service.name,
+            "model_ftype": _main_format(model),
+            "model_path": str(model.path).encode(errors="replace").decode(),
+            "modalities": {"vision": False, "video": False, "audio": False},
+            "endpoint_slots": settings.slots,
+            "endpoint_props": False,
+            "endpoint_metrics": True,
+            "ui": settings.page,
+            "ui_settings": {},
+            "chat_template": model.template.source,
+            "chat_template_caps": _TEMPLATE_CAPABILITIES | mentions,
+            "bos_token": bos,
+            "eos_token": eos,
+            "build_info": reports.BUILD,
+            "is_sleeping": False,
+            "cors_proxy_enabled": False,
+        }
+    )
+
+
+async def slots(request: Request) -> Response:
+    """A slot is a place in the batch: the running jobs come first. Nobody's text is shown."""
+    service = service_of(request)
+    if not service.settings.slots:
+        raise HttpError(404, "/slots was turned off by --no-slots")
+    engine = service.model.engine
+    running, n_slots = list(engine.scheduler.running), engine.runner.n_sequences
+    if len(running) >= n_slots and request.query_params.get("fail_on_no_slot"):
+        raise HttpError(503, "no slot available")
+    idle = {"n_ctx": service.model.n_ctx, "speculative": bool(engine.drafters), "is_processing": False}
+    return JSONResponse(
+        [{"id": i} | idle | (_busy_slot(running[i]) if i < len(running) else {}) for i in range(n_slots)]
+    )
+
+
+def _busy_slot(job: Job) -> Json:
+    task, timings, limit = job.listener, job.timings, job.request.max_tokens
+    generates = isinstance(task, Generation)
+    next_token = {
+        "has_next_token": generates,
+        "has_new_line": isinstance(task, Generation) and "\n" in task.text,
+        "n_remain": -1 if limit is None else limit - timings.n_generated,
+        "n_decoded": timings.n_generated,
+    }
+    return {
+        "is_processing": True,
+        "id_task": id(job),
+        "n_prompt_tokens": job.n_prompt,
+        "n_prompt_tokens_processed": timings.n_prompt,
+        "n_prompt_tokens_cache": timings.n_cached,
+        "params": reports.generation_settings(task.options) if isinstance(task, Generation) else {},
+        "next_token": [next_token],
+    }
+
+
+async def metrics(request: Request) -> Response:
+    """Under llama-server's names, so that its dashboards work. A request counts once it ends."""
+    service = service_of(request)
+    total, scheduler, pool = service.totals, service.model.engine.scheduler, service.model.engine.runner.pool
+
+    def ratio(amount: float, per: float) -> float:
+        return amount / per if per else 0.0
+
+    counters = {
+        "llamacpp:prompt_tokens_total": (total["n_prompt"], "Prompt tokens computed"),
+        "llamacpp:prompt_tokens_cached_total": (total["n_cached"], "Prompt tokens found in the cache"),
+        "llamacpp:prompt_seconds_total": (total["prompt_s"], "Time on prompts, summed over sequences"),
+        "llamacpp:tokens_predicted_total": (total["n_generated"], "Tokens generated"),
+        "llamacpp:tokens_predicted_seconds_total": (
+            total["generation_s"],
+            "Time generating, summed likewise",
+        ),
+        "llamacpp:n_decode_total": (scheduler.n_steps, "Forward passes"),
+        "llamacpp:spec_decode_num_draft_tokens_total": (total["n_drafted"], "Tokens drafted"),
+        "llamacpp:spec_decode_num_accepted_tokens_total": (total["n_accepted"], "Drafted tokens accepted"),
+        "llamacpp:n_tokens_max": (service.longest, "Tokens in the longest sequence"),
+    }
+    gauges = {
+        "llamacpp:prompt_tokens_seconds": (
+            ratio(total["n_prompt"], total["prompt_s"]),
+            "A sequence's mean prompt speed",
+        ),
+        "llamacpp:predicted_tokens_seconds": (
+            ratio(total["n_generated"], total["generation_s"]),
+            "A sequence's mean generation speed",
+        ),
+        "llamacpp:requests_processing": (len(scheduler.running), "Sequences in the batch"),
+        "llamacpp:requests_deferred": (len(scheduler.waiting), "Sequences waiting for a place in it"),
+        "refllm:cache_pages": (pool.n_pages, "Pages that the cache may grow to"),
+        "refllm:cache_pages_used": (pool.n_pages - pool.n_free, "Pages of running and remembered sequences"),
+    }
+    text = "".join(
+        f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n{name} {value}\n"
+        for kind, table in (("counter", counters), ("gauge", gauges))
+        for name, (value, meaning) in table.items()
+    )
+    headers = {"Process-Start-Time-Unix": str(service.started)}
+    return Response(text, headers=headers, media_type="text/plain; version=0.0.4")
