@@ -1,0 +1,48 @@
+"""Find out where NaN came from. Checking every op would slow every token, so run the tokens again and watch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from refllm.engine.hooks import Hook, Intermediate
+from refllm.engine.runner import Runner
+from refllm.errors import NumericalError, RefllmError
+from refllm.quant import PackedTensor, dequantize
+
+SYMPTOM = "the logits are not finite"
+ROWS_AT_A_TIME = 1024
+
+
+def explain_non_finite(runner: Runner, tokens: Sequence[int]) -> str:
+    """A message that names the first op whose result, for these tokens, is NaN or infinite."""
+    hooks = runner.hooks
+    runner.hooks = [*hooks, Hook("*", _stop_if_not_finite)]
+    try:
+        runner.logits(tokens, 1)
+    except NumericalError as error:
+        return f"{SYMPTOM}: {error}"
+    except RefllmError as error:
+        return f"{SYMPTOM}, and the search for the cause failed: {error}"
+    finally:
+        runner.hooks = hooks
+    return f"{SYMPTOM}, though they are when the tokens run again op by op; `refllm doctor` checks the backend"
+
+
+def _stop_if_not_finite(tensor: Intermediate) -> None:
+    bad = np.argwhere(~np.isfinite(tensor.values))
+    if not len(bad):
+        return
+    value = "NaN" if np.isnan(tensor.values[tuple(bad[0])]) else "infinity"
+    place = "" if tensor.layer is None else f" in layer {tensor.layer}"
+    message = f"{value} first comes out of {tensor.op}{place} ({tensor.name}), at position {tensor.positions[bad[0, 0]]}"
+    stem = (tensor.weight or "").rpartition(".")[0]
+    for name in (f"{stem}.weight", f"{stem}.bias"):
+        weight = tensor._model.weights.tensors.get(name)
+        if weight is not None and not _is_finite(weight):
+            raise NumericalError(f"{message}; {name} itself is not finite, so the model file is damaged")
+    raise NumericalError(message)
+
+
+def _is_finite(tensor: PackedTensor) -> bool:
+    starts = range(0, len(tensor.blocks), ROWS_AT_A_TIME)
+    return all(np.isfinite(dequantize(tensor.take_rows(slice(i, i + ROWS_AT_A_TIME)))).all() for i in starts)

@@ -1,0 +1,258 @@
+"""Run llama.cpp through ctypes and its evaluation callback. A script: the job is JSON on standard input.
+
+It imports nothing of refllm's, and needs no header, so that it works with whatever build the user has.
+"""
+
+import ctypes
+import json
+import os
+import sys
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+LOG_ERROR = 4
+DTYPES = {0: np.float32, 1: np.float16, 26: np.int32}  # by ggml_type
+VIEWS = ("RESHAPE", "VIEW", "CONT")
+
+
+class Node(ctypes.Structure):
+    """The start of `ggml_tensor`."""
+
+
+Node._fields_ = [
+    ("type", c_int32),
+    ("buffer", c_void_p),
+    ("ne", c_int64 * 4),  # the shape, fastest axis first
+    ("nb", c_size_t * 4),  # the strides
+    ("op", c_int32),
+    ("op_params", c_int32 * 16),
+    ("flags", c_int32),
+    ("src", POINTER(Node) * 10),
+    ("view_src", c_void_p),
+    ("view_offs", c_size_t),
+    ("data", c_void_p),
+    ("name", ctypes.c_char * 64),
+]
+
+
+class Params(ctypes.Structure):
+    """Room for any version's settings. Such structs are passed in memory, so spare room does no harm."""
+
+    _fields_ = [("words", c_int32 * 256)]
+
+
+class TokenBatch(ctypes.Structure):
+    _fields_ = [
+        ("n_tokens", c_int32),
+        ("token", POINTER(c_int32)),
+        ("embd", c_void_p),
+        ("pos", POINTER(c_int32)),
+        ("n_seq_id", POINTER(c_int32)),
+        ("seq_id", POINTER(POINTER(c_int32))),
+        ("logits", POINTER(ctypes.c_int8)),
+    ]
+
+
+EvalCallback = CFUNCTYPE(c_bool, POINTER(Node), c_bool, c_void_p)
+LogCallback = CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
+SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "ggml_backend_load_all_from_path": (None, c_char_p),
+    "ggml_backend_reg_count": (c_size_t,),
+    "ggml_backend_tensor_get": (None, POINTER(Node), c_void_p, c_size_t, c_size_t),
+    "ggml_get_name": (c_char_p, POINTER(Node)),
+    "ggml_nbytes": (c_size_t, POINTER(Node)),
+    "ggml_op_name": (c_char_p, c_int32),
+    "llama_backend_init": (None,),
+    "llama_batch_init": (TokenBatch, c_int32, c_int32, c_int32),
+    "llama_context_default_params": (Params,),
+    "llama_decode": (c_int32, c_void_p, TokenBatch),
+    "llama_free": (None, c_void_p),
+    "llama_get_logits_ith": (POINTER(ctypes.c_float), c_void_p, c_int32),
+    "llama_init_from_model": (c_void_p, c_void_p, Params),
+    "llama_log_set": (None, LogCallback, c_void_p),
+    "llama_model_default_params": (Params,),
+    "llama_model_get_vocab": (c_void_p, c_void_p),
+    "llama_model_load_from_file": (c_void_p, c_char_p, Params),
+    "llama_set_embeddings": (None, c_void_p, c_bool),
+    "llama_set_n_threads": (None, c_void_p, c_int32, c_int32),
+    "llama_tokenize": (c_int32, c_void_p, c_char_p, c_int32, POINTER(c_int32), c_int32, c_bool, c_bool),
+    "llama_vocab_n_tokens": (c_int32, c_void_p),
+}
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        beside = [file for file in path.parent.glob("*ggml*.dll") if file.stem.endswith(("ggml", "ggml-base"))]
+        libraries = [ctypes.CDLL(str(file)) for file in (path, *beside)]  # only Windows needs each by name
+        for name, (result, *arguments) in SIGNATURES.items():
+            function = next((getattr(library, name) for library in libraries if hasattr(library, name)), None)
+            if function is None:
+                sys.exit(f"error: {path} has no {name}; it is too old or too new")
+            function.restype, function.argtypes = result, arguments
+            setattr(self, name, function)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
+class Observer:
+    """Collects one pass's tensors, each as [T, values], under these keys:
+
+    - a weight's name less ".weight": the op's result, with its bias or scale; and with ":input", its input
+    - blk.N.rope.0 and .1 (Q and K), blk.N.attend, blk.N.route and blk.N.out
+    """
+
+    def __init__(self, lib: Library, weights: list[str]) -> None:
+        self.lib, self.weights = lib, set(weights)
+        self.start(0)
+
+    def start(self, n_tokens: int) -> None:
+        self.n_tokens, self.layer = n_tokens, ""
+        self.found: dict[str, np.ndarray] = {}
+        self.keys: dict[int, str] = {}  # by the node's address
+        self.norm_inputs: dict[int, np.ndarray] = {}
+        self.experts = np.empty(0)
+
+    def __call__(self, pointer: Any, ask: bool, _: object) -> bool:
+        """Asking for every node makes each run alone, so that its inputs are there before and its result after."""
+        if not self.n_tokens:
+            return False
+        try:
+            node = pointer.contents
+            if self.lib.ggml_get_name(node) != node.name:
+                raise RuntimeError("this build's ggml_tensor has a layout that refllm does not know")
+            op = self.lib.ggml_op_name(node.op).decode()
+            if not ask:
+                self.computed(node, op, *(source.contents if source else None for source in node.src[:3]))
+            elif op in ("RMS_NORM", "NORM"):  # it may work in place
+                self.norm_inputs[ctypes.addressof(node)] = self.read(node.src[0].contents)
+        except Exception as error:  # ctypes would print it and go on
+            print(f"error: {error!r}", file=sys.stderr, flush=True)
+            os._exit(1)
+        return True
+
+    def computed(self, node: Node, op: str, first: Any, second: Any, third: Any) -> None:
+        stem, role = self.weight(first if op in ("MUL_MAT", "MUL_MAT_ID", "GET_ROWS") else second)
+        before = self.key_of(first)
+        if stem.startswith("blk."):
+            self.layer = ".".join(stem.split(".")[:2])
+        if op in ("MUL_MAT", "MUL_MAT_ID") and role == "weight":
+            stem = "output" if stem == "token_embd" else stem
+            self.keep(stem, node, self.read(second))
+            self.experts = self.read(third) if op == "MUL_MAT_ID" else self.experts
+        elif op in ("GET_ROWS", "SSM_CONV") and role == "weight":
+            self.keep(stem, node)
+        elif op == "MUL" and role == "weight" and ctypes.addressof(first) in self.norm_inputs:
+            self.keep(stem, node, self.norm_inputs.pop(ctypes.addressof(first)))
+        elif op in ("ADD", "ADD_ID", "MUL") and role in ("bias", "scale") and before:
+            self.amend(before, node, first)
+        elif op == "MUL" and before.endswith("ffn_down_exps"):
+            self.found[f"{self.layer}.route"] = np.hstack([self.experts, self.read(second)]).astype(np.float32)
+        elif op == "ROPE":
+            self.keep(f"{self.layer}.rope.{int(f'{self.layer}.rope.0' in self.found)}", node)
+        for label, ours in ((b"kqv_out-", "attend"), (b"l_out-", "out")):
+            if node.name.startswith(label) and (layer := node.name.removeprefix(label)).isdigit():
+                self.found[f"blk.{int(layer)}.{ours}"] = self.read(node)
+
+    def keep(self, key: str, node: Node, input: np.ndarray | None = None) -> None:
+        self.keys[ctypes.addressof(node)], self.found[key] = key, self.read(node)
+        if input is not None:
+            self.found[f"{key}:input"] = input
+
+    def amend(self, key: str, node: Node, source: Node) -> None:
+        """A bias or scale applies to all of an earlier result, or to a view of some of its columns."""
+        values = self.read(node)
+        start = source.view_offs // 4 if values.shape != self.found[key].shape else 0
+        self.keys[ctypes.addressof(node)] = key
+        self.found[key][:, start : start + values.shape[1]] = values
+
+    def weight(self, node: Node | None) -> tuple[str, str]:
+        """Such as ("blk.0.attn_q", "bias"). A copy on another device is called DEVICE#NAME#0."""
+        name = node.name.decode(errors="replace") if node else ""
+        name = name.split("#")[1] if name.count("#") == 2 else name
+        stem, _, role = name.rpartition(".")
+        return (stem, role) if name in self.weights else ("", "")
+
+    def key_of(self, node: Node | None) -> str:
+        while node and self.lib.ggml_op_name(node.op).decode() in VIEWS:
+            node = node.src[0].contents
+        return self.keys.get(ctypes.addressof(node), "") if node else ""
+
+    def read(self, node: Node) -> np.ndarray:
+        raw = np.empty(self.lib.ggml_nbytes(node), np.uint8)
+        self.lib.ggml_backend_tensor_get(node, raw.ctypes.data, 0, len(raw))
+        values = np.ndarray(node.ne[::-1], DTYPES[node.type], raw, strides=node.nb[::-1])
+        return values.astype(np.float32, order="C").reshape(self.n_tokens, -1)
+
+
+def new_context(lib: Library, model: int, job: dict[str, Any], callback: Any) -> int:
+    params = lib.llama_context_default_params()
+    words = params.words
+    # Fields come and go, so find the callback by what follows it: its data, then two cache types that are F16.
+    at = next((i for i in range(8, 64, 2) if words[i : i + 6] == [0, 0, 0, 0, 1, 1]), None)
+    if at is None or ctypes.sizeof(c_void_p) != 8:
+        sys.exit("error: this build's llama_context_params has a layout that refllm does not know")
+    words[:3] = [job["n_ctx"]] * 3  # n_ctx, n_batch and n_ubatch
+    words[at + 4 : at + 6] = [job["cache_type"]] * 2
+    c_void_p.from_buffer(params, 4 * at).value = ctypes.cast(callback, c_void_p).value
+    context = lib.llama_init_from_model(model, params) or sys.exit("error: no context could be made")
+    lib.llama_set_n_threads(context, job["threads"], job["threads"])
+    if not job["causal"]:
+        lib.llama_set_embeddings(context, True)
+    return context
+
+
+def decode(lib: Library, context: int, tokens: list[int], start: int, n_vocab: int) -> np.ndarray:
+    batch = lib.llama_batch_init(len(tokens), 0, 1)
+    batch.n_tokens = len(tokens)
+    for i, token in enumerate(tokens):
+        batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.logits[i] = token, start + i, 1, 1
+        batch.seq_id[i][0] = 0
+    if status := lib.llama_decode(context, batch):
+        sys.exit(f"error: llama_decode returned {status}")
+    rows = range(len(tokens) if n_vocab else 0)
+    return np.array([np.ctypeslib.as_array(lib.llama_get_logits_ith(context, i), (n_vocab,)) for i in rows])
+
+
+def main(job: dict[str, Any], output: str) -> None:
+    lib = Library(Path(job["library"]))
+    log = LogCallback(lambda level, text, _: level == LOG_ERROR and os.write(2, text))
+    lib.llama_log_set(log, None)
+    if not lib.ggml_backend_reg_count():  # a build whose backends are plug-ins
+        lib.ggml_backend_load_all_from_path(os.fsencode(Path(job["library"]).parent))
+    lib.llama_backend_init()
+    model = lib.llama_model_load_from_file(os.fsencode(job["model"]), lib.llama_model_default_params())
+    vocabulary = lib.llama_model_get_vocab(model or sys.exit("error: the model did not load"))
+    n_vocab, batches = lib.llama_vocab_n_tokens(vocabulary) * job["causal"], [job["tokens"]]
+    if job["prompt"] is not None:
+        text = job["prompt"].encode(errors="surrogateescape")
+        ids = (c_int32 * (4 * len(text) + 8))()
+        batches = [ids[: lib.llama_tokenize(vocabulary, text, len(text), ids, len(ids), True, True)]]
+        job["n_ctx"] = max(job["n_ctx"], len(batches[0]) + job["steps"])
+
+    observer, passes, starts = Observer(lib, job["weights"]), [], [0]
+    context = new_context(lib, model, job, callback := EvalCallback(observer))
+    for step in range(1 + job["steps"]):
+        observer.start(len(batches[-1]))
+        logits = decode(lib, context, batches[-1], starts[-1], n_vocab)
+        passes.append(observer.found | ({"logits": logits} if n_vocab else {}))
+        if step < job["steps"]:
+            starts.append(starts[-1] + len(batches[-1]))
+            batches.append([int(logits[-1].argmax())])
+    lib.llama_free(context)
+    del callback  # it had to outlive the context
+    if n_vocab:  # again with no callback, which lets llama.cpp fuse ops
+        context = new_context(lib, model, job, None)
+        for found, tokens, start in zip(passes, batches, starts, strict=True):
+            found["logits.untraced"] = decode(lib, context, tokens, start, n_vocab)
+    keys = [key for key in passes[0] if all(key in found for found in passes)]
+    arrays: dict[str, Any] = {key: np.concatenate([found.pop(key) for found in passes]) for key in keys}
+    np.savez(output, tokens=np.concatenate(batches), **arrays)
+
+
+if __name__ == "__main__":
+    main(json.load(sys.stdin), sys.argv[1])
+    os._exit(0)  # llama.cpp may log while it unloads, when the callback is gone

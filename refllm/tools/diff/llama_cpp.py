@@ -1,0 +1,131 @@
+"""A trace of llama.cpp. `libllama` runs it in another process, since it aborts on what it does not like.
+
+That process knows no architecture: it reports what went into and came out of each op that used a weight. Our
+own forward pass says which of our intermediates those are, so a new architecture needs nothing here.
+"""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from refllm.backends.ops import Matrix, Tensor, Vector
+from refllm.backends.reference import ReferenceBackend
+from refllm.engine.hooks import Intermediate
+from refllm.errors import BackendError, UnsupportedError
+from refllm.files import ModelFile, open_model
+from refllm.machine import usable_cores
+from refllm.models import Model
+from refllm.quant import get_format
+from refllm.tools.diff import libllama
+from refllm.tools.diff.running import context_for, new_runner, run_whole
+from refllm.tools.diff.trace import UNTRACED, Trace
+
+FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # as for llama-cpp-python
+
+
+def record_llama_cpp(
+    file: ModelFile,
+    prompt: str | None,
+    tokens: Sequence[int],
+    steps: int,
+    cache_type: str,
+    threads: int | None,
+    folder: str | os.PathLike[str] | None,
+) -> Trace:
+    """With a `prompt`, llama.cpp finds the tokens itself."""
+    library, plan = find_library(folder), list[Intermediate]()
+    _refuse_changed_metadata(file)
+    runner = new_runner(file, _Skeleton(threads), 1, "f32")
+    run_whole(runner, [0], plan.append)
+    job = {
+        "library": str(library),
+        "model": str(file.path),
+        "weights": list(file.tensors),
+        "prompt": prompt,
+        "tokens": [int(token) for token in tokens],
+        "steps": steps,
+        "n_ctx": context_for(len(tokens) + steps),
+        "cache_type": get_format(cache_type).type_id,
+        "threads": threads or usable_cores(),
+        "causal": runner.model.config.causal,
+    }
+    with tempfile.TemporaryDirectory(prefix="refllm-") as scratch:
+        output = Path(scratch) / "found.npz"
+        command = [sys.executable, "-P", libllama.__file__, str(output)]
+        done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True)
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").splitlines()
+            reason = next((line for line in said if "error" in line or "GGML_ASSERT" in line), said[-1] if said else "")
+            raise BackendError(f"llama.cpp could not run {file.path} (status {done.returncode}): {reason}")
+        with np.load(output) as arrays:
+            found = dict(arrays)
+    ids = found.pop("tokens")
+    return Trace(ids, _rename(found, plan, runner.model), len(ids) - steps, "llama.cpp", cache_type)
+
+
+def find_library(folder: str | os.PathLike[str] | None) -> Path:
+    if not (folder := folder or os.environ.get(FOLDER_VARIABLE)):
+        package = importlib.util.find_spec("llama_cpp")
+        if package is None or package.origin is None:
+            raise BackendError(
+                "llama.cpp was not found: name your build with --llama-cpp FOLDER, or pip install 'refllm[llama-cpp]'"
+            )
+        folder = Path(package.origin).parent
+    for part in ("", "bin", "lib", "build/bin", "bin/Release", "build/bin/Release"):
+        for name in ("libllama.so", "libllama.dylib", "llama.dll", "libllama.dll"):
+            if (path := Path(folder).expanduser() / part / name).is_file():
+                return path.absolute()
+    raise BackendError(f"{folder} holds no libllama; build llama.cpp with -DBUILD_SHARED_LIBS=ON")
+
+
+class _Skeleton(ReferenceBackend):
+    """Goes through a forward pass for its names and shapes, without the cost of the products."""
+
+    def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
+        return np.ones((len(x), weight.shape[0]), np.float32)
+
+    def matmul_experts(self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None) -> Tensor:
+        return np.ones((len(x), routing.shape[2], weights.shape[1]), np.float32)
+
+
+def _refuse_changed_metadata(file: ModelFile) -> None:
+    stored = open_model(file.path).metadata
+    for key, value in file.metadata.items():
+        if not isinstance(value, list | np.ndarray) and stored.get(key) != value:
+            raise UnsupportedError(f"llama.cpp reads the file as it is, so {key} cannot be overridden")
+
+
+def _rename(found: dict[str, np.ndarray], plan: list[Intermediate], model: Model) -> dict[str, np.ndarray]:
+    """From the keys that `libllama.Observer` describes to our names, in the order of our forward pass."""
+    by_name, named = {tensor.name: tensor for tensor in plan}, dict[str, np.ndarray]()
+    for tensor in plan:
+        key, columns = _key(tensor, model)
+        if key in found:
+            named[tensor.name] = found[key][:, columns]
+        if f"{key}:input" in found:
+            source = by_name[tensor.inputs[0]]
+            if f"{key}.scale" in model.weights.tensors:  # we scale the input, and llama.cpp the result
+                source = by_name[source.inputs[0]]
+            if found[f"{key}:input"].shape[1] == source.values.size:  # else it was only some columns
+                named.setdefault(source.name, found[f"{key}:input"])
+    named |= {name: found[name] for name in ("logits", UNTRACED) if name in found}
+    shapes = {tensor.name: tensor.values.shape[1:] for tensor in plan} | {UNTRACED: (model.config.n_vocab,)}
+    return {name: named[name].reshape(-1, *shape) for name, shape in shapes.items() if name in named}
+
+
+def _key(tensor: Intermediate, model: Model) -> tuple[str, slice]:
+    if tensor.op == "rope":
+        return f"blk.{tensor.layer}.rope.{int('attn_k' in tensor.name)}", slice(None)
+    if tensor.weight is None or tensor.op in ("attend", "delta_rule"):
+        return tensor.name, slice(None)
+    if tensor.op == "matmul" and tensor.weight == "token_embd.weight":
+        return "output", slice(None)
+    whole, rows = model.weights._parts.get(tensor.weight, (tensor.weight, slice(None)))
+    return whole.removesuffix(".weight"), rows

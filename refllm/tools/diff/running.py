@@ -1,0 +1,57 @@
+"""Run refllm with a hook on everything: all tokens at once, or as a prompt and then decode steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from refllm.backends import Backend
+from refllm.engine.hooks import Hook, Intermediate
+from refllm.engine.pages import History
+from refllm.engine.runner import Chunk, Runner
+from refllm.files import ModelFile
+from refllm.models import load_model
+from refllm.tools.diff.trace import UNTRACED, Trace
+
+Watch = Callable[[Intermediate], np.ndarray | None]
+
+
+def context_for(n_tokens: int) -> int:
+    """llama.cpp rounds up like this, and a model may choose its RoPE factors by the context."""
+    return -(-n_tokens // 256) * 256
+
+
+def new_runner(file: ModelFile, backend: Backend, n_tokens: int, cache_type: str) -> Runner:
+    n_ctx = context_for(n_tokens)
+    return Runner(load_model(file, backend, n_ctx=n_ctx), n_ctx, n_tokens, type_k=cache_type, type_v=cache_type)
+
+
+def run_whole(runner: Runner, tokens: Sequence[int] | np.ndarray, watch: Watch) -> np.ndarray:
+    with _sequence(runner, watch) as feed:
+        return feed([int(token) for token in tokens])
+
+
+def record_backend(runner: Runner, prompt: Sequence[int], steps: int) -> Trace:
+    """Each step feeds the most likely token. Then the same tokens run again, as they do with no hook."""
+    parts: dict[str, list[np.ndarray]] = {}
+    batches = [list(prompt)]
+    with _sequence(runner, lambda tensor: parts.setdefault(tensor.name, []).append(tensor.values)) as feed:
+        for _ in range(steps):
+            batches.append([int(feed(batches[-1])[-1].argmax())])
+        feed(batches[-1])
+    if "logits" in parts:
+        with _sequence(runner, None) as feed:
+            parts[UNTRACED] = [feed(batch) for batch in batches]
+    tensors = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+    return Trace(np.concatenate(batches), tensors, len(prompt), runner.backend.describe(), runner.type_k)
+
+
+@contextmanager
+def _sequence(runner: Runner, watch: Watch | None) -> Iterator[Callable[[list[int]], np.ndarray]]:
+    history, hidden = History(), not runner.model.config.causal
+    runner.hooks = [Hook("*", watch)] if watch else []
+    try:
+        yield lambda tokens: runner.step([Chunk(history, tokens, len(tokens))], hidden)
+    finally:
+        runner.hooks = []
+        runner.pool.truncate(history, 0)

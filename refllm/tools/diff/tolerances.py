@@ -1,0 +1,118 @@
+"""How far a sound engine's op may be from the float result.
+
+An error is measured against a yardstick, which says for each value how large the numbers were that went into
+it. Rounding errors grow with that, and not with the value itself, which may be the small difference of large
+terms. So one tolerance serves tiny random models, and real ones with activations a thousand times the rest.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from refllm.backends import Batch, LayerCache
+from refllm.backends.ops import WEIGHTS_AT_A_TIME
+from refllm.engine.attention_maps import each_head, head_weights
+from refllm.engine.hooks import Intermediate
+from refllm.errors import InvalidInputError
+from refllm.quant import FORMATS, PackedTensor, dequantize
+
+# "op:type" goes before "op". The type is the weight's format, the cache's type or the activation's kind.
+TOLERANCES = {
+    **dict.fromkeys(["embed", "look_up", "add", "scale"], 1e-6),
+    **dict.fromkeys(["rms_norm", "layer_norm", "rope", "mix", "causal_conv", "glu", "activate"], 2e-5),
+    **dict.fromkeys(["glu:gelu", "activate:gelu", "activate:gelu_erf"], 4e-3),  # llama.cpp has a float16 table
+    "matmul": 0.02,  # rounding activations to int8 gives a deviation of 1 / (127 * sqrt(12)) = 0.0023
+    "matmul:F32": 5e-5,
+    "matmul:F16": 3e-3,
+    "matmul:BF16": 0.02,
+    "attend:f32": 3e-3,  # flash attention rounds to float16 even then
+    "attend:f16": 3e-3,
+    "attend:q8_0": 0.03,
+    "attend:q4_0": 0.4,
+    "route": 1e-4,
+    "delta_rule": 1e-3,
+    "kl": 1e-3,  # for logits that nothing before them explains; the median over tokens
+    "kl:quantized": 0.05,
+}
+FLOAT_FORMATS = ("F32", "F16", "BF16")
+_SAME_AS = {"matmul_experts": "matmul", "swiglu": "glu"}
+
+
+class Tolerances:
+    def __init__(self, changes: Mapping[str, float] | None = None, scale: float = 1.0) -> None:
+        known = {key.lower() for key in (*TOLERANCES, "attend", *(f"matmul:{name}" for name in FORMATS))}
+        self._changes, self._scale = {key.lower(): value for key, value in (changes or {}).items()}, scale
+        for key, value in (*self._changes.items(), ("the scale", scale)):
+            if key not in known | {"the scale"}:
+                raise InvalidInputError(f"there is no tolerance {key!r}; choose from {', '.join(TOLERANCES)}")
+            if not 0 < value < math.inf:
+                raise InvalidInputError(f"a tolerance must be a number above 0, but {key} is {value}")
+
+    def of(self, op: str, kind: str = "") -> float:
+        op = _SAME_AS.get(op, op)
+        given = (self._changes.get(key) for key in (f"{op}:{kind}".lower(), op))
+        default = TOLERANCES.get(f"{op}:{kind}", TOLERANCES.get(op, TOLERANCES["activate"]))
+        return self._scale * next((value for value in given if value), default)
+
+
+def kind_of(tensor: Intermediate, cache_type: str) -> str:
+    """What the tolerance depends on, besides the op."""
+    if tensor.op == "attend":
+        return cache_type
+    for argument in tensor._arguments:
+        if isinstance(argument, PackedTensor | str):
+            return argument if isinstance(argument, str) else argument.format.name
+    return ""
+
+
+def row_size(values: np.ndarray) -> np.ndarray:
+    """Each value's magnitude, but no less than is usual for its token."""
+    squares = np.square(values, dtype=np.float64)
+    return np.sqrt(squares + squares.mean(axis=tuple(range(1, values.ndim)), keepdims=True))
+
+
+def yardstick(tensor: Intermediate) -> np.ndarray:
+    """For an intermediate of the `reference` backend. It has the shape of the values."""
+    values, arguments = tensor.values, tensor._arguments
+    if tensor.op == "matmul":
+        return np.hypot(_product_terms(*arguments[:2]), values / 4)
+    if tensor.op == "matmul_experts":
+        return np.hypot(_expert_terms(*arguments[:3]), values / 4)
+    if tensor.op == "attend":
+        return _attention_terms(*arguments[:4], values)
+    if tensor.op == "rope":  # most engines find the angle in float32, so its error grows with the position
+        return np.abs(values).max(axis=-1, keepdims=True) * (1 + tensor.positions[:, None, None] / 20)
+    return row_size(values)
+
+
+def _product_terms(x: np.ndarray, weight: PackedTensor) -> np.ndarray:
+    """The root of the summed squares of a product's terms, with x at the peak of its int8 group."""
+    (n_out, n_in), format = weight.shape, weight.format
+    group = 1 if format.name in FLOAT_FORMATS else 256 if format.block_size == 256 else 32
+    peaks = np.maximum.reduceat(np.abs(x), np.arange(0, n_in, group), axis=1).repeat(group, axis=1)[:, :n_in]
+    unit = np.maximum(peaks.max(axis=1, keepdims=True), np.float32(1e-30))  # keeps the squares in range
+    squares, step = np.square(peaks / unit), max(1, WEIGHTS_AT_A_TIME // n_in)
+    parts = (np.square(dequantize(weight.take_rows(slice(row, row + step)))) for row in range(0, n_out, step))
+    return unit * np.sqrt(np.hstack([squares @ part.T for part in parts]))
+
+
+def _expert_terms(x: np.ndarray, weights: PackedTensor, routing: np.ndarray) -> np.ndarray:
+    experts, (_, n_out, n_in) = routing[:, 0].astype(int), weights.shape
+    x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, n_in))
+    terms = np.empty((*experts.shape, n_out))
+    for expert in np.unique(experts):
+        matrix = weights.take_rows(slice(expert * n_out, (expert + 1) * n_out))
+        terms[experts == expert] = _product_terms(x[experts == expert], matrix)
+    return terms
+
+
+def _attention_terms(q: np.ndarray, cache: LayerCache, batch: Batch, scale: float, heads: np.ndarray) -> np.ndarray:
+    """Rounding enters through the values, through the scores, and through a long sum kept in float16."""
+    terms, ranges = np.empty(heads.shape), batch.key_ranges(cache.spec.window)
+    for rows, head, k, v in each_head(cache, batch, q.shape[1]):
+        weights = head_weights(q[rows, head], k, ranges[rows], scale, -np.inf)
+        scores = scale**2 * np.square(q[rows, head]) @ np.square(row_size(k)).T  # [T, S]
+        spread = (weights**2 * (1 + (1 - weights) * scores)) @ np.square(row_size(v))
+        terms[rows, head] = np.sqrt(spread + np.square(row_size(heads[rows, head])) * np.diff(ranges[rows]) / 64)
+    return terms

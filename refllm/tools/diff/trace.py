@@ -1,0 +1,109 @@
+"""What an engine computed for some tokens, and the safetensors file that holds it. docs/diff.md has the layout."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from refllm.backends.cache import CACHE_TYPES
+from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
+from refllm.files import atomic_write
+from refllm.files.safetensors import StoredTensor, read_safetensors, safetensors_metadata
+from refllm.quant import dequantize
+
+FORMAT, VERSION = "refllm-trace", "1"
+UNTRACED = "logits.untraced"  # from a second run with nothing watching, and so with fused ops
+_INTEGERS = {"I32": "<i4", "I64": "<i8", "U32": "<u4"}
+_ROUNDING = {"F16": 2.0**-11, "BF16": 2.0**-8}
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Any of the named intermediates, each with one row per token. `logits` alone is enough."""
+
+    tokens: np.ndarray  # [T]: the prompt, then the tokens that were fed one at a time
+    tensors: Mapping[str, np.ndarray] = field(repr=False)
+    n_prompt: int | None = None  # by default all of the tokens
+    engine: str = "the trace"
+    cache_type: str = "f16"  # the coarser of the key and value types
+    logit_rows: np.ndarray | None = None  # the tokens that have logits, if not all do
+    rounding: Mapping[str, float] = field(default_factory=dict, repr=False)  # of tensors kept in 16 bits
+
+    def __post_init__(self) -> None:
+        size = len(_integers("tokens", self.tokens, 2**31))
+        if self.n_prompt is not None and not 1 <= self.n_prompt <= size:
+            raise InvalidInputError(f"n_prompt is {self.n_prompt}, but there are {size} tokens")
+        if self.cache_type not in CACHE_TYPES:
+            raise InvalidInputError(f"cache_type is {self.cache_type!r}, not one of {', '.join(CACHE_TYPES)}")
+        if not self.tensors.keys() - {UNTRACED}:
+            raise InvalidInputError("a trace needs logits or at least one intermediate")
+        n_logits = size if self.logit_rows is None else len(_integers("logits.rows", self.logit_rows, size))
+        for name, values in self.tensors.items():
+            rows = n_logits if name in ("logits", UNTRACED) else size
+            if np.shape(values)[:1] != (rows,):
+                raise InvalidInputError(f"{name} has shape {np.shape(values)}; it needs {rows} rows, one a token")
+
+    @property
+    def prompt(self) -> list[int]:
+        return [int(token) for token in self.tokens[: self.n_prompt]]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        stored, metadata = read_safetensors(Path(path)), safetensors_metadata(Path(path))
+        if metadata.get("format") != FORMAT or "tokens" not in stored:
+            raise ModelFileError(f'{path} is not a trace: that needs a tensor "tokens" and the format "{FORMAT}"')
+        if metadata.get("version") != VERSION:
+            raise UnsupportedError(f"{path} is a trace of version {metadata.get('version')}; refllm reads {VERSION}")
+        try:
+            tokens, rows = _read_integers(stored.pop("tokens")), stored.pop("logits.rows", None)
+            return cls(
+                tokens,
+                {name: _read_floats(tensor) for name, tensor in stored.items()},
+                int(metadata["n_prompt"]) if "n_prompt" in metadata else None,
+                metadata.get("engine", Path(path).name),
+                metadata.get("cache_type", "f16").lower(),
+                None if rows is None else _read_integers(rows),
+                {name: _ROUNDING[tensor.dtype] for name, tensor in stored.items() if tensor.dtype in _ROUNDING},
+            )
+        except ValueError as error:
+            raise ModelFileError(f"{path} is not a valid trace: {error}") from None
+
+    def save(self, path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+        """`inputs` are files that must not be overwritten."""
+        integers = {"tokens": self.tokens} | ({} if self.logit_rows is None else {"logits.rows": self.logit_rows})
+        arrays = {name: np.ascontiguousarray(values, "<i4") for name, values in integers.items()}
+        arrays |= {name: np.ascontiguousarray(values, "<f4") for name, values in self.tensors.items()}
+        about = {"engine": self.engine, "n_prompt": str(len(self.prompt)), "cache_type": self.cache_type}
+        header: dict[str, object] = {"__metadata__": {"format": FORMAT, "version": VERSION, **about}}
+        offset = 0
+        for name, array in arrays.items():
+            span = [offset, offset := offset + array.nbytes]
+            header[name] = {"dtype": "I32" if name in integers else "F32", "shape": array.shape, "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)  # so that the tensors are aligned
+        with atomic_write(path, inputs) as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for array in arrays.values():
+                file.write(array.data)
+
+
+def _integers(name: str, values: np.ndarray, limit: int) -> np.ndarray:
+    array = np.asarray(values)
+    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= limit:
+        raise InvalidInputError(f"{name} must be a list of at least one integer, each from 0 to {limit - 1}")
+    return array
+
+
+def _read_integers(tensor: StoredTensor) -> np.ndarray:
+    if tensor.dtype not in _INTEGERS:
+        raise InvalidInputError(f"{tensor.name} is {tensor.dtype}, not {' or '.join(_INTEGERS)}")
+    return tensor.data.view(_INTEGERS[tensor.dtype]).reshape(tensor.shape)
+
+
+def _read_floats(tensor: StoredTensor) -> np.ndarray:
+    """F32 stays in the mapped file."""
+    return tensor.data.view("<f4").reshape(tensor.shape) if tensor.dtype == "F32" else dequantize(tensor.packed())
