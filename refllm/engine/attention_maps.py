@@ -6,6 +6,7 @@ import numpy as np
 
 from refllm.backends import Batch, LayerCache
 from refllm.backends.batch import cache_slots
+from refllm.backends.ops import attention_weights
 from refllm.quant import PackedTensor, dequantize
 
 
@@ -33,7 +34,9 @@ def apply_attention_map(weights: np.ndarray, cache: LayerCache, batch: Batch) ->
     return heads
 
 
-def each_head(cache: LayerCache, batch: Batch, n_heads: int) -> Iterator[tuple[slice, int, np.ndarray, np.ndarray]]:
+def each_head(
+    cache: LayerCache, batch: Batch, n_heads: int
+) -> Iterator[tuple[slice, int, np.ndarray, np.ndarray]]:
     """For each span and query head: the span's rows, the head, and its keys and values [S, Dh]."""
     group = n_heads // cache.spec.n_kv_heads
     for span, rows in zip(batch.spans, batch.span_rows(), strict=True):
@@ -48,5 +51,4 @@ def each_head(cache: LayerCache, batch: Batch, n_heads: int) -> Iterator[tuple[s
 def head_weights(q: np.ndarray, k: np.ndarray, ranges: np.ndarray, scale: float, sink: float) -> np.ndarray:
     """softmax(scale * q.k) over the keys in each token's range. -> [T, S]"""
     keys = np.arange(len(k))
-    scores = np.where((ranges[:, :1] <= keys) & (keys < ranges[:, 1:]), scale * (q @ k.T), -np.inf)
-    return np.exp(scores - np.logaddexp(np.logaddexp.reduce(scores, -1, float, keepdims=True), sink))
+    return attention_weights(scale * (q @ k.T), (keys < ranges[:, :1]) | (keys >= ranges[:, 1:]), sink)

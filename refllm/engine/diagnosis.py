@@ -1,4 +1,4 @@
-"""Find out where NaN came from. Checking every op would slow every token, so run the tokens again and watch."""
+"""Find where NaN came from. Checking every op would slow every token, so run the tokens again and watch."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from refllm.engine.runner import Runner
 from refllm.errors import NumericalError, RefllmError
 from refllm.quant import PackedTensor, dequantize
 
-SYMPTOM = "the logits are not finite"
+SYMPTOM = "the model gave non-finite logits"
 ROWS_AT_A_TIME = 1024
 
 
@@ -25,7 +25,7 @@ def explain_non_finite(runner: Runner, tokens: Sequence[int]) -> str:
         return f"{SYMPTOM}, and the search for the cause failed: {error}"
     finally:
         runner.hooks = hooks
-    return f"{SYMPTOM}, though they are when the tokens run again op by op; `refllm doctor` checks the backend"
+    return f"{SYMPTOM}, though not when the tokens run again op by op; `refllm doctor` checks the backend"
 
 
 def _stop_if_not_finite(tensor: Intermediate) -> None:
@@ -34,7 +34,8 @@ def _stop_if_not_finite(tensor: Intermediate) -> None:
         return
     value = "NaN" if np.isnan(tensor.values[tuple(bad[0])]) else "infinity"
     place = "" if tensor.layer is None else f" in layer {tensor.layer}"
-    message = f"{value} first comes out of {tensor.op}{place} ({tensor.name}), at position {tensor.positions[bad[0, 0]]}"
+    position = tensor.positions[bad[0, 0]]
+    message = f"{value} first comes out of {tensor.op}{place} ({tensor.name}), at position {position}"
     stem = (tensor.weight or "").rpartition(".")[0]
     for name in (f"{stem}.weight", f"{stem}.bias"):
         weight = tensor._model.weights.tensors.get(name)

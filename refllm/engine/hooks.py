@@ -65,7 +65,9 @@ class Hook:
             raise InvalidInputError('a hook takes a pattern such as "blk.*.out", and then a function')
 
     def wants(self, name: str) -> bool:
-        if name.endswith(".weights") and not self.pattern.endswith("weights"):  # too costly to match by chance
+        if name.endswith(".weights") and not self.pattern.endswith(
+            "weights"
+        ):  # too costly to match by chance
             return False
         return fnmatchcase(name, self.pattern)
 
@@ -105,7 +107,7 @@ class _Named:
 
 
 class _Watcher:
-    """Stands in for `ops`. A result is shown only when the next step begins: a layer's last gets a better name."""
+    """Stands in for `ops`. A result is shown when the next step begins, so a layer's last can be renamed."""
 
     def __init__(self, model: Model, hooks: Sequence[Hook], batch: Batch) -> None:
         self._model, self._backend, self._hooks, self._batch = model, model.weights.backend, hooks, batch
@@ -135,7 +137,9 @@ class _Watcher:
             (result, about), self._waiting = self._waiting, None
             if name and result is x:
                 result.name = result.stem = name
-            values = self._show(replace(about, name=result.name), lambda: self._backend.to_numpy(result.tensor))
+            values = self._show(
+                replace(about, name=result.name), lambda: self._backend.to_numpy(result.tensor)
+            )
             if values is not None:
                 result.tensor = self._backend.from_numpy(values)
         return x
@@ -147,9 +151,10 @@ class _Watcher:
         weight = next((self._weight_names[id(x)] for x in given if id(x) in self._weight_names), None)
         name, stem = self._name(op, inputs, weight)
         sources = tuple(x.name for x in inputs) + (self._stored if op == "attend" else ())
+        plain = tuple(map(_plain, given))
         about = Intermediate(
-            name, op, self._layer, np.empty(0), self._positions, sources, weight, tuple(map(_plain, given)), self._model
-        )  # fmt: skip
+            name, op, self._layer, np.empty(0), self._positions, sources, weight, plain, self._model
+        )
 
         result = self._attend_by_map(about) if op == "attend" else None
         if result is None:
@@ -194,7 +199,9 @@ class _Watcher:
             replace(about, name=about.name + ".weights"),
             lambda: attention_map(self._backend.to_numpy(q), cache, batch, rest[0], sinks),
         )
-        return None if weights is None else self._backend.from_numpy(apply_attention_map(weights, cache, batch))
+        return (
+            None if weights is None else self._backend.from_numpy(apply_attention_map(weights, cache, batch))
+        )
 
     def _show(self, about: Intermediate, read: Callable[[], np.ndarray]) -> np.ndarray | None:
         """Call the hooks that want it, each on what the one before left. Returns the replacement, if any."""

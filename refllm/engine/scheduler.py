@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refllm.backends import PAGE_SIZE
+from refllm.engine.diagnosis import explain_non_finite
 from refllm.engine.job import Job, Listener, NonFiniteOutput, Request, check_tokens  # noqa: F401
 from refllm.engine.prefix_cache import PrefixCache, common_prefix
 from refllm.engine.runner import Chunk, Runner
@@ -230,6 +231,10 @@ class Scheduler:
             job.forget(job.keep, discard)
 
     def _non_finite(self, job: Job, error: NonFiniteOutput) -> None:
+        if not job.request.images:  # ids alone would not give the same input
+            self.cache.clear()  # makes room, and what is kept may hold NaN too
+            self.cache.rewind(job.history, 0)
+            error = NonFiniteOutput(explain_non_finite(self.runner, job.tokens))
         self.finish(job, "error", error)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:

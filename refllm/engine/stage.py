@@ -17,6 +17,7 @@ from refllm.backends import Batch, CacheSpec, Ops
 from refllm.backends.interface import Program
 from refllm.backends.ops import Tensor
 from refllm.backends.state import StateSpec
+from refllm.engine.hooks import Hook, run_hooked
 from refllm.errors import BackendError
 from refllm.models import Model
 from refllm.quant import PackedTensor
@@ -45,7 +46,7 @@ class Room:
 class Pass:
     batch: Batch
     hidden: bool = False  # the last stage gives final hidden states, not logits
-    hooks: Sequence[Any] = ()
+    hooks: Sequence[Hook] = ()
 
 
 class Stage(ABC):
@@ -119,6 +120,8 @@ class LocalStage(Stage):
 
     def run(self, work: Pass, x: np.ndarray | None) -> np.ndarray:
         batch = work.batch if x is None else with_embeddings(work.batch, x)
+        if work.hooks:
+            return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch)
         return self._program(work.hidden)(batch)
 
     def copy(self, source: Place, target: Place) -> None:

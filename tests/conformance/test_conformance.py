@@ -13,9 +13,7 @@ def cpu():
         yield backend
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in LIGHT if "experts" not in case.name and case.op != "look_up"], ids=str
-)
+@pytest.mark.parametrize("case", LIGHT, ids=str)
 def test_cpu_conforms(case, cpu):
     case.run(cpu)
 

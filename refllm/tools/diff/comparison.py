@@ -55,13 +55,17 @@ def diff(
     else:
         trace = against if isinstance(against, Trace) else _load_trace(against)
         if steps is not None or cache_type or llama_cpp:
-            raise InvalidInputError("a trace has already run, so it takes no steps, cache type or llama.cpp build")
+            raise InvalidInputError(
+                "a trace has already run, so it takes no steps, cache type or llama.cpp build"
+            )
         _check_tokens(file, trace.tokens, 0)
     with open_backend("reference", threads) as backend, np.errstate(all="ignore"):
         report = judge(new_runner(file, backend, len(trace.tokens), "f32"), trace, allowed)
     if prompt is None and tokens is None:
         return report
-    return replace(report, checks=(_compare_ids(_prompt_ids(file, prompt, tokens), trace.prompt), *report.checks))
+    return replace(
+        report, checks=(_compare_ids(_prompt_ids(file, prompt, tokens), trace.prompt), *report.checks)
+    )
 
 
 def record(
@@ -83,9 +87,13 @@ def record(
     ids, causal = _prompt_ids(file, prompt, tokens), architecture_of(file).read_config(file).causal
     steps = DEFAULT_STEPS * causal if steps is None else steps
     if steps < 0 or (steps and not causal):
-        raise InvalidInputError(f"steps cannot be {steps}" + ("" if causal else ": this model does not generate"))
+        raise InvalidInputError(
+            f"steps cannot be {steps}" + ("" if causal else ": this model does not generate")
+        )
     if cache_type not in CACHE_TYPES:
-        raise InvalidInputError(f"there is no cache type {cache_type!r}; choose from {', '.join(CACHE_TYPES)}")
+        raise InvalidInputError(
+            f"there is no cache type {cache_type!r}; choose from {', '.join(CACHE_TYPES)}"
+        )
     _check_tokens(file, ids, steps)
     if isinstance(engine, str) and engine.lower() == LLAMA_CPP:
         return record_llama_cpp(file, prompt, ids, steps, cache_type, threads, llama_cpp)
@@ -117,7 +125,11 @@ def _prompt_ids(file: ModelFile, prompt: str | None, tokens: Sequence[int] | Non
             raise InvalidInputError("give a prompt or tokens, not both")
         return list(tokens)
     if prompt is None and file.get("tokenizer.ggml.model", str, "none") in ("none", "no_vocab"):
-        return np.random.default_rng(0).integers(architecture_of(file).read_config(file).n_vocab, size=16).tolist()
+        return (
+            np.random.default_rng(0)
+            .integers(architecture_of(file).read_config(file).n_vocab, size=16)
+            .tolist()
+        )
     tokenizer = Tokenizer(file)
     return tokenizer.encode(DEFAULT_PROMPT if prompt is None else prompt, True, True)
 

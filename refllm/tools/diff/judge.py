@@ -4,8 +4,8 @@ The reference runs all the tokens in one pass. After each op its result is compa
 replaced by it, so the next op starts from the other engine's own numbers, and so does the cache. What the
 other engine did in steps is thus held against maths that has no steps.
 
-Where a trace leaves an intermediate out, the reference goes on with its own. That carries `noise`, the share by
-which the other engine may differ, and the next tensor that the trace does hold is allowed that much more.
+Where a trace leaves an intermediate out, the reference goes on with its own. That carries `noise`, the share
+by which the other engine may differ, and the next tensor that the trace does hold is allowed that much more.
 """
 
 import difflib
@@ -25,6 +25,7 @@ from refllm.tools.divergence import kl_divergence
 
 GROWTH = 8  # by how much a few ops may magnify noise
 KL_SPIKE = 20  # no single token's KL may exceed this many times what the median may be
+MEDIAN_OF = 3  # tokens, at least
 COARSE = 0.01  # an op with a tolerance above this rounds as quantized products do
 
 
@@ -53,7 +54,9 @@ def judge(reference: Runner, trace: Trace, tolerances: Tolerances) -> Report:
 class _Judge:
     def __init__(self, trace: Trace, tolerances: Tolerances) -> None:
         self.trace, self.tolerances = trace, tolerances
-        self.logit_rows = np.arange(len(trace.tokens)) if trace.logit_rows is None else np.array(trace.logit_rows)
+        self.logit_rows = (
+            np.arange(len(trace.tokens)) if trace.logit_rows is None else np.array(trace.logit_rows)
+        )
         self.checks: list[Check] = []
         self.notes: list[str] = []
         self._drift: dict[str, float] = {}
@@ -66,7 +69,9 @@ class _Judge:
     def theirs(self, name: str, ours: np.ndarray) -> np.ndarray:
         values = np.asarray(self.trace.tensors[name], np.float32)
         if values[0].size != ours[0].size:
-            raise InvalidInputError(f"the trace's {name} has shape {values.shape}; this model's has {ours.shape}")
+            raise InvalidInputError(
+                f"the trace's {name} has shape {values.shape}; this model's has {ours.shape}"
+            )
         return values.reshape(-1, *ours.shape[1:])
 
     def measure_drift(self, tensor: Intermediate) -> None:
@@ -123,9 +128,14 @@ class _Judge:
         """With whole layers unseen, all that is left to go by is how much the predictions differ."""
         kind = "quantized" if self._coarse else ""
         limit, kl = self.tolerances.of("kl", kind), np.nan_to_num(kl_divergence(ours, theirs), nan=np.inf)
-        spikes = np.where(self._ever_tied[self.logit_rows] & np.isfinite(kl), 0, kl / KL_SPIKE)
-        error = max(np.median(kl), spikes.max())
-        first = np.argmax(kl > limit if np.median(kl) > limit else spikes >= min(limit, spikes.max()))
+        excused = self._ever_tied[self.logit_rows] & np.isfinite(kl)
+        errors = np.where(excused, 0, kl / KL_SPIKE)
+        decoded = (self.logit_rows >= len(self.trace.prompt)) & ~excused  # a cache's fault shows only here
+        for part in (np.ones_like(decoded), decoded):
+            if part.sum() >= MEDIAN_OF:
+                errors[part] = np.maximum(errors[part], np.minimum(kl[part], np.median(kl[part])))
+        error = errors.max()
+        first = np.argmax(errors > limit if error > limit else errors)
         detail = f"KL {kl[first]:.3g} there, and a median of {np.median(kl):.3g}"
         position, drift = int(self.logit_rows[first]), self._drift.get(name)
         self.checks.append(Check(name, op, None, kind, float(error), limit, position, detail, covered, drift))
@@ -147,22 +157,40 @@ class _Judge:
         found, expected = theirs[row][at], tensor.values[rows[row]][at]
         detail = (
             f"value {list(map(int, at))} is {found:.7g}, not {expected:.7g}; "
-            f"{(errors[row] > 1).sum()} of {errors.shape[1]} values are off there, in {(by_row > 1).sum()} of {len(rows)} tokens"
+            f"{(errors[row] > 1).sum()} of {errors.shape[1]} values are off there, "
+            f"and some are in {(by_row > 1).sum()} of {len(rows)} tokens"
         )
         error, drift = float(by_row.max()) * tolerance, self._drift[tensor.name]
         self.checks.append(
-            Check(tensor.name, tensor.op, tensor.layer, kind, error, tolerance, int(rows[row]), detail, covered, drift)
+            Check(
+                tensor.name,
+                tensor.op,
+                tensor.layer,
+                kind,
+                error,
+                tolerance,
+                int(rows[row]),
+                detail,
+                covered,
+                drift,
+            )
         )
 
     def _routing_errors(self, tensor: Intermediate, theirs: np.ndarray, tie: float) -> np.ndarray:
         """How far each chosen expert's score falls short of the best k, and how far off its weight is."""
         scores, k = tensor._arguments[:2]
-        valid = np.isin(theirs[:, 0], range(scores.shape[1])).all(axis=1) & np.diff(np.sort(theirs[:, 0])).all(axis=1)
+        valid = np.isin(theirs[:, 0], range(scores.shape[1])).all(axis=1) & np.diff(
+            np.sort(theirs[:, 0])
+        ).all(axis=1)
         chosen = np.take_along_axis(scores, np.where(valid[:, None], theirs[:, 0], 0).astype(int), axis=1)
         shortfall = np.maximum(0, np.sort(scores)[:, -k, None] - chosen) / _spread(scores)
         weights = np.exp(chosen - chosen.max(axis=1, keepdims=True))
-        errors = np.stack([shortfall, np.abs(theirs[:, 1] - weights / weights.sum(axis=1, keepdims=True))], axis=1)
-        self._note_ties(tensor, valid & shortfall.any(axis=1) & (shortfall.max(axis=1) <= tie), "went the other way")
+        errors = np.stack(
+            [shortfall, np.abs(theirs[:, 1] - weights / weights.sum(axis=1, keepdims=True))], axis=1
+        )
+        self._note_ties(
+            tensor, valid & shortfall.any(axis=1) & (shortfall.max(axis=1) <= tie), "went the other way"
+        )
         self._ever_tied |= _margin(scores, k) <= GROWTH * COARSE  # an untraced run may choose otherwise
         return np.where(valid[:, None, None], errors, np.inf)
 

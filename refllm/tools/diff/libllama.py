@@ -15,6 +15,9 @@ import numpy as np
 
 LOG_ERROR = 4
 DTYPES = {0: np.float32, 1: np.float16, 26: np.int32}  # by ggml_type
+COMPUTED = 16  # a flag; a graph may have branches that are skipped
+# The few results that no weight gives away, by llama.cpp's names for them.
+LABELS = {b"kqv_out": "attend", b"attn_pregate": "attend", b"ffn_moe_out": "mix", b"l_out": "out"}
 VIEWS = ("RESHAPE", "VIEW", "CONT")
 
 
@@ -85,7 +88,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 class Library:
     def __init__(self, path: Path) -> None:
-        beside = [file for file in path.parent.glob("*ggml*.dll") if file.stem.endswith(("ggml", "ggml-base"))]
+        beside = [
+            file for file in path.parent.glob("*ggml*.dll") if file.stem.endswith(("ggml", "ggml-base"))
+        ]
         libraries = [ctypes.CDLL(str(file)) for file in (path, *beside)]  # only Windows needs each by name
         for name, (result, *arguments) in SIGNATURES.items():
             function = next((getattr(library, name) for library in libraries if hasattr(library, name)), None)
@@ -93,6 +98,7 @@ class Library:
                 sys.exit(f"error: {path} has no {name}; it is too old or too new")
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
+        self.has_branches = any(hasattr(library, "ggml_build_forward_select") for library in libraries)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
@@ -102,7 +108,7 @@ class Observer:
     """Collects one pass's tensors, each as [T, values], under these keys:
 
     - a weight's name less ".weight": the op's result, with its bias or scale; and with ":input", its input
-    - blk.N.rope.0 and .1 (Q and K), blk.N.attend, blk.N.route and blk.N.out
+    - blk.N.rope.0 and .1 (Q and K), blk.N.attend, blk.N.route, blk.N.mix and blk.N.out
     """
 
     def __init__(self, lib: Library, weights: list[str]) -> None:
@@ -117,7 +123,7 @@ class Observer:
         self.experts = np.empty(0)
 
     def __call__(self, pointer: Any, ask: bool, _: object) -> bool:
-        """Asking for every node makes each run alone, so that its inputs are there before and its result after."""
+        """Asking for every node makes each run alone: its inputs are there before, and its result after."""
         if not self.n_tokens:
             return False
         try:
@@ -125,6 +131,8 @@ class Observer:
             if self.lib.ggml_get_name(node) != node.name:
                 raise RuntimeError("this build's ggml_tensor has a layout that refllm does not know")
             op = self.lib.ggml_op_name(node.op).decode()
+            if self.lib.has_branches and not node.flags & COMPUTED:
+                return True
             if not ask:
                 self.computed(node, op, *(source.contents if source else None for source in node.src[:3]))
             elif op in ("RMS_NORM", "NORM"):  # it may work in place
@@ -150,12 +158,14 @@ class Observer:
         elif op in ("ADD", "ADD_ID", "MUL") and role in ("bias", "scale") and before:
             self.amend(before, node, first)
         elif op == "MUL" and before.endswith("ffn_down_exps"):
-            self.found[f"{self.layer}.route"] = np.hstack([self.experts, self.read(second)]).astype(np.float32)
+            self.found[f"{self.layer}.route"] = np.hstack([self.experts, self.read(second)]).astype(
+                np.float32
+            )
         elif op == "ROPE":
             self.keep(f"{self.layer}.rope.{int(f'{self.layer}.rope.0' in self.found)}", node)
-        for label, ours in ((b"kqv_out-", "attend"), (b"l_out-", "out")):
-            if node.name.startswith(label) and (layer := node.name.removeprefix(label)).isdigit():
-                self.found[f"blk.{int(layer)}.{ours}"] = self.read(node)
+        label, _, layer = node.name.partition(b"-")
+        if label in LABELS and layer.isdigit() and not self.key_of(node):  # bert's kqv_out is a product
+            self.found[f"blk.{int(layer)}.{LABELS[label]}"] = self.read(node)
 
     def keep(self, key: str, node: Node, input: np.ndarray | None = None) -> None:
         self.keys[ctypes.addressof(node)], self.found[key] = key, self.read(node)
@@ -191,7 +201,7 @@ class Observer:
 def new_context(lib: Library, model: int, job: dict[str, Any], callback: Any) -> int:
     params = lib.llama_context_default_params()
     words = params.words
-    # Fields come and go, so find the callback by what follows it: its data, then two cache types that are F16.
+    # Fields come and go, so find the callback by what follows it: its data, and two cache types of F16.
     at = next((i for i in range(8, 64, 2) if words[i : i + 6] == [0, 0, 0, 0, 1, 1]), None)
     if at is None or ctypes.sizeof(c_void_p) != 8:
         sys.exit("error: this build's llama_context_params has a layout that refllm does not know")

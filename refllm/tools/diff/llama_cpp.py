@@ -62,7 +62,9 @@ def record_llama_cpp(
         done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True)
         if done.returncode:
             said = done.stderr.decode(errors="replace").splitlines()
-            reason = next((line for line in said if "error" in line or "GGML_ASSERT" in line), said[-1] if said else "")
+            reason = next(
+                (line for line in said if "error" in line or "GGML_ASSERT" in line), said[-1] if said else ""
+            )
             raise BackendError(f"llama.cpp could not run {file.path} (status {done.returncode}): {reason}")
         with np.load(output) as arrays:
             found = dict(arrays)
@@ -75,7 +77,8 @@ def find_library(folder: str | os.PathLike[str] | None) -> Path:
         package = importlib.util.find_spec("llama_cpp")
         if package is None or package.origin is None:
             raise BackendError(
-                "llama.cpp was not found: name your build with --llama-cpp FOLDER, or pip install 'refllm[llama-cpp]'"
+                "llama.cpp was not found: name your build with --llama-cpp FOLDER, "
+                "or pip install 'refllm[llama-cpp]'"
             )
         folder = Path(package.origin).parent
     for part in ("", "bin", "lib", "build/bin", "bin/Release", "build/bin/Release"):
@@ -91,7 +94,9 @@ class _Skeleton(ReferenceBackend):
     def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
         return np.ones((len(x), weight.shape[0]), np.float32)
 
-    def matmul_experts(self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None) -> Tensor:
+    def matmul_experts(
+        self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
+    ) -> Tensor:
         return np.ones((len(x), routing.shape[2], weights.shape[1]), np.float32)
 
 

@@ -73,22 +73,40 @@ class Report:
         layer = "" if fault.layer is None else f" in layer {fault.layer}"
         step = fault.position - len(self.trace.prompt) + 1
         phase = f"decode step {step}" if step > 0 and fault.op != "tokenize" else "in the prompt"
-        text = f"DIFFER: {engine} first goes wrong at {fault.op}{layer} ({fault.name}), position {fault.position} ({phase}): {fault.detail}"
+        text = f"DIFFER: {engine} first goes wrong at {fault.op}{layer} ({fault.name}), "
+        text += f"position {fault.position} ({phase}): {fault.detail}"
         if fault.covers:
-            span = ", ".join(fault.covers) if len(fault.covers) < 4 else f"{fault.covers[0]} to {fault.covers[-1]}"
+            span = (
+                ", ".join(fault.covers)
+                if len(fault.covers) < 4
+                else f"{fault.covers[0]} to {fault.covers[-1]}"
+            )
             text += f". The trace lacks {span}, so the fault may lie there"
         return text
 
     def table(self, everything: bool = False) -> Table:
         """The first faults; failing those, the worst tensor for each op and type."""
-        worst = {(check.op, check.kind): check for check in sorted(self.checks, key=lambda check: check.share)}
-        caption, shown = "The worst tensor of each op", [check for check in self.checks if worst[check.op, check.kind] is check]
+        worst = {
+            (check.op, check.kind): check for check in sorted(self.checks, key=lambda check: check.share)
+        }
+        caption, shown = (
+            "The worst tensor of each op",
+            [check for check in self.checks if worst[check.op, check.kind] is check],
+        )
         if everything:
             caption, shown = "Every tensor", list(self.checks)
         elif faults := self.faults:
             caption, shown = f"{len(faults)} of {len(self.checks)} checks fail", faults[:FAULTS_SHOWN]
         rows = [
-            (c.name, c.op, c.kind, c.position, f"{c.error:.1e}", f"{c.tolerance:.1e}", "ok" if c.passed else "FAIL")
+            (
+                c.name,
+                c.op,
+                c.kind,
+                c.position,
+                f"{c.error:.1e}",
+                f"{c.tolerance:.1e}",
+                "ok" if c.passed else "FAIL",
+            )
             for c in shown
         ]
         return Table(caption, ("tensor", "op", "type", "position", "error", "tolerance", ""), rows)
@@ -102,7 +120,9 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         """Numbers that are not finite are null."""
-        checks = [{key: _finite(x) for key, x in asdict(c).items()} | {"passed": c.passed} for c in self.checks]
+        checks = [
+            {key: _finite(x) for key, x in asdict(c).items()} | {"passed": c.passed} for c in self.checks
+        ]
         return {
             "version": JSON_VERSION,
             "agrees": self.agrees,
@@ -122,7 +142,9 @@ class Report:
 
     def _repr_html_(self) -> str:
         summary = "".join(f"<p>{escape(line)}</p>" for line in self._summary())
-        return f"<p><b>{escape(self.verdict)}</b></p>{summary}{_plot(self.checks)}{self.table()._repr_html_()}"
+        return (
+            f"<p><b>{escape(self.verdict)}</b></p>{summary}{_plot(self.checks)}{self.table()._repr_html_()}"
+        )
 
     def _summary(self) -> list[str]:
         n_prompt = len(self.trace.prompt)
@@ -140,7 +162,11 @@ def _finite(value: Any) -> Any:
 
 
 def _decade(value: float) -> float:
-    return DECADES[-1] if math.isnan(value) else math.log10(min(max(value, 10.0 ** DECADES[0]), 10.0 ** DECADES[-1]))
+    return (
+        DECADES[-1]
+        if math.isnan(value)
+        else math.log10(min(max(value, 10.0 ** DECADES[0]), 10.0 ** DECADES[-1]))
+    )
 
 
 def _plot(checks: Sequence[Check]) -> str:
@@ -155,8 +181,14 @@ def _plot(checks: Sequence[Check]) -> str:
 
     parts = ['<text x="50" y="14">dots: each op alone (red if it fails); line: accumulated error</text>']
     for decade in DECADES[::2]:
-        parts.append(f'<path d="M50 {y(decade)}h640" stroke="#8884"/><text x="8" y="{y(decade) + 4}">1e{decade}</text>')
-    starts = {check.layer: index for index, (check, _) in reversed(list(enumerate(shown))) if check.layer is not None}
+        parts.append(
+            f'<path d="M50 {y(decade)}h640" stroke="#8884"/><text x="8" y="{y(decade) + 4}">1e{decade}</text>'
+        )
+    starts = {
+        check.layer: index
+        for index, (check, _) in reversed(list(enumerate(shown)))
+        if check.layer is not None
+    }
     for layer in sorted(starts)[:: 1 + len(starts) // 10]:
         parts.append(f'<text x="{x(starts[layer]):.0f}" y="226">blk.{layer}</text>')
     points = " ".join(f"{x(index):.1f},{y(_decade(drift)):.1f}" for index, (_, drift) in enumerate(shown))
@@ -164,5 +196,7 @@ def _plot(checks: Sequence[Check]) -> str:
     for index, (check, _) in enumerate(shown):
         style = 'r="2" fill="#0072b2"' if check.passed else 'r="5" fill="#d00"'
         place = f'cx="{x(index):.1f}" cy="{y(_decade(check.error)):.1f}"'
-        parts.append(f"<circle {place} {style}><title>{escape(check.name)}: {check.error:.1e}</title></circle>")
+        parts.append(
+            f"<circle {place} {style}><title>{escape(check.name)}: {check.error:.1e}</title></circle>"
+        )
     return f'<svg viewBox="0 0 720 235" width="720" font-size="12" fill="currentColor">{"".join(parts)}</svg>'

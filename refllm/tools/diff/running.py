@@ -23,7 +23,9 @@ def context_for(n_tokens: int) -> int:
 
 def new_runner(file: ModelFile, backend: Backend, n_tokens: int, cache_type: str) -> Runner:
     n_ctx = context_for(n_tokens)
-    return Runner(load_model(file, backend, n_ctx=n_ctx), n_ctx, n_tokens, type_k=cache_type, type_v=cache_type)
+    return Runner(
+        load_model(file, backend, n_ctx=n_ctx), n_ctx, n_tokens, type_k=cache_type, type_v=cache_type
+    )
 
 
 def run_whole(runner: Runner, tokens: Sequence[int] | np.ndarray, watch: Watch) -> np.ndarray:

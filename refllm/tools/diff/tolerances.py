@@ -21,7 +21,9 @@ from refllm.quant import FORMATS, PackedTensor, dequantize
 TOLERANCES = {
     **dict.fromkeys(["embed", "look_up", "add", "scale"], 1e-6),
     **dict.fromkeys(["rms_norm", "layer_norm", "rope", "mix", "causal_conv", "glu", "activate"], 2e-5),
-    **dict.fromkeys(["glu:gelu", "activate:gelu", "activate:gelu_erf"], 4e-3),  # llama.cpp has a float16 table
+    **dict.fromkeys(
+        ["glu:gelu", "activate:gelu", "activate:gelu_erf"], 4e-3
+    ),  # llama.cpp has a float16 table
     "matmul": 0.02,  # rounding activations to int8 gives a deviation of 1 / (127 * sqrt(12)) = 0.0023
     "matmul:F32": 5e-5,
     "matmul:F16": 3e-3,
@@ -107,12 +109,16 @@ def _expert_terms(x: np.ndarray, weights: PackedTensor, routing: np.ndarray) -> 
     return terms
 
 
-def _attention_terms(q: np.ndarray, cache: LayerCache, batch: Batch, scale: float, heads: np.ndarray) -> np.ndarray:
+def _attention_terms(
+    q: np.ndarray, cache: LayerCache, batch: Batch, scale: float, heads: np.ndarray
+) -> np.ndarray:
     """Rounding enters through the values, through the scores, and through a long sum kept in float16."""
     terms, ranges = np.empty(heads.shape), batch.key_ranges(cache.spec.window)
     for rows, head, k, v in each_head(cache, batch, q.shape[1]):
         weights = head_weights(q[rows, head], k, ranges[rows], scale, -np.inf)
         scores = scale**2 * np.square(q[rows, head]) @ np.square(row_size(k)).T  # [T, S]
         spread = (weights**2 * (1 + (1 - weights) * scores)) @ np.square(row_size(v))
-        terms[rows, head] = np.sqrt(spread + np.square(row_size(heads[rows, head])) * np.diff(ranges[rows]) / 64)
+        terms[rows, head] = np.sqrt(
+            spread + np.square(row_size(heads[rows, head])) * np.diff(ranges[rows]) / 64
+        )
     return terms

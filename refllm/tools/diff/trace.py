@@ -1,4 +1,4 @@
-"""What an engine computed for some tokens, and the safetensors file that holds it. docs/diff.md has the layout."""
+"""What an engine computed for some tokens, and its safetensors file. docs/diff.md has the layout."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import numpy as np
 from refllm.backends.cache import CACHE_TYPES
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import atomic_write
-from refllm.files.safetensors import StoredTensor, read_safetensors, safetensors_metadata
+from refllm.files.safetensors import StoredTensor, read_safetensors
 from refllm.quant import dequantize
 
 FORMAT, VERSION = "refllm-trace", "1"
@@ -45,7 +45,9 @@ class Trace:
         for name, values in self.tensors.items():
             rows = n_logits if name in ("logits", UNTRACED) else size
             if np.shape(values)[:1] != (rows,):
-                raise InvalidInputError(f"{name} has shape {np.shape(values)}; it needs {rows} rows, one a token")
+                raise InvalidInputError(
+                    f"{name} has shape {np.shape(values)}; it needs {rows} rows, one a token"
+                )
 
     @property
     def prompt(self) -> list[int]:
@@ -53,11 +55,15 @@ class Trace:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        stored, metadata = read_safetensors(Path(path)), safetensors_metadata(Path(path))
+        stored, metadata = read_safetensors(Path(path)), _read_metadata(Path(path))
         if metadata.get("format") != FORMAT or "tokens" not in stored:
-            raise ModelFileError(f'{path} is not a trace: that needs a tensor "tokens" and the format "{FORMAT}"')
+            raise ModelFileError(
+                f'{path} is not a trace: that needs a tensor "tokens" and the format "{FORMAT}"'
+            )
         if metadata.get("version") != VERSION:
-            raise UnsupportedError(f"{path} is a trace of version {metadata.get('version')}; refllm reads {VERSION}")
+            raise UnsupportedError(
+                f"{path} is a trace of version {metadata.get('version')}; refllm reads {VERSION}"
+            )
         try:
             tokens, rows = _read_integers(stored.pop("tokens")), stored.pop("logits.rows", None)
             return cls(
@@ -67,14 +73,20 @@ class Trace:
                 metadata.get("engine", Path(path).name),
                 metadata.get("cache_type", "f16").lower(),
                 None if rows is None else _read_integers(rows),
-                {name: _ROUNDING[tensor.dtype] for name, tensor in stored.items() if tensor.dtype in _ROUNDING},
+                {
+                    name: _ROUNDING[tensor.dtype]
+                    for name, tensor in stored.items()
+                    if tensor.dtype in _ROUNDING
+                },
             )
         except ValueError as error:
             raise ModelFileError(f"{path} is not a valid trace: {error}") from None
 
     def save(self, path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
         """`inputs` are files that must not be overwritten."""
-        integers = {"tokens": self.tokens} | ({} if self.logit_rows is None else {"logits.rows": self.logit_rows})
+        integers = {"tokens": self.tokens} | (
+            {} if self.logit_rows is None else {"logits.rows": self.logit_rows}
+        )
         arrays = {name: np.ascontiguousarray(values, "<i4") for name, values in integers.items()}
         arrays |= {name: np.ascontiguousarray(values, "<f4") for name, values in self.tensors.items()}
         about = {"engine": self.engine, "n_prompt": str(len(self.prompt)), "cache_type": self.cache_type}
@@ -82,7 +94,11 @@ class Trace:
         offset = 0
         for name, array in arrays.items():
             span = [offset, offset := offset + array.nbytes]
-            header[name] = {"dtype": "I32" if name in integers else "F32", "shape": array.shape, "data_offsets": span}
+            header[name] = {
+                "dtype": "I32" if name in integers else "F32",
+                "shape": array.shape,
+                "data_offsets": span,
+            }
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)  # so that the tensors are aligned
         with atomic_write(path, inputs) as file:
@@ -93,9 +109,22 @@ class Trace:
 
 def _integers(name: str, values: np.ndarray, limit: int) -> np.ndarray:
     array = np.asarray(values)
-    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= limit:
+    if (
+        array.ndim != 1
+        or not array.size
+        or array.dtype.kind not in "iu"
+        or array.min() < 0
+        or array.max() >= limit
+    ):
         raise InvalidInputError(f"{name} must be a list of at least one integer, each from 0 to {limit - 1}")
     return array
+
+
+def _read_metadata(path: Path) -> dict[str, str]:
+    """Of a file whose header `read_safetensors` has checked."""
+    with path.open("rb") as file:
+        metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
+    return {key: str(value) for key, value in metadata.items()} if isinstance(metadata, dict) else {}
 
 
 def _read_integers(tensor: StoredTensor) -> np.ndarray:
@@ -106,4 +135,8 @@ def _read_integers(tensor: StoredTensor) -> np.ndarray:
 
 def _read_floats(tensor: StoredTensor) -> np.ndarray:
     """F32 stays in the mapped file."""
-    return tensor.data.view("<f4").reshape(tensor.shape) if tensor.dtype == "F32" else dequantize(tensor.packed())
+    return (
+        tensor.data.view("<f4").reshape(tensor.shape)
+        if tensor.dtype == "F32"
+        else dequantize(tensor.packed())
+    )

@@ -1,0 +1,97 @@
+"""`refllm diff`: exits with 0 if the engine agrees, 1 if it differs, and 2 if it could not run."""
+
+import argparse
+import json
+import re
+import traceback
+
+from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
+from refllm.cli.parser import flag
+from refllm.errors import RefllmError
+
+ERROR_STATUS = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    g = parser.add_argument_group(
+        "prompt (default: a short sentence, or the trace's tokens)"
+    ).add_mutually_exclusive_group()
+    flag(g, "-p --prompt", "a text", metavar="TEXT")
+    flag(g, "-f --file", "a text file")
+    flag(g, "--tokens", "token ids, as 1,2,3 or [1, 2, 3]", type=_token_ids, metavar="IDS")
+
+    g = parser.add_argument_group("the engine to judge")
+    flag(
+        g,
+        "--against",
+        "llama.cpp, a backend (default: cpu) or a trace file",
+        default="cpu",
+        metavar="ENGINE|TRACE",
+    )
+    flag(g, "--llama-cpp", "your build of llama.cpp (default: llama-cpp-python's)", metavar="FOLDER")
+    flag(g, "-n --steps --predict --n-predict", "decode steps after the prompt (default: 4)", type=int)
+    flag(g, "--cache-type", "its cache: f16 (default), f32, q8_0 or q4_0", metavar="TYPE")
+    flag(g, "-t --threads", "default: one for each usable core", type=int, default=-1)
+
+    g = parser.add_argument_group("the verdict")
+    flag(g, "--tolerance", "for an op, such as rope=1e-3, matmul:Q4_0=0.1 or kl=0.2; may be repeated",
+         type=_tolerance, action="append", default=[], metavar="OP=N")  # fmt: skip
+    flag(g, "--tolerance-scale", "multiply all tolerances", type=float, default=1.0)
+    flag(g, "-v --verbose", "list every tensor", action="store_true")
+    flag(g, "--json", "print the report as JSON", action="store_true")
+    flag(g, "--save", "write that engine's trace", metavar="TRACE")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        return _run(args)
+    except (RefllmError, OSError, MemoryError):
+        raise
+    except (
+        Exception
+    ):  # a backend under development may raise anything, and Python's status 1 would say "differ"
+        traceback.print_exc()
+        return ERROR_STATUS
+
+
+def _run(args: argparse.Namespace) -> int:
+    from refllm.files import check_output, open_model, read_text
+    from refllm.tools.diff import diff
+
+    prompt = args.prompt if args.file is None else read_text(args.file)
+    file = open_model(model_path(args), kv_overrides(args))
+    inputs = [*file.paths, args.against, *filter(None, [args.file])]
+    if args.save is not None:
+        check_output(args.save, inputs)
+    report = diff(
+        file,
+        args.against,
+        prompt=prompt,
+        tokens=args.tokens,
+        steps=args.steps,
+        cache_type=args.cache_type,
+        threads=args.threads if args.threads > 0 else None,
+        llama_cpp=args.llama_cpp,
+        tolerances=dict(args.tolerance),
+        tolerance_scale=args.tolerance_scale,
+    )
+    if args.save is not None:
+        report.trace.save(args.save, inputs)
+    print(json.dumps(report.to_json(), indent=1) if args.json else report.text(args.verbose))
+    return 0 if report.agrees else 1
+
+
+def _token_ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in re.split(r"[,\s]+", text.strip("[], \t\r\n"))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected ids such as 1,2,3, not {text!r}") from None
+
+
+def _tolerance(text: str) -> tuple[str, float]:
+    op, _, value = text.partition("=")
+    try:
+        return op.strip(), float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected OP=N, such as rope=1e-3, not {text!r}") from None

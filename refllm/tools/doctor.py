@@ -1,0 +1,119 @@
+"""Describe this machine, and hold each backend against the reference. Counterpart: `system_info`."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from refllm import __version__
+from refllm.backends import Backend, backend_names, open_backend
+from refllm.backends.conformance import Nonconforming, cases
+from refllm.errors import BackendError
+from refllm.files import ModelFile, open_model
+from refllm.machine import cache_dir, usable_cores, usable_memory
+from refllm.models import architecture_of
+from refllm.tools.diff import diff
+from refllm.tools.synthetic import write_tiny_model
+
+__all__ = ["Finding", "examine"]
+
+PACKAGES = ("numpy", "numba", "llvmlite", "tokenizers")
+FEATURES = ("avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod", "i8mm")
+FAILURES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+    healthy: bool = True
+
+
+def examine(
+    model: str | os.PathLike[str] | None = None,
+    backends: Sequence[str] | None = None,
+    threads: int | None = None,
+    *,
+    conformance: bool = False,
+    kv_overrides: Mapping[str, Any] | None = None,
+) -> Iterator[Finding]:
+    """Findings as they are made. A GPU backend that cannot run here is a fault only if it was named."""
+    yield from _machine()
+    with tempfile.TemporaryDirectory(prefix="refllm-", ignore_cleanup_errors=True) as scratch:
+        if model is None:
+            write_tiny_model(model := Path(scratch) / "tiny-random.gguf", "llama", "Q8_0")
+        file = open_model(model, kv_overrides or {})
+        architecture_of(file).read_config(file)  # a bad file is not the backends' fault
+        formats = sorted({tensor.format.name for tensor in file.tensors.values()})
+        yield Finding(
+            "model", f"{file.path.name}: {file.get('general.architecture', str)}, {' '.join(formats)}"
+        )
+        for name in backends or [name for name in backend_names() if name != "reference"]:
+            try:
+                backend = open_backend(name, threads)
+            except BackendError as error:
+                yield Finding(name, f"not usable: {error}", healthy=not backends and name != "cpu")
+                continue
+            with backend:
+                yield Finding(name, backend.describe())
+                yield from _check(backend, file, threads, conformance)
+
+
+def _machine() -> Iterator[Finding]:
+    from llvmlite import binding
+
+    yield Finding("refllm", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
+    gpu_packages = metadata.packages_distributions().get("cupy", [])
+    yield Finding(
+        "packages", ", ".join(f"{name} {metadata.version(name)}" for name in (*PACKAGES, *gpu_packages))
+    )
+    try:
+        features = " ".join(filter(binding.get_host_cpu_features().get, FEATURES)) or "no vector extensions"
+    except RuntimeError:  # LLVM cannot tell on some systems
+        features = "features unknown"
+    yield Finding("processor", f"{platform.machine()} {binding.get_host_cpu_name()}: {features}")
+    yield Finding("threads", f"{usable_cores()} usable cores, of {os.cpu_count()} logical ones")
+    available = psutil.virtual_memory().available
+    yield Finding("memory", f"{usable_memory() / 2**30:.1f} GiB usable, {available / 2**30:.1f} GiB free")
+    folder = cache_dir("kernels")
+    sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
+    yield Finding("kernel cache", f"{folder}: {len(sizes)} files, {sum(sizes) / 1e6:.0f} MB")
+    names = [name for name in sorted(os.environ) if name.startswith(("REFLLM_", "NUMBA_", "CUDA_VISIBLE"))]
+    if settings := [
+        f"{name}={os.environ[name]}" for name in names if not any(s in name for s in ("KEY", "TOKEN"))
+    ]:
+        yield Finding("settings", " ".join(settings))
+
+
+def _check(backend: Backend, file: ModelFile, threads: int | None, conformance: bool) -> Iterator[Finding]:
+    try:
+        report = diff(file, backend, threads=threads)
+    except (ValueError, MemoryError):  # the file's fault, or the machine's
+        raise
+    except Exception as error:  # the next backend still deserves its turn
+        yield Finding("", f"FAILED to run: {error!r}", healthy=False)
+        return
+    yield Finding(
+        "",
+        report.verdict + ("" if report.kl is None else f" (mean KL {report.kl.mean():.1e})"),
+        report.agrees,
+    )
+    if conformance:
+        suite, failures = cases(), []
+        for case in suite:
+            try:
+                case.run(backend)
+            except Exception as error:
+                failures.append(
+                    str(error) if isinstance(error, Nonconforming) else f"{case} raised {error!r}"
+                )
+        yield Finding(
+            "", f"{len(suite) - len(failures)} of {len(suite)} conformance cases pass", not failures
+        )
+        yield from (Finding("", failure, healthy=False) for failure in failures[:FAILURES_SHOWN])
