@@ -55,7 +55,9 @@ class NoYarnMagnitude(Engine):
 @planted("llama", 0, "rope", "attn_q.rope", position=N_PROMPT)
 class DecodesOnePositionLate(Engine):
     def rope(self, x, batch, rope):
-        return super().rope(x, Batch(batch.spans, batch.tokens, positions=batch.indices + (batch.size == 1)), rope)
+        return super().rope(
+            x, Batch(batch.spans, batch.tokens, positions=batch.indices + (batch.size == 1)), rope
+        )
 
 
 @planted("llama", 1, "attend", "attend")

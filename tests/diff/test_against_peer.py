@@ -55,7 +55,10 @@ def test_fused_tensors_and_a_long_context_agree(tmp_path):
 @pytest.mark.peer
 @pytest.mark.parametrize(
     ("key", "value", "name"),
-    [("attention.layer_norm_rms_epsilon", 1e-6, "blk.0.attn_norm"), ("rope.freq_base", 11000.0, "blk.0.attn_q.rope")],
+    [
+        ("attention.layer_norm_rms_epsilon", 1e-6, "blk.0.attn_norm"),
+        ("rope.freq_base", 11000.0, "blk.0.attn_q.rope"),
+    ],
 )
 def test_a_fault_planted_in_llama_cpp_is_named(key, value, name, tiny, tmp_path):
     file = open_model(tiny("llama", "Q4_0"), {f"llama.{key}": value})

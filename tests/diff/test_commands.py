@@ -40,7 +40,8 @@ def test_a_fault_exits_with_1_unless_the_tolerance_allows_it(tiny, tmp_path, cap
 
 
 @pytest.mark.parametrize(
-    "args", [("--against", "nothing"), ("--tokens", "99999"), ("-f", "missing.txt"), ("--save", "no/such/folder")]
+    "args",
+    [("--against", "nothing"), ("--tokens", "99999"), ("-f", "missing.txt"), ("--save", "no/such/folder")],
 )
 def test_what_cannot_run_exits_with_2(args, tiny, capsys):
     status, out, err = run(capsys, "diff", "-m", tiny(), *args)

@@ -66,7 +66,9 @@ def test_flat_rows_half_precision_and_64_bit_ids_are_accepted(trace, tiny, tmp_p
 )
 def test_a_bad_trace_is_refused_by_cause(changes, metadata, message, trace, tiny, tmp_path):
     tensors = {"tokens": trace.tokens, "logits": trace.tensors["logits"]} | changes
-    path = write(tmp_path / "t", {name: array for name, array in tensors.items() if array is not None}, metadata)
+    path = write(
+        tmp_path / "t", {name: array for name, array in tensors.items() if array is not None}, metadata
+    )
     with pytest.raises(RefllmError, match=message):
         diff(tiny(), path, threads=1)
 

@@ -24,7 +24,12 @@ def test_a_planted_fault_is_named(fault, tiny):
     report = diff(tiny(fault.like, "Q8_0"), fault.engine(1), tokens=TOKENS, threads=1)
     found = report.first_fault
     assert not report
-    assert (found.layer, found.op, found.name, found.position) == (fault.layer, fault.op, fault.name, fault.position)
+    assert (found.layer, found.op, found.name, found.position) == (
+        fault.layer,
+        fault.op,
+        fault.name,
+        fault.position,
+    )
     assert {check.op for check in report.faults} == {fault.op}  # nothing downstream is blamed
     assert fault.name in report.verdict
 
@@ -39,7 +44,11 @@ def test_every_architecture_agrees_on_cpu_and_as_a_saved_trace(like, tiny, tmp_p
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(name, marks=() if name in ("F32", "F16", "Q8_0") else pytest.mark.peer) for name in FORMATS]
+    "kind",
+    [
+        pytest.param(name, marks=() if name in ("F32", "F16", "Q8_0") else pytest.mark.peer)
+        for name in FORMATS
+    ],
 )
 def test_every_format_agrees_on_cpu(kind, tiny):
     assert diff(tiny("llama", kind), "cpu", threads=1)
@@ -59,7 +68,9 @@ def test_accumulated_error_never_decides(tiny):
 def test_a_trace_of_layer_outputs_names_the_layer(tiny):
     path = tiny("llama", "Q8_0")
     healthy, faulty = (
-        diff(path, only(record(path, engine(1), tokens=TOKENS), lambda name: name.endswith(".out")), threads=1)
+        diff(
+            path, only(record(path, engine(1), tokens=TOKENS), lambda name: name.endswith(".out")), threads=1
+        )
         for engine in (Engine, WrongRopePairing)
     )
     assert healthy
@@ -71,12 +82,17 @@ def test_a_trace_of_layer_outputs_names_the_layer(tiny):
 def test_a_trace_of_logits_alone_is_judged_by_kl(kind, tiny):
     path = tiny("llama", kind)
     healthy, faulty = (
-        only(record(path, engine(1), tokens=TOKENS), lambda name: name == "logits") for engine in (Engine, WrongRopePairing)
+        only(record(path, engine(1), tokens=TOKENS), lambda name: name == "logits")
+        for engine in (Engine, WrongRopePairing)
     )
     assert diff(path, healthy, threads=1)
     assert diff(path, faulty, threads=1).first_fault.op == "logits"
     for trace, agrees in ((healthy, True), (faulty, False)):
-        last = Trace(trace.tokens, {"logits": trace.tensors["logits"][-4:]}, logit_rows=np.arange(N_PROMPT, N_PROMPT + 4))
+        last = Trace(
+            trace.tokens,
+            {"logits": trace.tensors["logits"][-4:]},
+            logit_rows=np.arange(N_PROMPT, N_PROMPT + 4),
+        )
         assert diff(path, last, threads=1).agrees == agrees
 
 
@@ -102,11 +118,11 @@ def test_a_near_tie_between_experts_is_reported_and_a_clear_loser_fails(tiny):
         return record(path, Swaps(1), tokens=TOKENS)
 
     tied, lost = with_third_best_at(margins.argmin()), with_third_best_at(margins.argmax())
-    for wanted in (lambda name: "gate_inp" not in name, lambda name: name.endswith((".out", "ffn_norm", ".mid"))):
-        report = diff(path, only(tied, wanted), threads=1)
+    for endings in ((".out", ".route"), ".out"):
+        report = diff(path, only(tied, lambda name, endings=endings: name.endswith(endings)), threads=1)
         assert report
-        assert any(note.startswith("blk.1.route: a near-tie") for note in report.notes)
-        fault = diff(path, only(lost, wanted), threads=1).first_fault
+        assert [f"near-tie between experts at position {margins.argmin()} " in note for note in report.notes] == [True]
+        fault = diff(path, only(lost, lambda name, endings=endings: name.endswith(endings)), threads=1).first_fault
         assert (fault.layer, fault.position) == (1, margins.argmax())
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from refllm.engine.hooks import Intermediate
 from refllm.engine.runner import Runner
 from refllm.errors import InvalidInputError
+from refllm.quant import get_format
 from refllm.tools.diff.report import Check, Report
 from refllm.tools.diff.running import run_whole
 from refllm.tools.diff.tolerances import Tolerances, kind_of, row_size, yardstick
@@ -99,10 +100,12 @@ class _Judge:
         if name not in self.trace.tensors:
             self._unchecked[name] = _Unchecked(math.hypot(noise, tolerance), (*covered, name))
             if tensor.op == "route":
-                self._excuse_near_ties(tensor, tolerance + GROWTH * noise)
+                self._tied |= _margin(*tensor._arguments[:2]) <= tolerance + 2 * noise
+                self._ever_tied |= self._tied
             return None
 
-        theirs, rounding = self.theirs(name, tensor.values), self.trace.rounding.get(name, 0.0)
+        theirs = self.theirs(name, tensor.values)
+        rounding = get_format(self.trace.stored_as.get(name, "F32")).error_bound
         if name == "logits" and any(name.startswith("blk.") for name in covered):
             self.check_logits(name, "logits", tensor.values[self.logit_rows], theirs, covered)
             return None
@@ -113,7 +116,7 @@ class _Judge:
             allowed = tolerance * yardstick(tensor) + allowance * row_size(tensor.values)
             errors = np.abs(theirs - tensor.values[rows]) / np.maximum(allowed[rows], 1e-37)
         errors = np.where(np.isnan(errors), np.inf, errors).reshape(len(rows), -1)
-        errors[self._tied[rows] & np.isfinite(errors).all(axis=1)] = 0
+        self._excuse_near_ties(name, errors, rows)
         self._add(tensor, kind, errors, rows, tolerance + allowance, theirs, covered)
 
         self._unchecked[name] = _Unchecked(rounding)
@@ -188,22 +191,24 @@ class _Judge:
         errors = np.stack(
             [shortfall, np.abs(theirs[:, 1] - weights / weights.sum(axis=1, keepdims=True))], axis=1
         )
-        self._note_ties(
-            tensor, valid & shortfall.any(axis=1) & (shortfall.max(axis=1) <= tie), "went the other way"
-        )
+        other = (np.sort(theirs[:, 0]) != np.sort(tensor.values[:, 0])).any(axis=1)
+        close = valid & other & (shortfall.max(axis=1) <= tie)
+        self._note_ties(tensor.name, np.flatnonzero(close), "went the other way")
         self._ever_tied |= _margin(scores, k) <= GROWTH * COARSE  # an untraced run may choose otherwise
         return np.where(valid[:, None, None], errors, np.inf)
 
-    def _excuse_near_ties(self, tensor: Intermediate, tie: float) -> None:
-        tied = _margin(*tensor._arguments[:2]) <= tie
-        self._tied |= tied
-        self._ever_tied |= tied
-        self._note_ties(tensor, tied, "is not in the trace, so the rest of the layer goes unjudged there")
+    def _excuse_near_ties(self, name: str, errors: np.ndarray, rows: np.ndarray) -> None:
+        """With the routing unseen, a token near a tie may have gone elsewhere. Most of them cannot have."""
+        failing = errors.max(axis=1) > 1
+        excused = failing & self._tied[rows] & np.isfinite(errors).all(axis=1)
+        if failing.sum() <= max(1, len(rows) / 2):
+            errors[excused] = 0
+            self._note_ties(name, rows[excused], "may explain why it differs there")
 
-    def _note_ties(self, tensor: Intermediate, tied: np.ndarray, outcome: str) -> None:
-        if tied.any():
-            positions = ", ".join(map(str, np.flatnonzero(tied)[:8])) + ", ..." * bool(tied.sum() > 8)
-            self.notes.append(f"{tensor.name}: a near-tie between experts at position {positions} {outcome}")
+    def _note_ties(self, name: str, positions: np.ndarray, outcome: str) -> None:
+        if len(positions):
+            listed = ", ".join(map(str, positions[:8])) + ", ..." * (len(positions) > 8)
+            self.notes.append(f"{name}: a near-tie between experts at position {listed} {outcome}")
 
 
 def _spread(scores: np.ndarray) -> np.ndarray:

@@ -13,12 +13,11 @@ from refllm.backends.cache import CACHE_TYPES
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import atomic_write
 from refllm.files.safetensors import StoredTensor, read_safetensors
-from refllm.quant import dequantize
+from refllm.quant import dequantize, get_format
 
 FORMAT, VERSION = "refllm-trace", "1"
 UNTRACED = "logits.untraced"  # from a second run with nothing watching, and so with fused ops
 _INTEGERS = {"I32": "<i4", "I64": "<i8", "U32": "<u4"}
-_ROUNDING = {"F16": 2.0**-11, "BF16": 2.0**-8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +30,7 @@ class Trace:
     engine: str = "the trace"
     cache_type: str = "f16"  # the coarser of the key and value types
     logit_rows: np.ndarray | None = None  # the tokens that have logits, if not all do
-    rounding: Mapping[str, float] = field(default_factory=dict, repr=False)  # of tensors kept in 16 bits
+    stored_as: Mapping[str, str] = field(default_factory=dict, repr=False)  # F16 or BF16, if not F32
 
     def __post_init__(self) -> None:
         size = len(_integers("tokens", self.tokens, 2**31))
@@ -73,11 +72,7 @@ class Trace:
                 metadata.get("engine", Path(path).name),
                 metadata.get("cache_type", "f16").lower(),
                 None if rows is None else _read_integers(rows),
-                {
-                    name: _ROUNDING[tensor.dtype]
-                    for name, tensor in stored.items()
-                    if tensor.dtype in _ROUNDING
-                },
+                {name: tensor.dtype for name, tensor in stored.items()},
             )
         except ValueError as error:
             raise ModelFileError(f"{path} is not a valid trace: {error}") from None
@@ -88,14 +83,15 @@ class Trace:
             {} if self.logit_rows is None else {"logits.rows": self.logit_rows}
         )
         arrays = {name: np.ascontiguousarray(values, "<i4") for name, values in integers.items()}
-        arrays |= {name: np.ascontiguousarray(values, "<f4") for name, values in self.tensors.items()}
+        dtypes = dict.fromkeys(arrays, "I32") | {name: self.stored_as.get(name, "F32") for name in self.tensors}
+        arrays |= {name: _encoded(values, dtypes[name]) for name, values in self.tensors.items()}
         about = {"engine": self.engine, "n_prompt": str(len(self.prompt)), "cache_type": self.cache_type}
         header: dict[str, object] = {"__metadata__": {"format": FORMAT, "version": VERSION, **about}}
         offset = 0
         for name, array in arrays.items():
             span = [offset, offset := offset + array.nbytes]
             header[name] = {
-                "dtype": "I32" if name in integers else "F32",
+                "dtype": dtypes[name],
                 "shape": array.shape,
                 "data_offsets": span,
             }
@@ -118,6 +114,12 @@ def _integers(name: str, values: np.ndarray, limit: int) -> np.ndarray:
     ):
         raise InvalidInputError(f"{name} must be a list of at least one integer, each from 0 to {limit - 1}")
     return array
+
+
+def _encoded(values: np.ndarray, dtype: str) -> np.ndarray:
+    encode = get_format(dtype).encode
+    assert encode
+    return encode(np.ascontiguousarray(values, np.float32).reshape(-1, 1)).reshape(np.shape(values))
 
 
 def _read_metadata(path: Path) -> dict[str, str]:
