@@ -6,6 +6,7 @@ Without hooks there is no stand-in, and so no cost.
 """
 
 import copy
+import logging
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,8 @@ from refllm.backends.ops import Tensor
 from refllm.engine.attention_maps import apply_attention_map, attention_map
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.models import Model
+
+logger = logging.getLogger(__name__)
 
 MOVES = ("columns", "select", "given")  # these compute nothing, so their results keep the name of their input
 ONE_PER_LAYER = ("attend", "delta_rule", "route", "mix")  # named after the op alone
@@ -53,23 +56,27 @@ class Intermediate:
         return ops.to_numpy(model.head(ops, ops.from_numpy(self.values.copy()), batch))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Hook:
     """Calls `function` for each intermediate whose name fits the pattern. What it returns takes its place."""
 
     pattern: str  # with * and ? and [0-5], as for file names
     function: Callable[[Intermediate], np.ndarray | None]
+    _matched: bool | None = field(default=None, init=False, repr=False)  # None until a pass runs
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str) or not callable(self.function):
             raise InvalidInputError('a hook takes a pattern such as "blk.*.out", and then a function')
 
     def wants(self, name: str) -> bool:
-        if name.endswith(".weights") and not self.pattern.endswith(
-            "weights"
-        ):  # too costly to match by chance
-            return False
-        return fnmatchcase(name, self.pattern)
+        by_chance = name.endswith(".weights") and not self.pattern.endswith("weights")  # those are costly
+        wanted = fnmatchcase(name, self.pattern) and not by_chance
+        self._matched = self._matched or wanted
+        return wanted
+
+    def warn_if_unmatched(self) -> None:
+        if self._matched is False:
+            logger.warning('the hook on %r matched no intermediate; one on "*" sees every name', self.pattern)
 
 
 def run_hooked(

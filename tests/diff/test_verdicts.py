@@ -1,4 +1,5 @@
 import json
+import re
 import xml.etree.ElementTree as ET
 from dataclasses import replace
 
@@ -121,8 +122,10 @@ def test_a_near_tie_between_experts_is_reported_and_a_clear_loser_fails(tiny):
     for endings in ((".out", ".route"), ".out"):
         report = diff(path, only(tied, lambda name, endings=endings: name.endswith(endings)), threads=1)
         assert report
-        assert [f"near-tie between experts at position {margins.argmin()} " in note for note in report.notes] == [True]
-        fault = diff(path, only(lost, lambda name, endings=endings: name.endswith(endings)), threads=1).first_fault
+        assert re.search(rf"^blk.1.* near-tie .* {margins.argmin()}\b", "\n".join(report.notes), re.M)
+        fault = diff(
+            path, only(lost, lambda name, endings=endings: name.endswith(endings)), threads=1
+        ).first_fault
         assert (fault.layer, fault.position) == (1, margins.argmax())
 
 

@@ -83,7 +83,9 @@ class Trace:
             {} if self.logit_rows is None else {"logits.rows": self.logit_rows}
         )
         arrays = {name: np.ascontiguousarray(values, "<i4") for name, values in integers.items()}
-        dtypes = dict.fromkeys(arrays, "I32") | {name: self.stored_as.get(name, "F32") for name in self.tensors}
+        dtypes = dict.fromkeys(arrays, "I32") | {
+            name: self.stored_as.get(name, "F32") for name in self.tensors
+        }
         arrays |= {name: _encoded(values, dtypes[name]) for name, values in self.tensors.items()}
         about = {"engine": self.engine, "n_prompt": str(len(self.prompt)), "cache_type": self.cache_type}
         header: dict[str, object] = {"__metadata__": {"format": FORMAT, "version": VERSION, **about}}
