@@ -1,0 +1,87 @@
+"""What n-gram speculation gains on copied code and loses on prose, and what checking a draft costs.
+
+    python benchmarks/speculation.py                  # SmolLM2-135M-Instruct at Q8_0
+    python benchmarks/speculation.py --verify MODEL   # passes of 1 to 16 tokens, each with all its logits
+
+Runs with and without drafts take turns, and their texts must be equal.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from refllm.api import GenerationOptions, LoadOptions, Sampling, TextModel
+from refllm.api.drafting import Drafting
+from refllm.api.loading import load_runner, open_file
+from refllm.convert import resolve_model
+from refllm.engine.pages import History
+from refllm.engine.runner import Chunk
+
+SOURCE = Path(__file__).with_name("inventory.py.txt")
+TASKS = {
+    "copying": (
+        f"```python\n{SOURCE.read_text(encoding='utf-8')}```\n\n"
+        "Rewrite this file, keeping all of its code, and rename the class Inventory to Warehouse.",
+        Sampling(temperature=0),
+        700,
+    ),
+    "prose": ("Write a long story about a lighthouse keeper.", Sampling(seed=1, ignore_eos=True), 400),
+}
+
+
+def compare(path: Path, threads: int | None, rounds: int) -> None:
+    with TextModel(path, LoadOptions(threads=threads, drafting=Drafting(ngram=True))) as model:
+        for name, (request, sampling, limit) in TASKS.items():
+            prompt, ratios = model.chat_prompt([{"role": "user", "content": request}]), []
+            for _ in range(rounds):
+                plain, drafted = (
+                    model.generate(
+                        prompt, GenerationOptions(sampling=sampling, max_tokens=limit, max_draft=max_draft)
+                    ).wait()
+                    for max_draft in (0, None)
+                )
+                if plain.text != drafted.text:
+                    sys.exit("the texts differ")
+                before, after = plain.timings, drafted.timings
+                ratios.append(before.generation_s / after.generation_s)
+                print(
+                    f"{name}: {after.n_generated} tokens, {(before.n_generated - 1) / before.generation_s:.0f} -> "
+                    f"{(after.n_generated - 1) / after.generation_s:.0f} a second; "
+                    f"{after.n_accepted} of {after.n_drafted} guesses accepted"
+                )
+            print(f"{name}: {statistics.median(ratios):.2f}x")
+
+
+def time_passes(path: Path, threads: int | None, rounds: int) -> None:
+    options, history, depth = LoadOptions(threads=threads, n_ctx=256), History(), 128
+    seconds: dict[int, list[float]] = {n_tokens: [] for n_tokens in (1, 2, 4, 8, 16)}
+    with load_runner(open_file(path, options), options) as runner:
+        runner.step([Chunk(history, range(depth))])
+        for _ in range(10 * rounds):
+            for n_tokens, times in seconds.items():
+                started = time.perf_counter()
+                runner.step([Chunk(history, range(n_tokens), n_tokens)])
+                times.append(time.perf_counter() - started)
+                runner.pool.truncate(history, depth)
+    for n_tokens, times in seconds.items():
+        median = statistics.median(times)
+        print(f"{n_tokens:3} tokens: {median * 1000:6.1f} ms, {median / statistics.median(seconds[1]):.2f} steps")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--verify", type=Path, metavar="MODEL")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if args.verify:
+        time_passes(args.verify, args.threads, args.rounds)
+    else:
+        compare(resolve_model(args.model), args.threads, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
