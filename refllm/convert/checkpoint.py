@@ -17,6 +17,7 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = re.compile(
     r"tokenizer\.(json|model)|(tokenizer_config|added_tokens|special_tokens_map)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+    r"|modules\.json|1_Pooling/config\.json|preprocessor_config\.json"
 )
 
 
@@ -52,6 +53,13 @@ class Settings:
         """A list of objects."""
         return [Settings(self.source, {key: item}).section(key) for item in self.get(key, list, [])]
 
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        return Settings(self.source, defaults | {k: v for k, v in self.values.items() if v is not None})
+
+    def text_model(self) -> "Settings":
+        """A model that also sees images keeps these settings in a section."""
+        return Settings(self.source, self.values | self.section("text_config").values)
+
     def expect(self, key: str, *allowed: Any) -> None:
         """Refuse a setting that changes the maths, unless it is absent or one of `allowed`."""
         if self.values.get(key) not in (None, *allowed):
@@ -73,8 +81,8 @@ class Checkpoint:
         self.paths.append(path)
         return path
 
-    def settings(self, name: str) -> Settings:
-        """A JSON file's contents; nothing if there is no such file."""
+    def settings(self, name: str, list_key: str | None = None) -> Settings:
+        """A JSON file's contents; nothing if there is no such file. A list is put under `list_key`."""
         path = self.find(name)
         text = read_text(path) if path else "{}"
         try:
@@ -83,6 +91,8 @@ class Checkpoint:
             if text.startswith("version "):
                 raise ModelFileError(f"{path} is a Git LFS pointer; run `git lfs pull`") from None
             raise ModelFileError(f"{path} is not valid JSON: {error}") from None
+        if list_key and isinstance(values, list):
+            values = {list_key: values}
         if not isinstance(values, dict):
             raise ModelFileError(f"{path} should hold a JSON object")
         return Settings(str(self.folder / name), values)

@@ -11,10 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from refllm.convert.checkpoint import Checkpoint, Settings
-from refllm.convert.llama import plan_llama
+from refllm.convert.gemma import plan_gemma3
+from refllm.convert.gpt2 import plan_bert, plan_gpt2
+from refllm.convert.gpt_oss import plan_gpt_oss
+from refllm.convert.llama import plan_arcee, plan_llama, plan_mixtral, plan_phi3
 from refllm.convert.plan import Plan
+from refllm.convert.pooling import convert_pooling
+from refllm.convert.projector import plan_projector
+from refllm.convert.qwen import plan_qwen2, plan_qwen3, plan_qwen3moe, plan_qwen35
 from refllm.convert.vocabulary import convert_vocabulary
-from refllm.convert.weights import encode_weight, match_weights
+from refllm.convert.weights import encode_weight, is_matrix, match_weights
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, check_output, open_model, write_gguf
 from refllm.files.gguf_writer import Tensor, parts_of
@@ -29,6 +35,20 @@ ARCHITECTURES: dict[str, Callable[[Settings], Plan]] = {
     "LlamaForCausalLM": plan_llama,
     "LLaMAForCausalLM": plan_llama,
     "MistralForCausalLM": plan_llama,
+    "MixtralForCausalLM": plan_mixtral,
+    "ArceeForCausalLM": plan_arcee,
+    "Phi3ForCausalLM": plan_phi3,
+    "Qwen2ForCausalLM": plan_qwen2,
+    "Qwen3ForCausalLM": plan_qwen3,
+    "Qwen3MoeForCausalLM": plan_qwen3moe,
+    "Qwen3_5ForCausalLM": plan_qwen35,
+    "Qwen3_5ForConditionalGeneration": plan_qwen35,
+    "Gemma3ForCausalLM": plan_gemma3,
+    "Gemma3ForConditionalGeneration": plan_gemma3,
+    "GptOssForCausalLM": plan_gpt_oss,
+    "GPT2LMHeadModel": plan_gpt2,
+    "BertModel": plan_bert,
+    "BertForMaskedLM": plan_bert,
 }
 FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "BF16": 32}  # general.file_type
 
@@ -40,19 +60,21 @@ def convert_model(
     *,
     overrides: Mapping[str, Any] | None = None,
     name: str | None = None,
+    mmproj: bool = False,
 ) -> Path:
     """Convert a checkpoint folder, a legacy file or a split GGUF to one GGUF file.
 
     `outtype` is the type of a checkpoint's matrices: F32, F16, BF16 or Q8_0. "auto" keeps the source's,
     and is the only choice for a file. `overrides` replace metadata, and `name` is the model's own name.
+    With `mmproj`, a checkpoint's image encoder is written in place of its text model.
     """
     check_output(outfile)
-    write_converted(outfile, open_source(Path(source), outtype, overrides, name))
+    write_converted(outfile, open_source(Path(source), outtype, overrides, name, mmproj))
     return Path(outfile)
 
 
 def open_source(
-    source: Path, outtype: str, overrides: Mapping[str, Any] | None, name: str | None
+    source: Path, outtype: str, overrides: Mapping[str, Any] | None, name: str | None, mmproj: bool = False
 ) -> ModelFile:
     """The model as it will be written. A checkpoint's tensors are `LazyTensor`s, converted when asked for."""
     outtype = outtype.upper()
@@ -60,9 +82,13 @@ def open_source(
         choices = f"auto, {', '.join(FILE_TYPES)}" if source.is_dir() else "auto, as this is not a folder"
         raise InvalidInputError(f"for {outtype}, quantize the result; the converter takes only {choices}")
     if source.is_dir():
-        model = _from_checkpoint(Checkpoint(source), outtype, name or source.resolve().name)
+        model = _from_checkpoint(Checkpoint(source), outtype, name or source.resolve().name, mmproj)
         model.override(overrides or {})
         return model
+    if mmproj:
+        raise InvalidInputError(
+            f"an image projector is made from a checkpoint folder, and {source} is not one"
+        )
     model = open_model(source, overrides)
     if name:
         model.set("general.name", name)
@@ -92,32 +118,38 @@ def plan_conversion(config: Settings) -> Plan:
         raise UnsupportedError(
             f"cannot convert the architecture {', '.join(classes)}; supported: {', '.join(ARCHITECTURES)}"
         )
-    if config.get("quantization_config", dict, None):
+    if config.get("quantization_config", dict, None) and planner is not plan_gpt_oss:
         raise UnsupportedError(f"{config.source} is for quantized weights; convert the original checkpoint")
     return planner(config)
 
 
-def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str) -> ModelFile:
-    plan = plan_conversion(checkpoint.config)
+def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmproj: bool) -> ModelFile:
+    if mmproj:
+        plan = plan_projector(checkpoint.config, checkpoint.settings("preprocessor_config.json"))
+    else:
+        plan = plan_conversion(checkpoint.config)
     matched = match_weights(checkpoint, plan)
+    matrices = {weight.name: sources for weight, sources in matched if is_matrix(weight)}
     if outtype == "AUTO":
-        stored = {source.format.name for _, source in matched.values() if len(source.shape) > 1}
+        stored = {source.dtype for sources in matrices.values() for source in sources}
         outtype = stored.pop() if len(stored) == 1 else "F32"
     tensors: list[Any] = [quantize(values, "F32", name=name) for name, values in plan.computed.items()]
-    tensors += [encode_weight(name, *match, get_format(outtype)) for name, match in matched.items()]
-    if misfits := [t.name for t in tensors if len(t.shape) > 1 and t.format.name != outtype]:
+    tensors += [encode_weight(*match, get_format(outtype)) for match in matched]
+    if misfits := [t.name for t in tensors if t.name in matrices and t.format.name != outtype]:
         log.warning(
             "%d matrices, such as %s, do not fit %s's blocks and are F16", len(misfits), misfits[0], outtype
         )
 
+    keys = plan.hyperparameters | ({} if mmproj else convert_pooling(checkpoint))
     metadata = {
         "general.architecture": plan.architecture,
         "general.type": "model",
         "general.name": model_name,
         "general.file_type": FILE_TYPES[outtype],
         "general.quantization_version": QUANTIZATION_VERSION,
-        **{f"{plan.architecture}.{key}": value for key, value in plan.hyperparameters.items()},
-        **convert_vocabulary(checkpoint, plan.hyperparameters["vocab_size"]),
+        **{f"{plan.architecture}.{key}": value for key, value in keys.items()},
+        **({} if mmproj else convert_vocabulary(checkpoint, keys["vocab_size"])),
+        **plan.metadata,
     }
     model = ModelFile(tuple(checkpoint.paths), "safetensors", tensors={t.name: t for t in tensors})
     for key, value in metadata.items():

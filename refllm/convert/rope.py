@@ -9,14 +9,34 @@ from refllm.convert.checkpoint import Settings
 from refllm.errors import ModelFileError, UnsupportedError
 
 
-def convert_rope(config: Settings, head_dim: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The `rope.*` keys, and the `rope_freqs` tensor if the scaling needs one."""
-    rope = config.section("rope_parameters" if config.get("rope_parameters", dict, None) else "rope_scaling")
-    for settings in (config, rope):
-        settings.expect("partial_rotary_factor", 1)
+def rope_settings(config: Settings) -> Settings:
+    return config.section("rope_parameters" if config.get("rope_parameters", dict, None) else "rope_scaling")
+
+
+def convert_rope(
+    config: Settings,
+    head_dim: int,
+    rope: Settings | None = None,
+    *,
+    partial: bool = False,
+    long: bool = False,
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The `rope.*` keys, and the tensors of divisors if the scaling needs any.
+
+    `partial` and `long` say whether the architecture may turn only part of a head, and may use LongRoPE.
+    """
+    rope, key = rope or rope_settings(config), "partial_rotary_factor"
+    for settings in () if partial else (config, rope):
+        settings.expect(key, 1)
+    share = rope.positive(key, float, config.positive(key, float, 1.0))
+    if share > 1 or (n_rot := int(head_dim * share)) % 2 or not n_rot:
+        raise ModelFileError(f"{config.source}: {key} = {share} leaves no whole number of pairs")
     base = rope.positive("rope_theta", float, config.positive("rope_theta", float, 10000.0))
-    keys: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": head_dim}
+    keys: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": n_rot}
     match kind := rope.get("rope_type", str, rope.get("type", str, "default")).lower():
+        case "longrope" | "su" | "yarn" if long:  # early Phi-3 configs gave it the other two names
+            more_keys, divisors = _long_rope(rope, config, n_rot // 2)
+            return keys | more_keys, divisors
         case "default" | "dynamic":  # dynamic scaling starts only beyond the model's context
             return keys, {}
         case "linear":
@@ -27,7 +47,7 @@ def convert_rope(config: Settings, head_dim: int) -> tuple[dict[str, Any], dict[
         case "yarn":
             return keys | _yarn(rope, config.positive("max_position_embeddings", int, 2048)), {}
         case "llama3":
-            return keys, {"rope_freqs.weight": _llama3_divisors(rope, base, head_dim)}
+            return keys, {"rope_freqs.weight": _llama3_divisors(rope, base, n_rot)}
     raise UnsupportedError(
         f"{rope.source}: cannot convert RoPE scaling {kind!r}, only linear, yarn and llama3"
     )
@@ -61,6 +81,20 @@ def _yarn(rope: Settings, context: int) -> dict[str, Any]:
     if wanted != magnitude(1):
         keys["rope.scaling.attn_factor"] = wanted / magnitude(1)
     return keys
+
+
+def _long_rope(rope: Settings, config: Settings, pairs: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A searched divisor for each pair: one set for the trained context, and one for longer ones."""
+    divisors = {}
+    for length in ("short", "long"):
+        values = rope.get(f"{length}_factor", list)
+        if len(values) != pairs or not all(type(v) in (int, float) and 0 < v < 1e30 for v in values):
+            raise ModelFileError(f"{rope.source}: {length}_factor should be {pairs} positive numbers")
+        divisors[f"rope_factors_{length}.weight"] = np.array(values, np.float32)
+    trained = max(2, config.positive("original_max_position_embeddings", int))
+    factor = rope.positive("factor", float, config.positive("max_position_embeddings", int) / trained)
+    magnitude = rope.positive("attention_factor", float, math.sqrt(1 + math.log(max(factor, 1), trained)))
+    return {"rope.scaling.original_context_length": trained, "rope.scaling.attn_factor": magnitude}, divisors
 
 
 def _llama3_divisors(rope: Settings, base: float, head_dim: int) -> np.ndarray:

@@ -39,8 +39,11 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     tokenizer, config = checkpoint.settings("tokenizer.json"), checkpoint.settings("tokenizer_config.json")
     model = tokenizer.section("model")
     keys: dict[str, Any] = {"model": "llama", "pre": "default"}
-    is_byte_level = tokenizer.values and not model.get("byte_fallback", bool, False)
-    if is_byte_level:  # first, since Llama 3's tokenizer.model is not SentencePiece's
+    is_wordpiece = "max_input_chars_per_word" in model.values or model.values.get("type") == "WordPiece"
+    is_byte_level = tokenizer.values and not is_wordpiece and not model.get("byte_fallback", bool, False)
+    if is_wordpiece:
+        known, keys = _wordpiece_tokens(model), _wordpiece_keys(tokenizer)
+    elif is_byte_level:  # first, since Llama 3's tokenizer.model is not SentencePiece's
         known = {index: _Token(text, TokenType.NORMAL) for text, index in _bpe_ids(model).items()}
         keys = {"model": "gpt2", "pre": _split_rule(tokenizer), "merges": [*map(" ".join, _merges(model))]}
         keys |= _normalizer_keys(tokenizer.section("normalizer"))
@@ -66,12 +69,14 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
 
     keys["tokens"] = [token.text for token in tokens]
     keys["token_type"] = np.array([token.kind for token in tokens], np.int32)
-    if not is_byte_level:
+    if keys["model"] == "llama":
         keys["scores"] = np.array([token.score for token in tokens], np.float32)
         keys["add_space_prefix"] = config.get("add_prefix_space", bool, keys["add_space_prefix"])
     if (clean := config.get("clean_up_tokenization_spaces", bool, None)) is not None:
         keys["clean_spaces"] = clean
     keys |= _special_ids(checkpoint, config, keys["tokens"])
+    if is_wordpiece:
+        keys |= _wordpiece_ids(config, keys["tokens"])
     keys |= _added_ends(tokenizer, config, default_bos=not is_byte_level)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(
         checkpoint, config
@@ -99,6 +104,45 @@ def _read_sentencepiece(path: Path) -> tuple[dict[int, _Token], bool]:
     # GGUF took its token types' numbers from SentencePiece.
     tokens = {i: _Token(p.piece, TokenType(p.type), p.score) for i, p in enumerate(model.pieces)}
     return tokens, model.normalizer_spec.add_dummy_prefix
+
+
+def _wordpiece_tokens(model: Settings) -> dict[int, _Token]:
+    """A checkpoint marks the pieces that continue a word, and GGUF those that start one."""
+    mark = model.get("continuing_subword_prefix", str, "##")
+    return {
+        index: _Token(text[len(mark) :] if text.startswith(mark) else "▁" + text, TokenType.NORMAL)
+        for text, index in _token_ids(model).items()
+    }
+
+
+def _wordpiece_keys(tokenizer: Settings) -> dict[str, Any]:
+    normalizer = tokenizer.section("normalizer")
+    normalizer.with_defaults(type="none").expect("type", "BertNormalizer")
+    for key in ("clean_text", "handle_chinese_chars"):
+        normalizer.expect(key, True)
+    tokenizer.section("pre_tokenizer").expect("type", "BertPreTokenizer")
+    lowercase = normalizer.get("lowercase", bool, True)
+    return {
+        "model": "bert",
+        "pre": "default",
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": normalizer.get("strip_accents", bool, lowercase),
+    }
+
+
+def _wordpiece_ids(config: Settings, texts: list[str]) -> dict[str, int]:
+    """[CLS] and [SEP] open and close each text."""
+    found = {}
+    for role, name in (("cls", "bos"), ("sep", "seperator"), ("unk", "unknown")):
+        text = _token_text(config.values.get(f"{role}_token")) or f"[{role.upper()}]"
+        if text not in texts:
+            raise ModelFileError(f"the tokenizer has no {text!r:.60} token")
+        found[f"{name}_token_id"] = texts.index(text)
+    return found
+
+
+def _token_text(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _prepends_space(step: Settings) -> bool:
@@ -129,6 +173,10 @@ def _bpe_ids(model: Settings) -> dict[str, int]:
     model.expect("type", "BPE")
     for key in ("continuing_subword_prefix", "end_of_word_suffix"):
         model.expect(key, "")
+    return _token_ids(model)
+
+
+def _token_ids(model: Settings) -> dict[str, int]:
     ids = model.get("vocab", dict)
     if not all(type(index) is int for index in ids.values()):
         raise ModelFileError(f"{model.source}: vocab should map each token to an integer")
@@ -188,8 +236,7 @@ def _special_ids(checkpoint: Checkpoint, config: Settings, texts: list[str]) -> 
     found = dict(_CODE_LLAMA_IDS) if len(texts) == _CODE_LLAMA_SIZE else {}
     for role, name in _ROLES.items():
         token = config.values.get(f"{role}_token") or older.values.get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        stated = checkpoint.config.values.get(f"{role}_token_id")
+        text, stated = _token_text(token), checkpoint.config.text_model().values.get(f"{role}_token_id")
         stated = stated[0] if stated and isinstance(stated, list) else stated
         index = ids.get(text, stated) if isinstance(text, str) else stated
         if type(index) is int and 0 <= index < len(texts):

@@ -1,5 +1,6 @@
 """Match a plan's weights with a checkpoint's tensors, and encode them as they are written."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,51 +10,77 @@ from refllm.convert.checkpoint import Checkpoint
 from refllm.convert.plan import Plan, Weight
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import LazyTensor
+from refllm.files.safetensors import StoredTensor
 from refllm.quant import Format, PackedTensor, dequantize, get_format, quantize
 
 _RUN_WEIGHTS = 1 << 22  # encoded at once, so that a 5 GB embedding table never has to be in memory
 
 
-def match_weights(checkpoint: Checkpoint, plan: Plan) -> dict[str, tuple[Weight, PackedTensor]]:
-    """Each GGUF tensor's source. Nothing may be missing, misshapen or left over."""
-    stored, matched = checkpoint.tensors(), {}
+def match_weights(checkpoint: Checkpoint, plan: Plan) -> list[tuple[Weight, list[StoredTensor]]]:
+    """Each GGUF tensor's sources. Nothing may be missing, misshapen or left over."""
+    stored, matched = _renamed(checkpoint.tensors(), plan), []
     for weight in plan.weights:
-        for suffix, shape in ((".weight", weight.shape), (".bias", weight.shape[:1])):
-            source = stored.pop(weight.source + suffix, None)
-            if source is None:
-                if weight.required and suffix == ".weight":
-                    raise ModelFileError(f"{checkpoint.folder} lacks the tensor {weight.source}{suffix}")
-            elif source.shape != shape:
-                raise ModelFileError(f"{source.name} has shape {source.shape}; config.json implies {shape}")
-            else:
-                matched[weight.name + suffix] = weight, source.packed()
-    if left_over := [name for name in stored if not name.endswith(plan.ignored)]:
+        if missing := [name for name in weight.sources if name not in stored]:
+            if weight.required:
+                raise ModelFileError(f"{checkpoint.folder} lacks the tensor {missing[0]}")
+            continue
+        for name, shape in weight.sources.items():
+            _check(stored[name], shape, weight)
+        matched.append((weight, [stored[name] for name in weight.sources]))
+    used = {name for weight, _ in matched for name in weight.sources}
+    if left_over := [name for name in stored if name not in used and not re.search(plan.ignored, name)]:
         raise UnsupportedError(
-            f"{checkpoint.folder} has the tensor {left_over[0]}, which has no place in a "
+            f"{checkpoint.folder} has the tensor {stored[left_over[0]].name}, which has no place in a "
             f"{plan.architecture} model with this config.json"
         )
     return matched
 
 
-def encode_weight(name: str, weight: Weight, source: PackedTensor, matrix_format: Format) -> LazyTensor:
+def encode_weight(weight: Weight, sources: list[StoredTensor], matrix_format: Format) -> LazyTensor:
     """Vectors stay F32, as in llama.cpp: they are small, and precision matters most in them."""
     layout = matrix_format
-    if len(source.shape) == 1:
-        layout = get_format("F32")
-    elif source.shape[-1] % layout.block_size:
+    if weight.format or not is_matrix(weight):
+        layout = get_format(weight.format or "F32")
+    elif weight.shape[-1] % layout.block_size:
         layout = get_format("F16")
-    return LazyTensor(name, layout, source.shape, partial(_encoded_runs, name, weight, source, layout))
+    produce = partial(weight.repack, *sources) if weight.repack else partial(_runs, weight, sources, layout)
+    return LazyTensor(weight.name, layout, weight.shape, produce)
 
 
-def _encoded_runs(name: str, weight: Weight, source: PackedTensor, layout: Format) -> Iterator[PackedTensor]:
-    for rows in _float_runs(weight, source):
-        yield quantize(rows, layout.name, name=name)
-        source.release(0, len(source.data))
+def is_matrix(weight: Weight) -> bool:
+    """Whether it takes the type that was asked for."""
+    return len(weight.shape) > 1 and weight.name.endswith(".weight") and not weight.format
+
+
+def _renamed(tensors: dict[str, StoredTensor], plan: Plan) -> dict[str, StoredTensor]:
+    renamed: dict[str, StoredTensor] = {}
+    for name, tensor in tensors.items():
+        for pattern, usual in plan.renames.items():
+            name = re.sub(pattern, usual, name)
+        if renamed.setdefault(name, tensor) is not tensor:
+            raise ModelFileError(f"{renamed[name].name} and {tensor.name} are two names for one tensor")
+    return renamed
+
+
+def _check(source: StoredTensor, shape: tuple[int, ...], weight: Weight) -> None:
+    if source.shape != shape:
+        raise ModelFileError(f"{source.name} has shape {source.shape}; config.json implies {shape}")
+    if not weight.repack:
+        source.packed()  # refuses what is not a float
+    elif source.dtype != "U8" or source.data.size != np.prod(shape):
+        raise ModelFileError(f"{source.name} should hold one byte for each of its {shape} entries")
+
+
+def _runs(weight: Weight, sources: list[StoredTensor], layout: Format) -> Iterator[PackedTensor]:
+    for source in sources:
+        for rows in _float_runs(weight, source.packed()):
+            yield quantize(rows, layout.name, name=weight.name)
+            source.release(0, len(source.data))
 
 
 def _float_runs(weight: Weight, source: PackedTensor) -> Iterator[np.ndarray]:
     if weight.transform:
-        yield np.ascontiguousarray(weight.transform(dequantize(source)))
+        yield np.ascontiguousarray(weight.transform(dequantize(source))).reshape(-1, weight.shape[-1])
         return
     step = max(1, _RUN_WEIGHTS // source.shape[-1])
     for start in range(0, len(source.blocks), step):

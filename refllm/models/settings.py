@@ -10,9 +10,9 @@ from refllm.files import ModelFile
 
 
 class Settings:
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, section: str | None = None) -> None:
         self.file = file
-        self.prefix = file.get("general.architecture", str) + "."
+        self.prefix = (section or file.get("general.architecture", str)) + "."
 
     def get(self, key: str, kind: type, *default: Any) -> Any:
         """The value, which must exist unless a default is given."""

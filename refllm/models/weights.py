@@ -84,6 +84,10 @@ class Weights:
 
         return self._load(full_name, shape, load)
 
+    def packed(self, full_name: str, shape: tuple[int, ...]) -> PackedTensor:
+        """A tensor that no op reads, as the file has it."""
+        return self._load(full_name, shape, lambda tensor: tensor)
+
     def layer_norm(self, name: str, size: int) -> LayerNorm:
         return LayerNorm(self.vector(name, size), self.vector(name, size, ".bias"))
 

@@ -1,7 +1,7 @@
 """Text to token ids and back, from a model file's metadata alone.
 
 Encoding has two steps. Special tokens are cut out of the text whole, and each stretch between them goes to
-one of two merging algorithms, `bpe` or `spm`. llama.cpp's counterpart is `llama_vocab`.
+one of three algorithms: `bpe`, `spm` or `wordpiece`. llama.cpp's counterpart is `llama_vocab`.
 """
 
 import logging
@@ -16,6 +16,7 @@ from refllm.text.bpe import BYTE_LETTERS, BpeEncoder, bytes_of_letters
 from refllm.text.split_patterns import SPLIT_RULES, SplitRule
 from refllm.text.spm import BYTE_NAMES, SpmEncoder
 from refllm.text.vocabulary import RAW_BYTES, TokenType, Vocabulary, read_numbers, to_bytes
+from refllm.text.wordpiece import WordPieceEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,10 @@ class Tokenizer:
     def __init__(self, model_file: ModelFile) -> None:
         kind = model_file.get("tokenizer.ggml.model", str, "none")
         kind = "none" if kind == "no_vocab" else kind
-        if kind not in ("none", "llama", "gpt2", "gemma4"):
-            raise UnsupportedError(f"tokenizer model {kind!r} is not supported; llama, gpt2 and gemma4 are")
+        if kind not in ("none", "llama", "gpt2", "gemma4", "bert"):
+            raise UnsupportedError(
+                f"tokenizer model {kind!r} is not supported; llama, gpt2, gemma4 and bert are"
+            )
         self.has_text = kind != "none"
         self._vocabulary = vocabulary = Vocabulary(model_file, kind)
         self.n_vocab = len(vocabulary.texts) if self.has_text else _declared_size(model_file)
@@ -60,6 +63,9 @@ class Tokenizer:
         self.add_space_prefix = kind == "llama" and model_file.get(
             "tokenizer.ggml.add_space_prefix", bool, True
         )
+        self._wordpiece_style = _wordpiece_style(model_file) if kind == "bert" else None
+        if kind == "bert":  # every text goes between [CLS] and [SEP], whatever the file says
+            self.add_bos, self.add_eos = self.bos is not None, self.eos is not None
 
     def encode(self, text: str | bytes, add_special: bool = True, parse_special: bool = False) -> list[int]:
         """`add_special` adds BOS and EOS if the model wants them; `parse_special` reads control tokens."""
@@ -90,7 +96,8 @@ class Tokenizer:
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            stretches = RAW_BYTES.split(" " + part if self.add_space_prefix else part)
+            part = " " + part if self.add_space_prefix else part
+            stretches = [part] if self._wordpiece_style else RAW_BYTES.split(part)
             for i, stretch in enumerate(stretches):
                 if i % 2:  # not UTF-8, so a token for each byte
                     tokens += [t for byte in to_bytes(stretch) if (t := self._byte_tokens[byte]) is not None]
@@ -148,6 +155,10 @@ class Tokenizer:
     @cached_property
     def _merge(self) -> Callable[[str], list[int]]:
         """Built on first use: it is most of a tokenizer's cost, and work on token ids never needs it."""
+        if self._wordpiece_style:
+            return WordPieceEncoder(
+                self._vocabulary.ids, self._vocabulary.roles["unknown"], *self._wordpiece_style
+            )
         if self._rule is None:
             return SpmEncoder(self._vocabulary, self._scores.tolist(), self._byte_tokens)
         return BpeEncoder(self._vocabulary.ids, self.n_vocab, self._merges, self._rule)
@@ -180,6 +191,11 @@ def _split_rule(file: ModelFile, kind: str) -> SplitRule | None:
     elif name not in SPLIT_RULES:
         raise UnsupportedError(f"pre-tokenizer {name!r} (tokenizer.ggml.pre) is not supported")
     return SPLIT_RULES[name or "default"]
+
+
+def _wordpiece_style(file: ModelFile) -> tuple[bool, bool]:
+    lowercase = file.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+    return lowercase, file.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
 
 
 def _declared_size(file: ModelFile) -> int:

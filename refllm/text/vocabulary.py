@@ -55,7 +55,12 @@ _SPELLINGS = {
     "fim_sep": "<|file_sep|>",
 }
 _OLD_KEYS = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
-_DEFAULT_ROLES = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
+_BERT_KEYS = {"bos": "cls", "eos": "seperator"}  # the misspelling is part of the format
+_DEFAULT_ROLES = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "gpt2": {"bos": 11, "eos": 11},
+    "bert": {"unknown": 100, "bos": 101, "eos": 102},
+}
 _HARMONY_MARKERS = "<|start|> <|channel|> <|constrain|> <|message|>"
 
 
@@ -92,7 +97,7 @@ class Vocabulary:
         return [self.ids[text] for text in spellings.split() if text in self.ids]
 
     def _find_role(self, file: ModelFile, kind: str, role: str) -> int | None:
-        for name in (_OLD_KEYS.get(role, role), role):
+        for name in ((_BERT_KEYS if kind == "bert" else _OLD_KEYS).get(role, role), role):
             key = f"tokenizer.ggml.{name}_token_id"
             token = file.get(key, int, None) if self.texts else None
             if token is not None and 0 <= token < len(self.texts):

@@ -175,6 +175,16 @@ TINY_SHAPES = {
 }
 
 
+_PROJECTOR_KEYS = "block_count embedding_length feed_forward_length attention.head_count projection_dim"
+PROJECTOR_SHAPES: dict[str, dict[str, Any]] = {
+    name: dict(zip([*_PROJECTOR_KEYS.split(), "patch_size", "image_size"], sizes, strict=True))
+    for name, sizes in {
+        "tiny": (2, 288, 336, 4, _TINY.width, 16, 80),  # as awkward as the real one: heads of 72, F = 16 n
+        "bonsai-27b": (27, 1152, 4304, 16, 5120, 16, 768),
+    }.items()
+}
+
+
 def named_shape(name: str) -> Shape:
     return _named(name, SHAPES, "shape")
 

@@ -4,6 +4,7 @@ Speed depends on shapes and formats but not on what the weights mean, so no down
 measure it. Counterpart: llama.cpp's `test-llama-archs`.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,10 +17,11 @@ from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, write_gguf
 from refllm.models import architecture_of
 from refllm.models.rope import FREQUENCY_TENSORS
+from refllm.models.vision import FRAME_KERNELS, PROJECTOR_TYPE, VisionConfig, VisionEncoder
 from refllm.models.weights import Survey
 from refllm.quant import Format, PackedTensor, get_format, quantize, random_tensor
 from refllm.tools.recipes import Recipe, choose_formats, get_recipe
-from refllm.tools.shapes import SHAPES, TINY_SHAPES, Shape, named_shape, tiny_shape
+from refllm.tools.shapes import PROJECTOR_SHAPES, SHAPES, TINY_SHAPES, Shape, named_shape, tiny_shape
 from refllm.tools.tiny_vocabulary import vocabulary_for
 
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "named_shape",
     "tiny_shape",
     "write_random_model",
+    "write_random_projector",
     "write_tiny_model",
 ]
 
@@ -52,10 +55,32 @@ def write_random_model(
     file = ModelFile((path,), "GGUF v3")
     for key, value in {**shape.metadata(), **(metadata or {})}.items():
         file.set(key, value)
-    write_random_tensors(file, _tensor_shapes(file, shape), type_name, seed)
+    _write_random_tensors(file, _tensor_shapes(file, shape), type_name, seed)
 
 
-def write_random_tensors(file: ModelFile, shapes: TensorShapes, type_name: str, seed: int) -> None:
+def write_random_projector(
+    path: Path, shape_name: str = "tiny", type_name: str = "F32", seed: int = 0
+) -> None:
+    """Write an mmproj file: "tiny" suits the tiny qwen35 model, and "bonsai-27b" that one."""
+    file = ModelFile((path,), "GGUF v3")
+    half = np.full(3, 0.5, np.float32)
+    vision = {"image_mean": half, "image_std": half, "attention.layer_norm_epsilon": 1e-6}
+    keys = {"has_vision_encoder": True, "projector_type": PROJECTOR_TYPE, "use_gelu": True}
+    keys |= {f"vision.{key}": value for key, value in (vision | PROJECTOR_SHAPES[shape_name]).items()}
+    file.set("general.architecture", "clip")
+    for key, value in keys.items():
+        file.set(f"clip.{key}", value)
+    biased = ("v.patch_embd", "attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down", "mm.0", "mm.2")
+    cfg, wanted = (
+        VisionConfig.read(file),
+        _WishList(("attn_qkv.weight", *(f"{name}.bias" for name in biased))),
+    )
+    VisionEncoder(cfg, wanted)
+    frames = dict.fromkeys(FRAME_KERNELS, (cfg.width, 3, cfg.patch_size, cfg.patch_size))
+    _write_random_tensors(file, wanted.shapes | frames, type_name, seed)
+
+
+def _write_random_tensors(file: ModelFile, shapes: TensorShapes, type_name: str, seed: int) -> None:
     def lazy(name: str, layout: Format) -> Any:
         return LazyTensor(
             name, layout, shapes[name], partial(_random_weights, name, shapes[name], layout, seed)
@@ -85,20 +110,21 @@ def _random_weights(name: str, size: tuple[int, ...], layout: Format, seed: int)
         values = rng.uniform(0.5, 1.5, size)
     else:  # products keep the size of their input, but logits spread out as real ones do
         gain = 3 if name in ("token_embd.weight", "output.weight") else 1
-        return random_tensor(layout, size, rng, gain / size[-1] ** 0.5, name)
+        n_in = math.prod(size[1:]) if name in FRAME_KERNELS else size[-1]
+        return random_tensor(layout, size, rng, gain / n_in**0.5, name)
     return quantize(values.astype(np.float32), layout, name=name)
 
 
 def _tensor_shapes(file: ModelFile, shape: Shape) -> TensorShapes:
     """Whatever the architecture asks for when it loads, so that no second list of tensors is needed."""
-    architecture, wanted = architecture_of(file), WishList(shape.optional)
+    architecture, wanted = architecture_of(file), _WishList(shape.optional)
     config = architecture.read_config(file)
     architecture(config, wanted)
     factors = sorted(FREQUENCY_TENSORS.intersection(shape.optional))
     return wanted.shapes | dict.fromkeys(factors, config.rope.frequencies.shape)
 
 
-class WishList(Survey):
+class _WishList(Survey):
     """Notes the shape of each tensor that is asked for."""
 
     def __init__(self, optional: tuple[str, ...]) -> None:

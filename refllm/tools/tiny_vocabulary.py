@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refllm.models.projector import IMAGE_END, IMAGE_PAD, IMAGE_START
 from refllm.text.bpe import BYTE_LETTERS
 from refllm.text.vocabulary import TokenType
 
@@ -26,7 +27,8 @@ _CORPUS = (
 
 def vocabulary_for(architecture: str, n_vocab: int = N_VOCAB) -> dict[str, Any]:
     """The kind that suits the architecture, padded with unused tokens up to `n_vocab`."""
-    metadata = wordpiece_metadata() if architecture == "bert" else bpe_metadata()
+    markers = (IMAGE_START, IMAGE_PAD, IMAGE_END) if architecture == "qwen35" else ()
+    metadata = wordpiece_metadata() if architecture == "bert" else bpe_metadata(markers)
     padding = _token_lists([(TokenType.UNUSED, [f"[PAD{token}]" for token in range(N_VOCAB, n_vocab)])])
     tokens, types = padding
     return metadata | {
@@ -56,12 +58,13 @@ def _token_lists(groups: list[tuple[TokenType, list[str]]]) -> dict[str, Any]:
     }
 
 
-def bpe_metadata() -> dict[str, Any]:
+def bpe_metadata(markers: tuple[str, ...] = ()) -> dict[str, Any]:
     """Ids 0-2 are <|endoftext|> (EOS), <|im_start|> (BOS, not added) and <|im_end|>; byte b is 3 + b."""
-    merges = _learn_merges("Ġ", N_VOCAB - 3 - 256 - 2)
+    merges = _learn_merges("Ġ", N_VOCAB - 3 - 256 - len(markers) - 2)
     groups = [
         (TokenType.CONTROL, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]),
         (TokenType.NORMAL, [BYTE_LETTERS[byte] for byte in range(256)] + ["".join(pair) for pair in merges]),
+        (TokenType.CONTROL, list(markers)),
         (TokenType.USER_DEFINED, ["<think>", "</think>"]),
     ]
     return _token_lists(groups) | {

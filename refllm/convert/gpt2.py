@@ -1,0 +1,100 @@
+"""GPT-2 and BERT checkpoints. Counterparts: llama.cpp's conversion/gpt2.py and conversion/bert.py."""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from refllm.convert.checkpoint import Settings
+from refllm.convert.plan import Plan, Weight, module, stack_layers
+from refllm.errors import ModelFileError
+
+
+def plan_gpt2(config: Settings) -> Plan:
+    config.expect("activation_function", "gelu_new", "gelu_pytorch_tanh")
+    config.expect("scale_attn_weights", True)
+    config.expect("scale_attn_by_inverse_layer_idx", False)
+    width = config.positive("n_embd", int)
+    config = config.with_defaults(n_inner=4 * width, layer_norm_epsilon=1e-5)
+    keys = _sizes(config, "n_layer", "n_positions", "n_embd", "n_inner", "n_head", "layer_norm_epsilon")
+    ffn, vocab = keys["feed_forward_length"], keys["vocab_size"]
+    layer = [
+        *module("attn_norm", "ln_1", (width,)),
+        *_conv1d("attn_qkv", "attn.c_attn", 3 * width, width),
+        *_conv1d("attn_output", "attn.c_proj", width, width),
+        *module("ffn_norm", "ln_2", (width,)),
+        *_conv1d("ffn_up", "mlp.c_fc", ffn, width),
+        *_conv1d("ffn_down", "mlp.c_proj", width, ffn),
+    ]
+    weights = chain(
+        module("token_embd", "wte", (vocab, width)),
+        module("position_embd", "wpe", (keys["context_length"], width), format="F32"),
+        stack_layers(keys["block_count"], lambda index: layer, "h"),
+        module("output_norm", "ln_f", (width,)),
+        module(
+            "output", "lm_head", (vocab, width), required=not config.get("tie_word_embeddings", bool, True)
+        ),
+    )
+    masks = r"\.attn\.(masked_)?bias$"
+    return Plan("gpt2", keys, weights, ignored=masks, renames={r"^transformer\.": ""})
+
+
+def plan_bert(config: Settings) -> Plan:
+    config.expect("hidden_act", "gelu")
+    config.expect("position_embedding_type", "absolute")
+    config.expect("is_decoder", False)
+    names = "num_hidden_layers max_position_embeddings hidden_size intermediate_size num_attention_heads"
+    keys = _sizes(config.with_defaults(layer_norm_eps=1e-12), *names.split(), "layer_norm_eps")
+    width, ffn = keys["embedding_length"], keys["feed_forward_length"]
+    n_types = config.positive("type_vocab_size", int, 2)
+    layer = [
+        *module("attn_q", "attention.self.query", (width, width)),
+        *module("attn_k", "attention.self.key", (width, width)),
+        *module("attn_v", "attention.self.value", (width, width)),
+        *module("attn_output", "attention.output.dense", (width, width)),
+        *module("attn_output_norm", "attention.output.LayerNorm", (width,)),
+        *module("ffn_up", "intermediate.dense", (ffn, width)),
+        *module("ffn_down", "output.dense", (width, ffn)),
+        *module("layer_output_norm", "output.LayerNorm", (width,)),
+    ]
+    weights = chain(
+        module("token_embd", "embeddings.word_embeddings", (keys["vocab_size"], width)),
+        module("token_types", "embeddings.token_type_embeddings", (n_types, width), format="F32"),
+        module(
+            "position_embd", "embeddings.position_embeddings", (keys["context_length"], width), format="F32"
+        ),
+        module("token_embd_norm", "embeddings.LayerNorm", (width,)),
+        stack_layers(keys["block_count"], lambda index: layer, "encoder.layer"),
+    )
+    return Plan(
+        "bert",
+        keys | {"attention.causal": False},
+        weights,
+        ignored=r"^(pooler|cls)\.|^embeddings\.position_ids$",  # heads that only training used
+        renames={r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"},
+        metadata={"tokenizer.ggml.token_type_count": n_types},
+    )
+
+
+def _sizes(config: Settings, *names: str) -> dict[str, Any]:
+    """`names` are the config's for these keys, and then for the norms' epsilon."""
+    keys = (
+        "block_count",
+        "context_length",
+        "embedding_length",
+        "feed_forward_length",
+        "attention.head_count",
+    )
+    sizes = {key: config.positive(name, int) for key, name in zip(keys, names[:-1], strict=True)}
+    if sizes["embedding_length"] % sizes["attention.head_count"]:
+        raise ModelFileError(f"{config.source}: the heads do not divide the width evenly")
+    eps = config.positive(names[-1], float)
+    return sizes | {"attention.layer_norm_epsilon": eps, "vocab_size": config.positive("vocab_size", int)}
+
+
+def _conv1d(name: str, source: str, n_out: int, n_in: int) -> list[Weight]:
+    """GPT-2 stores its matrices [in, out]."""
+    return [
+        Weight(f"{name}.weight", (n_out, n_in), {f"{source}.weight": (n_in, n_out)}, np.transpose),
+        Weight(f"{name}.bias", (n_out,), {f"{source}.bias": (n_out,)}),
+    ]
