@@ -38,6 +38,7 @@ def plan_qwen35(config: Settings) -> Plan:
     config = config.text_model().with_defaults(head_dim=256, partial_rotary_factor=0.25)
     config.expect("hidden_act", "silu", "swish")
     config.expect("attn_output_gate", True)
+    config.expect("rms_norm_eps", 1e-6)  # in GGUF it also stands for the delta rule's fixed one
     model, interval = Decoder(config, plus_one), config.positive("full_attention_interval", int, 4)
     recurrent = model.layers_of_type("linear_attention", interval)
     keys, delta_net = _delta_net(config, model.width)

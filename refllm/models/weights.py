@@ -125,11 +125,11 @@ class Weights:
         if tensor.shape != self.tensors[name].shape:
             raise InvalidInputError(f"{name} has shape {self.tensors[name].shape}, not {tensor.shape}")
         self.tensors[name] = tensor
-        for loaded_name in [key for key in self.loaded if self._source(key) == name]:
+        for loaded_name in [key for key in self.loaded if self.source(key) == name]:
             del self.loaded[loaded_name]
 
     def used(self) -> set[str]:
-        return {self._source(name) for name in self.loaded}
+        return {self.source(name) for name in self.loaded}
 
     def refuse_unused(self) -> None:
         """A tensor that the forward pass ignores would give fluent, wrong text."""
@@ -138,20 +138,21 @@ class Weights:
             raise UnsupportedError(f"the file has tensors that refllm would ignore: {unused[0]}{more}")
 
     def _lora(self, name: str) -> tuple[Matrix, Matrix] | None:
-        if (source := self._source(name)) not in self.adapters:
+        if (source := self.source(name)) not in self.adapters:
             return None
         self.adapted.add(source)
         a, b = self.adapters[source]
         b = _rows_of(b, self._parts[name][1]) if name in self._parts else b
         return self.backend.load_matrix(a), self.backend.load_matrix(b)
 
-    def _source(self, name: str) -> str:
+    def source(self, name: str) -> str:
+        """The file's tensor that a loaded one is, or is part of."""
         return self._parts[name][0] if name in self._parts else name
 
     def _load(self, name: str, shape: tuple[int, ...], load: Callable[[PackedTensor], Any]) -> Any:
         name = self._prefix + name
         if name not in self.loaded:
-            if (tensor := self.tensors.get(self._source(name))) is None:
+            if (tensor := self.tensors.get(self.source(name))) is None:
                 raise ModelFileError(f"the file has no tensor {name}")
             if name in self._parts:
                 tensor = _rows_of(tensor, self._parts[name][1])

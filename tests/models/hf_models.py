@@ -51,6 +51,7 @@ _GEMMA = _LLAMA | {
 }
 _QWEN35 = _LLAMA | _rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2]) | {
     "num_hidden_layers": 5,
+    "rms_norm_eps": 1e-6,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 16,
