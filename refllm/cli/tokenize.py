@@ -67,6 +67,6 @@ def _read(args: argparse.Namespace) -> str:
 
 def _harmless(piece: bytes) -> bytes:
     """For a terminal: control characters and parts of characters as escapes."""
-    return "".join(
-        c if c.isprintable() else ascii(c)[1:-1] for c in piece.decode(errors="backslashreplace")
-    ).encode()
+    from refllm.quant.display import printable
+
+    return printable(piece.decode(errors="backslashreplace")).encode()

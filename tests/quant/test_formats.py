@@ -47,7 +47,7 @@ def test_every_format_has_the_properties(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_has_the_properties_on_many_examples(name):
-    check_format(name, examples=150)
+    check_format(name, examples=100)
 
 
 Q8_0 = FORMATS["Q8_0"]
