@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("-o", "--outfile", metavar="FILE", help="default: NAME-TYPE.gguf in the current folder")
     add("--model-name", metavar="NAME", help="the name stored in the file; default: the source's")
+    add("--mmproj", action="store_true", help="write the image encoder in place of the text model")
     add("--offline", action="store_true", help="use only what has already been downloaded")
     add_override_argument(parser)
 
@@ -41,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
             f"{source} does not exist; for a repository of that name, write hf.co/OWNER/REPO"
         )
     name = _local_name(source) if is_local else parse_repo(args.source)[0].rpartition("/")[2]
-    outfile = Path(args.outfile or (f"{name}.gguf" if outtype == "AUTO" else f"{name}-{outtype}.gguf"))
+    stem = "mmproj-" * args.mmproj + (name if outtype == "AUTO" else f"{name}-{outtype}")
+    outfile = Path(args.outfile or f"{stem}.gguf")
     if not args.outfile and outfile.exists():
         raise InvalidInputError(f"{outfile} exists; to replace it or to choose another name, give --outfile")
     check_output(outfile)
@@ -50,9 +52,9 @@ def run(args: argparse.Namespace) -> None:
         source = resolve_source(args.source, offline=args.offline)
     model_name = args.model_name or (name if source.is_dir() else None)
     if outtype == "AUTO" or (outtype in FILE_TYPES and source.is_dir()):
-        write_converted(outfile, open_source(source, outtype, overrides, model_name))
+        write_converted(outfile, open_source(source, outtype, overrides, model_name, args.mmproj))
     else:
-        model = open_source(source, "AUTO", overrides, model_name)
+        model = open_source(source, "AUTO", overrides, model_name, args.mmproj)
         with progress_bar() as progress:
             log.info("%s", quantize_model(model, outfile, outtype, progress=progress))
     print(outfile)
