@@ -12,7 +12,7 @@ from refllm.tools.diff import diff, record
 from refllm.tools.synthetic import TINY_SHAPES
 from tests.logits import PROSE
 from tests.outside import peer_path
-from tests.real_models import smollm2
+from tests.real_models import smollm2, smollm2_from_peer
 from tests.tiny_models import tiny_model
 
 TOKENS = list(range(7, 67))
@@ -76,9 +76,9 @@ def test_a_file_that_llama_cpp_refuses_is_an_error_with_its_reason(tiny):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_K_M"])
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_smollm2_agrees(kind):
-    assert judged(smollm2(kind), prompt=TEXT)
+    assert judged(smollm2_from_peer(kind), prompt=TEXT)
 
 
 @pytest.mark.peer

@@ -104,7 +104,8 @@ def test_logits_alone_show_a_fault_that_only_decoding_has(tiny):
 
 def test_a_near_tie_between_experts_is_reported_and_a_clear_loser_fails(tiny):
     path = tiny("mixtral", "Q8_0")
-    ranked = np.sort(record(path, Engine(1), tokens=TOKENS).tensors["blk.1.ffn_gate_inp"][:N_PROMPT])
+    healthy = record(path, Engine(1), tokens=TOKENS)
+    ranked = np.sort(healthy.tensors["blk.1.ffn_gate_inp"][:N_PROMPT])
     margins = ranked[:, -2] - ranked[:, -3]
 
     def with_third_best_at(position):
@@ -120,9 +121,14 @@ def test_a_near_tie_between_experts_is_reported_and_a_clear_loser_fails(tiny):
 
     tied, lost = with_third_best_at(margins.argmin()), with_third_best_at(margins.argmax())
     for endings in ((".out", ".route"), ".out"):
-        report = diff(path, only(tied, lambda name, endings=endings: name.endswith(endings)), threads=1)
-        assert report
-        assert re.search(rf"^blk.1.* near-tie .* {margins.argmin()}\b", "\n".join(report.notes), re.M)
+        # Which of the two the reference sides with is down to rounding.
+        reports = [
+            diff(path, only(trace, lambda name, endings=endings: name.endswith(endings)), threads=1)
+            for trace in (healthy, tied)
+        ]
+        assert all(reports)
+        notes = "\n".join(note for report in reports for note in report.notes)
+        assert re.search(rf"^blk.1.* near-tie .* {margins.argmin()}\b", notes, re.M)
         fault = diff(
             path, only(lost, lambda name, endings=endings: name.endswith(endings)), threads=1
         ).first_fault

@@ -17,7 +17,7 @@ LOG_ERROR = 4
 DTYPES = {0: np.float32, 1: np.float16, 26: np.int32}  # by ggml_type
 COMPUTED = 16  # a flag; a graph may have branches that are skipped
 # The few results that no weight gives away, by llama.cpp's names for them.
-LABELS = {b"kqv_out": "attend", b"attn_pregate": "attend", b"ffn_moe_out": "mix", b"l_out": "out"}
+LABELS = {b"attn_pregate": "attend", b"ffn_moe_out": "mix", b"l_out": "out"}
 VIEWS = ("RESHAPE", "VIEW", "CONT")
 
 
@@ -164,7 +164,7 @@ class Observer:
         elif op == "ROPE":
             self.keep(f"{self.layer}.rope.{int(f'{self.layer}.rope.0' in self.found)}", node)
         label, _, layer = node.name.partition(b"-")
-        if label in LABELS and layer.isdigit() and not self.key_of(node):  # bert's kqv_out is a product
+        if label in LABELS and layer.isdigit():
             self.found[f"blk.{int(layer)}.{LABELS[label]}"] = self.read(node)
 
     def keep(self, key: str, node: Node, input: np.ndarray | None = None) -> None:

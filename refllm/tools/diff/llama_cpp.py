@@ -61,10 +61,7 @@ def record_llama_cpp(
         command = [sys.executable, "-P", libllama.__file__, str(output)]
         done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True)
         if done.returncode:
-            said = done.stderr.decode(errors="replace").splitlines()
-            reason = next(
-                (line for line in said if "error" in line or "GGML_ASSERT" in line), said[-1] if said else ""
-            )
+            reason = "; ".join(done.stderr.decode(errors="replace").strip().splitlines()[:2])
             raise BackendError(f"llama.cpp could not run {file.path} (status {done.returncode}): {reason}")
         with np.load(output) as arrays:
             found = dict(arrays)
