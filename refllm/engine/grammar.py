@@ -5,7 +5,7 @@ llguidance does the parsing, and is imported only when a grammar is used. Counte
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -38,18 +38,59 @@ class Grammar:
 
     @classmethod
     def from_json_schema(cls, schema: str | Mapping[str, Any] | bool) -> "Grammar":
-        return cls(f"start: {lark_json(schema)}\n", "lark")
+        try:
+            parsed = json.loads(schema) if isinstance(schema, str) else schema
+            if parsed is not True and not isinstance(parsed, Mapping):
+                raise ValueError("it must be an object")
+            text = json.dumps({"x-guidance": _JSON_OPTIONS} | ({} if parsed is True else _as_meant(parsed)))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InvalidInputError(f"the JSON schema is not valid: {error}") from None
+        return cls(f"start: %json {text}\n", "lark")
 
 
-def lark_json(schema: str | Mapping[str, Any] | bool) -> str:
-    """The Lark expression for JSON that matches a schema."""
-    try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        if parsed is not True and not isinstance(parsed, Mapping):
-            raise ValueError("it must be an object")
-        return "%json " + json.dumps({"x-guidance": _JSON_OPTIONS, **({} if parsed is True else parsed)})
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidInputError(f"the JSON schema is not valid: {error}") from None
+def _as_meant(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """As in llama.cpp, a schema that lists properties is an object with no others, unless it says so.
+
+    Otherwise a model goes on inventing keys. Parts that add up to one object have to stay open.
+    """
+
+    def close(node: Any) -> Any:
+        if isinstance(node, list):
+            return [close(item) for item in node]
+        if not isinstance(node, Mapping):
+            return node
+        node = dict(node)
+        if isinstance(listed := node.get("properties"), Mapping):
+            if node.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+                return node
+            node.setdefault("type", "object")
+            if set(node.get("required", ())) <= listed.keys():
+                node.setdefault("additionalProperties", False)
+        for key in node.keys() & {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf"}:
+            node[key] = close(node[key])
+        for key in node.keys() & ({"properties"} if extended else {"properties", "$defs", "definitions"}):
+            if isinstance(node[key], Mapping):
+                node[key] = {name: close(value) for name, value in node[key].items()}
+        return node
+
+    extended = any(map(_extends, _objects_in(schema)))
+    return close(schema)
+
+
+def _extends(node: Mapping[str, Any]) -> bool:
+    """Whether this part of a schema may add properties to a definition."""
+    parts = node.get("allOf")
+    n_parts = (
+        len(parts) if isinstance(parts, list) else any(key in node for key in ("$ref", "anyOf", "oneOf"))
+    )
+    return n_parts + ("properties" in node) > 1
+
+
+def _objects_in(value: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, Mapping):
+        yield value
+    for child in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
+        yield from _objects_in(child)
 
 
 class Matcher:

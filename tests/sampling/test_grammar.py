@@ -103,6 +103,30 @@ def test_random_logits_still_give_json_that_fits_the_schema(seed, vocabulary):
     assert 1 <= len(value["tags"]) <= 3 and set(value["tags"]) <= {"é", "b"}
 
 
+A, B = ({"properties": {name: {"type": "integer"}}, "required": [name]} for name in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (A, '{"a": 1}', ['{"a": 1, "b": 2}', "7"]),
+        (
+            {"type": "array", "items": {"$ref": "#/$defs/a"}, "$defs": {"a": A}},
+            '[{"a":1}]',
+            ['[{"a":1,"b":2}]'],
+        ),
+        ({"anyOf": [A, B]}, '{"b": 2}', ['{"a": 1, "b": 2}']),
+        (A | {"additionalProperties": True}, '{"a": 1, "b": 2}', ["{}"]),
+        (A | {"required": ["a", "b"]}, '{"a": 1, "b": 2}', ['{"a": 1}']),
+        ({"allOf": [{"$ref": "#/$defs/a"}, B], "$defs": {"a": A}}, '{"a": 1, "b": 2}', ['{"a": 1}']),
+        ({"const": A}, json.dumps(A), ["{}"]),
+    ],
+)
+def test_an_object_has_only_the_properties_listed_unless_the_schema_wants_more(schema, good, bad, vocabulary):
+    grammar = Grammar.from_json_schema(schema)
+    assert [text for text in [good, *bad] if accepts(grammar, vocabulary, text)] == [good]
+
+
 @pytest.mark.parametrize("schema", ["{", "[]", '{"type": "nope"}', '{"not": {"type": "string"}}', "false"])
 def test_a_schema_that_cannot_be_enforced_is_refused(schema, vocabulary):
     with pytest.raises(InvalidInputError, match="schema"):
