@@ -86,7 +86,7 @@ class Generation(Task):
         self._n_sent = 0
         self._pieces: deque[Piece] = deque()
         self._on_piece, self._send = on_piece, on_piece or self._pieces.append
-        stop = [options.stop] if isinstance(options.stop, str) else options.stop
+        stop = options.stop if isinstance(options.stop, list | tuple | set) else [options.stop]
         self._stream = TextStream([*stop, *(chat.stop if chat else ())])
         self._parser = chat.parser() if chat else None
 

@@ -20,11 +20,11 @@ from refllm.api.llama_arguments import grammar_from, processors_from, sampling_f
 from refllm.api.llama_types import LlamaGrammar, LlamaState, LlamaTokenizer, StoppingCriteria
 from refllm.api.text_model import TextModel
 from refllm.backends.memory import lazy_zeros
+from refllm.engine.job import check_tokens
 from refllm.engine.logprobs import log_softmax
 from refllm.engine.prefix_cache import common_prefix
 from refllm.engine.sampler import RANDOM_SEEDS, LogitsProcessor, Sampler
 from refllm.engine.sampling import Sampling, check_number
-from refllm.engine.scheduler import check_tokens
 from refllm.errors import Cancelled, InvalidInputError
 from refllm.quant import PackedTensor
 

@@ -4,20 +4,19 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from refllm.backends import open_backend
+from refllm.engine.placement import load_stages
 from refllm.engine.runner import Runner
 from refllm.engine.sampling import Sampling, check_number, samplers_by_name
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile, open_model
-from refllm.models import architecture_of, load_model
-from refllm.models.lora import apply_adapters
-from refllm.quant import PackedTensor
+from refllm.models import architecture_of
 
 logger = logging.getLogger(__name__)
 
@@ -98,9 +97,14 @@ def suggested_sampling(file: ModelFile) -> Sampling:
 
 
 def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
-    trained = architecture_of(file).read_config(file).n_ctx_train if file.tensors else 0
+    config = architecture_of(file).read_config(file)
+    trained = config.n_ctx_train
     n_ctx = min(trained, DEFAULT_CONTEXT) if options.n_ctx is None else options.n_ctx or trained
-    if n_ctx > trained > 0:
+    if config.max_positions and n_ctx > config.max_positions:
+        logger.warning(
+            "the context is cut to %d tokens, all the positions that the model has", config.max_positions
+        )
+    elif n_ctx > trained > 0:
         logger.warning(
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
@@ -110,30 +114,25 @@ def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
     adapters = [(open_model(path), scale) for path, scale in options.lora]
     backend = open_backend(options.backend, options.threads)
     try:
-        model = load_model(file, backend)
-        if adapters:
-            apply_adapters(model, file, adapters)
-        return Runner(model, n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v)
+        stages = load_stages(file, [(backend, range(config.n_layers))], adapters, n_ctx)
+        sizes = (n_ctx, options.n_batch, options.n_sequences)
+        return Runner(stages[0].model, *sizes, options.type_k, options.type_v, stages=stages)
     except BaseException:
         backend.close()
         raise
 
 
-def fingerprint(file: ModelFile, runner: Runner) -> bytes:
-    """A digest of what decides the cache's contents. Three samples stand for a tensor of the file."""
-    weights = runner.model.weights
-    digest = hashlib.sha256(repr((runner.backend.name, [layer.spec for layer in runner.cache])).encode())
+def fingerprint(file: ModelFile, runner: Runner, replaced: Collection[str]) -> bytes:
+    """A digest of what decides the cache's contents. Samples stand for a tensor, unless it was edited."""
+    digest = hashlib.sha256(repr((runner.backend.name, runner.specs)).encode())
     for key, value in sorted(file.metadata.items()):
         if key.startswith(file.get("general.architecture", str) + "."):
             digest.update(f"{key}={value.tolist() if isinstance(value, np.ndarray) else value!a}".encode())
-    adapters = {f"{name}.{i}": part for name, pair in weights.adapters.items() for i, part in enumerate(pair)}
-    for name, tensor in sorted((weights.tensors | adapters).items()):
+    if rope := runner.model.config.rope_of(0):  # some models choose their frequencies by the context's size
+        digest.update(rope.frequencies.tobytes())
+    for name, tensor in sorted(runner.tensors.items()):
         digest.update(f"{name} {tensor.format.name} {tensor.shape}".encode())
-        for part in _samples(tensor) if tensor is file.tensors.get(name) else [tensor.data]:
-            digest.update(part.data)
+        data, n = tensor.data, _SAMPLE_BYTES
+        for part in [data] if name in replaced else [data[:n], data[len(data) // 2 :][:n], data[-n:]]:
+            digest.update(part.tobytes())
     return digest.digest()
-
-
-def _samples(tensor: PackedTensor) -> Iterable[np.ndarray]:
-    data = tensor.data
-    return data[:_SAMPLE_BYTES], data[len(data) // 2 :][:_SAMPLE_BYTES], data[-_SAMPLE_BYTES:]

@@ -14,12 +14,10 @@ from numpy.typing import ArrayLike
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.generation import Generation, GenerationOptions, Piece
 from refllm.api.loading import LoadOptions, fingerprint, load_runner, open_file, suggested_sampling
-from refllm.api.task import POOLINGS, Embedding, Evaluation
+from refllm.api.task import Embedding, Evaluation
 from refllm.engine.engine import Engine
-from refllm.engine.job import Request
-from refllm.engine.runner import Runner
+from refllm.engine.job import Request, check_tokens
 from refllm.engine.sampling import Sampling
-from refllm.engine.scheduler import check_tokens
 from refllm.engine.snapshot import load_snapshot, save_snapshot
 from refllm.engine.vocabulary import TokenBytes
 from refllm.errors import BackendError, InvalidInputError, UnsupportedError
@@ -43,6 +41,7 @@ class TextModel:
         self._engine = None if options.vocab_only else Engine(load_runner(self.file, options))
         self.n_vocab = self._engine.scheduler.n_vocab if self._engine else self.tokenizer.n_vocab
         self.n_ctx = self._engine.runner.n_ctx if self._engine else options.n_ctx or 0
+        self._replaced: set[str] = set()
         self.load_s = time.perf_counter() - started
 
     def check_open(self) -> None:
@@ -95,7 +94,6 @@ class TextModel:
             sizes[tensor.format.name] = sizes.get(tensor.format.name, 0) + tensor.data.nbytes
         types = ", ".join(f"{name} {size / 2**20:.1f} MiB" for name, size in sorted(sizes.items()))
         millions = sum(int(np.prod(tensor.shape)) for tensor in tensors) / 1e6
-        cache = sum(layer.spec.bytes_per_token for layer in runner.cache) * runner.n_ctx * runner.n_sequences
         config, architecture = runner.model.config, self.file.get("general.architecture", str)
         return {
             "model": str(self.path),
@@ -104,8 +102,8 @@ class TextModel:
             "weights": types,
             "context": f"{runner.n_sequences} x {runner.n_ctx} tokens (trained on {config.n_ctx_train}), "
             f"batch {runner.n_batch}",
-            "cache": f"{self.options.type_k}/{self.options.type_v}, growing to {cache / 2**20:.0f} MiB",
-            "backend": runner.backend.describe(),
+            "cache": f"{self.options.type_k}/{self.options.type_v}, growing to {runner.cache_bytes / 2**20:.0f} MiB",
+            "backend": runner.describe(),
         }
 
     def _repr_html_(self) -> str:
@@ -158,10 +156,8 @@ class TextModel:
     @property
     def pooling(self) -> str | None:
         """How the file says to pool embeddings, if it does."""
-        number = self.file.get(f"{self.file.get('general.architecture', str)}.pooling_type", int, -1)
-        if number >= len(POOLINGS):
-            raise UnsupportedError(f"pooling type {number} is not supported")
-        return POOLINGS[number] if number >= 0 else None
+        key = f"{self.file.get('general.architecture', str)}.pooling_type"
+        return self.engine.runner.model.config.pooling if key in self.file.metadata else None
 
     def embed(
         self,
@@ -177,11 +173,8 @@ class TextModel:
 
     def allow_sequences(self, n_sequences: int) -> None:
         """Make room to generate this many at once, if nothing is running. The cache starts afresh."""
-        old, types = self.engine.runner, (self.options.type_k, self.options.type_v)
-        if n_sequences > old.n_sequences:
-            self.engine.replace_runner(
-                lambda: Runner(old.model, old.n_ctx, self.options.n_batch, n_sequences, *types)
-            )
+        if n_sequences > self.engine.runner.n_sequences:
+            self.engine.resize(n_sequences)
 
     def clear_cache(self) -> None:
         with self.engine.paused() as scheduler:
@@ -190,12 +183,15 @@ class TextModel:
     def snapshot(self, tokens: Sequence[int]) -> bytes:
         """The cache's contents for as many of these tokens as it holds."""
         with self.engine.paused() as scheduler:
-            return save_snapshot(scheduler.cache, list(tokens), fingerprint(self.file, scheduler.runner))
+            return save_snapshot(scheduler.cache, list(tokens), self._fingerprint())
 
     def restore(self, snapshot: bytes, name: str = "the saved state") -> list[int]:
         """Put a snapshot back, so that prompts that start with its tokens are cached. Returns those."""
         with self.engine.paused() as scheduler:
-            return load_snapshot(scheduler.cache, snapshot, fingerprint(self.file, scheduler.runner), name)
+            return load_snapshot(scheduler.cache, snapshot, self._fingerprint(), name)
+
+    def _fingerprint(self) -> bytes:
+        return fingerprint(self.file, self.engine.runner, self._replaced)
 
     def save_prompt_cache(self, path: str | os.PathLike[str], tokens: Sequence[int]) -> None:
         with atomic_write(path, self.file.paths) as file:
@@ -205,7 +201,7 @@ class TextModel:
         return self.restore(Path(path).read_bytes(), os.fspath(path))
 
     def tensor(self, name: str) -> PackedTensor:
-        tensors = self.engine.runner.model.weights.tensors
+        tensors = self.engine.runner.tensors
         if name not in tensors:
             raise InvalidInputError(f"the model has no tensor named {name!r}")
         return tensors[name]
@@ -215,6 +211,7 @@ class TextModel:
         packed = tensor if isinstance(tensor, PackedTensor) else quantize(tensor, "F32", name=name)
         with self.engine.paused() as scheduler:
             scheduler.runner.replace_tensor(name, packed)
+            self._replaced.add(name)
             for job in list(scheduler.running):
                 scheduler.finish(job, "cancelled")
             scheduler.cache.clear()

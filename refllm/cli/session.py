@@ -12,7 +12,7 @@ from refllm.cli.console import Console
 from refllm.cli.generation_flags import generation_options
 from refllm.engine.job import Timings
 from refllm.engine.sampler import resolve_seed
-from refllm.errors import InvalidInputError
+from refllm.errors import InvalidInputError, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ class Session:
             generation_options(args, model), special=args.special, stop=args.reverse_prompt
         )
         self.context: list[int] = []  # after the last reply
+        if self.options.keep is not None and model.engine.runner.state_bytes:  # not only at the first reply
+            raise UnsupportedError("a recurrent model cannot shift its context (--keep, --context-shift)")
         self._seed = resolve_seed(self.options.sampling.seed)
         self._timings: list[Timings] = []
         self._started = time.perf_counter()
@@ -46,7 +48,9 @@ class Session:
                 self.model.vocabulary.piece(token).decode(errors="backslashreplace") for token in tokens
             )
             logger.info(
-                "%s", "\n".join(f"{t:6d} -> {piece!r}" for t, piece in zip(tokens, pieces, strict=True))
+                "the prompt has %d tokens:\n%s",
+                len(tokens),
+                "\n".join(map("{:6d} -> {!r}".format, tokens, pieces)),
             )
         if self._saves_prompt and self.cached[: len(tokens)] != tokens:
             self._save_prompt_cache(tokens)

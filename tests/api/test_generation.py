@@ -1,11 +1,13 @@
 """What goes wrong in generation, in one engine or another."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from refllm import LogitsProcessorList, StoppingCriteriaList
 from refllm.errors import InvalidInputError, NumericalError, UnsupportedError
-from refllm.quant import dequantize
+from refllm.quant import dequantize, quantize
 from tests.api.helpers import GREEDY, NO_END, says, text_of
 from tests.tiny_models import tiny_model
 from tests.tiny_vocab import bpe_metadata, spm_metadata
@@ -97,7 +99,7 @@ def test_a_nan_weight_is_an_error_and_the_model_can_be_mended(llm):
     good = dequantize(llm.tensor(name))
     bad = good.copy()
     bad[3, 5] = np.nan
-    llm.replace_tensor(name, bad)
+    llm.replace_tensor(name, replace(quantize(good, "F32"), data=bad.view(np.uint8).ravel()))
     with pytest.raises(NumericalError, match="non-finite"):
         llm("a")
     llm.replace_tensor(name, good)

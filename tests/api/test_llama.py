@@ -174,6 +174,16 @@ def test_a_foreign_or_damaged_state_is_refused_and_changes_nothing(load, llm, tm
     assert list(llm.eval_tokens) == TOKENS[:5]
 
 
+def test_a_recurrent_state_carries_on_too(load, tmp_path):
+    path = tiny_model(tmp_path / "m.gguf", like="qwen35")
+    first, second = (load(path, backend="reference") for _ in "12")
+    first.eval(TOKENS)
+    second.load_state(first.save_state())
+    for llm in (first, second):
+        llm.eval([9])
+    assert np.array_equal(first.scores[40], second.scores[40]) and first.scores[40].any()
+
+
 def test_a_pickled_model_loads_again(llm):
     with pickle.loads(pickle.dumps(llm)) as copy:
         assert text_of(copy("a", **GREEDY)) == text_of(llm("a", **GREEDY))
