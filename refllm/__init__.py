@@ -14,6 +14,7 @@ if not (Path(__file__).parent / "quant").is_dir():
 logging.getLogger("refllm").addHandler(logging.NullHandler())
 
 if TYPE_CHECKING:
+    from refllm.api.drafting import LlamaDraftModel, LlamaPromptLookupDecoding
     from refllm.api.llama import Llama
     from refllm.api.llama_types import (
         GGML_TYPE_F16,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
         LogitsProcessorList,
         StoppingCriteriaList,
     )
+    from refllm.engine.hooks import Intermediate
 
 __all__ = [
     "GGML_TYPE_F16",
@@ -45,19 +47,29 @@ __all__ = [
     "LLAMA_ROPE_SCALING_TYPE_LINEAR",
     "LLAMA_ROPE_SCALING_TYPE_NONE",
     "LLAMA_ROPE_SCALING_TYPE_YARN",
+    "Intermediate",
     "Llama",
+    "LlamaDraftModel",
     "LlamaGrammar",
+    "LlamaPromptLookupDecoding",
     "LlamaState",
     "LogitsProcessorList",
     "StoppingCriteriaList",
 ]
+
+_HOMES = {
+    "Intermediate": "engine.hooks",
+    "Llama": "api.llama",
+    "LlamaDraftModel": "api.drafting",
+    "LlamaPromptLookupDecoding": "api.drafting",
+}
 
 
 def __getattr__(name: str) -> Any:
     """The public names are imported on first use, which keeps `import refllm` instant."""
     if name not in __all__:
         raise AttributeError(f"module 'refllm' has no attribute {name!r}")
-    return getattr(import_module("refllm.api.llama" if name == "Llama" else "refllm.api.llama_types"), name)
+    return getattr(import_module("refllm." + _HOMES.get(name, "api.llama_types")), name)
 
 
 def __dir__() -> list[str]:

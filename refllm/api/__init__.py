@@ -9,6 +9,7 @@ The command line, the server and `Llama` are all built on it:
 """
 
 from refllm.api.chat import ChatOptions, ChatPrompt
+from refllm.api.drafting import Drafting
 from refllm.api.generation import Generation, GenerationOptions, Piece
 from refllm.api.loading import LoadOptions
 from refllm.api.replies import ChatReply, CompletionReply, embedding_reply
@@ -21,6 +22,7 @@ __all__ = [
     "ChatPrompt",
     "ChatReply",
     "CompletionReply",
+    "Drafting",
     "Generation",
     "GenerationOptions",
     "Grammar",

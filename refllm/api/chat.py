@@ -79,10 +79,10 @@ class ChatPrompt:
             messages, tools, options.tool_choice, options.parallel_tool_calls, **variables
         )
         if begun:  # the answer has started, so any thinking is over
-            if self.format.reasoning and self.format.reasoning_open:
-                self.tokens += tokenizer.encode(
-                    f"\n{self.format.reasoning[1]}\n\n", False, parse_special=True
-                )
+            if self.format.reasoning and self.format.family != "harmony":
+                opening, closing = self.format.reasoning
+                empty = ("" if self.format.reasoning_open else opening + "\n") + f"\n{closing}\n\n"
+                self.tokens += tokenizer.encode(empty, add_special=False, parse_special=True)
             self.format.reasoning, self.format.reasoning_open = None, False
             self.tokens += tokenizer.encode(begun, False, options.parse_special)
         calls = self.format.grammar()

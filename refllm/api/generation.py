@@ -30,9 +30,10 @@ class GenerationOptions:
     logprobs: int | None = None  # if set, each token's log-probability, with this many alternatives
     prompt_logprobs: bool = False  # the same for the prompt's tokens
     special: bool = False  # whether control tokens are spelled out in the text
-    keep: int | None = None  # see `Request` for these three
+    keep: int | None = None  # see `Request` for these four
     cache_prompt: bool = True
     cache_reuse: int = 0
+    max_draft: int | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
     # Given the context and the logits that follow it, before the token that they led to is added.
     stop_when: Callable[[np.ndarray, np.ndarray], bool] | None = None
@@ -40,7 +41,13 @@ class GenerationOptions:
     logits_from: int | None = None  # the first token that `on_logits` needs; by default the prompt's last
 
     def __post_init__(self) -> None:
-        for name, low in (("max_tokens", 0), ("logprobs", 0), ("keep", -1), ("cache_reuse", 0)):
+        for name, low in (
+            ("max_tokens", 0),
+            ("logprobs", 0),
+            ("keep", -1),
+            ("cache_reuse", 0),
+            ("max_draft", 0),
+        ):
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, whole=True, low=low)
 
@@ -115,6 +122,7 @@ class Generation(Task):
             options.cache_prompt,
             options.cache_reuse,
             0 if options.prompt_logprobs else rows_from,
+            max_draft=options.max_draft,
         )
         return self.submit(engine, request)
 

@@ -19,7 +19,6 @@ from refllm.api.llama_types import LlamaGrammar, StoppingCriteria, StoppingCrite
 from refllm.api.replies import ChatReply, CompletionReply, Json, embedding_reply
 from refllm.api.task import POOLINGS
 from refllm.api.text_model import Prompt, TextModel
-from refllm.engine.prefix_cache import common_prefix
 from refllm.engine.sampler import LogitsProcessor
 from refllm.errors import InvalidInputError, UnsupportedError
 
@@ -53,6 +52,7 @@ class Llama(LlamaTokens):
         lora_scale: float = 1.0,
         lora_path: str | os.PathLike[str] | None = None,
         chat_format: str | None = None,
+        draft_model: Any = None,
         type_k: int | str | None = None,
         type_v: int | str | None = None,
         spm_infill: bool = False,
@@ -292,7 +292,7 @@ class Llama(LlamaTokens):
         first = max(0, len(tokens) - 1)
         with self._lock:
             if scored.all is not None and self._scored.all is not None:
-                first = min(first, common_prefix(self._scored.tokens, tokens))
+                first = min(first, self._n_reusable(tokens))
                 scored.all[:first] = self._scored.all[:first]
         generations = []
         try:

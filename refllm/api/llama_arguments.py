@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from refllm.api.drafting import drafting_from
 from refllm.api.llama_types import LlamaGrammar, LogitsProcessorList
 from refllm.api.loading import LoadOptions
 from refllm.engine.grammar import Grammar
@@ -25,7 +26,7 @@ ROPE_SCALINGS = {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"}
 # These only say where or how fast llama.cpp computes the same thing.
 NO_EFFECT = {
     *("split_mode", "main_gpu", "tensor_split", "offload_kqv", "op_offload", "flash_attn", "swa_full"),
-    *("use_mmap", "use_mlock", "numa", "n_ubatch", "n_threads_batch", "no_perf", "lora_base", "draft_model"),
+    *("use_mmap", "use_mlock", "numa", "n_ubatch", "n_threads_batch", "no_perf", "lora_base"),
 }
 # These would change the result, so only the values that mean "as the model says" are accepted.
 NOT_IMPLEMENTED = {
@@ -63,6 +64,7 @@ def load_options(a: Mapping[str, Any]) -> LoadOptions:
         kv_overrides=a["kv_overrides"] or {},
         rope_scaling=ROPE_SCALINGS[a["rope_scaling_type"]],
         lora=[(a["lora_path"], a["lora_scale"])] if a["lora_path"] else [],
+        drafting=drafting_from(a["draft_model"]),
         chat_template=a["chat_format"],
     )
 

@@ -9,7 +9,8 @@ import random
 import threading
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from refllm.api.llama_arguments import grammar_from, processors_from, sampling_f
 from refllm.api.llama_types import LlamaGrammar, LlamaState, LlamaTokenizer, StoppingCriteria
 from refllm.api.text_model import TextModel
 from refllm.backends.memory import lazy_zeros
+from refllm.engine.hooks import Hook, Intermediate
 from refllm.engine.job import check_tokens
 from refllm.engine.logprobs import log_softmax
 from refllm.engine.prefix_cache import common_prefix
@@ -37,6 +39,7 @@ class Scored:
         self.all = None if shape is None else lazy_zeros(shape, np.float32)
         self.last: np.ndarray | None = None
         self.n_scored = 0  # `last` follows this many tokens
+        self.stale = False  # a hook may have changed them
 
     def record(self, index: int, logits: np.ndarray) -> None:
         if self.all is not None:
@@ -208,7 +211,8 @@ class LlamaTokens:
             if n_cancels != self._n_cancels:
                 raise Cancelled("the generation was cancelled")
             with self._lock:  # another thread may have used the model since the last token
-                self.n_tokens = common_prefix(self._scored.tokens, context)
+                self.n_tokens = self._n_reusable(context)
+                self._scored.stale = False
                 self.eval(context[self.n_tokens :])
                 logits = self._last_logits()
             token = sampler.sample(logits, context)
@@ -253,6 +257,15 @@ class LlamaTokens:
         """Read such a file. Prompts that start with the tokens that it returns need not compute them."""
         return self._model.load_prompt_cache(path)
 
+    @contextmanager
+    def hook(self, pattern: str, function: Callable[[Intermediate], np.ndarray | None]) -> Iterator[None]:
+        """Within the `with` block, call `function` on each intermediate that fits; see docs/hooks.md."""
+        try:
+            with self._model.engine.hooked(Hook(pattern, function)):
+                yield
+        finally:
+            self._scored.stale = True
+
     def tensor(self, name: str) -> PackedTensor:
         """A weight as it is stored; `refllm.quant.dequantize` makes an array of it."""
         return self._model.tensor(name)
@@ -278,6 +291,11 @@ class LlamaTokens:
 
     def _new_scored(self) -> Scored:
         return Scored((self.n_ctx(), self.n_vocab()) if self._logits_all else None)
+
+    def _n_reusable(self, tokens: list[int]) -> int:
+        """How many of these tokens have logits that need not be computed again."""
+        hooked = self._scored.stale or self._model.engine.runner.hooks
+        return 0 if hooked else common_prefix(self._scored.tokens, tokens)
 
     def _last_logits(self) -> np.ndarray:
         scored = self._scored

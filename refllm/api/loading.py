@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from refllm.api.drafting import Drafting, load_drafters
 from refllm.backends import open_backend
+from refllm.engine.engine import Engine
 from refllm.engine.placement import load_stages
 from refllm.engine.runner import Runner
 from refllm.engine.sampling import Sampling, check_number, samplers_by_name
@@ -48,6 +50,7 @@ class LoadOptions:
     yarn_orig_ctx: int = 0
     lora: Sequence[tuple[str | os.PathLike[str], float]] = ()  # adapter files, each with its scale
     n_gpu_layers: int | str = 0  # or "all" or "auto"
+    drafting: Drafting = field(default_factory=Drafting)
     chat_template: str | None = None  # Jinja source or a built-in name
     vocab_only: bool = False
 
@@ -94,6 +97,15 @@ def suggested_sampling(file: ModelFile) -> Sampling:
         except InvalidInputError as error:
             logger.warning("ignoring the file's general.sampling.%s: %s", key, error)
     return sampling
+
+
+def load_engine(file: ModelFile, options: LoadOptions) -> Engine:
+    runner = load_runner(file, options)
+    try:
+        return Engine(runner, load_drafters(options.drafting, file, runner))
+    except BaseException:
+        runner.close()
+        raise
 
 
 def load_runner(file: ModelFile, options: LoadOptions) -> Runner:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.generation import Generation, GenerationOptions, Piece
-from refllm.api.loading import LoadOptions, fingerprint, load_runner, open_file, suggested_sampling
+from refllm.api.loading import LoadOptions, fingerprint, load_engine, open_file, suggested_sampling
 from refllm.api.task import Embedding, Evaluation
 from refllm.engine.engine import Engine
 from refllm.engine.job import Request, check_tokens
@@ -38,7 +38,7 @@ class TextModel:
         self.path = self.file.path
         self.tokenizer = Tokenizer(self.file)
         self.template = ChatTemplate(self.file, self.tokenizer, options.chat_template)
-        self._engine = None if options.vocab_only else Engine(load_runner(self.file, options))
+        self._engine = None if options.vocab_only else load_engine(self.file, options)
         self.n_vocab = self._engine.scheduler.n_vocab if self._engine else self.tokenizer.n_vocab
         self.n_ctx = self._engine.runner.n_ctx if self._engine else options.n_ctx or 0
         self._replaced: set[str] = set()
@@ -102,7 +102,7 @@ class TextModel:
             "weights": types,
             "context": f"{runner.n_sequences} x {runner.n_ctx} tokens (trained on {config.n_ctx_train}), "
             f"batch {runner.n_batch}",
-            "cache": f"{self.options.type_k}/{self.options.type_v}, growing to {runner.cache_bytes / 2**20:.0f} MiB",
+            "cache": f"{runner.type_k}/{runner.type_v}, growing to {runner.cache_bytes / 2**20:.0f} MiB",
             "backend": runner.describe(),
         }
 

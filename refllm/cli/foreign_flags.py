@@ -25,7 +25,11 @@ _NO_EFFECT = {
         -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -sm --split-mode -mg --main-gpu
         -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -np --parallel -cram --cache-ram
         -ctxcp --ctx-checkpoints --swa-checkpoints -td --threads-draft -tbd --threads-batch-draft
-        -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl""",
+        -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ctkd --cache-type-k-draft -ctvd
+        --cache-type-v-draft -cd --ctx-size-draft -devd --device-draft --spec-ngram-simple-min-hits
+        --spec-ngram-mod-n-min --spec-draft-threads --spec-draft-threads-batch --spec-draft-type-k
+        --spec-draft-type-v --spec-draft-device --spec-draft-p-split --draft-p-split --spec-draft-n-ubatch
+        --spec-draft-sampling --threads-http -sps --slot-prompt-similarity""",
 }
 
 # After a slash is the end of the flag's LLAMA_ARG_ variable.
@@ -47,8 +51,6 @@ _REFUSED = {
     "layers cannot be split between GPUs": "-ts --tensor-split/TENSOR_SPLIT",
     "image input is not implemented": "-mm --mmproj/MMPROJ -mmu --mmproj-url/MMPROJ_URL --image",
     "audio and video input are not implemented": "--audio --video",
-    "speculative decoding is not implemented": """
-        -md --model-draft --spec-draft-model/SPEC_DRAFT_MODEL --spec-type/SPEC_TYPE --spec-default""",
 }
 
 FOREIGN = {name: foreign for foreign, names in _NO_EFFECT.items() for name in names.split()}

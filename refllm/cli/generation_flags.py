@@ -7,6 +7,7 @@ from argparse import BooleanOptionalAction
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
+from refllm.cli.draft_flags import add_draft_arguments
 from refllm.cli.parser import flag, switch
 from refllm.errors import InvalidInputError
 
@@ -72,6 +73,8 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "--grammar-file", "the same, from a file", metavar="FILE")
     flag(g, "-j --json-schema", "a JSON schema; {} is any JSON", metavar="SCHEMA")
     flag(g, "-jf --json-schema-file", "the same, from a file", metavar="FILE")
+
+    add_draft_arguments(parser)
 
 
 def add_chat_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from refllm import __version__
+from refllm.cli.draft_flags import drafting
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -110,6 +111,8 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
         "lora": _adapters(args),
         "chat_template": chat_template(args) if "chat_template" in args else None,
     }
+    if "spec_type" in args:
+        fields["drafting"] = drafting(args)
     return LoadOptions(**fields | others)
 
 

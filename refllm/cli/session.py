@@ -135,3 +135,8 @@ class Session:
         line("prompt eval", total("prompt_s"), total("n_prompt"))
         line("eval", total("generation_s") - total("sampling_s"), n_runs, "runs")
         line("total", time.perf_counter() - self._started, total("n_prompt") + n_runs)
+        if drafted := total("n_drafted"):
+            accepted = total("n_accepted")
+            logger.info(
+                "draft acceptance = %.3f (%d accepted / %d drafted)", accepted / drafted, accepted, drafted
+            )

@@ -184,6 +184,29 @@ def test_a_recurrent_state_carries_on_too(load, tmp_path):
     assert np.array_equal(first.scores[40], second.scores[40]) and first.scores[40].any()
 
 
+def test_a_draft_model_changes_neither_the_text_nor_the_scores(load, path):
+    def run(**arguments):
+        llm = load(logits_all=True, **arguments)
+        return text_of(llm(TOKENS * 2, max_tokens=40, **GREEDY)), llm.n_tokens, llm.scores[:119].tobytes()
+
+    assert run() == run(draft_model=refllm.LlamaPromptLookupDecoding()) == run(draft_model=path)
+
+
+@pytest.mark.parametrize("logits_all", [False, True])
+def test_no_logits_are_carried_into_or_out_of_a_hook(load, logits_all):
+    llm = load(logits_all=logits_all)
+
+    def results():
+        token = next(llm.generate(TOKENS, temp=0))
+        llm(TOKENS, max_tokens=1)
+        return token, llm.scores[:40].tobytes()
+
+    before = results()
+    with llm.hook("blk.1.out", lambda x: -x.values):
+        during = results()
+    assert during[0] != before[0] and during[1] != before[1] and results() == before
+
+
 def test_a_pickled_model_loads_again(llm):
     with pickle.loads(pickle.dumps(llm)) as copy:
         assert text_of(copy("a", **GREEDY)) == text_of(llm("a", **GREEDY))

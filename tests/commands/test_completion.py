@@ -85,6 +85,12 @@ def test_a_full_context_ends_the_text_unless_it_shifts(run):
     assert len(shifted.out) == 102 and shifted.out[:32] == stopped.out[:32] and "full" not in shifted.err
 
 
+def test_speculation_is_reported_and_changes_nothing(run, path):
+    line = ("completion", "-p", STORY, "-n", 30, "-s", 3, "--ignore-eos")
+    drafted = run(*line, "-md", path, "--spec-default", "--draft-min", 2)
+    assert drafted.out == run(*line).out and "draft acceptance = " in drafted.err
+
+
 def test_a_recurrent_model_refuses_to_shift(run, tmp_path):
     model = tiny_model(tmp_path / "m.gguf", like="qwen35")
     for command in ("completion", "cli"):
@@ -160,6 +166,7 @@ def test_n_counts_for_each_reply(run):
     assert re.fullmatch(r"Z[a-z]{3}1\n[a-z]{6}\n", result.out)
 
 
+@pytest.mark.slow
 def test_the_long_interactive_line_goes_on_past_its_context(run, tmp_path):
     (tmp_path / "chat.prompt").write_text(STORY + "\n### User Message:\n")
     result = run(
@@ -213,13 +220,13 @@ def test_a_chat_that_shifts_outlives_its_context(run):
 
 
 def test_thinking_is_marked_limited_or_left_raw(run, tmp_path):
-    (tmp_path / "t.jinja").write_text(CHATML + "<think>")
-
     def reply(*flags):
         return run("cli", "-st", "-p", "a", "--chat-template-file", tmp_path / "t.jinja", *flags).out
 
-    assert reply(*says("hm</think>Hi")) == "[Start thinking]\nhm\n[End thinking]\n\nHi\n"
-    assert reply(*says("hm</think>Hi"), "--reasoning-format", "none") == "hm</think>Hi\n"
+    (tmp_path / "t.jinja").write_text(CHATML + "{# may <think> #}")
+    assert reply(*says("<think>hm</think>Hi")) == "[Start thinking]\nhm\n[End thinking]\n\nHi\n"
+    assert reply(*says("<think>hm</think>Hi"), "--reasoning-format", "none") == "<think>hm</think>Hi\n"
+    (tmp_path / "t.jinja").write_text(CHATML + "<think>")
     assert re.fullmatch(r".*\n\w{3}\n.*\n\n\w{5}\n", reply("--reasoning-budget", 3, "-n", 9, *LETTERS))
     assert re.fullmatch(r"\w{8}\n", reply("--reasoning", "off", "-n", 9, *LETTERS))
 

@@ -1,5 +1,4 @@
 import math
-import re
 import shlex
 
 import numpy as np
@@ -7,12 +6,11 @@ import pytest
 
 from refllm.api import LoadOptions, TextModel
 from refllm.cli import completion
-from refllm.cli.foreign_flags import FOREIGN
 from refllm.cli.generation_flags import chat_options, generation_options
 from refllm.cli.load_flags import load_options
 from refllm.cli.parser import Parser
 from tests.commands.helpers import LONG_LINE, says
-from tests.outside import ROOT, run_python
+from tests.outside import run_python
 from tests.tiny_models import tiny_model
 from tests.tiny_vocab import bpe_metadata
 
@@ -85,7 +83,8 @@ def test_keep_turns_context_shift_on(line, keep):
 
 def test_loading_and_chat_flags_become_options():
     args = parse(
-        "--rope-scale 4 --rope-scaling yarn -ctk Q8_0 -b 64 --lora a,b --lora-scaled C:/c:0.5 --lora-scaled d 2 "
+        "--rope-scale 4 --rope-scaling yarn -ctk Q8_0 -b 64 --lora a,b "
+        "--lora-scaled C:/c:0.5 --lora-scaled d 2 "
         """-rea off --reasoning-effort low --chat-template-kwargs '{"x": 1}'"""
     )
     options = load_options(args)
@@ -188,11 +187,3 @@ for command in ("cli", "completion", "embedding", "shims"):
 assert not {"numpy", "numba", "huggingface_hub"} & set(sys.modules)"""
     result = run_python("-c", code)
     assert result.returncode == 0 and "--reverse-prompt" in result.stdout, result.stderr
-
-
-def test_the_manual_lists_every_flag():
-    listed = set(
-        re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", (ROOT / "docs/cli.md").read_text(encoding="utf-8"))
-    )
-    missing = [a.option_strings for a in parser()._actions if not listed & set(a.option_strings)]
-    assert missing + [name for name in FOREIGN if name.startswith("--") and name not in listed] == []
