@@ -73,12 +73,11 @@ def our_logits(path, tokens, backend="cpu", n_batch=512, threads=None, cache_typ
         return Stepper(model, len(tokens), n_batch, cache_type=cache_type).feed(tokens)
 
 
-def peer_logits(path, tokens, mode="default"):
+def peer_logits(path, tokens, mode="default", image=()):
+    """`image` is a projector's path, an image's path, and a prompt that goes before the tokens."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "logits"
-        run_peer(
-            peer_program("peer_logits.c"), path, mode, output, input=np.array(tokens, np.int32).tobytes()
-        )
+        run_peer(_peer_program(), path, mode, output, *image, input=np.array(tokens, np.int32).tobytes())
         return np.fromfile(output, np.float32).reshape(len(tokens), -1)
 
 
@@ -103,12 +102,15 @@ def kl(truth, other):
 
 
 @cache
-def peer_program(code, *libraries_wanted):
-    """Compile one of the C programs beside this file against llama.cpp. Returns its name for `run_peer`."""
-    source, libraries, code = peer_path("source"), peer_path("build/bin"), Path(__file__).parent / code
+def _peer_program():
+    source, libraries, code = (
+        peer_path("source"),
+        peer_path("build/bin"),
+        Path(__file__).with_name("peer_logits.c"),
+    )
     with tempfile.TemporaryDirectory(dir=libraries) as folder:
-        built = Path(folder) / f"{code.stem}-{zlib.crc32(code.read_bytes()):x}"
+        built = Path(folder) / f"peer-logits-{zlib.crc32(code.read_bytes()):x}"
         includes = [f"-I{source / part}" for part in ("include", "ggml/include", "tools/mtmd")]
-        linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", *libraries_wanted]
+        linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lmtmd"]
         subprocess.run(["cc", "-O1", "-w", code, *includes, *linking, "-o", built], check=True)
         return built.replace(libraries / built.name).name
