@@ -46,9 +46,9 @@ def compare(path: Path, threads: int | None, rounds: int) -> None:
                     sys.exit("the texts differ")
                 before, after = plain.timings, drafted.timings
                 ratios.append(before.generation_s / after.generation_s)
+                n = after.n_generated - 1  # the first comes from the prompt's pass
                 print(
-                    f"{name}: {after.n_generated} tokens, {(before.n_generated - 1) / before.generation_s:.0f} -> "
-                    f"{(after.n_generated - 1) / after.generation_s:.0f} a second; "
+                    f"{name}: {n} tokens, {n / before.generation_s:.0f} -> {n / after.generation_s:.0f} /s; "
                     f"{after.n_accepted} of {after.n_drafted} guesses accepted"
                 )
             print(f"{name}: {statistics.median(ratios):.2f}x")
@@ -66,8 +66,8 @@ def time_passes(path: Path, threads: int | None, rounds: int) -> None:
                 times.append(time.perf_counter() - started)
                 runner.pool.truncate(history, depth)
     for n_tokens, times in seconds.items():
-        median = statistics.median(times)
-        print(f"{n_tokens:3} tokens: {median * 1000:6.1f} ms, {median / statistics.median(seconds[1]):.2f} steps")
+        median, single = statistics.median(times), statistics.median(seconds[1])
+        print(f"{n_tokens:3} tokens: {median * 1000:6.1f} ms, {median / single:.2f} steps")
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ for no hand-over and Ctrl+C lands where the work is. A server calls `start` to h
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+from refllm.engine.hooks import Hook
 from refllm.engine.job import Job, Listener, Request
 from refllm.engine.runner import Runner
 from refllm.engine.scheduler import Scheduler
@@ -92,7 +92,7 @@ class Engine:
             self._give_up(me)
 
     @contextmanager
-    def hooked(self, hook: Any) -> Iterator[None]:
+    def hooked(self, hook: Hook) -> Iterator[None]:
         """Every pass runs the hook meanwhile. Prompts are computed in full, and nothing of them is kept."""
         with self.paused():
             self.runner.hooks.append(hook)
@@ -101,6 +101,7 @@ class Engine:
         finally:
             with self.paused():
                 self.runner.hooks.remove(hook)
+        hook.warn_if_unmatched()
 
     def resize(self, n_sequences: int) -> None:
         """Start afresh with room for this many sequences, unless jobs are under way."""
@@ -109,9 +110,6 @@ class Engine:
                 self.runner.n_sequences = n_sequences
                 self.runner.allocate()
                 self.scheduler = Scheduler(self.runner, self.drafters)
-
-    def replace_runner(self, make: Callable[[], Runner]) -> None:
-        self.resize(make().n_sequences)
 
     def close(self) -> None:
         """End every job as cancelled, and stop the backends."""

@@ -11,6 +11,7 @@ from refllm.backends import Batch, Span
 from refllm.backends.batch import cache_slots, pages_for
 from refllm.backends.memory import lazy_zeros
 from refllm.backends.state import StateSpec
+from refllm.engine.hooks import Hook
 from refllm.engine.pages import History, Pool
 from refllm.engine.stage import LocalStage, Pass, Place, Room, Spec, Stage
 from refllm.errors import ContextOverflowError, InvalidInputError
@@ -64,7 +65,7 @@ class Runner:
             all(config.rope_of(layer) for layer in range(len(specs))) and not self.state_bytes
         )
         self.depth = len(self.stages) if self.stages[-1].asynchronous else 1  # batches worth having under way
-        self.hooks: list[Any] = []
+        self.hooks: list[Hook] = []
         # Speculation sets these two, and allocates again.
         self.n_rollback = 0  # how many tokens each sequence may have to take back
         self.tapped_layers: Sequence[int] = ()  # after each pass, `room.taps` holds their inputs
@@ -137,10 +138,6 @@ class Runner:
     def specs(self) -> list[Spec]:
         """What each layer caches."""
         return [spec for stage in self.stages for spec in stage.specs]
-
-    @property
-    def cache(self) -> list[Any]:
-        return [cache for stage in self.stages for cache in stage.cache.values()]
 
     @property
     def tensors(self) -> dict[str, PackedTensor]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from refllm.backends import PAGE_SIZE
 from refllm.engine.diagnosis import explain_non_finite
-from refllm.engine.job import Job, Listener, NonFiniteOutput, Request, check_tokens  # noqa: F401
+from refllm.engine.job import Job, Listener, NonFiniteOutput, Request
 from refllm.engine.prefix_cache import PrefixCache, common_prefix
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.speculation import Drafter, Speculation

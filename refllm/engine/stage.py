@@ -6,7 +6,7 @@ numbers, and are told everything in plain values, so a stage may as well be in a
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -180,7 +180,7 @@ class LocalStage(Stage):
             )
         return self._programs[hidden]
 
-    def _forward(self, hidden: bool) -> Any:
+    def _forward(self, hidden: bool) -> Callable[[Model, Ops, Batch], Tensor]:
         cache, taps = (
             self.cache,
             self.room.taps,
