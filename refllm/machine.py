@@ -1,9 +1,12 @@
 """What this process may use: cores, memory and a folder for cached files."""
 
 import atexit
+import contextlib
 import math
 import os
+import re
 import shutil
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -34,6 +37,23 @@ def usable_memory() -> int:
     for folder in _cgroup_folders("memory"):
         limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
     return min(limits)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had in RAM, mapped files included."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    if match := re.search(r"VmHWM:\s*(\d+) kB", _read(Path("/proc/self/status"))):
+        return 1024 * int(match[1])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def reset_peak_memory() -> None:
+    """Count from now on, where the system can; only Linux does."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def cache_dir(name: str) -> Path:

@@ -14,6 +14,7 @@ from refllm.backends.cache import CacheSpec
 from refllm.backends.cpu.cache import CpuCache
 from refllm.backends.cpu.ops import CpuOps
 from refllm.backends.cpu.pool import Pool
+from refllm.backends.cpu.profile import Profile
 from refllm.backends.cpu.simd import TIER
 from refllm.backends.cpu.tape import Launch, Tape
 from refllm.backends.cpu.weights import CpuMatrix, Slabs, Stack
@@ -63,6 +64,9 @@ class CpuBackend(CpuOps, Backend):
             return Recording(self.pool, forward, max_tokens).replay
         except NeedsValues:  # it uses an op's NumPy default, or looks at the numbers itself
             return super().record(forward, max_tokens)
+
+    def profile(self) -> Profile:
+        return Profile(self.pool)
 
     def cancel(self) -> None:
         self.pool.cancel()

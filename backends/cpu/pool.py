@@ -5,9 +5,11 @@ import itertools
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -24,7 +26,8 @@ _CONTROL, _INT = types.int64[::1], types.int64
 class Job:
     stages: np.ndarray
     calls: np.ndarray  # [calls, 2]: a kernel's address, and that of its words
-    owner: object  # keeps everything that the calls point to alive
+    tape: Any  # with `inputs`, it keeps alive everything that the calls point to
+    inputs: object
 
 
 class Pool:
@@ -33,6 +36,7 @@ class Pool:
         self._lead = compile_function(replay.lead, (_CONTROL, _INT, _INT, _INT, _INT))
         self._close = compile_function(replay.close, (_CONTROL, _INT))
         self._numbers = itertools.count(1)
+        self.on_finish: Callable[[Job, float], None] | None = None  # given the seconds too
         self._start()
 
     def _start(self) -> None:
@@ -62,7 +66,7 @@ class Pool:
             control, n_stages, number = self._control, len(job.stages), next(self._numbers)
             if self._job:  # a second Ctrl+C cut the last run's clean-up short
                 self._close(control, replay.CLOSED)
-            self._job = job
+            self._job, started = job, time.perf_counter()
             self._claims = np.zeros((self.threads, n_stages + replay.CLAIM_PADDING), np.int64)
             control[replay.STAGES], control[replay.N_STAGES] = job.stages.ctypes.data, n_stages
             control[replay.CALLS], control[replay.CLAIMS] = job.calls.ctypes.data, self._claims.ctypes.data
@@ -77,6 +81,12 @@ class Pool:
             finally:
                 self._close(control, replay.CLOSED)
                 self._job = None
+        if self.on_finish:
+            self.on_finish(job, time.perf_counter() - started)
+
+    def progress(self) -> tuple[Job | None, int]:
+        """The running job, and how many of its items are finished."""
+        return self._job, int(self._control[replay.FINISHED])
 
     def cancel(self) -> None:
         if self._dismiss.alive:

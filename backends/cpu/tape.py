@@ -29,6 +29,8 @@ class Launch:
     rows: Size
     parts: int = 1
     chained: bool = False  # each item continues the same item of the launch before, on the same thread
+    name: str = ""  # for profiles, with the bytes of weights that an item reads
+    item_bytes: int = 0
 
     def buffers(self, written: bool) -> set[Buffer]:
         return {
@@ -45,6 +47,11 @@ class Stage:
     launches: list[Launch]
     used: set[Buffer] = field(default_factory=set)
     written: set[Buffer] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        kernels = dict.fromkeys(launch.kernel.function.__name__ for launch in self.launches)
+        return self.launches[-1].name or " + ".join(kernels)
 
 
 def fuse(launches: list[Launch]) -> list[Stage]:
@@ -122,7 +129,7 @@ class Tape:
         self._values[self._patched] = np.array(values, np.int64)[self._sources]
         items = self._table[:, ITEMS] = self._values[-len(self.stages) :] * self._parts
         self._table[:, WAIT_FOR] = (items.cumsum() - items)[self._phase_start]
-        return Job(self._table, self._calls, (self, filled)), filled
+        return Job(self._table, self._calls, self, filled), filled
 
     def _words(self, argument: Any) -> Iterator[Any]:
         if isinstance(argument, TapeTensor):

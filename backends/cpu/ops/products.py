@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from refllm.backends.cpu.calls import Kernel
 from refllm.backends.cpu.formats.layout import GROUP, Layout
 from refllm.backends.cpu.kernels import activations, experts, matmul, rows
 from refllm.backends.cpu.ops.base import Launcher, constant, in_parts
@@ -89,9 +90,10 @@ class ProductOps(Launcher):
     ) -> None:
         layout, (n_matrices, n_out, n_in) = stack.layout, stack.shape
         bias = replace(bias or constant("", np.empty(0), 0), shape=(n_matrices, n_out if bias else 0))
-        operands, steps = (x, shares, pairs, bias, out), []
+        operands, panel_bytes = (x, shares, pairs, bias, out), LANES * stack.rows.shape[-1]
+        steps: list[tuple[Kernel, tuple]] = []
         if stack.streamed:
-            panels = self._scratch(LANES * stack.rows.shape[-1])
+            panels = self._scratch(panel_bytes)
             steps.append((matmul.interleave, (layout, TapeTensor.holding(stack.rows), shares, panels, True)))
         else:
             panels = stack.panels
@@ -99,9 +101,9 @@ class ProductOps(Launcher):
         steps.append((matmul.multiply, (layout, panels, stack.streamed, expanded, *operands)))
         source = (panels, stack.streamed) if layout.is_float else (expanded, True)
         steps.append((matmul.multiply_many, (layout.expanded, *source, *operands)))
-        self.launch(
-            *(Launch(*step, shares.shape[0], stack.n_panels, chained=i > 0) for i, step in enumerate(steps))
-        )
+        name = f"matmul {stack.tensor.name.removesuffix('.weight').rpartition('.')[2]} {layout.name}"
+        items = shares.shape[0], stack.n_panels
+        self.launch(*(Launch(*step, *items, i > 0, name, panel_bytes) for i, step in enumerate(steps)))
 
     def _scratch(self, nbytes: int) -> TapeTensor:
         """A panel for each thread."""

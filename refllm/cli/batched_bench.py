@@ -1,0 +1,34 @@
+"""`refllm batched-bench`, with llama-batched-bench's flags."""
+
+import argparse
+import itertools
+
+from refllm.cli.bench_flags import add_common_arguments, counts, load_options, models, open_peer
+from refllm.cli.parser import flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser, "llama-batched-bench", repetitions=1)
+    g = parser.add_argument_group("tests")
+    lists = {"type": counts, "action": "extend", "metavar": "N,..."}
+    flag(g, "-npp", "tokens in each sequence's prompt (default: 128)", **lists)
+    flag(g, "-ntg", "tokens that each sequence generates (default: 128)", **lists)
+    flag(g, "-npl", "sequences at once (default: 1,2,4,8)", **lists)
+    flag(g, "-c --ctx-size", "leave out the tests that need a larger cache in all", type=int, default=0)
+
+
+def run(args: argparse.Namespace) -> None:
+    from refllm.errors import InvalidInputError
+    from refllm.tools.bench.measure import measure
+    from refllm.tools.bench.report import BATCHED_COLUMNS, as_text, batched_record
+    from refllm.tools.bench.workload import Workload
+
+    sizes = itertools.product(args.npp or [128], args.ntg or [128], args.npl or [1, 2, 4, 8])
+    workloads = [Workload(pp, tg, 0, pl) for pp, tg, pl in sizes if not 0 < args.ctx_size < pl * (pp + tg)]
+    if not workloads:
+        raise InvalidInputError(f"no test fits a context of {args.ctx_size}")
+    peer, settings = open_peer(args, "llama-batched-bench"), load_options(args)
+    for model in models(args):
+        for options in settings:
+            results = measure(model, options, workloads, args.repetitions, warm_up=not args.no_warmup, peer=peer)
+            print(as_text(list(map(batched_record, results)), args.output, BATCHED_COLUMNS))

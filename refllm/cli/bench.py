@@ -1,0 +1,54 @@
+"""`refllm bench`, with llama-bench's flags."""
+
+import argparse
+import itertools
+import logging
+
+from refllm.cli.bench_flags import add_common_arguments, load_options, models, numbers, open_peer
+from refllm.cli.parser import flag
+from refllm.errors import InvalidInputError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser, "llama-bench", repetitions=5)
+    g = parser.add_argument_group("tests")
+    lists = {"type": numbers, "action": "extend", "metavar": "N,..."}
+    flag(g, "-p --n-prompt", "tokens of prompt to read (default: 512)", **lists)
+    flag(g, "-n --n-gen", "tokens to generate (default: 128)", **lists)
+    flag(g, "-d --n-depth", "tokens in the cache before each test (default: 0)", **lists)
+    flag(g, "-pg", "a prompt, then generation", type=_pair, action="append", default=[], metavar="PP,TG")
+    flag(g, "--profile", "also show each op's time and GB/s, from one more repetition", action="store_true")
+
+
+def run(args: argparse.Namespace) -> None:
+    from refllm.tools.bench.measure import measure
+    from refllm.tools.bench.report import BENCH_COLUMNS, as_text, bench_record
+    from refllm.tools.bench.workload import Workload
+
+    sizes = [(n, 0) for n in args.n_prompt or [512]] + [(0, n) for n in args.n_gen or [128]] + args.pg
+    workloads = [Workload(*size, depth) for depth in args.n_depth or [0] for size in sizes if any(size)]
+    if not workloads:
+        raise InvalidInputError("there is nothing to measure: -p and -n are both 0")
+    if args.profile and args.output == "csv":
+        raise InvalidInputError("a profile does not fit CSV; use -o md or -o json")
+    peer, settings, records = open_peer(args, "llama-bench"), load_options(args), []
+    for model in models(args):
+        for options in settings:
+            more = {"warm_up": not args.no_warmup, "profile": args.profile, "peer": peer}
+            results = list(measure(model, options, workloads, args.repetitions, **more))
+            bandwidth = None
+            if any(result.bytes_per_second and result.backend == "cpu" for result in results):
+                from refllm.backends.cpu.bandwidth import read_bandwidth
+
+                bandwidth = read_bandwidth(options.threads)
+                log.info("memory is read at %.1f GB/s", bandwidth / 1e9)
+            records += map(bench_record, results, itertools.repeat(bandwidth))
+    print(as_text(records, args.output, BENCH_COLUMNS))
+
+
+def _pair(text: str) -> tuple[int, ...]:
+    if len(pair := tuple(numbers(text))) != 2:
+        raise argparse.ArgumentTypeError(f"expected two numbers, as in 512,128, not {text!r}")
+    return pair

@@ -1,0 +1,136 @@
+"""What the two benchmark commands share. A flag may be repeated or given a list; every combination runs."""
+
+import argparse
+import itertools
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from refllm.cli.load_flags import layer_count
+from refllm.cli.model_source import add_hub_arguments
+from refllm.cli.parser import flag
+from refllm.errors import InvalidInputError
+from refllm.machine import cache_dir
+
+if TYPE_CHECKING:
+    from refllm.api import LoadOptions
+    from refllm.tools.bench.peer import Peer
+
+log = logging.getLogger(__name__)
+
+
+def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, repetitions: int) -> None:
+    def listed(kind: Any, metavar: str) -> dict[str, Any]:
+        return {"type": kind, "action": "extend", "metavar": f"{metavar},..."}
+
+    g = parser.add_argument_group("model (default: SmolLM2-135M-Instruct at Q8_0, from Hugging Face)")
+    flag(g, "-m --model", "GGUF or legacy GGML files", **listed(_paths, "FILE"))
+    add_hub_arguments(g)
+    flag(g, "--shape", "random weights in a real model's shape, as llama-3.2-1b", **listed(_words, "NAME"))
+    flag(g, "--type", "their format or recipe (default: Q8_0)", **listed(_words, "TYPE"))
+
+    g = parser.add_argument_group("settings")
+    flag(g, "--backend", "default: cpu", **listed(_words, "NAME"))
+    flag(g, "-t --threads", "default: one for each usable core", **listed(counts, "N"))
+    flag(g, "-b --batch-size", "most tokens in a forward pass (default: 2048)", **listed(counts, "N"))
+    flag(g, "-ub --ubatch-size", "the same; the smaller counts (default: 512)", **listed(counts, "N"))
+    flag(g, "-ctk --cache-type-k", "f16 (default), f32, q8_0 or q4_0", **listed(_words, "TYPE"))
+    flag(g, "-ctv --cache-type-v", "the same for values", **listed(_words, "TYPE"))
+    flag(g, "-ngl --n-gpu-layers", "layers on the GPU (default: auto)", **listed(_layer_counts, "N"))
+
+    g = parser.add_argument_group("measuring")
+    flag(g, "-r --repetitions", f"default: {repetitions}", type=_count, default=repetitions, metavar="N")
+    flag(g, "--no-warmup", "time the first run too", action="store_true")
+    flag(g, "--peer", f"take turns with this {peer_program}, and show ratios", metavar="PATH")
+    flag(g, "-o --output --output-format", "default: md", choices=("md", "json", "jsonl", "csv"), default="md")
+
+
+def models(args: argparse.Namespace) -> Iterator[Path]:
+    """A random model exists only until the next one is asked for."""
+    from refllm.convert import resolve_model
+    from refllm.tools.synthetic import named_shape, write_random_model
+
+    if args.type and not args.shape:
+        raise InvalidInputError("--type goes with --shape; a model file has its own types")
+    shapes = {name: named_shape(name) for name in args.shape or ()}
+    if args.hf_repo or args.hf_file or not (args.model or shapes):
+        yield resolve_model(None, args.hf_repo, args.hf_file, offline=args.offline)
+    yield from [resolve_model(path) for path in args.model or ()]
+    for (name, shape), type_name in itertools.product(shapes.items(), args.type or ["q8_0"]):
+        with tempfile.TemporaryDirectory(dir=cache_dir("bench")) as folder:  # /tmp may be in memory
+            log.info("writing random %s weights in the shape of %s", type_name.upper(), name)
+            write_random_model(path := Path(folder) / f"{name}-{type_name}.gguf", shape, type_name)
+            yield path
+
+
+def load_options(args: argparse.Namespace) -> list["LoadOptions"]:
+    from refllm.api import LoadOptions
+
+    choices = {
+        "backend": args.backend,
+        "threads": args.threads,
+        "n_batch": [min(b, ub) for b in args.batch_size or [2048] for ub in args.ubatch_size or [512]],
+        "type_k": args.cache_type_k,
+        "type_v": args.cache_type_v,
+        "n_gpu_layers": args.n_gpu_layers or [DEFAULT_GPU_LAYERS],
+    }
+    given = {name: dict.fromkeys(values) for name, values in choices.items() if values}
+    return [LoadOptions(**dict(zip(given, row, strict=True))) for row in itertools.product(*given.values())]
+
+
+DEFAULT_GPU_LAYERS = 0
+
+
+def open_peer(args: argparse.Namespace, program: str) -> "Peer | None":
+    if args.peer is None:
+        return None
+    from refllm.backends.cpu.simd import TIER
+    from refllm.tools.bench.peer import Peer
+
+    peer = Peer(args.peer, program)
+    peer.warn_if_handicapped(TIER.features)
+    return peer
+
+
+def numbers(text: str) -> list[int]:
+    """A list of numbers and ranges: 8,16 or 1-4 or 0-1024+256 or 1-16*2."""
+    values: list[int] = []
+    for item in text.split(","):
+        if not (match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?:([+*])(\d{1,9}))?)?", item.strip())):
+            raise argparse.ArgumentTypeError(f"expected numbers such as 8,16 or 1-16*2, not {text!r}")
+        value, last, step = int(match[1]), int(match[2] or match[1]), int(match[4] or 1)
+        while value <= last:
+            values.append(value)
+            value = value * step if match[3] == "*" else value + step
+            if value <= values[-1] or len(values) > 1000:
+                raise argparse.ArgumentTypeError(f"the range {item} does not end within 1000 values")
+    if not values:
+        raise argparse.ArgumentTypeError(f"the range {text} is empty")
+    return values
+
+
+def counts(text: str) -> list[int]:
+    if 0 in (values := numbers(text)):
+        raise argparse.ArgumentTypeError("expected numbers above 0")
+    return values
+
+
+def _count(text: str) -> int:
+    if len(values := counts(text)) > 1:
+        raise argparse.ArgumentTypeError("expected one number")
+    return values[0]
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip().lower() for word in text.split(",")]
+
+
+def _paths(text: str) -> list[str]:
+    return [text] if Path(text).exists() else text.split(",")
+
+
+def _layer_counts(text: str) -> list[int | str]:
+    return list(map(layer_count, _words(text)))

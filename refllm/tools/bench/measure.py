@@ -1,0 +1,127 @@
+"""Time workloads on one model with one set of options."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import mean
+
+from refllm.api.loading import LoadOptions, load_runner, open_file
+from refllm.backends.cache import CacheSpec
+from refllm.engine.runner import Runner
+from refllm.errors import UnsupportedError
+from refllm.files import ModelFile
+from refllm.machine import peak_memory, reset_peak_memory, usable_cores
+from refllm.tools.bench.peer import Peer
+from refllm.tools.bench.workload import Sequences, Workload, cache_bytes_per_step, weight_bytes_per_step
+
+log = logging.getLogger(__name__)
+
+WARM_UP_TOKENS = 4
+
+
+@dataclass
+class Speed:
+    """Tokens per second in each repetition."""
+
+    ours: list[float] = field(default_factory=list)
+    peers: list[float] = field(default_factory=list)
+
+    @property
+    def ratio(self) -> float | None:
+        return mean(self.ours) / mean(self.peers) if self.peers else None
+
+
+@dataclass
+class Result:
+    file: ModelFile
+    options: LoadOptions
+    backend: str
+    workload: Workload
+    bytes_per_step: float  # while generating
+    whole: Speed = field(default_factory=Speed)
+    prompt: Speed = field(default_factory=Speed)
+    generation: Speed = field(default_factory=Speed)
+    peak_bytes: int = 0
+    profile: dict[str, tuple[float, float]] = field(default_factory=dict)  # op -> seconds, bytes read
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        if not self.workload.n_gen:
+            return None
+        return self.bytes_per_step * mean(self.generation.ours) / self.workload.n_sequences
+
+
+def measure(
+    model: Path,
+    options: LoadOptions,
+    workloads: Sequence[Workload],
+    repetitions: int = 5,
+    *,
+    warm_up: bool = True,
+    profile: bool = False,
+    peer: Peer | None = None,
+) -> Iterator[Result]:
+    """After each of our repetitions the peer has one, so that a change in the machine's load hits both."""
+    reset_peak_memory()
+    options = replace(
+        options,
+        threads=options.threads or usable_cores(),
+        n_ctx=max(workload.n_ctx for workload in workloads) + WARM_UP_TOKENS,
+        n_sequences=max(workload.n_sequences for workload in workloads),
+    )
+    file = open_file(model, options)
+    with load_runner(file, options) as runner:
+        for workload in workloads:
+            log.info("%s: %s", model.name, workload)
+            step_bytes = weight_bytes_per_step(file) + cache_bytes_per_step(runner.specs, workload)
+            result = Result(file, options, runner.backend.name, workload, step_bytes)
+            sequences = Sequences(runner, workload)
+            if warm_up:
+                sequences.read_prompts(min(workload.n_prompt, runner.n_batch))
+                sequences.generate(WARM_UP_TOKENS)
+                sequences.rewind(0)
+            for _ in range(repetitions):
+                sequences.rewind(workload.n_depth)
+                _add_repetition(result, sequences)
+                if peer and peer.is_batched:
+                    prompt, generation = peer.batched_bench(model, options, workload)
+                    result.prompt.peers.append(prompt)
+                    result.generation.peers.append(generation)
+                elif peer:
+                    result.whole.peers.append(peer.bench(model, options, workload, warm_up))
+            result.peak_bytes = peak_memory()
+            if profile:
+                sequences.rewind(workload.n_depth)
+                result.profile = _profile(runner, sequences)
+            sequences.rewind(0)
+            yield result
+
+
+def _add_repetition(result: Result, sequences: Sequences) -> None:
+    workload = result.workload
+    reading, generating = sequences.read_prompts(workload.n_prompt), sequences.generate(workload.n_gen)
+    for speed, tokens, seconds in (
+        (result.prompt, workload.n_prompt, reading),
+        (result.generation, workload.n_gen, generating),
+        (result.whole, workload.n_prompt + workload.n_gen, reading + generating),
+    ):
+        if tokens:
+            speed.ours.append(workload.n_sequences * tokens / seconds)
+
+
+def _profile(runner: Runner, sequences: Sequences) -> dict[str, tuple[float, float]]:
+    sample: Callable | None = getattr(runner.backend, "profile", None)
+    if sample is None or len(runner.stages) > 1:
+        raise UnsupportedError("only a model that runs wholly on the cpu backend can be profiled")
+    workload = sequences.workload
+    with sample() as profile:
+        sequences.read_prompts(workload.n_prompt)
+        sequences.generate(workload.n_gen)
+    ops = {name: (seconds, float(profile.nbytes[name])) for name, seconds in profile.seconds.items()}
+    if not workload.n_prompt:  # only the caller knows how much of the cache was in use
+        for name, attends in (("attend", True), ("delta_rule", False)):
+            if name in ops:
+                specs = [spec for spec in runner.specs if isinstance(spec, CacheSpec) == attends]
+                ops[name] = ops[name][0], workload.n_gen * cache_bytes_per_step(specs, workload)
+    return ops

@@ -1,0 +1,94 @@
+"""llama.cpp's benchmark programs, run one repetition at a time so that they can take turns with us."""
+
+import json
+import logging
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from refllm.api import LoadOptions
+from refllm.errors import InvalidInputError
+from refllm.tools.bench.workload import Workload
+
+log = logging.getLogger(__name__)
+
+# Vector instructions as LLVM names them, and as llama.cpp reports that it was built with them.
+FEATURES = {
+    "avx2": "AVX2",
+    "avx512f": "AVX512",
+    "avx512vnni": "AVX512_VNNI",
+    "avxvnni": "AVX_VNNI",
+    "dotprod": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
+_SYSTEM_INFO = """
+import ctypes, sys
+library = ctypes.CDLL(sys.argv[1])
+library.llama_backend_init()
+library.llama_print_system_info.restype = ctypes.c_char_p
+print(library.llama_print_system_info().decode())
+"""
+
+
+class Peer:
+    """Each figure is the better of llama.cpp's two ways to hold weights: repacked, and as in the file."""
+
+    def __init__(self, path: str | os.PathLike[str], program: str) -> None:
+        self.program = Path(path) / program if Path(path).is_dir() else Path(path)
+        if not (self.program.is_file() and os.access(self.program, os.X_OK)):
+            raise InvalidInputError(f"--peer must be {program} or its folder; {self.program} is no program")
+        self.is_batched, self._repacked = program == "llama-batched-bench", False
+
+    def warn_if_handicapped(self, ours: tuple[str, ...]) -> None:
+        """A build without this machine's vector instructions can be ten times slower than a native one."""
+        theirs = self._features()
+        if theirs is None:
+            log.warning("cannot tell whether the peer was built for this processor")
+        elif missing := [name for key, name in FEATURES.items() if key in ours and name not in theirs]:
+            log.warning("the peer was built without %s, so the ratios flatter refllm", ", ".join(missing))
+
+    def bench(self, model: Path, options: LoadOptions, workload: Workload, warm_up: bool) -> float:
+        """Tokens per second, from llama-bench."""
+        sizes = ["-p", workload.n_prompt, "-n", workload.n_gen, "-d", workload.n_depth]
+        if workload.n_prompt and workload.n_gen:
+            sizes = ["-p", 0, "-n", 0, "-pg", f"{workload.n_prompt},{workload.n_gen}", *sizes[4:]]
+        arguments = [*sizes, "-r", 1, "-o", "jsonl", "-v", *["--no-warmup"] * (not warm_up)]
+        runs = self._both_ways(model, options, arguments, ["--repack", 0])
+        return max(float(run["avg_ts"]) for run in runs)
+
+    def batched_bench(self, model: Path, options: LoadOptions, workload: Workload) -> tuple[float, float]:
+        """Tokens per second for the prompts and for generation, from llama-batched-bench."""
+        sizes = ["-npp", workload.n_prompt, "-ntg", workload.n_gen, "-npl", workload.n_sequences]
+        arguments = [*sizes, "-c", workload.n_ctx * workload.n_sequences, "--output-format", "jsonl", "-v"]
+        runs = self._both_ways(model, options, arguments, ["--no-repack"])
+        return max(float(run["speed_pp"]) for run in runs), max(float(run["speed_tg"]) for run in runs)
+
+    def _both_ways(self, model: Path, options: LoadOptions, arguments: list, no_repack: list) -> list[dict]:
+        layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else 999
+        common = ["-m", model, "-t", options.threads, "-ub", options.n_batch, "-b", max(options.n_batch, 2048)]
+        common += ["-ctk", options.type_k, "-ctv", options.type_v, "-ngl", layers, *arguments]
+        first = self._run(common)
+        return [first, self._run(common + no_repack)] if self._repacked else [first]
+
+    def _run(self, arguments: list) -> dict:
+        command = [str(self.program), *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+        figures = re.findall(r'^\{.*"(?:avg_ts|speed_tg)".*\}$', result.stdout, re.MULTILINE)
+        if result.returncode or not figures:
+            lines = result.stderr.strip().splitlines() or ["it printed no result"]
+            reason = next((line for line in lines if "error" in line.lower()), lines[-1])
+            raise InvalidInputError(f"{self.program.name} failed: {reason}")
+        self._repacked = bool(re.search(r"(REPACK|AMX|KLEIDIAI) model buffer", result.stderr))
+        return dict(json.loads(figures[-1]))
+
+    def _features(self) -> set[str] | None:
+        """The benchmarks do not print them, so ask the library that lies beside them."""
+        folder = self.program.resolve().parent
+        libraries = [path for place in (folder, folder.parent / "lib") for path in sorted(place.glob("*llama.*"))]
+        for library in libraries:  # in another process, since it may not even load on this processor
+            result = subprocess.run([sys.executable, "-c", _SYSTEM_INFO, library], capture_output=True, text=True)
+            if "CPU :" in result.stdout:
+                return set(re.findall(r"(\w+) = 1", result.stdout))
+        return None

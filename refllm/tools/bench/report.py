@@ -1,0 +1,152 @@
+"""Results as records with llama-bench's field names, and records as text."""
+
+import csv
+import io
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import mean, stdev
+from typing import Any
+
+from refllm import __version__
+from refllm.tools.bench.measure import Result, Speed
+
+Record = dict[str, Any]
+
+
+def bench_record(result: Result, bandwidth: float | None) -> Record:
+    workload, speeds, rate = result.workload, result.whole.ours, result.bytes_per_second
+    record = _settings(result) | {
+        "test": str(workload),
+        "n_prompt": workload.n_prompt,
+        "n_gen": workload.n_gen,
+        "n_depth": workload.n_depth,
+        "avg_ts": mean(speeds),
+        "stddev_ts": stdev(speeds) if len(speeds) > 1 else 0.0,
+        "samples_ts": speeds,
+        "gb_per_s": rate and rate / 1e9,
+        "read_bandwidth_gb_per_s": bandwidth and bandwidth / 1e9,
+        "bandwidth_share": rate and bandwidth and rate / bandwidth,
+        "peak_memory_bytes": result.peak_bytes,
+    }
+    record |= _against_peer(result.whole, "peer_avg_ts", "ratio")
+    return record | ({"profile": _profile_records(result)} if result.profile else {})
+
+
+def batched_record(result: Result) -> Record:
+    workload = result.workload
+    pp, tg, pl = workload.n_prompt, workload.n_gen, workload.n_sequences
+    record = _settings(result) | {"pp": pp, "tg": tg, "pl": pl, "n_kv": pl * (pp + tg)}
+    for suffix, tokens, speed in (
+        ("_pp", pp, result.prompt),
+        ("_tg", tg, result.generation),
+        ("", pp + tg, result.whole),
+    ):
+        record |= {f"t{suffix}": pl * tokens / mean(speed.ours), f"speed{suffix}": mean(speed.ours)}
+        record |= _against_peer(speed, f"peer_speed{suffix}", f"ratio{suffix}")
+    return record
+
+
+# For Markdown: each column's heading, and its cell as a format string over the record.
+BENCH_COLUMNS = {
+    "model": "{model_type}",
+    "backend": "{backends}",
+    "threads": "{n_threads}",
+    "batch": "{n_ubatch}",
+    "cache": "{type_k}/{type_v}",
+    "test": "{test}",
+    "t/s": "{avg_ts:.2f} ± {stddev_ts:.2f}",
+    "llama.cpp": "{peer_avg_ts:.2f}",
+    "ratio": "{ratio:.2f}",
+    "GB/s": "{gb_per_s:.1f}",
+    "of bandwidth": "{bandwidth_share:.0%}",
+    "peak bytes": "{peak_memory_bytes:,}",
+}
+BATCHED_COLUMNS = {
+    "PP": "{pp}",
+    "TG": "{tg}",
+    "B": "{pl}",
+    "N_KV": "{n_kv}",
+    "T_PP s": "{t_pp:.3f}",
+    "S_PP t/s": "{speed_pp:.2f}",
+    "T_TG s": "{t_tg:.3f}",
+    "S_TG t/s": "{speed_tg:.2f}",
+    "T s": "{t:.3f}",
+    "S t/s": "{speed:.2f}",
+    "llama.cpp S_PP": "{peer_speed_pp:.2f}",
+    "ratio PP": "{ratio_pp:.2f}",
+    "llama.cpp S_TG": "{peer_speed_tg:.2f}",
+    "ratio TG": "{ratio_tg:.2f}",
+}
+PROFILE_COLUMNS = {"op": "{op}", "ms": "{ms:.1f}", "share": "{share:.1%}", "GB/s": "{gb_per_s:.1f}"}
+
+
+def as_text(records: Sequence[Record], output: str, columns: dict[str, str]) -> str:
+    """`output` is md, csv, json or jsonl."""
+    if output == "json":
+        return json.dumps(records, indent=2)
+    if output == "jsonl":
+        return "\n".join(map(json.dumps, records))
+    if output == "csv":
+        names = [name for name, value in records[0].items() if not isinstance(value, list)]
+        writer = csv.DictWriter(text := io.StringIO(), names, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(records)
+        return text.getvalue().rstrip("\n")
+    profiles = [
+        f"{record['model_type']}, {record['test']}:\n\n{markdown(record['profile'], PROFILE_COLUMNS)}"
+        for record in records
+        if "profile" in record
+    ]
+    return "\n\n".join([markdown(records, columns), *profiles])
+
+
+def markdown(records: Sequence[Record], columns: dict[str, str]) -> str:
+    """A column that no record has a value for is left out."""
+    table = []
+    for heading, template in columns.items():
+        if any(cells := [_cell(template, record) for record in records]):
+            width = max(3, *map(len, (heading, *cells)))
+            table.append([heading.rjust(width), "-" * (width - 1) + ":", *(c.rjust(width) for c in cells)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*table, strict=True))
+
+
+def _cell(template: str, record: Record) -> str:
+    try:
+        return template.format(**{name: value for name, value in record.items() if value is not None})
+    except KeyError:
+        return ""
+
+
+def _settings(result: Result) -> Record:
+    file, options, sizes = result.file, result.options, Counter[str]()
+    for tensor in file.tensors.values():
+        sizes[tensor.format.name] += tensor.data.nbytes
+    n_params = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+    types = "+".join(name for name, size in sizes.most_common() if size > sizes.total() / 20)
+    return {
+        "refllm_version": __version__,
+        "backends": result.backend,
+        "model_filename": str(file.path),
+        "model_type": f"{file.get('general.architecture', str)} {n_params / 1e9:.2f}B {types}",
+        "model_size": sizes.total(),
+        "model_n_params": n_params,
+        "n_ubatch": options.n_batch,
+        "n_threads": options.threads,
+        "type_k": options.type_k,
+        "type_v": options.type_v,
+        "n_gpu_layers": options.n_gpu_layers,
+    }
+
+
+def _against_peer(speed: Speed, name: str, ratio_name: str) -> Record:
+    return {name: mean(speed.peers), ratio_name: speed.ratio} if speed.peers else {}
+
+
+def _profile_records(result: Result) -> list[Record]:
+    total = sum(seconds for seconds, _ in result.profile.values())
+    return [
+        {"op": op, "ms": 1e3 * seconds, "share": seconds / total, "gb_per_s": nbytes / seconds / 1e9 or None}
+        for op, (seconds, nbytes) in sorted(result.profile.items(), key=lambda item: -item[1][0])
+    ]

@@ -1,0 +1,89 @@
+"""What is timed: random tokens through the model, with no tokenizer and no sampling."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from refllm.backends import CacheSpec
+from refllm.engine.pages import History
+from refllm.engine.runner import Chunk, Runner
+from refllm.engine.stage import Spec
+from refllm.files import ModelFile
+
+LOOKED_UP = ("token_embd.weight", "position_embd.weight")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each sequence starts with `n_depth` cached tokens, reads a prompt and then generates."""
+
+    n_prompt: int = 0
+    n_gen: int = 0
+    n_depth: int = 0
+    n_sequences: int = 1
+
+    def __str__(self) -> str:
+        parts = [f"{name}{n}" for name, n in (("pp", self.n_prompt), ("tg", self.n_gen)) if n]
+        return "+".join(parts) + (f" @ d{self.n_depth}" if self.n_depth else "")
+
+    @property
+    def n_ctx(self) -> int:
+        return self.n_depth + self.n_prompt + self.n_gen
+
+
+class Sequences:
+    """The sequences of a workload in a runner's cache, ready to be run any number of times."""
+
+    def __init__(self, runner: Runner, workload: Workload) -> None:
+        self.runner, self.workload = runner, workload
+        self._histories = [History() for _ in range(workload.n_sequences)]
+        self._random = np.random.default_rng(0)
+
+    def rewind(self, n_tokens: int) -> None:
+        """Leave exactly this many tokens in each sequence. A recurrent model has to compute them again."""
+        for history in self._histories:
+            if len(history.tokens) > n_tokens:
+                self.runner.pool.truncate(history, 0 if self.runner.state_bytes else n_tokens)
+        self.read_prompts(n_tokens - len(self._histories[0].tokens))
+
+    def read_prompts(self, n_tokens: int) -> float:
+        """Returns the seconds that it took."""
+        started = time.perf_counter()
+        for history in self._histories if n_tokens else ():
+            for _ in self.runner.feed(history, self._tokens(n_tokens)):
+                pass
+        return time.perf_counter() - started
+
+    def generate(self, n_tokens: int) -> float:
+        tokens, started = self._tokens(n_tokens), time.perf_counter()
+        for token in tokens:
+            self.runner.step([Chunk(history, [token]) for history in self._histories])
+        return time.perf_counter() - started
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.integers(self.runner.model.config.n_vocab, size=count).tolist()
+
+
+def weight_bytes_per_step(file: ModelFile) -> float:
+    """What decoding one token must read: no table that is only looked up, and only the chosen experts."""
+    prefix = file.get("general.architecture", str)
+    chosen = file.get(f"{prefix}.expert_used_count", int, 1) / max(1, file.get(f"{prefix}.expert_count", int, 1))
+    skipped = LOOKED_UP if "output.weight" in file.tensors else LOOKED_UP[1:]
+    return sum(
+        tensor.data.nbytes * (chosen if "_exps." in name else 1)
+        for name, tensor in file.tensors.items()
+        if name not in skipped
+    )
+
+
+def cache_bytes_per_step(specs: Sequence[Spec], workload: Workload) -> float:
+    """The same for the cache, on average over the workload's generated tokens."""
+    depth = workload.n_ctx - workload.n_gen / 2
+    return workload.n_sequences * sum(
+        spec.bytes_per_token * min(depth, spec.window or depth)
+        if isinstance(spec, CacheSpec)
+        else spec.bytes_per_slot
+        for spec in specs
+    )
