@@ -6,6 +6,7 @@ from refllm.backends.batch import PAGE_SIZE, Batch, Span
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Ops, Rope
+from refllm.backends.state import LayerState, StateSpec
 from refllm.errors import BackendError, InvalidInputError
 
 __all__ = [
@@ -14,9 +15,11 @@ __all__ = [
     "Batch",
     "CacheSpec",
     "LayerCache",
+    "LayerState",
     "Ops",
     "Rope",
     "Span",
+    "StateSpec",
     "backend_names",
     "open_backend",
 ]
@@ -27,6 +30,7 @@ GROUP = "refllm.backends"
 # Also in pyproject.toml; repeated so that a checkout works uninstalled, and without a search at start-up.
 _BUILT_IN = {
     "cpu": EntryPoint("cpu", "refllm.backends.cpu:CpuBackend", GROUP),
+    "cuda": EntryPoint("cuda", "refllm.backends.cuda:CudaBackend", GROUP),
     "reference": EntryPoint("reference", "refllm.backends.reference:ReferenceBackend", GROUP),
 }
 

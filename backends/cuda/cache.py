@@ -1,0 +1,108 @@
+"""Keys, values and recurrent state on the GPU. Unlike on the host, all their memory is taken at once."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from refllm.backends.batch import PAGE_SIZE
+from refllm.backends.cache import CacheSpec, LayerCache
+from refllm.backends.cuda.device import Device, Handle
+from refllm.backends.cuda.launch import DeviceBuffer, memory_of
+from refllm.backends.state import LayerState, StateSpec
+from refllm.errors import InvalidInputError, UnsupportedError
+
+WIDEST_HEAD = 256  # a warp's 32 lanes hold 8 values each
+
+
+class Slots:
+    """An array [slot, ...] on the GPU, of which the host reads and writes whole slots."""
+
+    def __init__(self, device: Device, shape: tuple[int, ...], dtype: type, purpose: str) -> None:
+        self._device, self._shape, self._dtype = device, shape, dtype
+        self._slot_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+        nbytes = shape[0] * self._slot_bytes
+        self.buffer = DeviceBuffer(nbytes, memory=device.allocate(nbytes, purpose))
+        device.zero(memory_of(self.buffer), nbytes)
+
+    def __getitem__(self, slots: Any) -> np.ndarray:
+        values = np.empty((np.size(slots), *self._shape[1:]), self._dtype)
+        for rows, memory in self._runs(slots):
+            self._device.download(values[rows], memory)
+        return values.reshape(*np.shape(slots), *self._shape[1:])
+
+    def __setitem__(self, slots: Any, values: np.ndarray) -> None:
+        whole = np.broadcast_to(values, (np.size(slots), *self._shape[1:]))
+        for rows, memory in self._runs(slots):
+            self._device.upload(memory, np.ascontiguousarray(whole[rows], self._dtype))
+
+    def copy(self, source: int, target: int) -> None:
+        ((_, origin),), ((_, destination),) = self._runs(source), self._runs(target)
+        if source != target:
+            self._device.copy(destination, origin, self._slot_bytes)
+
+    def _runs(self, slots: Any) -> Iterator[tuple[slice, Handle]]:
+        """Neighbouring slots are copied together."""
+        numbers = np.ravel(slots)
+        if not numbers.size:
+            return
+        if numbers.min() < 0 or numbers.max() >= self._shape[0]:
+            raise InvalidInputError(
+                f"slots {numbers.min()} to {numbers.max()} are not all below {self._shape[0]}"
+            )
+        for start, stop in pairwise([0, *np.flatnonzero(np.diff(numbers) != 1) + 1, len(numbers)]):
+            yield slice(start, stop), memory_of(self.buffer).at(int(numbers[start]) * self._slot_bytes)
+
+
+class CudaCache(LayerCache):
+    """The plain layout, [slot, Hkv, bytes]."""
+
+    keys: Any
+    values: Any
+
+    def __init__(self, device: Device, spec: CacheSpec, n_pages: int) -> None:
+        _check_head(spec.head_dim)
+        self._device = device
+        super().__init__(spec, n_pages)
+
+    def allocate(self) -> tuple[Any, Any]:
+        spec, rows = self.spec, (self.n_pages * PAGE_SIZE, self.spec.n_kv_heads)
+        return (
+            Slots(self._device, (*rows, spec.keys.row_bytes), np.uint8, "a layer's keys"),
+            Slots(self._device, (*rows, spec.values.row_bytes), np.uint8, "a layer's values"),
+        )
+
+
+class CudaState(LayerState):
+    """Each head's matrix is stored transposed, as `delta_rule` reads it."""
+
+    history: Any
+    memory: Any
+
+    def __init__(self, device: Device, spec: StateSpec, n_slots: int) -> None:
+        _check_head(spec.head_dim)
+        self._device = device
+        super().__init__(spec, n_slots)
+
+    def allocate(self) -> tuple[Any, Any]:
+        return (
+            Slots(self._device, (self.n_slots, *self.spec.history_shape), np.float32, "recurrent state"),
+            Slots(self._device, (self.n_slots, *self.spec.memory_shape), np.float32, "recurrent state"),
+        )
+
+    def read(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.history[slot], self.memory[slot].swapaxes(-1, -2).copy()
+
+    def write(self, slot: int, history: np.ndarray | None = None, memory: np.ndarray | None = None) -> None:
+        super().write(slot, history, None if memory is None else memory.swapaxes(-1, -2))
+
+    def copy(self, source: int, target: int) -> None:
+        self.history.copy(source, target)
+        self.memory.copy(source, target)
+
+
+def _check_head(head_dim: int) -> None:
+    if head_dim > WIDEST_HEAD:
+        raise UnsupportedError(f"the cuda backend takes heads up to {WIDEST_HEAD} wide, not {head_dim}")

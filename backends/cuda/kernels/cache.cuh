@@ -1,0 +1,140 @@
+// The cache types, with the bytes that `backends/cache.py` defines. A lane reads or writes its eight values of
+// one head's row; the four lanes of a block of 32 write together.
+#include "teams.cuh"
+
+// A key or a query, turned on the way if there are `pairs` to turn: `rope`, for pairs that come in eights.
+INLINE Floats load_head(const float* head, const float* turns, int pairs, bool neox) {
+    int d = first_dim();
+    Floats x = load(head, d, HEAD_DIM), y;
+    if (HEAD_DIM % 8 || d >= 2 * pairs) return x;
+    if (neox) {
+        bool second = d >= pairs;
+        Floats other = *(const Floats*)(head + (second ? d - pairs : d + pairs));
+        turns += second ? d - pairs : d;
+        Floats cos = *(const Floats*)turns, sin = *(const Floats*)(turns + pairs);
+#pragma unroll
+        for (int i = 0; i < 8; i++) y.at[i] = x.at[i] * cos.at[i] + (second ? other.at[i] : -other.at[i]) * sin.at[i];
+    } else {
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+            float cos = turns[(d + i) / 2], sin = turns[pairs + (d + i) / 2];
+            y.at[i] = x.at[i] * cos - x.at[i + 1] * sin;
+            y.at[i + 1] = x.at[i] * sin + x.at[i + 1] * cos;
+        }
+    }
+    return y;
+}
+
+// Sylvester's Hadamard rotation of each run of SIZE values, in log2(SIZE) rounds of sums and differences.
+template <int SIZE>
+INLINE Floats rotated(Floats x) {
+#pragma unroll
+    for (int bit = 1; bit < SIZE; bit *= 2) {
+        Floats before = x;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            float other = bit < 8 ? before.at[(i ^ bit) % 8] : __shfl_xor_sync(ALL_LANES, before.at[i], bit / 8);
+            x.at[i] = (first_dim() + i) & bit ? other - before.at[i] : other + before.at[i];
+        }
+    }
+    return SIZE == 1 ? x : times(x, 1 / sqrtf(SIZE));
+}
+
+INLINE Floats within_half(Floats x) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) x.at[i] = clip(x.at[i], -65504, 65504);
+    return x;
+}
+
+struct RowF32 {
+    float values[HEAD_DIM];
+
+    INLINE Floats read(int start) const { return load(values, start, HEAD_DIM); }
+    INLINE void write(int start, const Floats& x) { save(values, start, HEAD_DIM, x); }
+};
+
+struct RowF16 {
+    u16 values[HEAD_DIM];
+
+    INLINE Floats read(int start) const {
+        Floats x;
+        if (HEAD_DIM % 8 == 0) {
+            uint4 wide = *(const uint4*)(values + start);
+            u32 words[4] = {wide.x, wide.y, wide.z, wide.w};
+#pragma unroll
+            for (int i = 0; i < 8; i++) x.at[i] = from_half(words[i / 2] >> 16 * (i % 2));
+        } else {
+#pragma unroll
+            for (int i = 0; i < 8; i++) x.at[i] = start + i < HEAD_DIM ? from_half(values[start + i]) : 0;
+        }
+        return x;
+    }
+
+    INLINE void write(int start, Floats x) {
+        x = within_half(x);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (start + i < HEAD_DIM) values[start + i] = to_half(x.at[i]);
+    }
+};
+
+struct RowQ8_0 {
+    struct {
+        u16 d, qs[16];
+    } blocks[(HEAD_DIM + 31) / 32];
+
+    INLINE Floats read(int start) const {
+        const auto& block = blocks[start / 32];
+        Floats x;
+#pragma unroll
+        for (int i = 0; i < 8; i++) x.at[i] = (signed char)(block.qs[start % 32 / 2 + i / 2] >> 8 * (i % 2));
+        return times(x, from_half(block.d));
+    }
+
+    INLINE void write(int start, Floats x) {
+        auto& block = blocks[start / 32];
+        x = within_half(x);
+        float d = group_peak(x) / 127, inverse = reciprocal(d);
+        auto code = [&](int i) { return __float2int_rn(roundf(x.at[i] * inverse)) & 0xFF; };
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) block.qs[(start % 32 + i) / 2] = code(i) | code(i + 1) << 8;
+        if (start % 32 == 0) block.d = to_half(d);
+    }
+};
+
+struct RowQ4_0 {
+    struct {
+        u16 d, qs[8];  // values 0 to 15 in the low halves of the bytes, 16 to 31 in the high halves
+    } blocks[(HEAD_DIM + 31) / 32];
+
+    INLINE Floats read(int start) const {
+        const auto& block = blocks[start / 32];
+        Floats x;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            x.at[i] = (block.qs[start % 16 / 2 + i / 2] >> (start % 32 / 16 * 4 + 8 * (i % 2)) & 15) - 8;
+        return times(x, from_half(block.d));
+    }
+
+    INLINE void write(int start, Floats x) {
+        auto& block = blocks[start / 32];
+        x = within_half(x);
+        // The first value of the largest magnitude becomes -8. Its sign travels in the lowest bit of its rank.
+        float peak = group_peak(x);
+        int rank = 0;
+#pragma unroll
+        for (int i = 7; i >= 0; i--)
+            if (fabsf(x.at[i]) == peak) rank = 2 * (32 - start % 32 - i) + (x.at[i] < 0);
+        float d = lane_max<1, 4>(rank, quad()) % 2 ? peak / 8 : peak / -8, inverse = reciprocal(d);
+        auto code = [&](int i) { return min(__float2int_rz(x.at[i] * inverse + 8.5f), 15) & 15; };
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+            int low = code(i) | code(i + 1) << 8, high = __shfl_xor_sync(quad(), low, 2);
+            if (start % 32 < 16) block.qs[(start % 32 + i) / 2] = low | high << 4;
+        }
+        if (start % 32 == 0) block.d = to_half(d);
+    }
+};
+
+using KeyRow = KEY_ROW;
+using ValueRow = VALUE_ROW;

@@ -1,0 +1,29 @@
+// From a file's rows to panels, at load. One kernel serves every format, as a table says where each bit goes.
+#include "../formats/layout.cuh"
+
+struct Interleave {
+    const u8* rows;
+    const int* sources;  // for each bit of a panel's block: its row << 16 | its bit in that row's block
+    u32* panels;
+    int n_words;
+    int n_rows;
+    int row_bytes;
+    int block_bytes;
+    int blocks_per_row;  // with padding; whatever lies outside the rows becomes zeros
+};
+
+// A thread makes one word.
+KERNEL(interleave, Interleave, 256) {
+    int i = block * blockDim.x + threadIdx.x, block_words = PANEL * job.block_bytes / 4;
+    if (i >= job.n_words) return;
+    int panel = i / block_words / job.blocks_per_row, column = i / block_words % job.blocks_per_row;
+    const int* sources = job.sources + 32 * (i % block_words);
+    u32 word = 0;
+    for (int bit = 0; bit < 32; bit++) {
+        int source = sources[bit];
+        int row = PANEL * panel + (source >> 16), byte = column * job.block_bytes + (source & 0xFFFF) / 8;
+        if (row < job.n_rows && byte < job.row_bytes)
+            word |= u32(job.rows[(size_t)row * job.row_bytes + byte] >> source % 8 & 1) << bit;
+    }
+    job.panels[i] = word;
+}

@@ -1,0 +1,78 @@
+// Products with a few tokens, as in decoding. Counterpart: ggml-cuda's mmvq.cu.
+//
+// Memory limits these, so the aim is to have many wide loads in flight. A block owns one panel and TOKENS
+// tokens. A thread owns one of the panel's rows and every 16th chunk along it: half a warp reads 256 adjacent
+// bytes at a time and shares its activations, and no sum crosses lanes before the end.
+#include "product.cuh"
+#include "routing.cuh"
+
+constexpr int THREADS = 256;
+constexpr int SLICES = THREADS / PANEL;
+
+INLINE float multiply_add(const Floats& w, const Floats& x, float sum) { return dot(w, x, sum); }
+
+INLINE float multiply_add(const Group& w, const Rounded& x, float sum) {
+    constexpr int WORDS = 8 / Format::PARTS;
+#pragma unroll
+    for (int part = 0; part < Format::PARTS; part++) {
+        int whole = 0;
+#pragma unroll
+        for (int k = WORDS * part; k < WORDS * (part + 1); k++)
+            whole = __dp4a((int)w.codes[k], (int)x.codes[k], whole);
+        float total = Format::PARTS == 1 ? x.total : x.halves[part], product = x.scale * whole;
+        if (Format::ZERO) product -= Format::ZERO * total;
+        sum += w.scale[part] * product;
+        if (Format::HAS_OFFSET) sum += w.offset[part] * total;
+    }
+    return sum;
+}
+
+KERNEL(matvec, Product, THREADS, TOKENS == 1 && Format::GROUPS <= CHUNK ? 3 : 2) {
+    __shared__ float partial[THREADS / WARP][TOKENS][PANEL];
+    int passes = ceil_div(job.n_rows, TOKENS);  // neighbours share a panel, so it leaves memory only once
+    int panel = block / passes, first = block % passes * TOKENS, row = threadIdx.x % PANEL;
+    int expert = job.routing ? chosen_expert(job.routing, first, job.top_k, job.n_experts) : 0;
+
+    const Format* weights = panel_of(job, expert, panel);
+    const Input* x[TOKENS];
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) x[t] = input_row(job, min(first + t, job.n_rows - 1));
+
+    // A warp's two slices are both even or both odd, so that they take the same half of a block of 256.
+    int warp = threadIdx.x / WARP, slice = warp / 2 * 4 + warp % 2 + lane() / PANEL * 2;
+    float sums[TOKENS] = {};
+#pragma unroll 1
+    for (int chunk = slice; CHUNK * chunk < job.n_groups; chunk += SLICES) {
+        auto add_group = [&](u32 half, u32 i) {
+            Weights w = weights_at(weights, row, chunk, half, i);
+#pragma unroll
+            for (int t = 0; t < TOKENS; t++) sums[t] = multiply_add(w, input_at(job, x[t], chunk, i), sums[t]);
+        };
+        auto add_chunk = [&](u32 half) {
+#pragma unroll
+            for (int i = 0; i < CHUNK; i++) add_group(half, i);
+        };
+        if constexpr (TOKENS > 1) {  // four tokens' activations leave no registers for more than a group
+#pragma unroll 1
+            for (int i = 0; i < CHUNK; i++) add_group(chunk % 2, i);
+        } else if (Format::GROUPS > CHUNK && warp % 2) {
+            add_chunk(1);  // with every shift and offset a constant, the groups share their loads
+        } else {
+            add_chunk(0);
+        }
+    }
+
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) {
+        float sum = lane_sum<PANEL, WARP>(sums[t]);
+        if (lane() < PANEL) partial[warp][t][row] = sum;
+    }
+    __syncthreads();
+    int t = threadIdx.x / PANEL, column = PANEL * panel + row;
+    if (t < TOKENS && first + t < job.n_rows && column < job.n_out) {
+        float sum = 0;
+#pragma unroll
+        for (int from = 0; from < THREADS / WARP; from++) sum += partial[from][t][row];
+        finish(job, expert, first + t, column, sum);
+    }
+}

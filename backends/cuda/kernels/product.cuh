@@ -1,0 +1,53 @@
+// What the two product loops share. FORMAT names a struct from `formats/`.
+#include "../formats/layout.cuh"
+
+using Format = FORMAT;
+using Weights = Format::Weights;  // a Group, or Floats
+using Input = Format::Input;  // as many activations: Rounded, or Floats
+
+static_assert(sizeof(Format) == PANEL * BLOCK_BYTES, "the struct must have the fields of its Format");
+
+struct Product {
+    const Format* weights;  // [experts, panels, blocks]
+    const Input* x;  // [rows / rows_per_input, n_groups]
+    const float* bias;  // [experts, n_out], or null
+    const float* residual;  // added to the result, or null
+    const float* routing;  // for experts in `matvec`: [T, 2, top_k]
+    const int* tiles;  // for experts in `matmul`: what `group_by_expert` made
+    float* out;  // [rows, n_out]. A row is a token, or one token's choice of one expert
+    int n_rows;
+    int n_out;
+    int n_groups;
+    int n_experts;
+    int top_k;
+    int rows_per_input;
+};
+
+INLINE const Format* panel_of(const Product& job, int expert, int panel) {
+    size_t blocks_per_row = ceil_div(job.n_groups, CHUNK) * CHUNK / Format::GROUPS;
+    return job.weights + ((size_t)expert * ceil_div(job.n_out, PANEL) + panel) * blocks_per_row;
+}
+
+// Group `index` of a chunk. In a block of two chunks, `half` is chunk % 2. A row of small blocks may end in
+// padding, whose weights are zeros.
+INLINE Weights weights_at(const Format* panel, int row, u32 chunk, u32 half, u32 index) {
+    constexpr int GROUPS = Format::GROUPS;
+    static_assert(GROUPS <= 2 * CHUNK, "no block is larger");
+    if constexpr (GROUPS > CHUNK) return panel[chunk / 2].unpack(row, CHUNK * half + index);
+    else return (panel + CHUNK / GROUPS * chunk)[index / GROUPS].unpack(row, index % GROUPS);
+}
+
+INLINE Input input_at(const Product& job, const Input* x, int chunk, int index) {
+    int group = CHUNK * chunk + index;
+    return x[Format::GROUPS < CHUNK ? min(group, job.n_groups - 1) : group];
+}
+
+INLINE const Input* input_row(const Product& job, int row) {
+    return job.x + (size_t)(row / job.rows_per_input) * job.n_groups;
+}
+
+INLINE void finish(const Product& job, int expert, int row, int column, float sum) {
+    size_t at = (size_t)row * job.n_out + column;
+    if (job.bias) sum += job.bias[expert * job.n_out + column];
+    job.out[at] = job.residual ? sum + job.residual[at] : sum;
+}

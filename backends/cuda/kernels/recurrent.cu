@@ -1,0 +1,141 @@
+// The gated delta net. A span may overwrite the state that it starts from, so one thread does all the reading and
+// writing of a piece of state. Counterparts: ggml-cuda's ssm-conv.cu and gated_delta_net.cu.
+#include "functions.cuh"
+#include "teams.cuh"
+
+struct Span {
+    int first;
+    int stop;  // equal to `first` for padding
+    int slot;  // the state that it starts from, or -1 for zeros
+};
+
+struct Convolution {
+    const float* x;  // [T, channels]
+    const float* kernel;  // [TAPS, channels]
+    const Span* spans;
+    const int* span_of;  // [T]
+    const int* keep;  // [T]: the slot for the state after each token, or -1
+    float* history;  // [slot, TAPS - 1, channels]
+    float* out;
+    int size;
+    int channels;
+    int function;  // applied to the result
+};
+
+// A thread owns one channel of one token. That of a span's first token also does those that need the history.
+KERNEL(convolve, Convolution, 256) {
+    int i = block * blockDim.x + threadIdx.x, token = i / job.channels, channel = i % job.channels;
+    if (i >= job.size) return;
+    Span span = job.spans[job.span_of[token]];
+    int early = min(span.first + max(TAPS - 1, 1), span.stop);
+    if (token >= span.stop || (token != span.first && token < early)) return;
+
+    float window[TAPS];
+    auto at = [&](size_t row) { return row * job.channels + channel; };
+    auto compute = [&](int t) {
+        float sum = 0;
+#pragma unroll
+        for (int j = 0; j < TAPS; j++) sum += job.kernel[at(j)] * window[j];
+        job.out[at(t)] = apply(job.function, sum, 0);
+    };
+    auto load_window = [&](int t) {
+#pragma unroll
+        for (int j = 0; j < TAPS; j++) window[j] = job.x[at(t + 1 - TAPS + j)];
+    };
+
+    if (token >= early) {
+        load_window(token);
+        return compute(token);
+    }
+#pragma unroll
+    for (int j = 1; j < TAPS; j++) window[j] = span.slot < 0 ? 0 : job.history[at(span.slot * (TAPS - 1) + j - 1)];
+    for (int t = span.first; t < span.stop; t++) {
+        int slot = job.keep[t];
+        if (t < early) {
+#pragma unroll
+            for (int j = 0; j < TAPS; j++) window[j] = j + 1 < TAPS ? window[(j + 1) % TAPS] : job.x[at(t)];
+            compute(t);
+        }
+        if (slot < 0) continue;
+        if (t >= early) load_window(t);
+#pragma unroll
+        for (int j = 1; j < TAPS; j++) job.history[at(slot * (TAPS - 1) + j - 1)] = window[j];
+    }
+}
+
+struct Delta {
+    const float* q;  // [T, Hk, Dh]
+    const float* k;
+    const float* v;  // [T, Hv, Dh]
+    const float* alpha;  // [T, Hv]
+    const float* beta;
+    const float* rates;  // [Hv]
+    const Span* spans;
+    const int* keep;
+    float* memory;  // [slot, Hv, value, key]: transposed, so that a column of S is a row here
+    float* out;
+    int n_spans;  // with padding
+    int spans_at_once;
+    int n_heads;
+    int n_key_heads;
+    float eps;
+};
+
+// The columns of S do not affect each other. A team keeps COLUMNS of them in registers for a whole span.
+KERNEL(delta_rule, Delta, WARPS * WARP, 1) {
+    constexpr int WARPS_PER_HEAD = (HEAD_DIM + COLUMNS * TEAMS - 1) / (COLUMNS * TEAMS);
+    int warp = warp_number(block), head = warp / WARPS_PER_HEAD % job.n_heads;
+    int first_column = (warp % WARPS_PER_HEAD * TEAMS + team()) * COLUMNS;
+    int first_span = warp / WARPS_PER_HEAD / job.n_heads;
+    if (first_span >= job.spans_at_once) return;
+
+    auto column = [&](int c) { return min(first_column + c, HEAD_DIM - 1); };
+    auto memory = [&](size_t slot, int c) {
+        return job.memory + ((slot * job.n_heads + head) * HEAD_DIM + column(c)) * HEAD_DIM;
+    };
+    struct Token {
+        Floats q, k;
+        float v[COLUMNS], alpha, beta;
+        int keep;
+    };
+    auto fetch = [&](size_t t) {
+        size_t mine = t * job.n_heads + head, shared = (t * job.n_key_heads + head % job.n_key_heads) * HEAD_DIM;
+        Token token = {load(job.q + shared, first_dim(), HEAD_DIM), load(job.k + shared, first_dim(), HEAD_DIM)};
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++) token.v[c] = job.v[mine * HEAD_DIM + column(c)];
+        token.alpha = job.alpha[mine], token.beta = job.beta[mine], token.keep = job.keep[t];
+        return token;
+    };
+
+    float rate = job.rates[head];
+    for (int number = first_span; number < job.n_spans; number += job.spans_at_once) {
+        Span span = job.spans[number];
+        if (span.first == span.stop) return;
+        Floats S[COLUMNS] = {};
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++)
+            if (span.slot >= 0 && first_column + c < HEAD_DIM) S[c] = load(memory(span.slot, c), first_dim(), HEAD_DIM);
+
+        Token next = fetch(span.first);
+#pragma unroll 1
+        for (int t = span.first; t < span.stop; t++) {
+            Token token = next;
+            next = fetch(min(t + 1, span.stop - 1));  // it arrives while this one is worked on
+            Floats q = times(token.q, rsqrtf((team_dot(token.q, token.q) + job.eps) * HEAD_DIM));
+            Floats k = times(token.k, rsqrtf(team_dot(token.k, token.k) + job.eps));
+            float fade = expf(rate * softplus(token.alpha)), step = sigmoid(token.beta), y[COLUMNS];
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++) {
+                S[c] = times(S[c], fade);
+                add_times(S[c], k, step * (token.v[c] - team_dot(k, S[c])));
+                y[c] = team_dot(q, S[c]);
+            }
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++) {
+                if (first_column + c >= HEAD_DIM) continue;
+                if (first_dim() == 0) job.out[((size_t)t * job.n_heads + head) * HEAD_DIM + column(c)] = y[c];
+                if (token.keep >= 0) save(memory(token.keep, c), first_dim(), HEAD_DIM, S[c]);
+            }
+        }
+    }
+}

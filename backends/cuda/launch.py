@@ -1,0 +1,77 @@
+"""A kernel with its arguments, whose addresses may not be known yet."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refllm.backends.cuda.compiler import MAX_JOBS, Kernel
+from refllm.backends.cuda.device import Call, Device, Handle
+from refllm.backends.recording import Buffer, TapeTensor
+from refllm.errors import UnsupportedError
+
+ALIGNMENT = 256
+
+
+@dataclass(eq=False)
+class DeviceBuffer(Buffer):
+    """Memory of its own on the GPU, as opposed to a place in a tape's workspace."""
+
+    memory: Handle | None = None
+
+    @classmethod
+    def holding(cls, device: Device, array: np.ndarray) -> "DeviceBuffer":
+        memory = device.allocate(array.nbytes)
+        device.upload(memory, array)
+        return cls(array.nbytes, memory=memory)
+
+
+class Launch:
+    """One job for a kernel. Its struct's fields are given by name; those left out are zero or null."""
+
+    def __init__(self, kernel: Kernel, blocks: int, threads: int, /, **fields: Any) -> None:
+        assert set(kernel.job.fields).issuperset(fields), (kernel.name, fields)
+        self.kernel, self.blocks, self.threads = kernel, blocks, threads
+        self.fields = {
+            name: value.buffer if isinstance(value, TapeTensor) else value
+            for name, value in fields.items()
+            if value is not None
+        }
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [value for value in self.fields.values() if isinstance(value, Buffer)]
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [value for name, value in self.fields.items() if name in self.kernel.job.outputs]
+
+
+def memory_of(buffer: Buffer) -> Handle:
+    assert isinstance(buffer, DeviceBuffer) and buffer.memory
+    return buffer.memory
+
+
+def as_call(jobs: Sequence[Launch], place: Callable[[Buffer], Handle] = memory_of) -> Call:
+    """Jobs for the same kernel, as one launch."""
+    kernel = jobs[0].kernel
+    argument = np.zeros(1, kernel.job.argument)
+    ends = np.cumsum([job.blocks for job in jobs] + [0] * (MAX_JOBS - len(jobs)))
+    for number, job in enumerate(jobs):
+        values = [job.fields.get(name, 0) for name in kernel.job.fields]
+        if max((value for value in values if isinstance(value, int)), default=0) >= 2**31 - 2**12:
+            raise UnsupportedError("the cuda backend takes tensors of up to 2^31 values; use a smaller batch")
+        argument["jobs"][0, number] = tuple(
+            place(value).value if isinstance(value, Buffer) else value for value in values
+        )
+    argument["ends"] = ends
+    return Call(kernel, int(ends[-1]), jobs[0].threads, argument)
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def aligned(nbytes: int) -> int:
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,110 @@
+"""Before a model's kernels first run on a GPU, they must agree with `reference` on small inputs.
+
+A compiler, a driver or a card that we never met then gives an error, and not garbage text.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refllm.backends import conformance
+from refllm.backends.batch import Batch, Span, pages_for
+from refllm.backends.cache import CacheSpec
+from refllm.backends.conformance import Case, recurrent
+from refllm.backends.conformance.case import TOLERANCES, Trial
+from refllm.backends.cuda.device import Device
+from refllm.backends.cuda.ops.attention import MANY_TOKENS
+from refllm.backends.interface import Backend
+from refllm.backends.ops import Ops, Rope, Tensor
+from refllm.backends.state import StateSpec
+from refllm.errors import BackendError
+
+_passed: set[tuple] = set()
+
+
+def verify(device: Device, open_unchecked: Callable[[], Backend], family: str, *variant: Any) -> None:
+    """Once in a process for each GPU and each variant of a family of kernels."""
+    key = device.cuda, device.index, family, *variant
+    if key in _passed:
+        return
+    with open_unchecked() as backend:
+        try:
+            for case in FAMILIES[family](*variant):
+                case.run(backend)
+        except conformance.Nonconforming as error:
+            raise BackendError(
+                f"{device.name} failed the self-check, so its answers cannot be trusted; -ngl 0 runs on the "
+                f"CPU. {error}"
+            ) from error
+    _passed.add(key)
+
+
+def _named(*patterns: str) -> Iterator[Case]:
+    for pattern in patterns:
+        found = conformance.cases(match=pattern)
+        assert found, pattern
+        yield from found
+
+
+def _rows() -> Iterator[Case]:
+    yield Case("record/start-up", _graph)
+    yield from _named("layer_norm/sizes", "glu/*", "activate/*", "rope/neox", "columns/sizes")
+
+
+def _graph(t: Trial) -> None:
+    """A graph must read each batch anew."""
+
+    def program_of(backend: Backend, weight: np.ndarray) -> Callable[[Batch], np.ndarray]:
+        norm = backend.load_vector(weight)
+        return backend.record(lambda ops, b: ops.rms_norm(ops.select(ops.given(b, 600), b), norm, 1e-5), 4)
+
+    ours, theirs = map(partial(program_of, weight=t.normal(600)), (t.backend, t.reference))
+    for outputs in ([0], [2], [1, 0, 2]):
+        batch = Batch(t.batch((0, 3)).spans, embeddings=t.normal(3, 600), outputs=outputs)
+        t.close(ours(batch), theirs(batch), TOLERANCES["rms_norm"], "a replayed graph")
+
+
+def _attention(group: int, head_dim: int, type_k: str, type_v: str) -> Iterator[Case]:
+    spec, pages = CacheSpec(1, head_dim, type_k, type_v), range(pages_for(MANY_TOKENS + 1))[::-1]
+    rope = Rope(1e4 ** -np.linspace(0, 1, head_dim // 2), neox=True)
+    # Rounding to the cache's type can go the other way where a last bit differs.
+    tolerance = 0.5 if "q4_0" in (type_k, type_v) else 0.05
+
+    def check(t: Trial) -> None:
+        def program_of(backend: Backend) -> Callable[[Batch], np.ndarray]:
+            cache = backend.new_cache(spec, len(pages))
+
+            def forward(ops: Ops, batch: Batch) -> Tensor:
+                x = ops.given(batch, (group + 2) * head_dim)
+                k, v, q = (
+                    ops.columns(x, a * head_dim, b * head_dim).reshape(-1, b - a, head_dim)
+                    for a, b in ((0, 1), (1, 2), (2, 2 + group))
+                )
+                ops.store(cache, ops.rope(k, batch, rope), v, batch)
+                return ops.attend(ops.rope(q, batch, rope), cache, batch, head_dim**-0.5)
+
+            return backend.record(forward, MANY_TOKENS)
+
+        ours, theirs = program_of(t.backend), program_of(t.reference)
+        for span in (Span(0, MANY_TOKENS, pages), Span(MANY_TOKENS, 1, pages)):
+            batch = Batch([span], embeddings=t.normal(span.length, (group + 2) * head_dim))
+            t.close(ours(batch), theirs(batch), tolerance, f"{span.length} tokens")
+
+    yield Case(f"attend/{type_k}+{type_v}/heads-of-{head_dim}", check)
+
+
+def _recurrence(head_dim: int, taps: int) -> Iterator[Case]:
+    spec = StateSpec(2, head_dim, 64, taps)
+    for op in ("causal_conv", "delta_rule"):
+        yield Case(f"{op}/heads-of-{head_dim}", partial(recurrent.slots, op=op, spec=spec))
+
+
+FAMILIES: dict[str, Callable[..., Iterator[Case]]] = {
+    "rows": _rows,
+    "products": lambda format: _named(f"matmul/{format}/token-counts"),
+    "experts": lambda format: _named("route/ties", "mix/sizes", f"matmul_experts/{format}/token-counts"),
+    "attention": _attention,
+    "recurrence": _recurrence,
+}

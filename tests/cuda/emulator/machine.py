@@ -1,0 +1,183 @@
+"""The parts of `cupy.cuda.runtime` and `cupy.cuda.driver` that the backend calls, with CUDA's rules enforced."""
+
+import ctypes
+import itertools
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.cuda.emulator import toolchain
+from tests.cuda.emulator.memory import Allocation
+
+FAULTS = {1: "illegal address", 2: "misaligned address or index out of range", 3: "lanes wait for ever"}
+
+
+class CudaError(RuntimeError):
+    def __init__(self, status, reason):
+        super().__init__(reason)
+        self.status = status
+
+
+class Entry(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("run", "bytes", "max_threads", "shared", "shared_stop")]
+
+
+@dataclass
+class Stream:
+    gpu: int
+    captured: list | None = None
+
+
+class Machine:
+    """It serves as both modules. `backwards` reverses the order of blocks and of threads."""
+
+    CUDARuntimeError = CUDADriverError = CudaError
+    memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
+    streamNonBlocking, streamCaptureModeRelaxed = 1, 2
+
+    def __init__(self, archs=(90,), memory=(8 << 30,), backwards=False, sabotage=None):
+        self.archs, self.backwards = list(archs), backwards
+        self.capacity = list(memory) * (len(archs) // len(memory))
+        self.runtime = self.driver = self
+        self.nvrtc = toolchain.Nvrtc(sabotage)
+        self.allocations, self.objects, self.functions = {}, {}, {}
+        self._numbers, self._thread = itertools.count(1), threading.local()
+
+    def install(self, monkeypatch):
+        """Make this the machine that refllm finds."""
+        from refllm.backends.cuda import installation
+
+        monkeypatch.setattr(installation, "probe_driver", lambda: (13000, self.archs))
+        monkeypatch.setattr(installation, "import_cupy", lambda: self)
+        return self
+
+    def used(self, gpu=0):
+        return sum(one.nbytes for one in list(self.allocations.values()) if one.gpu == gpu)
+
+    def getDevice(self):
+        return getattr(self._thread, "gpu", 0)
+
+    def setDevice(self, device):
+        assert 0 <= device < len(self.archs)
+        self._thread.gpu = device
+
+    def getDeviceProperties(self, device):
+        return {"name": b"Emulated GPU", "multiProcessorCount": 4}
+
+    def memGetInfo(self):
+        gpu = self.getDevice()
+        return self.capacity[gpu] - self.used(gpu), self.capacity[gpu]
+
+    def malloc(self, size):
+        self._not_capturing()
+        if size > self.memGetInfo()[0]:
+            raise CudaError(2, "out of memory")
+        allocation = Allocation(size, self.getDevice())
+        self.allocations[allocation.address] = allocation
+        return allocation.address
+
+    def free(self, ptr):
+        self._not_capturing()
+        assert self.allocations.pop(ptr).gpu == self.getDevice()
+
+    def memcpyAsync(self, dst, src, size, kind, stream):
+        assert self._own(stream).captured is None, "a graph would keep the host's address"
+        for address, on_device in (
+            (dst, kind != self.memcpyDeviceToHost),
+            (src, kind != self.memcpyHostToDevice),
+        ):
+            assert bool(self._allocation(address, size)) == on_device
+        ctypes.memmove(dst, src, size)
+
+    def memsetAsync(self, ptr, value, size, stream):
+        assert self._own(stream).captured is None and self._allocation(ptr, size)
+        ctypes.memset(ptr, value, size)
+
+    def streamCreateWithFlags(self, flags):
+        assert flags == self.streamNonBlocking, "a blocking stream's capture is ended by others' work"
+        return self._new(Stream(self.getDevice()))
+
+    def streamDestroy(self, stream):
+        del self.objects[stream]
+
+    def streamSynchronize(self, stream):
+        assert self._own(stream).captured is None
+
+    def streamBeginCapture(self, stream, mode):
+        assert self._own(stream).captured is None
+        self.objects[stream].captured = []
+
+    def streamEndCapture(self, stream):
+        launches, self.objects[stream].captured = self._own(stream).captured, None
+        return self._new(launches)
+
+    def graphInstantiate(self, graph):
+        return self._new(tuple(self.objects[graph]))
+
+    def graphDestroy(self, graph):
+        assert isinstance(self.objects.pop(graph), list)
+
+    def graphExecDestroy(self, graphExec):
+        assert isinstance(self.objects.pop(graphExec), tuple)
+
+    def graphLaunch(self, graphExec, stream):
+        assert self._own(stream).captured is None and isinstance(self.objects[graphExec], tuple)
+        for launch in self.objects[graphExec]:
+            self._run(*launch)
+
+    def moduleLoadData(self, image):
+        self._not_capturing()
+        number = next(self._numbers)
+        self.functions[number] = toolchain.load(image), self.getDevice()
+        return number
+
+    def moduleGetFunction(self, module, funcname):
+        self._not_capturing()
+        library, gpu = self.functions[module]
+        entry = Entry.in_dll(library, f"{funcname}_entry")
+        number = 16 * entry.run + gpu
+        self.functions[number] = funcname, entry, gpu
+        return number
+
+    def launchKernel(self, f, gx, gy, gz, bx, by, bz, shared_mem_bytes, stream, kernel_params, extra):
+        name, entry, gpu = self.functions[f]
+        assert gpu == self.getDevice(), "a module belongs to the GPU that it was loaded on"
+        assert (gy, gz, by, bz, shared_mem_bytes, extra) == (1, 1, 1, 1, 0, 0), "not emulated"
+        assert 0 < gx < 2**31 and 0 < bx <= entry.max_threads and bx % 32 == 0 and entry.bytes <= 4096
+        argument = ctypes.string_at(ctypes.c_size_t.from_address(kernel_params).value, entry.bytes)
+        if (captured := self._own(stream).captured) is None:
+            self._run(name, entry, gx, bx, argument)
+        else:
+            captured.append((name, entry, gx, bx, argument))
+
+    def _run(self, name, entry, blocks, threads, argument):
+        shared = entry.shared, entry.shared_stop - entry.shared
+        status = toolchain.scheduler().launch(entry.run, argument, blocks, threads, self.backwards, *shared)
+        if status:
+            raise CudaError(700, f"{name}: {FAULTS[status]}")
+        for word in np.frombuffer(argument, np.uint64).tolist():
+            if allocation := self.allocations.get(word):
+                assert allocation.gpu == self.getDevice(), f"{name} was given another GPU's memory"
+                if not allocation.intact():
+                    raise CudaError(700, f"{name}: wrote outside an allocation")
+
+    def _allocation(self, address, nbytes):
+        likely = self.allocations.get(address)
+        found = (one for one in ([likely] if likely else list(self.allocations.values())))
+        return next(
+            (one for one in found if one.gpu == self.getDevice() and one.holds(address, nbytes)), None
+        )
+
+    def _own(self, stream):
+        assert self.objects[stream].gpu == self.getDevice(), "a stream belongs to the GPU that it was made on"
+        return self.objects[stream]
+
+    def _new(self, thing):
+        number = next(self._numbers)
+        self.objects[number] = thing
+        return number
+
+    def _not_capturing(self):
+        streams = [thing for thing in list(self.objects.values()) if isinstance(thing, Stream)]
+        assert all(stream.captured is None for stream in streams), "not allowed during a capture"

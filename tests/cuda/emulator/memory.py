@@ -1,0 +1,31 @@
+"""Device memory that notices what lies outside it."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+GUARD = 1 << 16
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Allocation:
+    """Between pages that fault, and flush with the upper ones. The slack on either side must stay as it is."""
+
+    def __init__(self, nbytes, gpu):
+        self.nbytes, self.gpu = nbytes, gpu
+        inside = -(-nbytes // GUARD) * GUARD
+        whole = np.frombuffer(mmap.mmap(-1, inside + 2 * GUARD, mmap.MAP_PRIVATE), np.uint8)
+        stop, start = GUARD + inside, GUARD + (inside - nbytes) // 16 * 16
+        self.address = whole.ctypes.data + start
+        self._slack = whole[max(GUARD, start - 256) : start], whole[start + nbytes : stop]
+        whole[max(GUARD, start - 256) : stop] = 0xFF  # NaN
+        for offset in (0, stop):
+            assert _mprotect(whole.ctypes.data + offset, GUARD, 0) == 0
+
+    def holds(self, address, nbytes):
+        return self.address <= address and address + nbytes <= self.address + self.nbytes
+
+    def intact(self):
+        return not any(part.tobytes().strip(b"\xff") for part in self._slack)
