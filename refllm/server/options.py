@@ -24,7 +24,7 @@ def choice_options(model: TextModel, body: Generate, default: GenerationOptions)
         grammar=_grammar(body, default.grammar),
         logprobs=body.alternatives,
         keep=_keep(model, body, default.keep),
-        **_given(cache_prompt=body.cache_prompt, cache_reuse=body.n_cache_reuse),
+        **_given(cache_prompt=body.cache_prompt, cache_reuse=body.n_cache_reuse, max_draft=body.max_draft),
     )
     seed = options.sampling.seed
     if seed is None or seed in RANDOM_SEEDS:

@@ -107,6 +107,7 @@ class Generate(Body):
     n_keep: CountOrAll | None = None
     cache_prompt: bool | None = None
     n_cache_reuse: Count | None = None
+    max_draft: Annotated[Count | None, _named("speculative.n_max")] = None
 
     sampling: Json  # the plain numbers and switches of `Sampling`, gathered from the top level
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None

@@ -174,6 +174,7 @@ async def metrics(request: Request) -> Response:
         "llamacpp:n_decode_total": (scheduler.n_steps, "Forward passes"),
         "llamacpp:spec_decode_num_draft_tokens_total": (total["n_drafted"], "Tokens drafted"),
         "llamacpp:spec_decode_num_accepted_tokens_total": (total["n_accepted"], "Drafted tokens accepted"),
+        "llamacpp:spec_decode_num_drafts_total": (total["n_drafts"], "Drafts checked"),
         "llamacpp:n_tokens_max": (service.longest, "Tokens in the longest sequence"),
     }
     gauges = {
@@ -187,6 +188,7 @@ async def metrics(request: Request) -> Response:
         ),
         "llamacpp:requests_processing": (len(scheduler.running), "Sequences in the batch"),
         "llamacpp:requests_deferred": (len(scheduler.waiting), "Sequences waiting for a place in it"),
+        "llamacpp:n_busy_slots_per_decode": (ratio(scheduler.n_shares, scheduler.n_steps), "Mean batch size"),
         "refllm:cache_pages": (pool.n_pages, "Pages that the cache may grow to"),
         "refllm:cache_pages_used": (pool.n_pages - pool.n_free, "Pages of running and remembered sequences"),
     }

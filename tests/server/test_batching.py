@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from refllm.engine.prefix_cache import common_prefix
-from tests.server.serving import CHAT, HELLO, LETTERS, answer_on, serving, slowed, until
+from tests.server.serving import CHAT, HELLO, LETTERS, THINKING, answer_on, saying, serving, slowed, until
+from tests.tiny_models import tiny_model
 
 STORY = "Once upon a time there was a little system that read one token after another. "
 
@@ -109,3 +110,18 @@ def test_a_silent_stream_is_kept_open_with_comments(coder):
         connection = client.send(CHAT, {"messages": HELLO, "stream": True})
         assert connection.getresponse().read(6) == b":\n\n:\n\n"
         connection.close()
+
+
+def test_a_recurrent_model_resumes_near_the_last_prompts_end_though_thinking_is_dropped(tmp_path):
+    path = tiny_model(tmp_path / "tiny.gguf", "Q8_0", like="qwen35")
+    with serving(path, "--chat-template", THINKING) as client:
+        messages = [{"role": "system", "content": STORY * 5}, *HELLO]
+        body = {"grammar": saying("Yes."), "reasoning_budget_tokens": 40, "max_tokens": 60, "logprobs": True}
+        first = client.chat(messages, **body)
+        for _ in range(2):
+            assert first["choices"][0]["message"]["reasoning_content"]
+            messages += [first["choices"][0]["message"], *HELLO]
+            later = client.chat(messages, **body)
+            assert 0 < first["usage"]["prompt_tokens"] - later["timings"]["cache_n"] <= 32
+            first = later
+        assert client.chat(messages, cache_prompt=False, **body)["choices"] == later["choices"]

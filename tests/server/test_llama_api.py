@@ -188,3 +188,12 @@ def test_slots_show_the_load_but_nobodys_text(coder):
         assert "secret" not in answer.text and client.ask("/slots?fail_on_no_slot=1").status == 503
         client.server.close()
         assert [answer_on(connection).status for connection in connections] == [503, 503]
+
+
+def test_drafts_are_counted_and_change_no_text(coder):
+    line = "for i in range(10): print(i, i * i, i * i * i)\n"
+    body = {"input_prefix": line * 2, "input_suffix": "", "grammar": saying(line), "temperature": 0}
+    with serving(coder, "--spec-type", "ngram-simple") as client:
+        drafted, plain = (client.post("/infill", **body, **cap) for cap in ({}, {"speculative.n_max": 0}))
+        assert drafted["content"] == plain["content"] == line and "draft_n" not in plain["timings"]
+        assert metrics(client)["llamacpp:spec_decode_num_draft_tokens_total"] == drafted["timings"]["draft_n"] > 0

@@ -10,7 +10,9 @@ import pydantic
 import pytest
 
 from refllm.api import GenerationOptions, Sampling
-from tests.server.serving import CHAT, HELLO, LETTERS, WEATHER, joined, saying
+from refllm.server.warm_up import warm_up
+from tests.server.serving import CHAT, HELLO, LETTERS, WEATHER, joined, saying, serving
+from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package, of plain completions
 GREEDY = {"model": "any name", "temperature": 0}
@@ -225,3 +227,13 @@ def test_embeddings_are_the_models_in_either_encoding(api, client):
     np.testing.assert_allclose(short, expected[0, :16] / np.linalg.norm(expected[0, :16]), atol=1e-6)
     (native,) = client.post("/embedding", content=texts[0])
     np.testing.assert_allclose(native["embedding"], expected[:1], atol=1e-6)
+
+
+def test_an_encoder_serves_embeddings_and_refuses_to_generate(tmp_path):
+    with serving(tiny_model(tmp_path / "bert.gguf", "Q8_0", like="bert")) as client:
+        warm_up(client.model, client.server.settings)
+        data = client.post("/v1/embeddings", input=["Hello world", "the weather"])["data"]
+        np.testing.assert_allclose(
+            data[1]["embedding"], client.model.embed("the weather").result(), atol=1e-6
+        )
+        assert client.ask(CHAT, {"messages": HELLO}).status == 400
