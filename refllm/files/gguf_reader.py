@@ -89,7 +89,7 @@ def shard_names(name: str) -> list[str]:
 
 
 def is_alignment(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and 0 < value <= MAX_ALIGNMENT and not value & (value - 1)
+    return isinstance(value, int | np.integer) and 0 < int(value) <= MAX_ALIGNMENT and value.bit_count() == 1
 
 
 def _read_shard(file: MappedFile) -> _Shard:

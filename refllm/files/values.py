@@ -31,7 +31,7 @@ class ValueType(IntEnum):
 # A key's full type: (UINT32,) for one number, (ARRAY, STRING) for a list of strings.
 KeyType = tuple[ValueType, ...]
 
-DTYPES = {
+DTYPES: dict[ValueType, np.dtype] = {
     kind: np.dtype(kind.name.lower()).newbyteorder("<")
     for kind in ValueType
     if kind not in (ValueType.STRING, ValueType.ARRAY)

@@ -129,6 +129,7 @@ def test_convert_writes_a_gguf_with_the_overrides(save, tmp_path, capsys):
     "arguments",
     [
         "tokenize -m MODEL -p hello",
+        "completion -m MODEL -p hello -n 4 --temp 0 --backend reference",
         "inspect MODEL --json",
         "perplexity -m MODEL -f TEXT -c 16 --chunks 1 --against MODEL",
         "imatrix -m MODEL -f TEXT -c 16 --chunks 1 --backend reference -o OUT",
