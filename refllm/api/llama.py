@@ -15,12 +15,13 @@ from refllm.api import llama_arguments as arguments
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.generation import Generation, GenerationOptions
 from refllm.api.llama_tokens import LlamaTokens, Scored
-from refllm.api.llama_types import LlamaGrammar, StoppingCriteria, StoppingCriteriaList
+from refllm.api.llama_types import LlamaGrammar, LlamaRAMCache, StoppingCriteria, StoppingCriteriaList
 from refllm.api.replies import ChatReply, CompletionReply, Json, embedding_reply
 from refllm.api.task import POOLINGS
 from refllm.api.text_model import Prompt, TextModel
 from refllm.engine.sampler import LogitsProcessor
 from refllm.errors import InvalidInputError, UnsupportedError
+from refllm.text import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Llama(LlamaTokens):
         idle = arguments.check_other_arguments(kwargs)
         if pooling_type not in range(-1, len(POOLINGS)):
             raise UnsupportedError(f"pooling_type {pooling_type} is not supported; use -1 to 3")
-        self.model_path, self.verbose, self.chat_format = os.fspath(model_path), verbose, chat_format
+        self.model_path, self.verbose = os.fspath(model_path), verbose
         with self._log_shown():
             if idle:
                 logger.info("no effect in refllm: %s", ", ".join(idle))
@@ -237,6 +238,23 @@ class Llama(LlamaTokens):
         )
         output = vectors[0].tolist() if isinstance(input, str) else [vector.tolist() for vector in vectors]
         return (output, n_tokens) if return_count else output
+
+    @property
+    def chat_format(self) -> str | None:
+        return self._arguments["chat_format"]
+
+    @chat_format.setter
+    def chat_format(self, name: str | None) -> None:
+        model = self._model
+        model.template = ChatTemplate(model.file, model.tokenizer, arguments.template_from(name))
+        self._arguments["chat_format"] = name
+
+    def set_cache(self, cache: LlamaRAMCache | None) -> None:
+        """Earlier prompts are always reused, from one context's worth of memory. This gives them more."""
+        if cache is not None:
+            runner = self._model.engine.runner
+            n_contexts = cache.capacity_bytes * runner.n_sequences // max(1, runner.cache_bytes)
+            self._model.allow_sequences(min(1 + n_contexts, MAX_BATCH))
 
     def pooling_type(self) -> int:
         asked = self._arguments["pooling_type"]

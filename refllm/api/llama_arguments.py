@@ -65,7 +65,14 @@ def load_options(a: Mapping[str, Any]) -> LoadOptions:
         rope_scaling=ROPE_SCALINGS[a["rope_scaling_type"]],
         lora=[(a["lora_path"], a["lora_scale"])] if a["lora_path"] else [],
         drafting=drafting_from(a["draft_model"]),
-        chat_template=a["chat_format"],
+        chat_template=template_from(a["chat_format"]),
+    )
+
+
+def template_from(chat_format: str | None) -> str | None:
+    """Tools work with every template here, so they need no format of their own."""
+    return {"chat_template.default": None, "chatml-function-calling": "chatml"}.get(
+        chat_format or "", chat_format
     )
 
 

@@ -52,6 +52,13 @@ class StoppingCriteriaList(list[StoppingCriteria]):
 
 
 @dataclass(frozen=True)
+class LlamaRAMCache:
+    """For `Llama.set_cache`: how much memory earlier prompts may take."""
+
+    capacity_bytes: int = 2 << 30
+
+
+@dataclass(frozen=True)
 class LlamaTokenizer:
     """What `Llama.tokenizer` returns."""
 

@@ -30,6 +30,7 @@ class Console:
         self._color = capable if color is None else color
         self._multiline, self._line_editing = multiline, line_editing
         self._line = ""  # what has been written since the last line end
+        self._progress = ""
         if isinstance(sys.stdout, io.TextIOWrapper):
             encoding = sys.stdout.encoding if self.is_terminal else "utf-8"
             sys.stdout.reconfigure(
@@ -37,6 +38,7 @@ class Console:
             )
 
     def write(self, text: str, style: str | None = None) -> None:
+        self._draw_progress("")
         if text := printable(text) if self.is_terminal else text:
             self._line = (self._line + text).rpartition("\n")[2]
             sys.stdout.write(f"{_COLORS[style]}{text}{_RESET}" if style and self._color else text)
@@ -50,8 +52,13 @@ class Console:
         if not sys.stderr.isatty():
             logger.info("%s", text)
         elif logger.isEnabledFor(logging.INFO) and not (self.is_terminal and self._line):
-            sys.stderr.write(f"\r{text}" if n_done < n_prompt else f"\r{' ' * len(text)}\r")
+            self._draw_progress(text if n_done < n_prompt else "")
+
+    def _draw_progress(self, text: str) -> None:
+        if text or self._progress:
+            sys.stderr.write(f"\r{text}" if text else f"\r{' ' * len(self._progress)}\r")
             sys.stderr.flush()
+        self._progress = text
 
     def read(self, prompt: str = "") -> str | None:
         """One turn of input, or None at its end. A line's last character may say whether more follow."""

@@ -5,7 +5,8 @@ llguidance does the parsing, and is imported only when a grammar is used. Counte
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -20,6 +21,9 @@ from refllm.errors import InvalidInputError
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,20}", "coerce_one_of": True}
 # Otherwise text that the grammar dictates could be written with only one choice of tokens.
 _ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
+
+# An ambiguous grammar gets slower with every token, and all requests wait for it. Others take milliseconds.
+MAX_STEP_SECONDS = 1.0
 
 _tokenizers: WeakKeyDictionary[TokenBytes, Any] = WeakKeyDictionary()
 
@@ -116,16 +120,24 @@ class Matcher:
         """The ids of all tokens that may come next."""
         if self._ended or self._parser.is_stopped():
             return np.array(sorted(self._vocabulary.ends), np.int64)
-        bits = np.frombuffer(self._parser.compute_bitmask(), np.uint8)
-        self._check()
+        bits = np.frombuffer(self._step(self._parser.compute_bitmask), np.uint8)
         return np.flatnonzero(np.unpackbits(bits, count=self._vocabulary.n_vocab, bitorder="little"))
 
     def accept(self, token: int) -> None:
         if token in self._vocabulary.ends and (self._ended or self._parser.is_accepting()):
             self._ended = True
         else:
-            self._parser.consume_token(token)
-            self._check()
+            self._step(self._parser.consume_token, token)
+
+    def _step(self, function: Callable[..., Any], *args: int) -> Any:
+        started = time.thread_time()
+        result = function(*args)
+        self._check()
+        if time.thread_time() - started > MAX_STEP_SECONDS:
+            raise InvalidInputError(
+                f"the grammar is too ambiguous: one token took over {MAX_STEP_SECONDS:g} s to check"
+            )
+        return result
 
     def _check(self) -> None:
         if self._parser.is_error():

@@ -59,9 +59,11 @@ def test_a_named_tool_is_called(load, arguments):
     ("name", "expected"), [("llama-2", b"[INST] Hello [/INST]"), ("vicuna", b"USER: Hello\nASSISTANT:")]
 )
 def test_chat_format_names_a_built_in_template(load, name, expected):
-    llm = load(chat_format=name)
-    llm.create_chat_completion(HELLO, max_tokens=1)
-    assert llm.detokenize(llm.eval_tokens) == expected
+    given, changed = load(chat_format=name), load(chat_format="chatml-function-calling")
+    changed.chat_format = name
+    for llm in (given, changed):
+        llm.create_chat_completion(HELLO, max_tokens=1)
+        assert llm.detokenize(llm.eval_tokens) == expected
 
 
 def test_a_file_with_no_template_is_told_its_fallback_once(load, tmp_path, caplog):

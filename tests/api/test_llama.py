@@ -17,6 +17,7 @@ import refllm
 from refllm import Llama
 from refllm.errors import BackendError, Cancelled, InvalidInputError, UnsupportedError
 from tests.api.helpers import GREEDY, HELLO, text_of
+from tests.convert.test_hub import hub  # noqa: F401
 from tests.outside import SMOLLM2, run_python
 from tests.tiny_models import tiny_model
 
@@ -187,9 +188,15 @@ def test_a_recurrent_state_carries_on_too(load, tmp_path):
 def test_a_draft_model_changes_neither_the_text_nor_the_scores(load, path):
     def run(**arguments):
         llm = load(logits_all=True, **arguments)
-        return text_of(llm(TOKENS * 2, max_tokens=40, **GREEDY)), llm.n_tokens, llm.scores[:119].tobytes()
+        text = text_of(llm(TOKENS * 2, max_tokens=40, **GREEDY))
+        steps.append(llm._model.engine.scheduler.n_steps)
+        return text, list(llm.eval_tokens), llm.scores[:119].tobytes()
 
-    assert run() == run(draft_model=refllm.LlamaPromptLookupDecoding()) == run(draft_model=path)
+    steps = []
+    plain = run()
+    assert plain == run(draft_model=lambda ids: np.array(plain[1][len(ids) :], int))
+    assert steps[1] < steps[0]
+    assert plain == run(draft_model=refllm.LlamaPromptLookupDecoding()) == run(draft_model=path)
 
 
 @pytest.mark.parametrize("logits_all", [False, True])
@@ -205,6 +212,15 @@ def test_no_logits_are_carried_into_or_out_of_a_hook(load, logits_all):
     with llm.hook("blk.1.out", lambda x: -x.values):
         during = results()
     assert during[0] != before[0] and during[1] != before[1] and results() == before
+
+
+@pytest.mark.parametrize(("cache", "n_cached"), [(None, 0), (refllm.LlamaRAMCache(), 59)])
+def test_a_cache_keeps_more_than_one_context(load, cache, n_cached):
+    llm = load(n_ctx=64)
+    llm.set_cache(cache)
+    for token in (70, 71):
+        llm([token] * 60, max_tokens=1)
+    assert llm._model.generate([70] * 60).wait().timings.n_cached == n_cached
 
 
 def test_a_pickled_model_loads_again(llm):
@@ -259,6 +275,19 @@ def test_a_notebook_shows_a_table_and_names_stay_text(load, tmp_path):
     assert html.startswith("<table>") and "a&amp;b.gguf" in html and "2 layers" in html
     llm.close()
     assert "closed" in llm._repr_html_()
+
+
+def test_from_pretrained_takes_a_pattern_and_a_folder(hub, path, tmp_path):  # noqa: F811
+    hub.repos["me/m"] = {"m-F32.gguf": path.read_bytes(), "m-Q4_0.gguf": b"other"}
+    with pytest.raises(InvalidInputError, match=r"2 files .* m-Q4_0.gguf"):
+        Llama.from_pretrained("me/m", "*.gguf")
+    with Llama.from_pretrained(
+        "me/m", "*F32.gguf", local_dir=tmp_path / "here", n_ctx=64, verbose=False
+    ) as llm:
+        assert (llm.model_path, llm.n_ctx()) == (str(tmp_path / "here" / "m-F32.gguf"), 64)
+    hub.requests.clear()
+    Llama.from_pretrained("me/m", "*F32.gguf", vocab_only=True, verbose=False)
+    assert hub.requests == []
 
 
 @pytest.mark.real

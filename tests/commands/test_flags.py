@@ -1,4 +1,5 @@
 import math
+import re
 import shlex
 
 import numpy as np
@@ -6,11 +7,12 @@ import pytest
 
 from refllm.api import LoadOptions, TextModel
 from refllm.cli import completion
+from refllm.cli.foreign_flags import FOREIGN
 from refllm.cli.generation_flags import chat_options, generation_options
 from refllm.cli.load_flags import load_options
 from refllm.cli.parser import Parser
 from tests.commands.helpers import LONG_LINE, says
-from tests.outside import run_python
+from tests.outside import ROOT, run_python
 from tests.tiny_models import tiny_model
 from tests.tiny_vocab import bpe_metadata
 
@@ -187,3 +189,11 @@ for command in ("cli", "completion", "embedding", "shims"):
 assert not {"numpy", "numba", "huggingface_hub"} & set(sys.modules)"""
     result = run_python("-c", code)
     assert result.returncode == 0 and "--reverse-prompt" in result.stdout, result.stderr
+
+
+def test_the_manual_lists_every_flag():
+    listed = set(
+        re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", (ROOT / "docs/cli.md").read_text(encoding="utf-8"))
+    )
+    missing = [a.option_strings for a in parser()._actions if not listed & set(a.option_strings)]
+    assert missing + [name for name in FOREIGN if name.startswith("--") and name not in listed] == []

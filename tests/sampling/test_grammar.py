@@ -62,6 +62,12 @@ def test_gbnf_can_name_tokens(vocabulary):
     assert matcher.allowed().tolist() == [383]
 
 
+def test_a_grammar_that_gets_ever_slower_is_stopped(vocabulary, monkeypatch):
+    monkeypatch.setattr("refllm.engine.grammar.MAX_STEP_SECONDS", 0.002)
+    with pytest.raises(InvalidInputError, match="too ambiguous"):
+        accepts(Grammar('root ::= root root | "a"'), vocabulary, "a" * 1000)
+
+
 def test_a_control_token_is_not_its_spelling(vocabulary):
     assert 1 not in Matcher(Grammar("root ::= .*"), vocabulary).allowed()
 
