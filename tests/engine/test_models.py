@@ -15,8 +15,11 @@ from refllm.engine.snapshot import load_snapshot, save_snapshot
 from refllm.errors import BackendError, InvalidInputError, NumericalError
 from refllm.files import open_model
 from refllm.models import load_model
+from refllm.models.projector import ImageEmbedding, Projector
 from refllm.quant import dequantize, quantize
+from refllm.tools.synthetic import write_random_projector
 from tests.engine.mock import Greedy, Recorder, assert_all_freed, complete, drain, submit, text
+from tests.logits import Stepper
 
 KINDS = ["llama", "gemma3", "qwen35"]
 PROMPT = text(140, n_vocab=250)
@@ -195,3 +198,41 @@ def test_threads_share_an_engine_and_one_can_cancel_another(tiny):
     assert unfinished.finish_reason == "cancelled"
     with pytest.raises(BackendError, match="closed"):
         run(PROMPT, 1, Recorder())
+
+
+def test_passes_that_are_cut_short_change_no_bit_of_recurrent_state(loaded):
+    scheduler = Scheduler(Runner(loaded("qwen35"), 1024, n_batch=200))
+    expected, stop = heard(complete(scheduler, PROMPT * 5, 20)), threading.Event()
+    scheduler.cache.clear()
+
+    def keep_cancelling():
+        for _ in range(30):
+            stop.wait(0.002)
+            scheduler.runner.cancel()
+
+    canceller = threading.Thread(target=keep_cancelling)
+    canceller.start()
+    try:
+        assert heard(complete(scheduler, PROMPT * 5, 20)) == expected
+    finally:
+        stop.set()
+        canceller.join()
+
+
+def test_a_prompt_with_an_image_gives_the_logits_of_running_its_parts_by_hand(loaded, tmp_path):
+    model = loaded("qwen35")
+    write_random_projector(tmp_path / "mmproj.gguf")
+    projector = Projector(open_model(tmp_path / "mmproj.gguf"), model.weights.backend, model.config)
+    pixels = np.random.default_rng(0).integers(0, 256, (96, 160, 3), np.uint8)
+    image = ImageEmbedding(projector, pixels, 3, 5)
+
+    by_hand = Stepper(model, 64)
+    by_hand.step({0: PROMPT[:4]})
+    by_hand.step({0: image.embeddings}, image.positions(4))
+    expected = by_hand.step({0: PROMPT[4:16]}, np.arange(9, 21))[0][-1]
+
+    scheduler = Scheduler(Runner(model, 64, n_batch=6, n_sequences=2))
+    submit(scheduler, PROMPT[:30])
+    for n_cached in (0, 23):
+        job = complete(scheduler, PROMPT[:4] + [0] * 15 + PROMPT[4:16], 1, images={4: image})
+        assert (job.timings.n_cached, heard(job)) == (n_cached, [expected.tobytes()])

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from refllm.api import LoadOptions, TextModel
 from refllm.api.drafting import Drafting, drafting_from, load_drafters
 from refllm.api.generation import Generation, GenerationOptions
 from refllm.engine.drafters import ModelDrafter, NgramDrafter, as_text
@@ -28,6 +29,8 @@ from tests.engine.mock import (
     submit,
     text,
 )
+from tests.outside import ROOT
+from tests.real_models import smollm2
 
 PROMPTS = [text(70, n_vocab=250), [5, 6, 7] * 9, text(9, 1)]
 SETTINGS = [
@@ -186,3 +189,16 @@ def test_a_draft_model_must_share_the_vocabulary(tiny, loaded):
     file.metadata["tokenizer.ggml.tokens"] = file.metadata["tokenizer.ggml.tokens"][::-1]
     with pytest.raises(InvalidInputError, match="vocabularies differ"):
         load_drafters(Drafting(model=tiny()), file, runner)
+
+
+@pytest.mark.real
+def test_smollm2_copies_code_in_few_steps():
+    source = (ROOT / "benchmarks" / "inventory.py.txt").read_text(encoding="utf-8")
+    with TextModel(smollm2(), LoadOptions(drafting=Drafting(ngram=True))) as model:
+        model.engine.drafters[0].min_tokens = 8  # or else the counts would depend on the clock
+        prompt, options = source + "\n" + source[:400], GenerationOptions(sampling=Sampling(temperature=0))
+        plain, drafted = (
+            model.generate(prompt, replace(options, max_tokens=100, max_draft=n)).wait() for n in (0, None)
+        )
+    assert drafted.tokens == plain.tokens
+    assert drafted.timings.n_accepted > 75
