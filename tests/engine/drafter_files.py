@@ -4,7 +4,7 @@ import numpy as np
 
 from refllm.files import ModelFile, write_gguf
 from refllm.tools.shapes import Shape
-from refllm.tools.synthetic import write_random_tensors
+from refllm.tools.synthetic import _write_random_tensors
 from refllm.tools.tiny_vocabulary import N_VOCAB, vocabulary_for
 
 D, F, RANK, BLOCK, MASK = 256, 192, 32, 4, 7
@@ -48,7 +48,7 @@ def tiny_drafter(path, type_name="F32", *, tables=True, noise=False, settings=No
         "tokenizer.ggml.mask_token_id": MASK,
     }.items():
         file.set(key, value)
-    write_random_tensors(file, tensors, type_name, seed=3)
+    _write_random_tensors(file, tensors, type_name, seed=3)
     return path
 
 
