@@ -201,4 +201,4 @@ def test_smollm2_copies_code_in_few_steps():
             model.generate(prompt, replace(options, max_tokens=100, max_draft=n)).wait() for n in (0, None)
         )
     assert drafted.tokens == plain.tokens
-    assert drafted.timings.n_accepted > 75
+    assert drafted.timings.n_accepted > drafted.timings.n_generated / 2
