@@ -93,10 +93,12 @@ class Runner:
         On an error nothing is added, and a recurrent sequence, whose state is then half written, goes back
         to a snapshot.
         """
-        spans = [Span(len(chunk.history.tokens), len(chunk.tokens), chunk.history.pages) for chunk in chunks]
+        starts, spans = [len(chunk.history.tokens) for chunk in chunks], []
         try:
-            for chunk, span in zip(chunks, spans, strict=True):
-                self._make_room(chunk.history, span.stop)
+            for chunk, start in zip(chunks, starts, strict=True):
+                self._make_room(chunk.history, start + len(chunk.tokens))
+                # A copy of the pages: the job may end while an asynchronous stage still has the batch.
+                spans.append(Span(start, len(chunk.tokens), tuple(chunk.history.pages)))
             work, x = Pass(self._batch(chunks, spans), hidden, self.hooks), None
             for stage in self.stages:
                 x = stage.run(work, x)
@@ -105,8 +107,8 @@ class Runner:
                     chunk.history.altered_from, chunk.history.hooked = chunk.history.n_exact, True
                 chunk.history.tokens.extend(map(int, chunk.tokens))
         except BaseException:
-            for chunk, span in zip(chunks, spans, strict=True):
-                self.pool.truncate(chunk.history, span.start)
+            for chunk, start in zip(chunks, starts, strict=True):
+                self.pool.truncate(chunk.history, start)
             raise
         return partial(self.stages[-1].wait, x)
 

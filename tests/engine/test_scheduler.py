@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from refllm.engine.job import Request
@@ -31,6 +31,7 @@ def batches(scheduler):
     return scheduler.runner.stages[-1].batches
 
 
+@example(seed=118)  # a job ends, and frees its pages, while its batch is under way
 @given(seed=st.integers(0, 10**6))
 @pytest.mark.parametrize("state_bytes", [0, SMALL, HUGE])
 def test_any_traffic_gives_each_job_the_text_it_gets_alone(state_bytes, seed):
@@ -55,7 +56,9 @@ def test_any_traffic_gives_each_job_the_text_it_gets_alone(state_bytes, seed):
     drain(scheduler)
     for job in jobs:
         heard, request = job.listener, job.request
-        assert heard.n_finishes == 1 and job.error is None
+        if job.error:
+            raise job.error
+        assert heard.n_finishes == 1
         n = len(heard.tokens) if job.finish_reason == "cancelled" else request.max_tokens
         assert heard.tokens == continuation(request.prompt, n, recurrent)
         if request.rows_from is not None and heard.tokens:
