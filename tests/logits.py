@@ -77,7 +77,7 @@ def peer_logits(path, tokens, mode="default", image=()):
     """`image` is a projector's path, an image's path, and a prompt that goes before the tokens."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "logits"
-        run_peer(_peer_program(), path, mode, output, *image, input=np.array(tokens, np.int32).tobytes())
+        run_peer(peer_program(), path, mode, output, *image, input=np.array(tokens, np.int32).tobytes())
         return np.fromfile(output, np.float32).reshape(len(tokens), -1)
 
 
@@ -102,14 +102,15 @@ def kl(truth, other):
 
 
 @cache
-def _peer_program():
+def peer_program(name="peer_logits.c"):
+    """Compile a C program beside this file against llama.cpp. Returns its name for `run_peer`."""
     source, libraries, code = (
         peer_path("source"),
         peer_path("build/bin"),
-        Path(__file__).with_name("peer_logits.c"),
+        Path(__file__).with_name(name),
     )
     with tempfile.TemporaryDirectory(dir=libraries) as folder:
-        built = Path(folder) / f"peer-logits-{zlib.crc32(code.read_bytes()):x}"
+        built = Path(folder) / f"{code.stem}-{zlib.crc32(code.read_bytes()):x}"
         includes = [f"-I{source / part}" for part in ("include", "ggml/include", "tools/mtmd")]
         linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lmtmd"]
         subprocess.run(["cc", "-O1", "-w", code, *includes, *linking, "-o", built], check=True)

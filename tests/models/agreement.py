@@ -1,7 +1,7 @@
 """What "agrees with llama.cpp" means, and small stored results that let it be checked without llama.cpp.
 
-*Exact* is llama.cpp's result on the file expanded to F32, with an F32 cache. `reference` must match it. A fast
-backend may stray from it about as far as llama.cpp's own default path does.
+*Exact* is llama.cpp's result on the file expanded to F32, with an F32 cache. `reference` must match it.
+A fast backend may stray from it about as far as llama.cpp's own default path does.
 
 Exact logits are too large to keep. But for two close distributions, KL(p, q) is half the mean of
 (log p(x) - log q(x))^2 over x drawn from p, so one drawn token per position measures it.
@@ -67,11 +67,16 @@ def real_model(name, type_name):
 
 def measure(path, tokens):
     """Run llama.cpp. Returns the exact logits, and what is stored of them."""
-    exact, rng = exact_logits(path, tokens), np.random.default_rng(0)
-    drawn = np.array([rng.choice(len(row), p=np.exp(log_softmax(row))) for row in exact], np.uint16)
+    exact = exact_logits(path, tokens)
     default = kl(exact, peer_logits(path, tokens))
-    log_probs = _log_probs(exact, drawn).astype(np.float32)
-    return exact, Result(_checksum(path), drawn, log_probs, np.array([np.median(default), default.mean()]))
+    return exact, Result(_checksum(path), *draw(exact), np.array([np.median(default), default.mean()]))
+
+
+def draw(logits):
+    """A token from each position's distribution, and its log-probability."""
+    rng = np.random.default_rng(0)
+    drawn = np.array([rng.choice(len(row), p=np.exp(log_softmax(row))) for row in logits], np.uint16)
+    return drawn, _log_probs(logits, drawn).astype(np.float32)
 
 
 def stored(case):
@@ -79,8 +84,8 @@ def stored(case):
         return Result(*(results[f"{case}:{field}"] for field in Result._fields))
 
 
-def estimated_kl(result, logits):
-    return np.mean((_log_probs(logits, result.drawn) - result.log_probs) ** 2) / 2
+def estimated_kl(drawn, log_probs, logits):
+    return np.mean((_log_probs(logits, drawn) - log_probs) ** 2) / 2
 
 
 def exact_limit(path):
@@ -91,21 +96,21 @@ def exact_limit(path):
 def check_stored(case, folder):
     (path, tokens), result = model_and_tokens(case, folder), stored(case)
     assert _checksum(path) == result.checksum, "the weights have changed: regenerate the stored results"
-    reference = our_logits(path, tokens, "reference", cache_type="f32")
-    assert estimated_kl(result, reference) < exact_limit(path)
+    reference = our_logits(path, tokens, "reference", threads=1, cache_type="f32")
+    assert estimated_kl(result.drawn, result.log_probs, reference) < exact_limit(path)
     _check_fast(path, tokens, reference, result)
 
 
 def check_live(path, tokens):
     exact, result = measure(path, tokens)
-    distance = kl(exact, our_logits(path, tokens, "reference", cache_type="f32")).mean()
+    distance = kl(exact, our_logits(path, tokens, "reference", threads=1, cache_type="f32")).mean()
     print(f"{path.name}: reference {distance:.1e}")
     assert distance < exact_limit(path)
     _check_fast(path, tokens, exact, result)
 
 
 def _check_fast(path, tokens, exact, result):
-    ours, (median, mean) = kl(exact, our_logits(path, tokens, "cpu")), result.default_kl
+    ours, (median, mean) = kl(exact, our_logits(path, tokens, "cpu", threads=1)), result.default_kl
     print(f"{path.name}: cpu {np.median(ours):.1e} / {ours.mean():.1e}, llama.cpp {median:.1e} / {mean:.1e}")
     assert np.median(ours) <= max(1.25 * median, 1e-5)
     if not any("_exps" in name for name in open_model(path).tensors):  # one flipped expert decides a mean

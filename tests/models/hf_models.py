@@ -1,15 +1,31 @@
-"""Tiny transformers models of each architecture, with weights large and uneven enough to show a mistake."""
+"""Tiny transformers checkpoints of each architecture, with weights large enough to show a mistake.
 
+How transformers lays each one out, and a sample of its logits, are stored for tests that have no torch.
+To regenerate: python -m tests.models.hf_models
+"""
+
+import copy
+import io
 import json
+import tempfile
+import zlib
+from pathlib import Path
 
 import numpy as np
 
-from refllm.convert import convert_model
-from tests.convert.checkpoints import bpe_files, write_files
+from refllm.files.safetensors import read_safetensors
+from refllm.models.projector import IMAGE_END, IMAGE_PAD, IMAGE_START
+from tests.convert.checkpoints import bpe_files, safetensors, write_files
+from tests.models.agreement import draw
 from tests.tiny_vocab import N_VOCAB
 
+STORE = Path(__file__).with_name("transformers_results.npz")
+TOKENS = np.random.default_rng(0).integers(N_VOCAB, size=100)  # longer than every window
+BEFORE_IMAGE = [3 + byte for byte in b"Q:"]
+COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.3, 0.4]}
+
 _LLAMA = {
-    "vocab_size": N_VOCAB,
+    "vocab_size": N_VOCAB + 8,
     "hidden_size": 96,
     "intermediate_size": 160,
     "num_hidden_layers": 2,
@@ -88,9 +104,9 @@ MODELS = {
             "text_config": _QWEN35,
             "vision_config": _VISION
             | {"depth": 2, "num_heads": 2, "out_hidden_size": 96, "num_position_embeddings": 25},
-            "vision_start_token_id": 379,
-            "image_token_id": 380,
-            "vision_end_token_id": 381,
+            "vision_start_token_id": N_VOCAB,
+            "image_token_id": N_VOCAB + 1,
+            "vision_end_token_id": N_VOCAB + 2,
         },
     ),
     "gemma3": ("Gemma3ForCausalLM", _GEMMA),
@@ -108,7 +124,7 @@ MODELS = {
     "gpt2": (
         "GPT2LMHeadModel",
         {
-            "vocab_size": N_VOCAB,
+            "vocab_size": N_VOCAB + 8,
             "n_embd": 96,
             "n_layer": 2,
             "n_head": 6,
@@ -123,27 +139,92 @@ MODELS = {
 }
 
 
-def saved_model(name, folder):
-    """Returns the model, and the F32 GGUF file that our converter made of it."""
+def write_checkpoint(folder, layout):
+    """A checkpoint with seeded weights. `layout` holds its config.json and the shapes of its tensors."""
+    weights = {}
+    for name, shape in layout["shapes"].items():
+        if len(shape) == 1:
+            mean, spread = -2.0 if "A_log" in name else name.endswith("weight"), 0.3
+        else:  # gpt-oss gets activations large enough to be clamped
+            mean, spread = (
+                0,
+                0.04 if "patch_embed" in name else 0.3 if name.endswith("gate_up_proj") else 0.12,
+            )
+        weights[name] = (
+            np.random.default_rng(zlib.crc32(name.encode())).normal(mean, spread, shape).astype("f")
+        )
+    settings = bpe_files() | {"config.json": layout["config"], "preprocessor_config.json": COLOURS}
+    for token, text in enumerate((IMAGE_START, IMAGE_PAD, IMAGE_END), N_VOCAB):
+        settings["tokenizer.json"]["added_tokens"].append({"id": token, "content": text, "special": True})
+    files = {name: json.dumps(content).encode() for name, content in settings.items()}
+    return write_files(folder, files | {"model.safetensors": safetensors(weights)})
+
+
+def transformers_model(name, folder):
+    """Write a checkpoint in the layout that transformers saves. Returns it loaded, and the layout."""
     import torch
     import transformers
 
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     model_class = getattr(transformers, MODELS[name][0])
-    settings = json.loads(json.dumps(MODELS[name][1]))  # a copy, since transformers writes into it
-    model = model_class(model_class.config_class(**settings, attn_implementation="eager"))
-    model.requires_grad_(False).eval()
-    for key, tensor in model.named_parameters():
-        if tensor.ndim == 1:
-            tensor.normal_(-2.0 if "A_log" in key else float(key.endswith("weight")), 0.3)
-        else:  # gpt-oss gets activations large enough to be clamped
-            tensor.normal_(
-                0, 0.04 if "patch_embed" in key else 0.3 if "gate_up" in key and "oss" in name else 0.12
-            )
-    model.save_pretrained(folder)
-    files = bpe_files() | {
-        "preprocessor_config.json": {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.3, 0.4]}
-    }
-    write_files(folder, {file: json.dumps(content).encode() for file, content in files.items()})
-    return model, convert_model(folder, folder / "model.gguf", "F32")
+    model_class(model_class.config_class(**copy.deepcopy(MODELS[name][1]))).save_pretrained(folder)
+    shapes = {key: tensor.shape for key, tensor in read_safetensors(folder / "model.safetensors").items()}
+    layout = {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes}
+    model = model_class.from_pretrained(write_checkpoint(folder, layout), attn_implementation="eager")
+    return model.requires_grad_(False), layout
+
+
+def transformers_logits(model):
+    import torch
+
+    return model(torch.tensor(TOKENS[None]))[0][0].numpy()
+
+
+def transformers_logits_after_image(model, data):
+    import torch
+    from PIL import Image
+    from transformers import Qwen2VLImageProcessorPil
+
+    size = {"shortest_edge": 8 * 32 * 32, "longest_edge": 4096 * 32 * 32}
+    image = Qwen2VLImageProcessorPil(patch_size=16, size=size, **COLOURS)(
+        Image.open(io.BytesIO(data)), return_tensors="pt"
+    )
+    start, pad, end = range(N_VOCAB, N_VOCAB + 3)
+    tokens = torch.tensor([[*BEFORE_IMAGE, start, *[pad] * (len(image.pixel_values) // 4), end, *TOKENS]])
+    return model(tokens, mm_token_type_ids=(tokens == pad).int(), **image).logits[0, -len(TOKENS) :].numpy()
+
+
+def noise_png(width, height):
+    from PIL import Image
+
+    noise = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def stored_layout(name):
+    with np.load(STORE) as results:
+        return json.loads(results[f"{name}:layout"].item())
+
+
+def stored_sample(name):
+    with np.load(STORE) as results:
+        return results[f"{name}:drawn"], results[f"{name}:log_probs"]
+
+
+def regenerate():
+    arrays = {}
+    for name in MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            model, layout = transformers_model(name, Path(folder))
+            results = {name: transformers_logits(model)}
+            if name == "qwen35-vision":
+                results["image"] = transformers_logits_after_image(model, noise_png(230, 100))
+        arrays[f"{name}:layout"] = np.array(json.dumps(layout).encode())
+        for key, logits in results.items():
+            arrays[f"{key}:drawn"], arrays[f"{key}:log_probs"] = draw(logits)
+    np.savez_compressed(STORE, **arrays)
+
+
+if __name__ == "__main__":
+    regenerate()

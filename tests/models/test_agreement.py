@@ -22,11 +22,12 @@ def test_both_backends_agree_with_stored_results(case, tmp_path):
     agreement.check_stored(case, tmp_path)
 
 
+@pytest.mark.slow
 def test_stored_results_notice_a_slightly_wrong_epsilon(tmp_path):
     path, tokens = model_and_tokens("llama:F16", tmp_path)
     wrong = tiny_model(tmp_path / "wrong.gguf", "F16", settings={"attention.layer_norm_rms_epsilon": 2e-5})
     right, wrong = (our_logits(file, tokens, "reference", cache_type="f32") for file in (path, wrong))
-    estimate = agreement.estimated_kl(agreement.stored("llama:F16"), wrong)
+    estimate = agreement.estimated_kl(*agreement.stored("llama:F16")[1:3], wrong)
     assert estimate > 1e-9
     assert estimate == pytest.approx(kl(right, wrong).mean(), rel=0.3)
 
