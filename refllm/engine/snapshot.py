@@ -96,7 +96,9 @@ def _check_header(data: bytes, fingerprint: bytes, name: str) -> list[int]:
     if zlib.crc32(memoryview(data)[:-4]) != int.from_bytes(data[-4:], "little"):
         raise InvalidInputError(f"{name} is damaged or incomplete: its checksum does not match")
     if saved_by != fingerprint:
-        raise InvalidInputError(f"{name} is from another model, or other adapters, backend or cache types")
+        raise InvalidInputError(
+            f"{name} is from another model, or other adapters, drafter, backend or cache types"
+        )
     return counts
 
 

@@ -15,9 +15,9 @@ from refllm.engine.scheduler import Scheduler
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import open_model
 from refllm.quant import dequantize
-from tests import logits as peer
 from tests.engine.drafter_files import BLOCK, MASK, repack_as_bonsai, tiny_drafter
 from tests.engine.mock import complete, text
+from tests.logits import peer_program
 from tests.outside import run_peer
 from tests.tiny_models import tiny_model
 
@@ -36,7 +36,7 @@ CASES = {
 def from_llama_cpp(folder, case):
     like, options = CASES[case]
     files = tiny_model(folder / "target.gguf", like=like), tiny_drafter(folder / "draft.gguf", **options)
-    run_peer(peer.peer_program("peer_dspark.c"), *files, BLOCK, folder / "out", input=np.int32(TOKENS).tobytes())
+    run_peer(peer_program("peer_dspark.c"), *files, BLOCK, folder / "out", input=np.int32(TOKENS).tobytes())
     return np.fromfile(folder / "out", np.float32).reshape(BLOCK, -1)
 
 
