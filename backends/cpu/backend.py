@@ -118,6 +118,10 @@ class Recording(CpuOps):
         rows, rest = result.shape[0], result.shape[1:]
         self._result.fill = lambda batch: np.empty((rows.of(batch), *rest), np.float32)  # the caller keeps it
         self.tape = Tape(self._launches)
+        self._launches, self._remembered = (
+            [],
+            {},
+        )  # tensors point back here, which would delay freeing weights
 
     def replay(self, batch: Batch) -> np.ndarray:
         if batch.size > self._max_tokens:

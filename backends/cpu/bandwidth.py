@@ -1,6 +1,7 @@
 """How fast the threads can read memory, which is the limit for decoding one sequence."""
 
 import time
+from statistics import median
 
 import numpy as np
 
@@ -25,16 +26,16 @@ def add_up(item: int, thread: int, data: np.ndarray, ahead: int, out: np.ndarray
     store(out[item], 0, total)
 
 
-def read_bandwidth(threads: int | None = None, sweeps: int = 6) -> float:
-    """Bytes per second: the best of several sweeps over a gigabyte, with and without prefetching."""
+def read_bandwidth(threads: int | None = None, sweeps: int = 7) -> float:
+    """Bytes per second: the median sweep over a gigabyte, with prefetching or without, whichever is faster."""
     n_items = min(1 << 30, usable_memory() // 8) // (4 * ITEM_FLOATS)
     data = lazy_zeros((n_items, ITEM_FLOATS), np.float32, huge_pages=True)
     data.fill(1)  # untouched pages all share one page of zeros
-    seconds = []
+    seconds: dict[int, list[float]] = {0: [], LOOK_AHEAD // 4: []}
     with CpuBackend(threads) as backend:
         out = backend.new(n_items, LANES)
-        for ahead in [0, LOOK_AHEAD // 4] * sweeps:
+        for ahead in [*seconds] * sweeps:
             started = time.perf_counter()
             backend.launch(Launch(add_up, (TapeTensor.holding(data), ahead, out), n_items))
-            seconds.append(time.perf_counter() - started)
-    return data.nbytes / min(seconds)
+            seconds[ahead].append(time.perf_counter() - started)
+    return data.nbytes / min(map(median, seconds.values()))

@@ -37,8 +37,8 @@ class Profile:
         self.seconds = {op: self._in_kernels * hits / self._hits.total() for op, hits in self._hits.items()}
         self.seconds["Python"] = elapsed - self._in_kernels
         for job, items in self._items.values():
-            for stage, count in zip(job.tape.stages, items.tolist(), strict=True):
-                self.nbytes[stage.name] += count * stage.launches[-1].item_bytes
+            for (name, item_bytes), count in zip(job.tape.labels, items.tolist(), strict=True):
+                self.nbytes[name] += count * item_bytes
 
     def _count(self, job: Job, seconds: float) -> None:
         self._in_kernels += seconds
@@ -48,5 +48,7 @@ class Profile:
     def _sample(self) -> None:
         while not self._stop.wait(INTERVAL):
             job, finished = self._pool.progress()
-            if job and (stage := job.stages[:, ITEMS].cumsum().searchsorted(finished, "right")) < len(job.stages):
-                self._hits[job.tape.stages[stage].name] += 1
+            if job and (stage := job.stages[:, ITEMS].cumsum().searchsorted(finished, "right")) < len(
+                job.stages
+            ):
+                self._hits[job.tape.labels[stage][0]] += 1

@@ -89,7 +89,9 @@ def temporaries(phase: list[Stage]) -> list[Buffer]:
 class Tape:
     def __init__(self, launches: list[Launch]) -> None:
         phases = group_phases(fuse(launches))
-        self.stages = [stage for phase in phases for stage in phase]  # they also keep every array alive
+        stages = [stage for phase in phases for stage in phase]
+        self.labels = [(stage.name, stage.launches[-1].item_bytes) for stage in stages]
+        self._kept_alive = [stage.used for stage in stages]
         self._offsets, nbytes = place_buffers([temporaries(phase) for phase in phases])
         self._memory = lazy_zeros((nbytes,), np.uint8)
 
@@ -101,7 +103,7 @@ class Tape:
             caller, kernel = addresses_of(launch.kernel, tuple(map(_numba_type, launch.arguments)))
             addresses.append(caller)
             words += [kernel, *(word for argument in launch.arguments for word in self._words(argument))]
-        words += [stage.launches[0].rows for stage in self.stages]
+        words += [stage.launches[0].rows for stage in stages]
 
         self._patched = np.array([i for i, word in enumerate(words) if isinstance(word, Count | Buffer)], int)
         variables = {word: None for word in words if isinstance(word, Count | Buffer)}
@@ -110,10 +112,10 @@ class Tape:
         self._values = np.array([0 if word in variables else word for word in words], np.int64)
 
         self._calls = np.column_stack([addresses, self._values.ctypes.data + 8 * np.array(starts, np.int64)])
-        self._table = np.zeros((len(self.stages), STAGE_WORDS), np.int64)
-        self._table[:, LAST_CALL] = np.cumsum([len(stage.launches) for stage in self.stages])
+        self._table = np.zeros((len(stages), STAGE_WORDS), np.int64)
+        self._table[:, LAST_CALL] = np.cumsum([len(stage.launches) for stage in stages])
         self._table[1:, FIRST_CALL] = self._table[:-1, LAST_CALL]
-        self._parts = np.array([stage.launches[0].parts for stage in self.stages])
+        self._parts = np.array([stage.launches[0].parts for stage in stages])
         lengths = [len(phase) for phase in phases]
         self._phase_start = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
 
@@ -127,7 +129,7 @@ class Tape:
                 filled[variable] = np.ascontiguousarray(variable.fill(batch))
                 values.append(filled[variable].ctypes.data)
         self._values[self._patched] = np.array(values, np.int64)[self._sources]
-        items = self._table[:, ITEMS] = self._values[-len(self.stages) :] * self._parts
+        items = self._table[:, ITEMS] = self._values[-len(self._table) :] * self._parts
         self._table[:, WAIT_FOR] = (items.cumsum() - items)[self._phase_start]
         return Job(self._table, self._calls, self, filled), filled
 

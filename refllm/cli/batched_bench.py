@@ -30,5 +30,7 @@ def run(args: argparse.Namespace) -> None:
     peer, settings = open_peer(args, "llama-batched-bench"), load_options(args)
     for model in models(args):
         for options in settings:
-            results = measure(model, options, workloads, args.repetitions, warm_up=not args.no_warmup, peer=peer)
+            results = measure(
+                model, options, workloads, args.repetitions, warm_up=not args.no_warmup, peer=peer
+            )
             print(as_text(list(map(batched_record, results)), args.output, BATCHED_COLUMNS))

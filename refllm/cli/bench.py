@@ -1,14 +1,13 @@
 """`refllm bench`, with llama-bench's flags."""
 
 import argparse
-import itertools
-import logging
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from refllm.cli.bench_flags import add_common_arguments, load_options, models, numbers, open_peer
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
-
-log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,18 +33,20 @@ def run(args: argparse.Namespace) -> None:
     if args.profile and args.output == "csv":
         raise InvalidInputError("a profile does not fit CSV; use -o md or -o json")
     peer, settings, records = open_peer(args, "llama-bench"), load_options(args), []
-    for model in models(args):
-        for options in settings:
-            more = {"warm_up": not args.no_warmup, "profile": args.profile, "peer": peer}
-            results = list(measure(model, options, workloads, args.repetitions, **more))
-            bandwidth = None
-            if any(result.bytes_per_second and result.backend == "cpu" for result in results):
-                from refllm.backends.cpu.bandwidth import read_bandwidth
-
-                bandwidth = read_bandwidth(options.threads)
-                log.info("memory is read at %.1f GB/s", bandwidth / 1e9)
-            records += map(bench_record, results, itertools.repeat(bandwidth))
+    more: dict[str, Any] = {"warm_up": not args.no_warmup, "profile": args.profile, "peer": peer}
+    # Measuring the bandwidth takes a gigabyte, which must not count as the model's memory.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
+        more["bandwidth"] = lambda threads: other_process.submit(_read_bandwidth, threads).result()
+        for model in models(args):
+            for options in settings:
+                records += map(bench_record, measure(model, options, workloads, args.repetitions, **more))
     print(as_text(records, args.output, BENCH_COLUMNS))
+
+
+def _read_bandwidth(threads: int | None) -> float:
+    from refllm.backends.cpu.bandwidth import read_bandwidth
+
+    return read_bandwidth(threads)
 
 
 def _pair(text: str) -> tuple[int, ...]:

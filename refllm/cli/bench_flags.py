@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from refllm.cli.load_flags import layer_count
+from refllm.cli.load_flags import _layer_count as layer_count
 from refllm.cli.model_source import add_hub_arguments
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -45,7 +45,9 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
     flag(g, "-r --repetitions", f"default: {repetitions}", type=_count, default=repetitions, metavar="N")
     flag(g, "--no-warmup", "time the first run too", action="store_true")
     flag(g, "--peer", f"take turns with this {peer_program}, and show ratios", metavar="PATH")
-    flag(g, "-o --output --output-format", "default: md", choices=("md", "json", "jsonl", "csv"), default="md")
+    flag(
+        g, "-o --output --output-format", "default: md", choices=("md", "json", "jsonl", "csv"), default="md"
+    )
 
 
 def models(args: argparse.Namespace) -> Iterator[Path]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, from_half, load, stack
+from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, dot_class, dot_zero, from_half, load, stack
 from refllm.quant import Format, get_format
 
 GROUP = 32  # activations that share a scale
@@ -50,6 +50,10 @@ class Layout:
         return self.top == 0
 
     @property
+    def dot_zero(self) -> int:
+        return dot_zero(self.zero, self.top)
+
+    @property
     def block_bytes(self) -> int:
         """Of a whole panel's block."""
         return LANES * self.block.itemsize
@@ -84,7 +88,7 @@ class Layout:
                 codes = block.codes[part * words : (part + 1) * words]
                 yield Group(codes, block.scales[part].view(np.float32), offset)
 
-        name = f"expanded_{self.zero}_{self.top}_{self.group_size}_{self.has_offset}"
+        name = f"expanded_{dot_class(self.top)}_{self.group_size}_{self.has_offset}"
         return replace(self, name=name, block=block, block_size=GROUP, unpack=unpack)
 
 

@@ -64,7 +64,7 @@ def add_outer(sums: Vec, left: Array, k: Vec, right: Array, column: Vec) -> Vec:
 
 @simd
 def fetch_vector(stored: Stored, page: Array, number: Vec) -> None:
-    prefetch(page.view(np.uint8), number * stored.vector_bytes, stored.vector_bytes, level=2)
+    prefetch(page.view(np.uint8), number * stored.vector_bytes, stored.vector_bytes)
 
 
 @simd

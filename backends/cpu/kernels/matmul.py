@@ -11,8 +11,9 @@ import numpy as np
 
 from refllm.backends.cpu.calls import kernel
 from refllm.backends.cpu.formats.layout import GROUP, Block, Layout
-from refllm.backends.cpu.kernels.activations import MINUS_SUM, RECORD_WORDS, SCALE
+from refllm.backends.cpu.kernels.activations import SCALE, SUMS, record_words
 from refllm.backends.cpu.simd import (
+    CACHE_LINE,
     LANES,
     TIER,
     Array,
@@ -22,6 +23,7 @@ from refllm.backends.cpu.simd import (
     full,
     load_part,
     minimum,
+    pin,
     prefetch,
     simd,
     stack,
@@ -34,7 +36,7 @@ from refllm.jit import inline
 
 FEW = 4 if TIER.registers == 32 else 2  # tokens per tile, while unpacking needs registers too
 SEVERAL = 2 * FEW  # the most tokens for which a panel is not expanded
-LOOK_AHEAD = 4096  # bytes
+LOOK_AHEAD = 8192  # bytes; half as far is 15% slower on a server, and no prefetching 25%
 
 
 # A share of a product is one matrix of the stack, and a range of `rows`, each of which pairs a row of x with
@@ -43,49 +45,53 @@ MATRIX, FIRST, STOP = range(3)
 SOURCE, TARGET = range(2)
 
 
-def tile_rows(array: Array, rows: Array, side: int, count: int) -> list[Array]:
-    """The first `count` of these rows. A tile that overhangs them repeats the last, which does no harm."""
-    last = rows.shape[0] - 1
-    return [array[rows[minimum(last, offset)].scalar(side).astype(np.int64)] for offset in range(count)]
+@simd
+def tile_starts(array: Array, rows: Array, side: int, count: int) -> Vec:
+    """Where the first `count` of these rows start. A tile that overhangs them repeats the last, harmlessly."""
+    chosen = [rows[minimum(rows.shape[0] - 1, offset)].scalar(side) for offset in range(count)]
+    return stack(chosen).astype(np.int64) * array.shape[1]
 
 
 @simd
-def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, tile: Array, ahead: Vec) -> Vec:
-    """sums[t, r] += (block `index` of row r) . (the matching activations of token t)"""
-    data, rows = panel.view(np.uint8, index * layout.block_bytes), tile_rows(x, tile, SOURCE, len(sums))
-    parts = layout.unpack(Block(layout, data))
-    if layout.is_float:
-        if ahead is not False:
-            prefetch(panel, ahead, layout.block_bytes)
-        for k, weights in enumerate(parts):
-            sums = fma(weights, stack([row.scalar(index * layout.block_size + k) for row in rows]), sums)
-        return sums
+def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, starts: Vec, ahead: Vec) -> Vec:
+    """sums[t, r] += (block `index` of row r) . (the matching activations of token t)
 
-    records = [row.view(np.int32, index * (layout.block_size // GROUP * RECORD_WORDS)) for row in rows]
-    n_groups, lines = layout.block_size // layout.group_size, -(-layout.block_bytes // 64)
-    for number, group in enumerate(parts):
+    Meanwhile as many bytes as a block has are fetched, from `ahead` in the panel on, unless that is False.
+    """
+    parts = layout.unpack(Block(layout, panel.view(np.uint8, index * layout.block_bytes)))
+    per_record = 1 if layout.is_float else record_words(layout.group_size)
+    per_block = layout.block_size // (1 if layout.is_float else GROUP) * per_record
+    rows = [x.view(x.dtype, start).view(x.dtype, index * per_block) for start in starts]
+    n_parts = layout.block_size // (1 if layout.is_float else layout.group_size)
+    lines = -(-layout.block_bytes // CACHE_LINE)
+
+    def words(offset: int) -> Vec:
+        return stack([row.scalar(offset) for row in rows])
+
+    for number, part in enumerate(parts):
         if ahead is not False:
-            first, last = (lines * n // n_groups for n in (number, number + 1))
-            prefetch(panel, ahead + 64 * first, 64 * (last - first))
+            first, last = (CACHE_LINE * (lines * n // n_parts) for n in (number, number + 1))
+            prefetch(panel, ahead + first, last - first)
+        if layout.is_float:
+            sums = fma(part, words(number), sums)
+            continue
         record, position = divmod(number * layout.group_size, GROUP)
-
-        def word(offset: int, start: int = record * RECORD_WORDS) -> Vec:
-            return stack([row.scalar(start + offset) for row in records])
-
-        minus_sum = word(MINUS_SUM if layout.group_size == GROUP else MINUS_SUM + 1 + position // 16)
-        activations = [word(position // 4 + j) for j in range(len(group.codes))]
-        product = dot(group.codes, activations, minus_sum, layout.zero, layout.top).astype(np.float32)
-        product *= group.scale
-        if group.offset is not None:
-            product = fma(-group.offset, full(len(sums), minus_sum, np.int32).astype(np.float32), product)
-        sums = fma(product, word(SCALE).view(np.float32), sums)
+        start = record * per_record
+        activations = (words(start + position // 4 + j) for j in range(len(part.codes)))
+        correction = words(start + SUMS + position // layout.group_size)
+        total = full(len(sums), 0 if layout.has_offset else correction, np.int32)
+        product = dot(total, part.codes, activations, layout.top).astype(np.float32) * part.scale
+        sums = fma(product, words(start + SCALE).view(np.float32), sums)
+        if part.offset is not None:
+            sums = fma(part.offset, correction.view(np.float32), sums)
+        sums = pin(sums)  # or all of a block's prefetches come at once, and stall: 1.6x on Q4_K
     return sums
 
 
 @simd
-def store_sums(out: Array, tile: Array, column: Vec, sums: Vec) -> None:
-    for row, values in zip(tile_rows(out, tile, TARGET, len(sums)), sums, strict=True):
-        store_part(row, column, values)
+def store_sums(out: Array, rows: Array, column: Vec, sums: Vec) -> None:
+    for start, values in zip(tile_starts(out, rows, TARGET, len(sums)), sums, strict=True):
+        store_part(Array(out.pointer(start), out.shape[1:], out.dtype), column, values)
 
 
 @simd
@@ -160,23 +166,23 @@ def multiply(
     matrix, number, rows = locate(item, shares, all_rows, out.shape[1])
     panel = panels[0, thread] if scratch else panels[matrix, number]
     n_blocks, column = len(panel) // layout.block_bytes, number * LANES
-    start = load_part(bias[matrix], column)  # an empty bias reads as zeros
+    biases = load_part(bias[matrix], column)  # an empty bias reads as zeros
 
     if len(rows) == 1:
-        one = zeros(1)
+        one, first_x = zeros(1), tile_starts(x, rows, SOURCE, 1)
         for index in range(n_blocks):
-            one = add_block(one, layout, panel, index, x, rows, index * layout.block_bytes + LOOK_AHEAD)
-        store_sums(out, rows, column, one + start)
+            one = add_block(one, layout, panel, index, x, first_x, index * layout.block_bytes + LOOK_AHEAD)
+        store_sums(out, rows, column, one + biases)
     elif len(rows) <= SEVERAL:
         # The first pass finds the panel in the cache, because all passes over the one before fetched it.
         passes = -(-len(rows) // FEW)
         ahead, step = len(panel) if passes > 1 else LOOK_AHEAD, layout.block_bytes // max(passes, 1)
         for first in range(0, len(rows), FEW):
-            few = zeros(FEW)
+            few, starts = zeros(FEW), tile_starts(x, rows[first:], SOURCE, FEW)
             for index in range(n_blocks):
-                few = add_block(few, layout, panel, index, x, rows[first:], ahead)
+                few = add_block(few, layout, panel, index, x, starts, ahead)
                 ahead += step
-            store_sums(out, rows[first:], column, few + start)
+            store_sums(out, rows[first:], column, few + biases)
     elif not layout.is_float:
         for index in range(n_blocks):
             expand_block(layout, panel, index, expanded[0, thread])
@@ -200,9 +206,9 @@ def multiply_many(
     if len(rows) <= SEVERAL:
         return
     panel = panels[0, thread] if scratch else panels[matrix, number]
-    start = load_part(bias[matrix], number * LANES)
+    biases = load_part(bias[matrix], number * LANES)
     for first in range(0, len(rows), layout.tile):
-        many = zeros(layout.tile)
+        many, starts = zeros(layout.tile), tile_starts(x, rows[first:], SOURCE, layout.tile)
         for index in range(len(panel) // layout.block_bytes):
-            many = add_block(many, layout, panel, index, x, rows[first:], False)
-        store_sums(out, rows[first:], number * LANES, many + start)
+            many = add_block(many, layout, panel, index, x, starts, False)
+        store_sums(out, rows[first:], number * LANES, many + biases)

@@ -7,7 +7,8 @@ import numpy as np
 
 from refllm.backends.cpu.calls import Kernel
 from refllm.backends.cpu.formats.layout import GROUP, Layout
-from refllm.backends.cpu.kernels import activations, experts, matmul, rows
+from refllm.backends.cpu.kernels import experts, matmul, rows
+from refllm.backends.cpu.kernels.activations import Record, quantize, record_words
 from refllm.backends.cpu.ops.base import Launcher, constant, in_parts
 from refllm.backends.cpu.simd import LANES
 from refllm.backends.cpu.tape import Launch
@@ -113,16 +114,20 @@ class ProductOps(Launcher):
         """Activations as products read them. Rows are padded, or a tile's would fight over one cache set."""
         tokens, parts, width = (x := in_parts(x)).shape
 
+        form = None if layout.is_float else Record(layout.stride, layout.group_size, layout.has_offset)
+
         def make() -> TapeTensor:
-            if layout.is_float:
+            if form is None:
                 out = self.new(tokens, parts, width + LANES)
                 self.launch(Launch(rows.columns, (x, 0, out), tokens))
             else:
-                out = self.new(tokens, parts, (width // GROUP + 4) * activations.RECORD_WORDS, dtype=np.int32)
-                self.launch(Launch(activations.quantize, (activations.Order(layout.stride), x, out), tokens))
+                out = self.new(
+                    tokens, parts, width // GROUP * record_words(form.group_size) + 16, dtype=np.int32
+                )
+                self.launch(Launch(quantize, (form, layout.dot_zero, x, out), tokens))
             return replace(out, shape=(self.derive(tokens, operator.mul, parts), out.shape[-1]))
 
-        return self.once((x.buffer, width, layout.is_float, layout.stride), make)
+        return self.once((x.buffer, width, form, layout.dot_zero), make)
 
 
 def _divide_up(size: int, by: int) -> int:

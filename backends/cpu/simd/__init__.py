@@ -7,19 +7,31 @@ instructions. Read `vector`, then `tracing`.
 
 from refllm.backends.cpu.simd.array import Array
 from refllm.backends.cpu.simd.floats import erf, exp, fma, from_half, largest_magnitude, round_to_int, to_half
-from refllm.backends.cpu.simd.integers import dot, look_up_bytes, look_up_pairs
-from refllm.backends.cpu.simd.memory import load, load_part, prefetch, store, store_part, zeros
+from refllm.backends.cpu.simd.integers import dot, dot_class, dot_zero, look_up_bytes, look_up_pairs
+from refllm.backends.cpu.simd.memory import (
+    CACHE_LINE,
+    load,
+    load_part,
+    pin,
+    prefetch,
+    store,
+    store_part,
+    zeros,
+)
 from refllm.backends.cpu.simd.tier import LANES, TIER
 from refllm.backends.cpu.simd.tracing import Static, simd
 from refllm.backends.cpu.simd.vector import Vec, full, lane_numbers, maximum, minimum, stack, where
 
 __all__ = [
+    "CACHE_LINE",
     "LANES",
     "TIER",
     "Array",
     "Static",
     "Vec",
     "dot",
+    "dot_class",
+    "dot_zero",
     "erf",
     "exp",
     "fma",
@@ -33,6 +45,7 @@ __all__ = [
     "look_up_pairs",
     "maximum",
     "minimum",
+    "pin",
     "prefetch",
     "round_to_int",
     "simd",

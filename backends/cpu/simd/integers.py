@@ -3,8 +3,9 @@
 All take 32-bit lanes and treat each as four bytes or two halves.
 """
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
@@ -28,28 +29,45 @@ from refllm.backends.cpu.simd.vector import (
 )
 
 HAS_VNNI = "vnni" in TIER.name
+HAS_SDOT = "dotprod" in TIER.features
 HAS_AVX2 = "avx2" in TIER.features
 HAS_AVX512 = TIER.register_bytes == 64
 
 
-def dot(codes: Vec, x: list[Vec], minus_sum: Vec, zero: int, top: int) -> Vec:
-    """The exact sum of (code - zero) * x, for each token and lane: int32 [tokens, LANES].
+def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
+    """total + the exact sum of code * x, for each token and lane: int32 [tokens, LANES].
 
     Lane r of `codes[j]` holds four codes of weight row r, from 0 to `top`. `x[j]` holds the four int8
-    activations that go with them, one word per token. `minus_sum` is minus each token's sum of those.
+    activations that go with them, one word per token. See `dot_zero` for codes above 127.
     """
-    if top > 127 and not HAS_VNNI:  # only VNNI multiplies full unsigned bytes without overflow
-        assert zero == 128
-        codes, zero = codes ^ 0x80808080, 0
-    total = full(len(minus_sum), minus_sum * zero, np.int32)
-    steps = [broadcast(code, word) for code, word in zip(codes, x, strict=True)]
+    signed = top > 127 and not HAS_VNNI
+    steps = (
+        broadcast(code, word) for code, word in zip(codes ^ 0x80808080 if signed else codes, x, strict=True)
+    )
     if HAS_VNNI:
         return reduce(lambda total, step: _vnni(total, *step), steps, total)
-    pair_sums = [_pair_products(*step, signed=top > 127) for step in steps]
+    if HAS_SDOT:
+        return reduce(lambda total, step: _sdot(total, *step), steps, total)
     room = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
-    for start in range(0, len(steps), room):
-        total += _widen_pairs(reduce(operator.add, pair_sums[start : start + room]))
+    while pair_sums := [_pair_products(*step, signed) for step in itertools.islice(steps, room)]:
+        total += _widen_pairs(reduce(operator.add, pair_sums))
     return total
+
+
+def dot_class(top: int) -> int:
+    """Formats with the same class get the same instructions from `dot`."""
+    return 0 if HAS_VNNI else top
+
+
+def dot_zero(zero: int, top: int) -> int:
+    """What is left of a zero point after `dot`. Only VNNI multiplies whole unsigned bytes; others take 128 off."""
+    return zero - 128 if top > 127 and not HAS_VNNI else zero
+
+
+def _sdot(total: Vec, codes: Vec, x: Vec) -> Vec:
+    return _instruction(
+        "llvm.aarch64.neon.sdot.v4i32.v16i8", np.int32, total, codes.view(np.int8), x.view(np.int8)
+    )
 
 
 def _vnni(total: Vec, codes: Vec, x: Vec) -> Vec:

@@ -1,10 +1,12 @@
 """Moving vectors between arrays and registers."""
 
+from typing import Any
+
 import numpy as np
 from llvmlite import binding, ir
 
 from refllm.backends.cpu.simd.array import Array
-from refllm.backends.cpu.simd.tier import LANES
+from refllm.backends.cpu.simd.tier import IS_ARM, IS_X86, LANES
 from refllm.backends.cpu.simd.tracing import simd
 from refllm.backends.cpu.simd.vector import (
     BUILDER,
@@ -15,6 +17,7 @@ from refllm.backends.cpu.simd.vector import (
     full,
     lane_numbers,
     llvm_type,
+    shuffle,
 )
 
 CACHE_LINE = 64
@@ -71,12 +74,30 @@ def store_part(array: Array, start: Operand, x: Vec) -> None:
 
 
 @simd
-def prefetch(array: Array, start: Operand, nbytes: int = CACHE_LINE, level: int = 1) -> None:
-    """Ask for memory that will be read soon, into the L1 or L2 cache. Any address is safe."""
+def prefetch(array: Array, start: Operand, nbytes: int = CACHE_LINE, level: int = 2) -> None:
+    """Ask for memory that will be read soon, into the L1 or L2 cache. Any address is safe.
+
+    L2 is the default because it can wait for more lines at once.
+    """
     data = array.view(np.uint8, start)
     for offset in range(0, nbytes, CACHE_LINE):
         name = f"llvm.prefetch.{_pointer_suffix('i8')}"
         call_intrinsic(name, ir.VoidType(), data.pointer(offset), I32(0), I32(4 - level), I32(1))
+
+
+def pin(x: Vec) -> Vec:
+    """The same values, but the compiler must have them in registers here, before any later memory access."""
+    if not (IS_X86 or IS_ARM):
+        return x
+
+    def pinned(register: Any) -> Any:
+        constraints = "=w,0" if IS_ARM else "=v,0"
+        return BUILDER.get().asm(
+            ir.FunctionType(register.type, [register.type]), "", constraints, [register], True
+        )
+
+    halves = [x.take(range(start, start + LANES // 2)).rows for start in (0, LANES // 2)]
+    return Vec([shuffle(pinned(a), pinned(b), range(LANES)) for a, b in zip(*halves, strict=True)], x.dtype)
 
 
 def _fills_vector(count: Operand) -> object:

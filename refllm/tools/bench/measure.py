@@ -1,5 +1,6 @@
 """Time workloads on one model with one set of options."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,7 @@ class Result:
     whole: Speed = field(default_factory=Speed)
     prompt: Speed = field(default_factory=Speed)
     generation: Speed = field(default_factory=Speed)
+    bandwidths: list[float] = field(default_factory=list)  # bytes per second, after each repetition
     peak_bytes: int = 0
     profile: dict[str, tuple[float, float]] = field(default_factory=dict)  # op -> seconds, bytes read
 
@@ -61,8 +63,10 @@ def measure(
     warm_up: bool = True,
     profile: bool = False,
     peer: Peer | None = None,
+    bandwidth: Callable[[int | None], float] | None = None,
 ) -> Iterator[Result]:
     """After each of our repetitions the peer has one, so that a change in the machine's load hits both."""
+    gc.collect()  # or an earlier model might count towards this one's memory
     reset_peak_memory()
     options = replace(
         options,
@@ -84,6 +88,8 @@ def measure(
             for _ in range(repetitions):
                 sequences.rewind(workload.n_depth)
                 _add_repetition(result, sequences)
+                if bandwidth and workload.n_gen and result.backend == "cpu":
+                    result.bandwidths.append(bandwidth(options.threads))
                 if peer and peer.is_batched:
                     prompt, generation = peer.batched_bench(model, options, workload)
                     result.prompt.peers.append(prompt)

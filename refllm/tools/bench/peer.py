@@ -67,7 +67,16 @@ class Peer:
 
     def _both_ways(self, model: Path, options: LoadOptions, arguments: list, no_repack: list) -> list[dict]:
         layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else 999
-        common = ["-m", model, "-t", options.threads, "-ub", options.n_batch, "-b", max(options.n_batch, 2048)]
+        common = [
+            "-m",
+            model,
+            "-t",
+            options.threads,
+            "-ub",
+            options.n_batch,
+            "-b",
+            max(options.n_batch, 2048),
+        ]
         common += ["-ctk", options.type_k, "-ctv", options.type_v, "-ngl", layers, *arguments]
         first = self._run(common)
         return [first, self._run(common + no_repack)] if self._repacked else [first]
@@ -86,9 +95,13 @@ class Peer:
     def _features(self) -> set[str] | None:
         """The benchmarks do not print them, so ask the library that lies beside them."""
         folder = self.program.resolve().parent
-        libraries = [path for place in (folder, folder.parent / "lib") for path in sorted(place.glob("*llama.*"))]
+        libraries = [
+            path for place in (folder, folder.parent / "lib") for path in sorted(place.glob("*llama.*"))
+        ]
         for library in libraries:  # in another process, since it may not even load on this processor
-            result = subprocess.run([sys.executable, "-c", _SYSTEM_INFO, library], capture_output=True, text=True)
+            result = subprocess.run(
+                [sys.executable, "-c", _SYSTEM_INFO, library], capture_output=True, text=True
+            )
             if "CPU :" in result.stdout:
                 return set(re.findall(r"(\w+) = 1", result.stdout))
         return None

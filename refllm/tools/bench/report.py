@@ -15,7 +15,8 @@ from refllm.tools.bench.measure import Result, Speed
 Record = dict[str, Any]
 
 
-def bench_record(result: Result, bandwidth: float | None) -> Record:
+def bench_record(result: Result) -> Record:
+    bandwidth = mean(result.bandwidths) if result.bandwidths else None
     workload, speeds, rate = result.workload, result.whole.ours, result.bytes_per_second
     record = _settings(result) | {
         "test": str(workload),
@@ -28,7 +29,7 @@ def bench_record(result: Result, bandwidth: float | None) -> Record:
         "gb_per_s": rate and rate / 1e9,
         "read_bandwidth_gb_per_s": bandwidth and bandwidth / 1e9,
         "bandwidth_share": rate and bandwidth and rate / bandwidth,
-        "peak_memory_bytes": result.peak_bytes,
+        "peak_memory_mb": result.peak_bytes / 1e6,
     }
     record |= _against_peer(result.whole, "peer_avg_ts", "ratio")
     return record | ({"profile": _profile_records(result)} if result.profile else {})
@@ -61,7 +62,7 @@ BENCH_COLUMNS = {
     "ratio": "{ratio:.2f}",
     "GB/s": "{gb_per_s:.1f}",
     "of bandwidth": "{bandwidth_share:.0%}",
-    "peak bytes": "{peak_memory_bytes:,}",
+    "peak MB": "{peak_memory_mb:.0f}",
 }
 BATCHED_COLUMNS = {
     "PP": "{pp}",

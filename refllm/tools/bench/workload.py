@@ -69,7 +69,9 @@ class Sequences:
 def weight_bytes_per_step(file: ModelFile) -> float:
     """What decoding one token must read: no table that is only looked up, and only the chosen experts."""
     prefix = file.get("general.architecture", str)
-    chosen = file.get(f"{prefix}.expert_used_count", int, 1) / max(1, file.get(f"{prefix}.expert_count", int, 1))
+    chosen = file.get(f"{prefix}.expert_used_count", int, 1) / max(
+        1, file.get(f"{prefix}.expert_count", int, 1)
+    )
     skipped = LOOKED_UP if "output.weight" in file.tensors else LOOKED_UP[1:]
     return sum(
         tensor.data.nbytes * (chosen if "_exps." in name else 1)
