@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from starlette.types import Message, Receive, Scope, Send
 from refllm.server.failures import HttpError, http_error
 from refllm.server.service import Service, Ticket
 from refllm.server.settings import MAX_NESTING, MAX_VALUES, Settings
+
+logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 _STREAM_HEADERS = [
@@ -59,6 +62,7 @@ class Endpoint:
                 async with asyncio.timeout(service.settings.timeout_s):
                     await send(message)
             except TimeoutError:
+                logger.warning("dropping a client that has read nothing for %g s", service.settings.timeout_s)
                 raise ClientDisconnect from None
 
         with Ticket(service) as ticket, contextlib.suppress(ClientDisconnect):
@@ -121,6 +125,8 @@ async def _read_body(request: Request, settings: Settings) -> bytes:
 
 def parse_json(data: bytes) -> Json:
     """The body's object. A null field is left out, which asks for its default."""
+    if sum(map(data.count, b",[{")) > MAX_VALUES:  # before parsing, which would hold the GIL for long
+        raise HttpError(400, f"the body has too many values: over {MAX_VALUES} commas and opening brackets")
     try:
         body = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -130,10 +136,7 @@ def parse_json(data: bytes) -> Json:
     if not isinstance(body, dict):
         raise HttpError(400, "the body must be a JSON object")
     level: list[Any] = [body]
-    n_values = 0
     for _ in range(MAX_NESTING):
-        if (n_values := n_values + sum(map(len, level))) > MAX_VALUES:
-            raise HttpError(400, f"the body holds more than {MAX_VALUES} values")
         inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inside if isinstance(item, dict | list)]):
             return {name: value for name, value in body.items() if value is not None}

@@ -7,7 +7,7 @@ from typing import Any
 from refllm.api import ChatOptions, ChatPrompt, TextModel
 from refllm.errors import ContextOverflowError, InvalidInputError
 from refllm.server.schema import Chat, Infill
-from refllm.server.settings import Settings, max_characters
+from refllm.server.settings import MAX_TEXTS, Settings, max_characters
 
 _SNIPPET_RULE = "\n\n--- snippet ---\n\n"  # between files, for a model with no token for that
 
@@ -26,6 +26,8 @@ def encode(model: TextModel, prompt: Any, add_special: bool = True, parse_specia
     parts = prompt if isinstance(prompt, list) else [prompt]
     if not all(type(part) in (str, int) for part in parts):
         raise InvalidInputError("a prompt must be a string, or a list of strings and token ids")
+    if sum(isinstance(part, str) for part in parts) > MAX_TEXTS:
+        raise InvalidInputError(f"a prompt may be made of at most {MAX_TEXTS} strings")
     check_length(model, parts)
     tokens: list[int] = []
     for index, part in enumerate(parts):

@@ -1,6 +1,7 @@
 """The loaded model as requests share it: its queue, its totals, and one request's part in them."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -15,6 +16,8 @@ from refllm.errors import Cancelled, ContextOverflowError
 from refllm.server.failures import HttpError, http_error
 from refllm.server.mailbox import Mailbox
 from refllm.server.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -52,6 +55,8 @@ class Ticket:
         self._closed = True
         self.service.n_places_taken -= self._n_places
         self._settle()
+        for generation in self.generations:
+            logger.info("%s (%s)", generation.timings, generation.finish_reason or "cancelled")
 
     def reserve(self, n_places: int) -> None:
         """Hold this many places in all. A request that is alone gets any number."""

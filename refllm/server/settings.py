@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from refllm.api import ChatOptions, GenerationOptions
 
 MAX_NESTING = 64
-MAX_VALUES = 2**21  # in one body: strings, numbers, lists and objects
+MAX_VALUES = 2**20  # in one body, counted by its commas and opening brackets
+MAX_TEXTS = 1024  # in one prompt that mixes texts with ids
 MAX_CHOICES = 128  # prompts times n
 MAX_EMBEDDINGS = 2048
 MAX_MESSAGES = 10_000

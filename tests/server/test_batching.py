@@ -105,6 +105,24 @@ def test_a_request_that_fails_midway_harms_no_other(client):
     )
 
 
+@pytest.mark.slow
+def test_a_client_that_stops_reading_is_dropped(coder, caplog):
+    with serving(coder, "--timeout", 0.5) as client:
+        body = {"prompt": "Hi", "stream": True, "n_probs": 100, "n": 4, "ignore_eos": True}
+        connection = client.send("/completion", body)
+        until(lambda: "has read nothing" in caplog.text)
+        until(lambda: not client.model.engine.jobs and not client.server.service.n_places_taken)
+        connection.close()
+
+
+def test_a_fault_in_the_engine_is_a_500_for_that_request_alone(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(client.model.engine.runner, "start", lambda *args: 1 / 0)
+        answer = client.ask(CHAT, {"messages": HELLO})
+    assert (answer.status, answer.json["error"]["type"]) == (500, "server_error")
+    assert client.chat()["choices"][0]["message"]["content"]
+
+
 def test_a_silent_stream_is_kept_open_with_comments(coder):
     with serving(coder, "--sse-ping-interval", 0.01) as client, client.model.engine.paused():
         connection = client.send(CHAT, {"messages": HELLO, "stream": True})

@@ -142,8 +142,19 @@ def test_the_drain_ends_at_its_timeout_or_a_second_signal(coder, tmp_path, drain
     assert "Traceback" not in log.read_text()
 
 
+@pytest.mark.slow
+def test_sigterm_while_loading_ends_it_quietly(coder, tmp_path):
+    cold = {"REFLLM_CACHE": str(tmp_path / "cache")}
+    with serve_command(tmp_path / "log", "-m", coder, "-t", 1, env=cold, wait=False) as client:
+        until(lambda: "compiling" in (tmp_path / "log").read_text())
+        assert client.ask("/health").status == 503
+        client.process.send_signal(signal.SIGTERM)
+        assert client.process.wait(300) == 0
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
 def kernel_files(cache):
-    return sorted(cache.rglob("*.nbc"))
+    return sorted(path for path in (cache / "kernels").rglob("*") if path.is_file())
 
 
 def check_cold_start(path, tmp_path, *flags):

@@ -196,4 +196,8 @@ def test_drafts_are_counted_and_change_no_text(coder):
     with serving(coder, "--spec-type", "ngram-simple") as client:
         drafted, plain = (client.post("/infill", **body, **cap) for cap in ({}, {"speculative.n_max": 0}))
         assert drafted["content"] == plain["content"] == line and "draft_n" not in plain["timings"]
-        assert metrics(client)["llamacpp:spec_decode_num_draft_tokens_total"] == drafted["timings"]["draft_n"] > 0
+        assert (
+            metrics(client)["llamacpp:spec_decode_num_draft_tokens_total"]
+            == drafted["timings"]["draft_n"]
+            > 0
+        )

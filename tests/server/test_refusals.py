@@ -42,7 +42,7 @@ def refusal(answer, status=400):
         (b'{"messages": [], "temperature": 1e999}', "finite"),
         pytest.param(b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "nested", id="deep"),
         pytest.param(b"[" * 100_000, "nested", id="very deep"),
-        pytest.param(b'{"a":[' + b"0," * 2**21 + b"0]}", "values", id="many values"),
+        pytest.param(b'{"a":[' + b"0," * 2**20 + b"0]}", "values", id="many values"),
     ],
 )
 def test_a_malformed_body(client, body, cause):
@@ -72,6 +72,7 @@ def test_a_malformed_body(client, body, cause):
         ("/v1/completions", {"prompt": ["a"] * 65, "n": 2}, "1 to 64"),
         ("/v1/completions", {"prompt": [5, 99999]}, "99999"),
         ("/v1/completions", {"best_of": 3}, "best_of"),
+        ("/completion", {"prompt": [5] + ["a"] * 1025}, "1024 strings"),
         ("/completion", {"prompt": {"text": "Hi"}}, "prompt"),
         ("/completion", {"grammar": 'root ::= "a"', "json_schema": {}}, "only one"),
         ("/infill", {"input_extra": [{"filename": "a"}]}, "input_extra[0].text"),
