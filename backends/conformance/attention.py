@@ -13,7 +13,7 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE, Batch, Span, cache_slots
 from refllm.backends.cache import CACHE_TYPES, CacheSpec, LayerCache
-from refllm.backends.conformance.case import TOLERANCES, Case, Trial, pages_needed
+from refllm.backends.conformance.case import Case, Trial, pages_needed
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Tensor
 
@@ -125,9 +125,12 @@ def store(t: Trial, types: tuple[str, str]) -> None:
     for found, expected, kind in zip(held, stored, types, strict=True):
         t.close(found, expected, STORAGE_ERRORS[kind], "read after store")
     t.close(np.stack(cache.read(others)), np.stack(before), 0.0, "slots outside the batch changed")
-    cache.write(others[: batch.size], *held)
+    cache.write_bytes(others[: batch.size], *cache.read_bytes(batch.slots))
     copied = np.stack(cache.read(others[: batch.size]))
-    t.close(copied, np.stack(held), TOLERANCES["scale"], "writing what was read changed it")
+    t.close(copied, np.stack(held), 0.0, "copying the bytes changed them")
+    plain = t.reference.new_cache(cache.spec, cache.n_pages)  # saved states move between backends as bytes
+    plain.write_bytes(batch.slots, *cache.read_bytes(batch.slots))
+    t.close(np.stack(plain.read(batch.slots)), np.stack(held), 1e-5, "the bytes are not in the plain layout")
 
 
 def beyond_float16(t: Trial, types: tuple[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Live llama.cpp, and real weights, whose outliers are what the tolerances have to survive."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -67,6 +68,17 @@ def test_a_fault_planted_in_llama_cpp_is_named(key, value, name, tiny, tmp_path)
     assert diff(tiny("llama", "Q4_0"), trace, threads=1).first_fault.name == name
     with pytest.raises(UnsupportedError, match="cannot be overridden"):
         judged(file)
+
+
+@pytest.mark.peer
+def test_the_library_is_found_inside_llama_cpp_python(tiny, tmp_path, monkeypatch):
+    (tmp_path / "llama_cpp").mkdir()
+    (tmp_path / "llama_cpp" / "__init__.py").touch()
+    (tmp_path / "llama_cpp" / "lib").symlink_to(peer_path("build/bin"))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "llama_cpp", raising=False)
+    monkeypatch.delenv("LLAMA_CPP_LIB_PATH", raising=False)
+    assert diff(tiny(), "llama.cpp", threads=1)
 
 
 @pytest.mark.peer

@@ -85,6 +85,12 @@ def yardstick(tensor: Intermediate) -> np.ndarray:
         return _attention_terms(*arguments[:4], values)
     if tensor.op == "rope":  # most engines find the angle in float32, so its error grows with the position
         return np.abs(values).max(axis=-1, keepdims=True) * (1 + tensor.positions[:, None, None] / 20)
+    if (
+        tensor.op == "activate"
+    ):  # where the result is near zero, an error in the input or a table still counts
+        return np.hypot(row_size(values), arguments[0] / 10)
+    if tensor.op == "glu":
+        return np.hypot(row_size(values), arguments[0] * arguments[1] / 10)
     return row_size(values)
 
 
