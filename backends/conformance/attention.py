@@ -74,7 +74,8 @@ def attend(t: Trial, scene: Scene, types: tuple[str, str]) -> None:
     batch = t.batch(*scene.spans, causal=scene.causal)
     cache = _used_cache(t.backend, spec, pages_needed(batch))
     whole = Batch([Span(0, span.stop, span.pages) for span in batch.spans], np.zeros(_n_keys(batch), int))
-    _store(t.backend, cache, *t.normal(2, whole.size, scene.n_kv_heads, scene.head_dim), whole)
+    k, v = t.normal(2, whole.size, scene.n_kv_heads, scene.head_dim)
+    _store(t.backend, cache, k, v, whole)
 
     plain = t.reference.new_cache(
         CacheSpec(spec.n_kv_heads, spec.head_dim, "f32", "f32", spec.window), cache.n_pages

@@ -14,12 +14,11 @@ ERROR_STATUS = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    g = parser.add_argument_group(
-        "prompt (default: a short sentence, or the trace's tokens)"
-    ).add_mutually_exclusive_group()
-    flag(g, "-p --prompt", "a text", metavar="TEXT")
-    flag(g, "-f --file", "a text file")
-    flag(g, "--tokens", "token ids, as 1,2,3 or [1, 2, 3]", type=_token_ids, metavar="IDS")
+    title = "prompt (default: a short sentence, or the trace's tokens)"
+    source = parser.add_argument_group(title).add_mutually_exclusive_group()
+    flag(source, "-p --prompt", "a text", metavar="TEXT")
+    flag(source, "-f --file", "a text file")
+    flag(source, "--tokens", "token ids, as 1,2,3 or [1, 2, 3]", type=_token_ids, metavar="IDS")
 
     g = parser.add_argument_group("the engine to judge")
     flag(

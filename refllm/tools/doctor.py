@@ -94,10 +94,8 @@ def _machine() -> Iterator[Finding]:
 def _check(backend: Backend, file: ModelFile, threads: int | None, conformance: bool) -> Iterator[Finding]:
     try:
         report = diff(file, backend, threads=threads)
-    except (ValueError, MemoryError):  # the file's fault, or the machine's
-        raise
     except Exception as error:  # the next backend still deserves its turn
-        yield Finding("", f"FAILED to run: {error!r}", healthy=False)
+        yield Finding("", f"FAILED to run: {type(error).__name__}: {error}", healthy=False)
         return
     yield Finding(
         "",

@@ -80,7 +80,7 @@ class _Judge:
         if tensor.name in self.trace.tensors:
             ours = tensor.values[self.logit_rows] if tensor.name == "logits" else tensor.values
             gap = np.linalg.norm(self.theirs(tensor.name, ours) - ours.astype(np.float64))
-            self._drift[tensor.name] = float(gap / max(np.linalg.norm(ours.astype(np.float64)), 1e-30))
+            self._drift[tensor.name] = float(gap / (np.linalg.norm(ours.astype(np.float64)) + 1e-30))
 
     def refuse_unknown_names(self) -> None:
         """Else a misspelt name would pass unchecked."""
@@ -182,16 +182,17 @@ class _Judge:
     def _routing_errors(self, tensor: Intermediate, theirs: np.ndarray, tie: float) -> np.ndarray:
         """How far each chosen expert's score falls short of the best k, and how far off its weight is."""
         scores, k = tensor._arguments[:2]
-        valid = np.isin(theirs[:, 0], range(scores.shape[1])).all(axis=1) & np.diff(
-            np.sort(theirs[:, 0])
-        ).all(axis=1)
+        experts = np.sort(theirs[:, 0])
+        valid = np.asarray(
+            np.isin(experts, range(scores.shape[1])).all(axis=1) & np.diff(experts).all(axis=1)
+        )
         chosen = np.take_along_axis(scores, np.where(valid[:, None], theirs[:, 0], 0).astype(int), axis=1)
         shortfall = np.maximum(0, np.sort(scores)[:, -k, None] - chosen) / _spread(scores)
         weights = np.exp(chosen - chosen.max(axis=1, keepdims=True))
         errors = np.stack(
             [shortfall, np.abs(theirs[:, 1] - weights / weights.sum(axis=1, keepdims=True))], axis=1
         )
-        other = (np.sort(theirs[:, 0]) != np.sort(tensor.values[:, 0])).any(axis=1)
+        other = (experts != np.sort(tensor.values[:, 0])).any(axis=1)
         close = valid & other & (shortfall.max(axis=1) <= tie)
         self._note_ties(tensor.name, np.flatnonzero(close), "went the other way")
         self._ever_tied |= _margin(scores, k) <= GROWTH * COARSE  # an untraced run may choose otherwise

@@ -82,7 +82,7 @@ def yardstick(tensor: Intermediate) -> np.ndarray:
     if tensor.op == "matmul_experts":
         return np.hypot(_expert_terms(*arguments[:3]), values / 4)
     if tensor.op == "attend":
-        return _attention_terms(*arguments[:4], values)
+        return _attention_terms(values, *arguments[:4])
     if tensor.op == "rope":  # most engines find the angle in float32, so its error grows with the position
         return np.abs(values).max(axis=-1, keepdims=True) * (1 + tensor.positions[:, None, None] / 20)
     if (
@@ -116,7 +116,7 @@ def _expert_terms(x: np.ndarray, weights: PackedTensor, routing: np.ndarray) -> 
 
 
 def _attention_terms(
-    q: np.ndarray, cache: LayerCache, batch: Batch, scale: float, heads: np.ndarray
+    heads: np.ndarray, q: np.ndarray, cache: LayerCache, batch: Batch, scale: float
 ) -> np.ndarray:
     """Rounding enters through the values, through the scores, and through a long sum kept in float16."""
     terms, ranges = np.empty(heads.shape), batch.key_ranges(cache.spec.window)
