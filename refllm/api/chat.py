@@ -81,8 +81,9 @@ class ChatPrompt:
         if begun:  # the answer has started, so any thinking is over
             if self.format.reasoning and self.format.family != "harmony":
                 opening, closing = self.format.reasoning
-                empty = ("" if self.format.reasoning_open else opening + "\n") + f"\n{closing}\n\n"
+                empty = ("" if self.format.reasoning_open else opening + "\n") + f"\n{closing}"
                 self.tokens += tokenizer.encode(empty, add_special=False, parse_special=True)
+                begun = "\n\n" + begun
             self.format.reasoning, self.format.reasoning_open = None, False
             self.tokens += tokenizer.encode(begun, False, options.parse_special)
         calls = self.format.grammar()
@@ -106,8 +107,8 @@ def response_grammar(response_format: Mapping[str, Any] | None) -> Grammar | Non
             "schema": schema,
         }:
             return Grammar.from_json_schema(schema)
-        case {"type": "json_object", **rest}:
-            return Grammar.from_json_schema(rest.get("schema") or {"type": "object"})
+        case {"type": "json_object"}:
+            return Grammar.from_json_schema(response_format.get("schema") or {"type": "object"})
     raise InvalidInputError(
         f"response_format must be text, json_object or json_schema (with one), not {response_format!r:.80}"
     )

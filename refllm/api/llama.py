@@ -135,10 +135,7 @@ class Llama(LlamaTokens):
             self._options(locals()), logprobs=logprobs, prompt_logprobs=echo and logprobs is not None
         )
         if stopping_criteria is not None:
-            several = isinstance(stopping_criteria, list)
-            options = replace(
-                options, stop_when=StoppingCriteriaList(stopping_criteria if several else [stopping_criteria])
-            )
+            options = replace(options, stop_when=StoppingCriteriaList(arguments.listed(stopping_criteria)))
         prompts = _as_list(prompt)
         texts = [each if isinstance(each, str) else None for each in prompts]
         if suffix is not None:
@@ -296,7 +293,7 @@ class Llama(LlamaTokens):
             max_tokens=None if unlimited else a["max_tokens"],
             stop=a["stop"] or (),
             grammar=arguments.grammar_from(a["grammar"]),
-            logits_processors=arguments.processors_from(a["logits_processor"]),
+            logits_processors=arguments.listed(a["logits_processor"]),
         )
 
     @contextmanager
@@ -369,7 +366,7 @@ class Llama(LlamaTokens):
             ours.setLevel(level)
 
 
-def _as_list(prompt: Any) -> list[Prompt]:
+def _as_list(prompt: Any) -> list[Any]:
     """One prompt or several, as a list of prompts."""
     if not isinstance(prompt, str | list | tuple | np.ndarray):
         raise InvalidInputError(

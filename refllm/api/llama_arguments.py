@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from refllm.api.drafting import drafting_from
-from refllm.api.llama_types import LlamaGrammar, LogitsProcessorList
+from refllm.api.llama_types import LlamaGrammar
 from refllm.api.loading import LoadOptions
 from refllm.engine.grammar import Grammar
-from refllm.engine.sampler import LogitsProcessor
 from refllm.engine.sampling import Sampling, check_number
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import atomic_write, open_model
@@ -106,8 +105,9 @@ def grammar_from(grammar: LlamaGrammar | None) -> Grammar | None:
     return grammar.grammar if grammar else None
 
 
-def processors_from(processor: LogitsProcessor | LogitsProcessorList | None) -> list[LogitsProcessor]:
-    return [] if processor is None else list(processor) if isinstance(processor, list) else [processor]
+def listed(functions: Any) -> list[Any]:
+    """Logits processors or stopping criteria, which may come as one, as a list or as None."""
+    return [] if functions is None else list(functions) if isinstance(functions, list) else [functions]
 
 
 def metadata_texts(metadata: Mapping[str, Any]) -> dict[str, str]:

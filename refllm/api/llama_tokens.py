@@ -17,8 +17,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refllm.api.llama_arguments import grammar_from, processors_from, sampling_from
-from refllm.api.llama_types import LlamaGrammar, LlamaState, LlamaTokenizer, StoppingCriteria
+from refllm.api.llama_arguments import grammar_from, listed, sampling_from
+from refllm.api.llama_types import (
+    LlamaGrammar,
+    LlamaState,
+    LlamaTokenizer,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 from refllm.api.text_model import TextModel
 from refllm.backends.memory import lazy_zeros
 from refllm.engine.hooks import Hook, Intermediate
@@ -206,6 +212,7 @@ class LlamaTokens:
     ) -> Generator[int, Sequence[int] | None, None]:
         """Tokens, end of text included, until the context is full. Tokens that are sent in are added too."""
         sampler, n_cancels = self._sampler(locals(), penalize_prompt=False), self._n_cancels
+        criteria = StoppingCriteriaList(listed(stopping_criteria))
         context = ([] if reset else self._scored.tokens) + check_tokens(tokens, self.n_vocab())
         while True:
             if n_cancels != self._n_cancels:
@@ -216,7 +223,7 @@ class LlamaTokens:
                 self.eval(context[self.n_tokens :])
                 logits = self._last_logits()
             token = sampler.sample(logits, context)
-            if stopping_criteria is not None and stopping_criteria(np.array(context, np.intc), logits):
+            if criteria and criteria(np.array(context, np.intc), logits):
                 return
             sent = yield token
             context += [token, *check_tokens(() if sent is None else sent, self.n_vocab())]
@@ -323,5 +330,5 @@ class LlamaTokens:
             sampling,
             self._model.vocabulary,
             grammar_from(a["grammar"]),
-            processors_from(a["logits_processor"]),
+            listed(a["logits_processor"]),
         )

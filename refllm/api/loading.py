@@ -90,10 +90,9 @@ def suggested_sampling(file: ModelFile) -> Sampling:
             continue
         value = value.item() if isinstance(value, np.generic) else value
         value = float(f"{value:.7g}") if isinstance(value, float) else value  # it was stored as float32
+        change: dict[str, Any] = {name: samplers_by_name(str(value)) if key == "sequence" else value}
         try:
-            sampling = replace(
-                sampling, **{name: samplers_by_name(str(value)) if key == "sequence" else value}
-            )
+            sampling = replace(sampling, **change)
         except InvalidInputError as error:
             logger.warning("ignoring the file's general.sampling.%s: %s", key, error)
     return sampling

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from refllm.api import ChatOptions, GenerationOptions, Grammar, TextModel
 
 # The field of `Sampling`: flags, type, help, and the variable if there is one.
-_SAMPLING = {
+_SAMPLING: dict[str, tuple[Any, ...]] = {
     "seed": ("-s --seed", int, "-1 is random (default)"),
     "temperature": ("--temp --temperature", float, "0 always takes the likeliest token (0.8)", "TEMPERATURE"),
     "top_k": ("--top-k", int, "keep the N likeliest; 0 is off (40)", "TOP_K"),

@@ -43,7 +43,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
         flag(g, f"-ct{part} --cache-type-{part}", f"of cached {name}: f16 (default), f32, q8_0 or q4_0",
              f"CACHE_TYPE_{part.upper()}", type=str.lower, default="f16", metavar="TYPE")  # fmt: skip
     flag(g, "-ngl --gpu-layers --n-gpu-layers", "layers on the GPU", "N_GPU_LAYERS",
-         type=_layer_count, default=0, metavar="N|all|auto")  # fmt: skip
+         type=layer_count, default=0, metavar="N|all|auto")  # fmt: skip
     flag(g, "--lora", "an adapter; may be repeated", action="append", default=[], metavar="FILE")
     flag(
         g,
@@ -100,7 +100,7 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
     from refllm.cli.generation_flags import chat_template
 
     same = ("backend", "rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
-    fields = {name: getattr(args, name) for name in same} | {
+    fields: dict[str, Any] = {name: getattr(args, name) for name in same} | {
         "threads": args.threads if args.threads > 0 else None,
         "n_ctx": args.ctx_size,
         "n_batch": min(args.batch_size, args.ubatch_size),
@@ -127,7 +127,7 @@ def load_model(args: argparse.Namespace, **others: Any) -> "TextModel":
     return model
 
 
-def _layer_count(text: str) -> int | str:
+def layer_count(text: str) -> int | str:
     if text.lower() in ("all", "auto"):
         return text.lower()
     try:

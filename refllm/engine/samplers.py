@@ -112,7 +112,7 @@ def exclude_top_choices(c: Candidates, threshold: float, min_keep: int = 1) -> C
 def temperature(c: Candidates, t: float) -> Candidates:
     """Below 1 favours the likely tokens, and 0 leaves only the best."""
     if t <= 0:
-        return c.take(c.logits.argmax(keepdims=True))
+        return c.take(np.array([c.logits.argmax()]))
     return Candidates(c.ids, (c.logits - c.logits.max()) / np.float64(t))
 
 

@@ -115,7 +115,7 @@ def check_number(
         raise InvalidInputError(
             f"{name} must be {'an integer' if whole else 'a finite number'}, not {value!r:.40}"
         )
-    if (number := float(value)) < low:  # type: ignore[arg-type]
+    if (number := float(value)) < low:
         raise InvalidInputError(f"{name} must be at least {low}, not {value}")
     if number > high:
         raise InvalidInputError(f"{name} must be at most {high}, not {value}")
