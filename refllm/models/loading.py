@@ -23,6 +23,11 @@ from refllm.models.weights import Survey, Weights
 from refllm.quant import PackedTensor
 
 GROUP = "refllm.architectures"
+_COMPANIONS = {
+    "clip": ("an image projector", "--mmproj"),
+    "dflash": ("a drafter", "-md"),
+    "dspark": ("a drafter", "-md"),
+}
 
 ARCHITECTURES: dict[str, type[Model]] = {
     "arcee": ArceeModel,
@@ -90,8 +95,9 @@ def _drafts_only(name: str, config: Config) -> bool:
 
 def _register_installed(name: str, file: ModelFile) -> None:
     installed = entry_points(group=GROUP)
-    if name == "clip":
-        raise ModelFileError(f"{file.path} is an image projector, not a model; pass it with --mmproj")
+    if name in _COMPANIONS:
+        what, flag = _COMPANIONS[name]
+        raise ModelFileError(f"{file.path} is {what}, not a model; pass it with {flag}")
     if name not in installed.names:
         known = ", ".join(sorted({*ARCHITECTURES, *installed.names}))
         raise UnsupportedError(f"{file.path} has the architecture {name!r}; refllm runs {known}")

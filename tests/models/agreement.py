@@ -36,7 +36,7 @@ REPOS = {
 TINY_CASES = [f"{name}:{type_name}" for name in TINY_SHAPES for type_name in ("F16", "Q4_0")]
 REAL_CASES = [
     *(f"smollm2:{type_name}" for type_name in ("F16", "Q8_0", "Q4_0", "Q4_K_M")),
-    *("real-gpt2:Q4_K_M", "real-gpt2:Q1_0", "minilm:F16", "minilm:Q8_0"),
+    *("real-gpt2:Q4_K_M", "minilm:F16", "minilm:Q8_0"),
 ]
 
 
@@ -53,8 +53,13 @@ def model_and_tokens(case, folder):
     if name in REPOS:
         path = real_model(name, type_name)
         return path, prose_tokens(path, count)
-    write_tiny_model(folder / "tiny.gguf", name, type_name)
-    return folder / "tiny.gguf", np.random.default_rng(0).integers(N_VOCAB, size=count)
+    path = folder / f"{name}-{type_name}.gguf"
+    if "_K" in type_name:  # random K blocks make attention sharp enough to show llama.cpp's F32 RoPE angles
+        write_tiny_model(folder / "source.gguf", name)
+        quantize_model(folder / "source.gguf", path, type_name)
+    else:
+        write_tiny_model(path, name, type_name)
+    return path, np.random.default_rng(0).integers(N_VOCAB, size=count)
 
 
 def real_model(name, type_name):

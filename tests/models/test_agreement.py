@@ -46,7 +46,7 @@ def test_smollm2_gives_the_same_bits_for_any_batch_size_and_thread_count(type_na
 @pytest.mark.parametrize(
     "case",
     [f"{name}:{type_name}" for name in TINY_SHAPES for type_name in ("Q8_0", "Q4_K_M")]
-    + ["gpt-oss:MXFP4_MOE", "qwen35:Q1_0", "qwen35:Q2_0", "qwen3:Q1_0", *REAL_CASES],
+    + ["gpt-oss:MXFP4_MOE", "qwen35:Q1_0", "qwen35:Q2_0", "qwen3:Q1_0", "real-gpt2:Q1_0", *REAL_CASES],
 )
 def test_both_backends_agree_with_llama_cpp(case, tmp_path):
     agreement.check_live(*model_and_tokens(case, tmp_path))

@@ -1,0 +1,89 @@
+"""Files as large as real models, with random weights, load and generate."""
+
+import json
+import math
+import struct
+
+import pytest
+
+from refllm.files import open_model
+from refllm.files.legacy import _GLOBAL_NAMES, _LAYER_NAMES
+from refllm.tools.synthetic import SHAPES, write_random_model
+from refllm.tools.tiny_vocabulary import vocabulary_for
+from tests.outside import run_python
+
+pytestmark = pytest.mark.peer
+
+GENERATE = """
+import json, resource, sys
+from refllm import Llama
+with Llama(sys.argv[1], n_ctx=4096, verbose=False) as model:
+    prompt = [3 + index % 256 for index in range(int(sys.argv[2]))]
+    reply = model(prompt, max_tokens=4, temperature=0, logprobs=1)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print(json.dumps([reply["choices"][0]["logprobs"]["token_logprobs"], peak]))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    yield tmp_path
+    for path in tmp_path.iterdir():  # pytest would keep these gigabytes
+        path.unlink()
+
+
+def random_model(folder, name, type_name):
+    shape, path = SHAPES[name], folder / "model.gguf"
+    write_random_model(path, shape, type_name, metadata=vocabulary_for(shape.architecture, shape.n_vocab))
+    return path
+
+
+def generate(path, n_prompt=8):
+    """Returns the peak memory, once four tokens have come from distributions that are far from flat."""
+    result = run_python("-c", GENERATE, path, n_prompt, timeout=7200)
+    assert result.returncode == 0, result.stderr
+    log_probs, peak = json.loads(result.stdout)
+    assert len(log_probs) == 4 and all(-8 < value <= 0 for value in log_probs)
+    print(f"{path.stat().st_size / 1e9:.2f} GB file, {peak / 1e9:.2f} GB peak")
+    return peak
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0"])
+def test_afm_generates(folder, type_name):
+    path = random_model(folder, "afm-4.5b", type_name)
+    assert sum(math.prod(tensor.shape) for tensor in open_model(path).tensors.values()) == 4_619_189_760
+    generate(path)
+
+
+def test_llama_2_generates_from_a_ggjt_file(folder):
+    shape, source = SHAPES["llama-2-7b"], open_model(random_model(folder, "llama-2-7b", "Q6_K"))
+    names = {new: old for old, new in _GLOBAL_NAMES.items()}
+    names |= {f"blk.{i}.{new}": f"layers.{i}.{old}" for old, new in _LAYER_NAMES.items() for i in range(32)}
+    texts = [b"", b"", b"", *(bytes([byte]) for byte in range(256))]
+    texts += [f" t{token}".encode() for token in range(len(texts), shape.n_vocab)]
+    with (folder / "model.bin").open("wb") as file:
+        file.write(b"tjgg" + struct.pack("<8I", 3, shape.n_vocab, shape.width, 256, 32, 32, 128, 18))
+        file.writelines(struct.pack(f"<I{len(text)}sf", len(text), text, 0) for text in texts)
+        for name, tensor in source.tensors.items():
+            old, rank = f"{names[name.removesuffix('.weight')]}.weight".encode(), len(tensor.shape)
+            file.write(
+                struct.pack(f"<{3 + rank}I", rank, len(old), tensor.format.type_id, *tensor.shape[::-1]) + old
+            )
+            file.write(bytes(-file.tell() % 32))
+            file.write(tensor.data)
+            tensor.release(0, len(tensor.data))
+    assert open_model(folder / "model.bin").container == "GGJT v3"
+    generate(folder / "model.bin")
+
+
+def test_bonsai_27b_in_one_bit_fills_a_4k_context_within_5_2_gb(folder):
+    path = random_model(folder, "bonsai-27b", "Q1_0")
+    assert sum(len(tensor.data) for tensor in open_model(path).tensors.values()) == 3_792_459_776
+    assert generate(path, n_prompt=4090) <= 5.2e9
+
+
+@pytest.mark.parametrize(("type_name", "nbytes"), [("Q2_0", 7_574_337_536), ("Q2_0_G128", 7_154_128_896)])
+def test_ternary_bonsai_27b_generates(folder, type_name, nbytes):
+    path = random_model(folder, "bonsai-27b", type_name)
+    assert sum(len(tensor.data) for tensor in open_model(path).tensors.values()) == nbytes
+    generate(path)
