@@ -9,7 +9,7 @@ import contextlib
 from collections import deque
 from typing import Any
 
-INTERVAL_S = 0.03
+INTERVAL_S = 0.06  # still smooth to read; each look costs about 0.8 ms of a core, whose caches are cold
 
 
 class Mailbox:

@@ -88,7 +88,7 @@ def _chunks_of(ticket: Ticket, body: Generate, reply: Reply, index: int, piece: 
     if not piece.progress:
         chunks = reply.chunks(index, piece)
     elif body.return_progress:
-        empty = {"delta": {}} if isinstance(reply, ChatReply) else {"text": ""}
+        empty: Json = {"delta": {}} if isinstance(reply, ChatReply) else {"text": ""}
         choice = {"index": index, **empty, "logprobs": None, "finish_reason": None}
         chunks = [reply.usage_chunk() | {"choices": [choice], "usage": None}]
     else:

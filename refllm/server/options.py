@@ -34,7 +34,7 @@ def choice_options(model: TextModel, body: Generate, default: GenerationOptions)
 
 def _sampling(model: TextModel, body: Generate, default: Sampling) -> Sampling:
     check_length(model, (target for target, _ in body.logit_bias))
-    bias = {}
+    bias: dict[int, float] = {}
     for target, amount in body.logit_bias:
         if type(target) not in (int, str) or not (amount is False or type(amount) in (int, float)):
             raise InvalidInputError("logit_bias must pair a token id or a text with a number or false")

@@ -145,7 +145,10 @@ def test_greedy_completions_are_llama_servers(servers, path, body):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("messages", [HELLO, [*HELLO, {"role": "assistant", "content": "Hello! How"}]])
+BEGUN = [*HELLO, {"role": "assistant", "content": "Hello! How"}]
+
+
+@pytest.mark.parametrize("messages", [HELLO, BEGUN, [*BEGUN, {"role": "user", "content": "Go on"}]])
 def test_a_greedy_chat_is_llama_servers(servers, messages):
     ours, theirs = (client.chat(messages, cache_prompt=False) for client in servers)
     assert (ours["choices"][0]["message"], ours["usage"]) == (

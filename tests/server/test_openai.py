@@ -11,6 +11,7 @@ import pytest
 
 from refllm.api import GenerationOptions, Sampling
 from refllm.server.warm_up import warm_up
+from tests.real_models import smollm2
 from tests.server.serving import CHAT, HELLO, LETTERS, WEATHER, joined, saying, serving
 from tests.tiny_models import tiny_model
 
@@ -237,3 +238,15 @@ def test_an_encoder_serves_embeddings_and_refuses_to_generate(tmp_path):
             data[1]["embedding"], client.model.embed("the weather").result(), atol=1e-6
         )
         assert client.ask(CHAT, {"messages": HELLO}).status == 400
+
+
+@pytest.mark.real
+def test_a_real_models_second_turn_starts_from_all_of_the_first():
+    with serving(smollm2()) as client, openai.OpenAI(base_url=f"{client.url}/v1", api_key="none") as api:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        first = api.chat.completions.create(messages=messages, max_tokens=60, **GREEDY)
+        assert "Paris" in first.choices[0].message.content
+        messages += [first.choices[0].message, {"role": "user", "content": "What is the capital of Italy?"}]
+        chunks = list(api.chat.completions.create(messages=messages, max_tokens=20, stream=True, **GREEDY))
+        assert "Rome" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert chunks[-1].timings["cache_n"] == first.usage.total_tokens - 1
