@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
     n_sequences = DEFAULT_PARALLEL if args.parallel == -1 else args.parallel
     with (
         command_log(args),
-        _server_process(),
+        _server_process() as signals,
         suppress(KeyboardInterrupt),
         ExitStack() as later,  # the model is loaded after the server starts, and must outlive it
         Server(settings) as server,
@@ -95,6 +95,8 @@ def run(args: argparse.Namespace) -> None:
         model = later.enter_context(load_model(args, n_sequences=n_sequences))
         defaults = _request_defaults(args, model)
         warm_up(model, replace(settings, generation=defaults))
+        if signals:
+            return
         gc.freeze()  # or the collector would stall every stream to walk the vocabulary again
         with suppress(KeyboardInterrupt):
             server.serve(model, defaults)
@@ -180,12 +182,20 @@ def _items(text: str) -> list[str]:
 
 
 @contextmanager
-def _server_process() -> Iterator[None]:
-    """SIGTERM acts as Ctrl+C does, and the engine soon gets the GIL back from a thread that parses."""
-    handler, interval = signal.signal(signal.SIGTERM, signal.default_int_handler), sys.getswitchinterval()
-    sys.setswitchinterval(0.0005)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-        sys.setswitchinterval(interval)
+def _server_process() -> Iterator[list[int]]:
+    """SIGTERM acts as Ctrl+C does, and the engine soon gets the GIL back from a thread that parses.
+
+    The signals are also listed, because an exception that is raised inside the compiler's callbacks is lost.
+    """
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    with ExitStack() as undo:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            undo.callback(signal.signal, number, signal.signal(number, interrupt))
+        undo.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.0005)
+        yield received

@@ -1,6 +1,7 @@
 """`refllm serve`: its flags, and its life as a process."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -144,9 +145,8 @@ def test_the_drain_ends_at_its_timeout_or_a_second_signal(coder, tmp_path, drain
 
 @pytest.mark.slow
 def test_sigterm_while_loading_ends_it_quietly(coder, tmp_path):
-    cold = {"REFLLM_CACHE": str(tmp_path / "cache")}
-    with serve_command(tmp_path / "log", "-m", coder, "-t", 1, env=cold, wait=False) as client:
-        until(lambda: "compiling" in (tmp_path / "log").read_text())
+    os.mkfifo(endless := tmp_path / "template")  # loading waits for it
+    with serve_command(tmp_path / "log", "-m", coder, "--chat-template-file", endless, wait=False) as client:
         assert client.ask("/health").status == 503
         client.process.send_signal(signal.SIGTERM)
         assert client.process.wait(300) == 0
