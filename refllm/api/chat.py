@@ -86,9 +86,12 @@ class ChatPrompt:
                 begun = "\n\n" + begun
             self.format.reasoning, self.format.reasoning_open = None, False
             self.tokens += tokenizer.encode(begun, False, options.parse_special)
-        calls = self.format.grammar()
-        self.forces_call = calls is not None
-        self.grammar = response_grammar(options.response_format) if calls is None else Grammar(calls, "lark")
+        self.grammar, self.grammar_allows_thinking = response_grammar(options.response_format), False
+        if calls := self.format.grammar():
+            self.grammar, self.grammar_allows_thinking = Grammar(calls, "lark"), True
+        elif self.grammar and (calls := self.format.calls_grammar()):  # the format must not rule calls out
+            answer = Grammar(self.format.answer_grammar(self.grammar.text), "lark")
+            self.grammar, self.grammar_allows_thinking = Grammar(calls, "lark", answer), True
 
     def parser(self) -> ReplyParser:
         reply_format = copy.copy(self.format)

@@ -105,8 +105,8 @@ class Generation(Task):
             processors += [self._thinking] * (self._thinking.budget >= 0)
         grammar = options.grammar or (chat.grammar if chat else None)
         self._sampler = Sampler(options.sampling, vocabulary, grammar, processors)
-        # Thinking that the prompt opens is free. The grammar of a forced call makes room for it by itself.
-        self._sampler.grammar_waits = bool(chat and chat.format.reasoning_open and not chat.forces_call)
+        if chat and chat.format.reasoning_open:  # thinking that the prompt opens is free
+            self._sampler.grammar_waits = not chat.grammar_allows_thinking
         self.seed = self._sampler.seed
 
     def start(self, engine: Engine) -> Self:

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -32,6 +33,7 @@ _tokenizers: WeakKeyDictionary[TokenBytes, Any] = WeakKeyDictionary()
 class Grammar:
     text: str
     notation: Literal["gbnf", "lark"] = "gbnf"
+    alternative: "Grammar | None" = None  # the text may follow this one instead
 
     @classmethod
     def from_text(cls, text: str) -> "Grammar":
@@ -149,6 +151,32 @@ class Matcher:
             return self._vocabulary.pieces.index(name.encode())
         except ValueError:
             raise InvalidInputError(f"{name} is not a token of this model") from None
+
+
+class EitherMatcher:
+    """Follows two grammars until the text rules one out.
+
+    Two branches of one grammar would not do: llguidance's lexer commits to the longest lexeme under way.
+    """
+
+    def __init__(self, *matchers: "Matcher | EitherMatcher") -> None:
+        self._matchers = list(matchers)
+
+    def allows(self, token: int) -> bool:
+        return any(matcher.allows(token) for matcher in self._matchers)
+
+    def allowed(self) -> np.ndarray:
+        return reduce(np.union1d, (matcher.allowed() for matcher in self._matchers))
+
+    def accept(self, token: int) -> None:
+        self._matchers = [matcher for matcher in self._matchers if matcher.allows(token)]
+        for matcher in self._matchers:
+            matcher.accept(token)
+
+
+def matcher_for(grammar: Grammar, vocabulary: TokenBytes) -> Matcher | EitherMatcher:
+    matcher, other = Matcher(grammar, vocabulary), grammar.alternative
+    return EitherMatcher(matcher, matcher_for(other, vocabulary)) if other else matcher
 
 
 def _tokenizer(vocabulary: TokenBytes) -> Any:

@@ -1,5 +1,6 @@
 """What the engine is asked to do, and how far it has got. Counterpart: llama-server's task and slot."""
 
+import itertools
 import operator
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -83,8 +84,10 @@ class NonFiniteOutput(NumericalError):
 class Job:
     """A request under way. Only the scheduler changes it."""
 
+    _numbers = itertools.count()
+
     def __init__(self, request: Request, listener: Listener, runner: Runner) -> None:
-        self.request, self.listener = request, listener
+        self.request, self.listener, self.number = request, listener, next(self._numbers)
         self._n_ctx, self._width = runner.n_ctx, runner.model.config.width
         # The prompt and what was generated, less what a shift has dropped.
         self.tokens, self.keep = _fit(request, runner)

@@ -10,7 +10,7 @@ import numpy as np
 
 from refllm.engine import samplers
 from refllm.engine.dry import Breakers, dry_bias, find_breakers
-from refllm.engine.grammar import Grammar, Matcher
+from refllm.engine.grammar import Grammar, matcher_for
 from refllm.engine.samplers import Candidates
 from refllm.engine.sampling import Sampling
 from refllm.engine.vocabulary import TokenBytes
@@ -40,7 +40,7 @@ class Sampler:
         self._vocabulary = vocabulary
         self.seed = resolve_seed(settings.seed)
         self._random = random.Random(self.seed % 2**64)
-        self._matcher = None if grammar is None else Matcher(grammar, vocabulary)
+        self._matcher = None if grammar is None else matcher_for(grammar, vocabulary)
         self.grammar_waits = False  # while set, tokens are free and the grammar does not see them
         self._n_sampled = 0
         self._mu = 2.0 * settings.mirostat_tau  # the surprise that mirostat allows, in bits

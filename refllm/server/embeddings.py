@@ -7,8 +7,7 @@ import numpy as np
 from refllm.api import embedding_reply
 from refllm.errors import ContextOverflowError, InvalidInputError
 from refllm.server import prompts
-from refllm.server.exchange import Json
-from refllm.server.schema import Embed
+from refllm.server.schema import Embed, Json
 from refllm.server.service import Ticket
 from refllm.server.settings import MAX_EMBEDDINGS
 

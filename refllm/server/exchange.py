@@ -14,12 +14,12 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from refllm.server.failures import HttpError, http_error
+from refllm.server.schema import Json
 from refllm.server.service import Service, Ticket
 from refllm.server.settings import MAX_NESTING, MAX_VALUES, Settings
 
 logger = logging.getLogger(__name__)
 
-Json = dict[str, Any]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -29,7 +29,7 @@ _STREAM_HEADERS = [
 
 @dataclass(frozen=True)
 class Events:
-    """A streamed answer. Each list goes out in one write, and an empty one as a ping."""
+    """A streamed answer. Each list goes out in one write."""
 
     batches: AsyncIterator[list[Json]]
     ending: bytes = b""
@@ -86,16 +86,33 @@ class Endpoint:
                 answer = Response(encode(answer), media_type="application/json")
         except Exception as error:
             answer = http_error(error).response()
-        await (_stream(answer, send) if isinstance(answer, Events) else answer(scope, receive, send))
+        if isinstance(answer, Events):
+            await _stream(answer, send, ticket.settings.ping_s)
+        else:
+            await answer(scope, receive, send)
 
 
-async def _stream(events: Events, send: Send) -> None:
+async def _stream(events: Events, send: Send, ping_s: float) -> None:
+    async def write(data: bytes) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def next_batch() -> list[Json] | None:
+        """Proxies drop a silent stream, as it is in the queue, in a long prompt and during a tool call."""
+        coming = asyncio.ensure_future(anext(events.batches, None))
+        try:
+            while not coming.done():
+                await asyncio.wait([coming], timeout=ping_s if ping_s > 0 else None)
+                if not coming.done():
+                    await write(b":\n\n")
+            return coming.result()
+        finally:
+            coming.cancel()
+
     await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
     ending = events.ending
     try:
-        async for batch in events.batches:
-            data = b"".join(map(_event, batch)) or b":\n\n"
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+        while (batch := await next_batch()) is not None:
+            await write(b"".join(map(_event, batch)))
     except ClientDisconnect:
         raise
     except Exception as error:  # too late for a status code

@@ -20,6 +20,11 @@ _TYPES = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 
 
+def printable(text: str) -> str:
+    """JSON cannot carry the lone surrogates that stand for the odd bytes of a file's name."""
+    return text.encode(errors="replace").decode()
+
+
 class HttpError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, kind: str | None = None) -> None:
         super().__init__(message)
@@ -28,7 +33,7 @@ class HttpError(Exception):
         self.kind = kind or _TYPES.get(status, "invalid_request_error")
 
     def body(self) -> dict[str, Any]:
-        message = str(self)[:2000].encode(errors="replace").decode()
+        message = printable(str(self)[:2000])
         error = {"message": message, "type": self.kind, "param": self.param, "code": self.status}
         return {"error": error | self.details}
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from refllm.api import GenerationOptions, Piece
 from refllm.server import prompts, reports
-from refllm.server.exchange import Events, Json
+from refllm.server.exchange import Events
 from refllm.server.line_limits import LineLimits
 from refllm.server.options import choice_options
-from refllm.server.schema import Chat, Detokenize, Infill, NativeCompletion, Tokenize
+from refllm.server.schema import Chat, Detokenize, Infill, Json, NativeCompletion, Tokenize
 from refllm.server.service import Ticket
 from refllm.server.settings import MAX_CHOICES
 
@@ -72,7 +72,7 @@ class _Completion:
                     chunks.append(self._partial(index, piece, n_sent[index]))
                 if piece.finish_reason:
                     chunks.append(self._result(index))
-            if chunks or not arrived:
+            if chunks:
                 yield chunks
 
     def _partial(self, index: int, piece: Piece, n_sent: int) -> Json:

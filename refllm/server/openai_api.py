@@ -6,9 +6,9 @@ from dataclasses import replace
 from refllm.api import ChatReply, CompletionReply, Piece
 from refllm.engine.logprobs import Logprobs
 from refllm.server import prompts, reports
-from refllm.server.exchange import Events, Json
+from refllm.server.exchange import Events
 from refllm.server.options import choice_options
-from refllm.server.schema import Chat, Completion, Generate
+from refllm.server.schema import Chat, Completion, Generate, Json
 from refllm.server.service import Ticket
 from refllm.server.settings import MAX_CHOICES
 from refllm.text.messages import checked_messages
@@ -77,7 +77,7 @@ async def _chunks(ticket: Ticket, body: Generate, reply: Reply) -> AsyncIterator
         chunks = [
             chunk for index, piece in arrived for chunk in _chunks_of(ticket, body, reply, index, piece)
         ]
-        if chunks or not arrived:
+        if chunks:
             yield chunks
     if body.stream_options.include_usage:
         yield [reply.usage_chunk() | _totals(ticket, body)]

@@ -15,11 +15,10 @@ from refllm.server.schema import Chat, Generate
 
 def choice_options(model: TextModel, body: Generate, default: GenerationOptions) -> list[GenerationOptions]:
     """One for each of the `n` choices. They count up from a given seed, or they would all be the same."""
-    max_tokens = default.max_tokens if body.n_predict is None else body.n_predict
     options = replace(
         default,
         sampling=_sampling(model, body, default.sampling),
-        max_tokens=None if max_tokens == -1 else max_tokens,
+        max_tokens=default.max_tokens if body.n_predict == -1 else body.n_predict,
         stop=[text for text in body.stop if text] or default.stop,
         grammar=_grammar(body, default.grammar),
         logprobs=body.alternatives,

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
 
 from refllm import __version__
 from refllm.api import Generation, GenerationOptions, Piece, TextModel
 from refllm.engine.logprobs import Logprobs
 from refllm.engine.sampler import RANDOM_SEEDS
-from refllm.server.schema import Generate
-
-Json = dict[str, Any]
+from refllm.server.schema import Generate, Json
 
 BUILD = f"refllm-{__version__}"
 

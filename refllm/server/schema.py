@@ -101,7 +101,7 @@ class Generate(Body):
     timings_per_token: bool = False
     return_progress: bool = False
     n: Annotated[int, _named("n_cmpl", "n"), Field(ge=1, le=limits.MAX_CHOICES)] = 1
-    n_predict: Annotated[CountOrAll | None, _named("n_predict", "max_completion_tokens", "max_tokens")] = None
+    n_predict: Annotated[CountOrAll, _named("n_predict", "max_completion_tokens", "max_tokens")] = -1
     stop: Annotated[Words, BeforeValidator(_listed)] = []
     n_probs: Alternatives = 0
     n_keep: CountOrAll | None = None

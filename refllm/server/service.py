@@ -13,7 +13,7 @@ import numpy as np
 from refllm.api import ChatPrompt, Generation, GenerationOptions, Piece, TextModel
 from refllm.api.task import Task
 from refllm.errors import Cancelled, ContextOverflowError
-from refllm.server.failures import HttpError, http_error
+from refllm.server.failures import HttpError, http_error, printable
 from refllm.server.mailbox import Mailbox
 from refllm.server.settings import Settings
 
@@ -28,7 +28,7 @@ class Service:
 
     def __init__(self, model: TextModel, settings: Settings, loop: asyncio.AbstractEventLoop) -> None:
         self.model, self.settings = model, settings
-        self.name = settings.aliases[0] if settings.aliases else model.path.name
+        self.name = printable(settings.aliases[0] if settings.aliases else model.path.name)
         self.started = int(time.time())
         self.mailbox = Mailbox(loop)
         self.workers = ThreadPoolExecutor(4, "refllm-http")  # parse, render templates and tokenize
@@ -95,14 +95,10 @@ class Ticket:
             raise refusal from None
 
     async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """Whatever has arrived, each piece with its generation's index; nothing, when a ping is due."""
+        """Whatever has arrived, each piece with its generation's index."""
         n_left = len(self.generations)
         while n_left:
-            try:
-                async with asyncio.timeout(self.settings.ping_s if self.settings.ping_s > 0 else None):
-                    arrived = [await self._inbox.get()]
-            except TimeoutError:
-                arrived = []
+            arrived = [await self._inbox.get()]
             arrived += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
             for position, (index, piece) in enumerate(arrived):
                 if piece.finish_reason in ("error", "cancelled"):

@@ -9,8 +9,9 @@ from starlette.responses import JSONResponse, Response
 from refllm.api import Generation, TextModel
 from refllm.engine.job import Job
 from refllm.server import reports
-from refllm.server.exchange import Json, service_of
-from refllm.server.failures import HttpError
+from refllm.server.exchange import service_of
+from refllm.server.failures import HttpError, printable
+from refllm.server.schema import Json
 from refllm.server.service import Service
 
 _VOCABULARY_TYPES = {"llama": 1, "gpt2": 2, "gemma4": 2, "bert": 3}  # llama.cpp's numbers
@@ -101,7 +102,7 @@ async def props(request: Request) -> Response:
             "total_slots": model.engine.runner.n_sequences,
             "model_alias": service.name,
             "model_ftype": _main_format(model),
-            "model_path": str(model.path).encode(errors="replace").decode(),
+            "model_path": printable(str(model.path)),
             "modalities": {"vision": False, "video": False, "audio": False},
             "endpoint_slots": settings.slots,
             "endpoint_props": False,
@@ -145,7 +146,7 @@ def _busy_slot(job: Job) -> Json:
     }
     return {
         "is_processing": True,
-        "id_task": id(job),
+        "id_task": job.number,
         "n_prompt_tokens": job.n_prompt,
         "n_prompt_tokens_processed": timings.n_prompt,
         "n_prompt_tokens_cache": timings.n_cached,

@@ -4,6 +4,7 @@
 llama.cpp's counterpart is `common_chat_params`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from refllm.errors import InvalidInputError
@@ -48,12 +49,13 @@ class ReplyFormat:
                 if not tools:
                     raise InvalidInputError("tool_choice is 'required', but there are no tools")
             case {"function": {"name": str(name)}}:
-                if name not in self._schemas:
-                    raise InvalidInputError(f"tool_choice names {name!r:.80}, which is not among the tools")
-                self._schemas, self._parallel = {name: self._schemas[name]}, False
+                self._schemas, self._parallel = self._only([name]), False
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
+                self._schemas, self._forced = self._only(map(_name_of, allowed)), mode == "required"
             case _:
                 raise InvalidInputError(
-                    f"tool_choice must be auto, none, required or a function, not {tool_choice!r:.80}"
+                    "tool_choice must be auto, none, required, a function or allowed_tools, "
+                    f"not {tool_choice!r:.80}"
                 )
 
         known = _REASONING_MARKERS[:1] if self.family == "harmony" else _REASONING_MARKERS[1:]
@@ -75,7 +77,29 @@ class ReplyFormat:
 
     def grammar(self) -> str | None:
         """The Lark grammar that enforces `tool_choice`, or None if the model is free not to call."""
-        if not self._forced:
+        return self.calls_grammar() if self._forced else None
+
+    def calls_grammar(self) -> str | None:
+        """For a reply of nothing but calls, after any thinking. None if there is no tool to call."""
+        if not self._schemas:
             return None
         writer = GrammarWriter(self._tokenizer, self._syntax)
         return writer.write(self._schemas, self._parallel, self.reasoning, self.reasoning_open)
+
+    def answer_grammar(self, content: str) -> str:
+        """For a reply whose content, after any thinking, fits this Lark grammar of one rule."""
+        writer = GrammarWriter(self._tokenizer, self._syntax)
+        return writer.write_answer(content, self.reasoning, self.reasoning_open)
+
+    def _only(self, names: Iterable[str]) -> dict[str, Any]:
+        try:
+            return {name: self._schemas[name] for name in names}
+        except KeyError as name:
+            raise InvalidInputError(f"tool_choice names {name!s:.80}, which is not among the tools") from None
+
+
+def _name_of(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise InvalidInputError(f"each of allowed_tools must name a function, which {tool!r:.80} does not")

@@ -14,6 +14,7 @@ from refllm.text.xml_values import needs_quotes, string_forms
 # JSON as the templates write it. Left free, white space is where a weak model loops for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _HARMONY_CALL = "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments"
+_HARMONY_ANSWER = "<|channel|>final<|message|>"
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -30,17 +31,24 @@ class GrammarWriter:
         forms = [syntax.call, _HARMONY_CALL] if syntax.family == "harmony" else [syntax.call]
         call = self._rule(" | ".join(self._call(form, *tool) for tool in schemas.items() for form in forms))
         more = f"({self._text(syntax.between)} {call})*" if parallel and syntax.between is not None else ""
+        calls = f"{self._text(syntax.around[0])} {call} {more} {self._text(syntax.around[1])}"
+        return self._after_thinking(calls, reasoning, reasoning_open)
+
+    def write_answer(self, content: str, reasoning: tuple[str, str] | None, reasoning_open: bool) -> str:
+        """For a reply without calls, whose content fits a grammar of one rule."""
+        header = self._text(_HARMONY_ANSWER) if self._syntax.family == "harmony" else ""
+        answer = self._rule(content.removeprefix("start:").strip())
+        return self._after_thinking(f"{header} {answer}", reasoning, reasoning_open)
+
+    def _after_thinking(self, rest: str, reasoning: tuple[str, str] | None, reasoning_open: bool) -> str:
         thinking = ""
-        if reasoning and syntax.family == "harmony":
+        if reasoning and self._syntax.family == "harmony":
             next_message = self._text("<|start|>assistant")
             thinking = f"({self._text(reasoning[0])} {self._until(reasoning[1])} {next_message})?"
         elif reasoning:
             thinking = f"{self._until(reasoning[1])} /\\n{{1,2}}/?"
             thinking = thinking if reasoning_open else f"({self._text(reasoning[0])} {thinking})?"
-        start = (
-            f"start: {thinking} {self._text(syntax.around[0])} {call} {more} {self._text(syntax.around[1])}"
-        )
-        return "\n".join([start, *self._rules]) + "\n"
+        return "\n".join([f"start: {thinking} {rest}", *self._rules]) + "\n"
 
     def _call(self, form: str, name: str, schema: dict[str, Any]) -> str:
         if "properties" in schema:

@@ -5,7 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from refllm.engine.prefix_cache import common_prefix
-from tests.server.serving import CHAT, HELLO, LETTERS, THINKING, answer_on, saying, serving, slowed, until
+from tests.server.serving import (
+    CHAT,
+    HELLO,
+    LETTERS,
+    THINKING,
+    WEATHER,
+    answer_on,
+    saying,
+    serving,
+    slowed,
+    until,
+)
 from tests.tiny_models import tiny_model
 
 STORY = "Once upon a time there was a little system that read one token after another. "
@@ -128,6 +139,18 @@ def test_a_silent_stream_is_kept_open_with_comments(coder):
         connection = client.send(CHAT, {"messages": HELLO, "stream": True})
         assert connection.getresponse().read(6) == b":\n\n:\n\n"
         connection.close()
+
+
+@pytest.mark.parametrize("busy_with", ["prompt", "call"])
+def test_comments_go_on_while_the_engine_works_but_has_nothing_to_send(coder, busy_with):
+    call = '<tool_call>{"name": "weather", "arguments": {"city": "%s"}}' % ("z" * 40)
+    body = {
+        "prompt": {"messages": [{"role": "user", "content": "z" * 400}], "max_tokens": 1},
+        "call": {"messages": HELLO, "tools": [WEATHER], "grammar": saying(call)},
+    }[busy_with]
+    flags = ("-b", 8) if busy_with == "prompt" else ()
+    with serving(coder, "--sse-ping-interval", 0.2, *flags) as client, slowed(client.model):
+        assert client.ask(CHAT, body | {"stream": True}).text.count(":\n\n") >= 2
 
 
 def test_a_recurrent_model_resumes_near_the_last_prompts_end_though_thinking_is_dropped(tmp_path):

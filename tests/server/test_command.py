@@ -86,7 +86,7 @@ def test_flags_set_what_a_request_leaves_out(coder):
     with serving(coder, *flags, "--no-webui", "--no-slots", "--pooling", "none") as client:
         result = client.post("/completion", prompt="Hi")
         assert (result["tokens_predicted"], result["generation_settings"]["top_k"]) == (2, 3)
-        assert client.complete(n_predict=4)["tokens_predicted"] == 4
+        assert [client.complete(n_predict=n)["tokens_predicted"] for n in (4, -1)] == [4, 2]
         assert client.post("/apply-template", messages=HELLO)["prompt"].endswith("</think>\n\n")
         assert [client.ask(path).status for path in ("/", "/slots")] == [404, 404]
         assert len(client.post("/embedding", content=[5, 6, 7])[0]["embedding"]) == 3

@@ -1,5 +1,6 @@
 """llama-server's own endpoints."""
 
+import shutil
 import time
 
 import pytest
@@ -161,6 +162,11 @@ def test_props_describe_the_server(client):
     assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (16, 1024)
     assert (props["model_alias"], props["eos_token"]) == ("tiny", "<|endoftext|>")
     assert props["chat_template"] == client.model.template.source
+
+
+def test_a_file_name_that_is_not_utf_8_is_no_error(coder, tmp_path):
+    with serving(shutil.copy(coder, tmp_path / "caf\udce9.gguf")) as client:
+        assert client.ask("/props").json["model_alias"] == client.chat()["model"] == "caf?.gguf"
 
 
 def test_metrics_count_what_was_computed(client):

@@ -178,6 +178,16 @@ def test_the_grammar_takes_a_good_call_and_nothing_else(styled):
     assert not allows(named, good)
 
 
+def test_allowed_tools_narrow_the_calls_that_are_read_or_forced():
+    def form(mode, tool):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [tool]}}
+        return small_template("hermes").reply_format(ASK, TOOLS, choice)
+
+    assert allows(form("required", TOOLS[0]), HERMES) and not allows(form("required", TOOLS[1]), HERMES)
+    assert form("auto", TOOLS[0]).grammar() is None and parse(form("auto", TOOLS[0]), HERMES)[2]
+    assert parse(form("auto", TOOLS[1]), HERMES) == (None, HERMES, [])
+
+
 @pytest.mark.parametrize("style", CALLS)
 def test_whatever_the_grammar_lets_through_is_a_call_that_fits_its_schema(style):
     properties = {
