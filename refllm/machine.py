@@ -1,7 +1,8 @@
-"""What this process may use: cores, memory and a folder for cached files."""
+"""What this process may use: cores, memory, GPUs and a folder for cached files."""
 
 import atexit
 import contextlib
+import ctypes
 import math
 import os
 import re
@@ -10,11 +11,14 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+NO_GPU = "Metal is not supported" if sys.platform == "darwin" else "there is no usable GPU"
+_MAJOR, _MINOR = 75, 76  # the NVIDIA driver's numbers for the attributes of the compute capability
 
 
 def usable_cores() -> int:
@@ -54,6 +58,29 @@ def reset_peak_memory() -> None:
     """Count from now on, where the system can; only Linux does."""
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
+
+
+@cache
+def probe_gpus() -> tuple[int, list[int]]:
+    """The NVIDIA driver's CUDA version, such as 13000, and each GPU's architecture, such as 75.
+
+    It asks the driver itself, so a machine with no GPU never waits for CuPy to be imported.
+    """
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0, []
+
+    def ask(function: Any, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        return 0 if function(ctypes.byref(answer), *arguments) else answer.value
+
+    if driver.cuInit(0):
+        return 0, []
+    gpus = [ask(driver.cuDeviceGet, index) for index in range(ask(driver.cuDeviceGetCount))]
+    attribute = driver.cuDeviceGetAttribute
+    archs = [10 * ask(attribute, _MAJOR, gpu) + ask(attribute, _MINOR, gpu) for gpu in gpus]
+    return ask(driver.cuDriverGetVersion), archs
 
 
 def cache_dir(name: str) -> Path:

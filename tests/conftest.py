@@ -1,4 +1,8 @@
+import os
+
 from hypothesis import HealthCheck, settings
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a machine with a GPU would run every model on it
 
 settings.register_profile(
     "seeded",

@@ -32,7 +32,11 @@ class CudaBackend(CudaOps, Backend):
     def __init__(self, threads: int | None = None, gpu: int = 0, checked: bool = True) -> None:
         super().__init__(threads)
         self.device, self._checked = Device(gpu), checked
-        self.verify("rows")
+        try:
+            self.verify("rows")
+        except BaseException:
+            self.close()
+            raise
 
     def describe(self) -> str:
         return f"cuda, GPU {self.device.index}: {self.device.name}, sm_{self.device.arch}"

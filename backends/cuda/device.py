@@ -80,7 +80,9 @@ class Device:
             except runtime.CUDARuntimeError as error:
                 if error.status != _OUT_OF_MEMORY:
                     raise
-                needed = f"{size_text(nbytes)} needed for {purpose}, {size_text(self.free_bytes())} free"
+                needed = (
+                    f"{size_text(nbytes)} is needed for {purpose}, and {size_text(self.free_bytes())} is free"
+                )
                 raise OutOfGpuMemory(f"GPU {self.index} is out of memory: {needed}") from None
             self._release_with(memory, runtime.free, memory.value)
         return memory

@@ -1,6 +1,6 @@
 """Fewer launches for the same arithmetic. In decoding, a small kernel costs no more than its launch.
 
-Some kernels can do a neighbour's work on the way in or out, and independent jobs for one kernel share a launch.
+Some kernels do a neighbour's work on the way in or out, and independent jobs for one kernel share a launch.
 That leaves 9 launches for a llama layer, of the 20 that its ops make.
 """
 

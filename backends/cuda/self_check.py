@@ -24,6 +24,10 @@ from refllm.errors import BackendError
 _passed: set[tuple] = set()
 
 
+class SelfCheckFailed(BackendError):
+    """A GPU gave a wrong answer."""
+
+
 def verify(device: Device, open_unchecked: Callable[[], Backend], family: str, *variant: Any) -> None:
     """Once in a process for each GPU and each variant of a family of kernels."""
     key = device.cuda, device.index, family, *variant
@@ -34,7 +38,7 @@ def verify(device: Device, open_unchecked: Callable[[], Backend], family: str, *
             for case in FAMILIES[family](*variant):
                 case.run(backend)
         except conformance.Nonconforming as error:
-            raise BackendError(
+            raise SelfCheckFailed(
                 f"{device.name} failed the self-check, so its answers cannot be trusted; -ngl 0 runs on the "
                 f"CPU. {error}"
             ) from error

@@ -1,7 +1,7 @@
 """A forward pass as a CUDA graph. A step is one upload of the batch, one launch, and one download.
 
-A graph freezes its grids and addresses. So a pass is recorded once for each of a few sizes, a batch is padded to
-the next of them, and whatever else differs between batches (positions, pages, lengths) is data in the upload.
+A graph freezes its grids and addresses. So a pass is recorded once for each of a few sizes, a batch is padded
+to the next of them, and whatever else differs (positions, pages, lengths) is data in the upload.
 """
 
 import math
@@ -192,7 +192,7 @@ class Tapes:
         upload_weights(device, tape.buffers)
         if self._workspace is None or tape.nbytes > self._nbytes:  # as when many tokens' logits are wanted
             self._tapes, self._workspace = {}, None  # their graphs point into the old one
-            self._workspace = device.allocate(tape.nbytes, f"a batch of {tokens} tokens; try a smaller -b")
+            self._workspace = device.allocate(tape.nbytes, f"a batch of {tokens} tokens (see -b)")
             self._nbytes = tape.nbytes
         if tape.input_bytes > len(self._staging):
             self._staging = np.zeros(tape.input_bytes, np.uint8)

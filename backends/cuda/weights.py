@@ -106,6 +106,12 @@ def layout_for(format: Format) -> Layout:
     return LAYOUTS.get(format) or LAYOUTS[get_format("F32")]
 
 
+def bytes_on_gpu(tensor: PackedTensor) -> int:
+    """A matrix becomes panels, and a vector float32."""
+    is_matrix = len(tensor.shape) > 1
+    return aligned(layout_for(tensor.format).nbytes(tensor.shape) if is_matrix else 4 * tensor.shape[0])
+
+
 @dataclass(eq=False)
 class Panels(DeviceBuffer):
     """A matrix or a stack of them. It is uploaded when a product first needs it."""

@@ -24,7 +24,7 @@ ROPE_SCALINGS = {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"}
 
 # These only say where or how fast llama.cpp computes the same thing.
 NO_EFFECT = {
-    *("split_mode", "main_gpu", "tensor_split", "offload_kqv", "op_offload", "flash_attn", "swa_full"),
+    *("split_mode", "main_gpu", "offload_kqv", "op_offload", "flash_attn", "swa_full"),
     *("use_mmap", "use_mlock", "numa", "n_ubatch", "n_threads_batch", "no_perf", "lora_base"),
 }
 # These would change the result, so only the values that mean "as the model says" are accepted.
@@ -56,7 +56,9 @@ def load_options(a: Mapping[str, Any]) -> LoadOptions:
         raise UnsupportedError(f"rope_scaling_type {a['rope_scaling_type']} is not supported; use -1 to 2")
     same = ("backend", "n_ctx", "n_batch", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
     return LoadOptions(
-        **{name: a[name] for name in (*same, "n_gpu_layers", "vocab_only")},
+        **{name: a[name] for name in (*same, "vocab_only")},
+        n_gpu_layers=_gpu_layers(a["n_gpu_layers"], a["backend"]),
+        tensor_split=() if a["tensor_split"] is None else a["tensor_split"],
         threads=None if a["n_threads"] in (0, -1) else a["n_threads"],
         type_k=_cache_type(a["type_k"]),
         type_v=_cache_type(a["type_v"]),
@@ -148,6 +150,12 @@ def _matching_file(repo: str, pattern: str) -> str:
         if len(found := fnmatch.filter(names, pattern)) == 1:
             return found[0]
     raise InvalidInputError(f"{len(found)} files of {repo} match {pattern!r}; it has: {', '.join(names)}")
+
+
+def _gpu_layers(count: int | str, backend: str | None) -> int | str:
+    """llama-cpp-python's default is 0, which must not undo `backend="cuda"`."""
+    everything = isinstance(count, int) and (count < 0 or (not count and (backend or "").lower() == "cuda"))
+    return "all" if everything else count
 
 
 def _cache_type(kind: int | str | None) -> str:

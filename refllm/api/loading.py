@@ -3,17 +3,17 @@
 import hashlib
 import logging
 import os
-import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from refllm import machine
 from refllm.api.drafting import Drafting, load_drafters
 from refllm.backends import open_backend
 from refllm.engine.engine import Engine
-from refllm.engine.placement import load_stages
+from refllm.engine.placement import Plan, load_stages
 from refllm.engine.runner import Runner
 from refllm.engine.sampling import Sampling, check_number, samplers_by_name
 from refllm.errors import InvalidInputError
@@ -21,6 +21,8 @@ from refllm.files import ModelFile, open_model
 from refllm.models import architecture_of
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 DEFAULT_CONTEXT = 8192  # unless the model was trained on less
 _SAMPLE_BYTES = 1024
@@ -49,7 +51,8 @@ class LoadOptions:
     rope_freq_scale: float = 0.0  # 1 / the factor by which the context is stretched
     yarn_orig_ctx: int = 0
     lora: Sequence[tuple[str | os.PathLike[str], float]] = ()  # adapter files, each with its scale
-    n_gpu_layers: int | str = 0  # or "all" or "auto"
+    n_gpu_layers: int | str = "auto"  # as many as fit; or "all", or a number
+    tensor_split: Sequence[float] = ()  # each GPU's share of them; by default, as its free memory
     drafting: Drafting = field(default_factory=Drafting)
     chat_template: str | None = None  # Jinja source or a built-in name
     vocab_only: bool = False
@@ -62,6 +65,17 @@ class LoadOptions:
         check_number("rope_freq_scale", self.rope_freq_scale, low=0)
         if self.rope_scaling not in (None, "none", "linear", "yarn"):
             raise InvalidInputError(f"RoPE scaling must be none, linear or yarn, not {self.rope_scaling!r}")
+        if self.n_gpu_layers not in ("all", "auto"):
+            check_number('n_gpu_layers, unless "all" or "auto",', self.n_gpu_layers, whole=True, low=0)
+            object.__setattr__(self, "n_gpu_layers", int(self.n_gpu_layers))
+        if not self.n_gpu_layers and (self.backend or "").lower() == "cuda":
+            raise InvalidInputError("the cuda backend needs at least one GPU layer; leave out -ngl 0")
+        if not isinstance(self.tensor_split, Iterable):
+            raise InvalidInputError(f"tensor_split must be a list of numbers, not {self.tensor_split!r:.40}")
+        shares = tuple(self.tensor_split)
+        for share in shares:
+            check_number("each share of tensor_split", share, low=0, high=1e18)
+        object.__setattr__(self, "tensor_split", shares if any(shares) else ())  # as llama.cpp reads zeros
 
 
 def open_file(path: str | os.PathLike[str], options: LoadOptions) -> ModelFile:
@@ -99,15 +113,15 @@ def suggested_sampling(file: ModelFile) -> Sampling:
 
 
 def load_engine(file: ModelFile, options: LoadOptions) -> Engine:
-    runner = load_runner(file, options)
-    try:
-        return Engine(runner, load_drafters(options.drafting, file, runner))
-    except BaseException:
-        runner.close()
-        raise
+    return _load(file, options, lambda runner: Engine(runner, load_drafters(options.drafting, file, runner)))
 
 
 def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
+    return _load(file, options, lambda runner: runner)
+
+
+def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) -> T:
+    """What `finish` loads needs memory too, so it is part of finding a placement that fits."""
     config = architecture_of(file).read_config(file)
     trained = config.n_ctx_train
     n_ctx = min(trained, DEFAULT_CONTEXT) if options.n_ctx is None else options.n_ctx or trained
@@ -119,18 +133,39 @@ def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
         logger.warning(
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
-    if options.n_gpu_layers not in (0, "auto") and (options.backend or "cpu").lower() in ("cpu", "reference"):
-        reason = "Metal is not supported" if sys.platform == "darwin" else "there is no usable GPU"
-        logger.warning("GPU layers were asked for, but %s; running on the CPU", reason)
     adapters = [(open_model(path), scale) for path, scale in options.lora]
+    room = n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v
+
+    def build(plan: Plan) -> T:
+        stages = load_stages(file, plan, adapters, n_ctx)
+        return finish(Runner(stages[0].model, *room, stages=stages))
+
+    if _uses_gpus(options):
+        from refllm.engine.offload import Demand, place
+
+        demand = Demand(file, *room)
+        return place(
+            build, demand, options.backend, options.threads, options.n_gpu_layers, options.tensor_split
+        )
     backend = open_backend(options.backend, options.threads)
     try:
-        stages = load_stages(file, [(backend, range(config.n_layers))], adapters, n_ctx)
-        sizes = (n_ctx, options.n_batch, options.n_sequences)
-        return Runner(stages[0].model, *sizes, options.type_k, options.type_v, stages=stages)
+        return build([(backend, range(config.n_layers))])
     except BaseException:
         backend.close()
         raise
+
+
+def _uses_gpus(options: LoadOptions) -> bool:
+    """A backend that was named keeps all layers, unless GPUs were asked for as well."""
+    if (options.backend or "").lower() == "cuda":
+        return True
+    asked = options.n_gpu_layers != "auto" or bool(options.tensor_split)
+    if not options.n_gpu_layers or (options.backend and not asked):
+        return False
+    _, gpus = machine.probe_gpus()
+    if asked and not gpus:
+        logger.warning("GPU layers were asked for, but %s; running on the CPU", machine.NO_GPU)
+    return bool(gpus)
 
 
 def fingerprint(file: ModelFile, runner: Runner, replaced: Collection[str]) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from refllm.cli.load_flags import _layer_count as layer_count
+from refllm.cli.load_flags import layer_count, shares
 from refllm.cli.model_source import add_hub_arguments
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -33,13 +33,14 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
     flag(g, "--type", "their format or recipe (default: Q8_0)", **listed(_words, "TYPE"))
 
     g = parser.add_argument_group("settings")
-    flag(g, "--backend", "default: cpu", **listed(_words, "NAME"))
+    flag(g, "--backend", "default: cpu, with -ngl layers on the GPU", **listed(_words, "NAME"))
     flag(g, "-t --threads", "default: one for each usable core", **listed(counts, "N"))
     flag(g, "-b --batch-size", "most tokens in a forward pass (default: 2048)", **listed(counts, "N"))
     flag(g, "-ub --ubatch-size", "the same; the smaller counts (default: 512)", **listed(counts, "N"))
     flag(g, "-ctk --cache-type-k", "f16 (default), f32, q8_0 or q4_0", **listed(_words, "TYPE"))
     flag(g, "-ctv --cache-type-v", "the same for values", **listed(_words, "TYPE"))
     flag(g, "-ngl --n-gpu-layers", "layers on the GPU (default: auto)", **listed(_layer_counts, "N"))
+    flag(g, "-ts --tensor-split", "each GPU's share of them, as 3/1", **listed(_splits, "N/N"))
 
     g = parser.add_argument_group("measuring")
     flag(g, "-r --repetitions", f"default: {repetitions}", type=_count, default=repetitions, metavar="N")
@@ -77,13 +78,11 @@ def load_options(args: argparse.Namespace) -> list["LoadOptions"]:
         "n_batch": [min(b, ub) for b in args.batch_size or [2048] for ub in args.ubatch_size or [512]],
         "type_k": args.cache_type_k,
         "type_v": args.cache_type_v,
-        "n_gpu_layers": args.n_gpu_layers or [DEFAULT_GPU_LAYERS],
+        "n_gpu_layers": args.n_gpu_layers,
+        "tensor_split": args.tensor_split,
     }
     given = {name: dict.fromkeys(values) for name, values in choices.items() if values}
     return [LoadOptions(**dict(zip(given, row, strict=True))) for row in itertools.product(*given.values())]
-
-
-DEFAULT_GPU_LAYERS = 0
 
 
 def open_peer(args: argparse.Namespace, program: str) -> "Peer | None":
@@ -136,3 +135,7 @@ def _paths(text: str) -> list[str]:
 
 def _layer_counts(text: str) -> list[int | str]:
     return list(map(layer_count, _words(text)))
+
+
+def _splits(text: str) -> list[tuple[float, ...]]:
+    return list(map(shares, _words(text)))

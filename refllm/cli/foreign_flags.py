@@ -48,7 +48,6 @@ _REFUSED = {
     "templates are always Jinja; --chat-template names a built-in one": "--no-jinja",
     "there are no remote devices": "--rpc/RPC",
     "choose with --backend, -ngl and CUDA_VISIBLE_DEVICES": "-dev --device --list-devices",
-    "layers cannot be split between GPUs": "-ts --tensor-split/TENSOR_SPLIT",
     "image input is not implemented": "-mm --mmproj/MMPROJ -mmu --mmproj-url/MMPROJ_URL --image",
     "audio and video input are not implemented": "--audio --video",
 }

@@ -42,8 +42,10 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     for part, name in (("k", "keys"), ("v", "values")):
         flag(g, f"-ct{part} --cache-type-{part}", f"of cached {name}: f16 (default), f32, q8_0 or q4_0",
              f"CACHE_TYPE_{part.upper()}", type=str.lower, default="f16", metavar="TYPE")  # fmt: skip
-    flag(g, "-ngl --gpu-layers --n-gpu-layers", "layers on the GPU", "N_GPU_LAYERS",
-         type=layer_count, default=0, metavar="N|all|auto")  # fmt: skip
+    flag(g, "-ngl --gpu-layers --n-gpu-layers", "layers on the GPU (default: auto, as many as fit)",
+         "N_GPU_LAYERS", type=layer_count, default="auto", metavar="N|all|auto")  # fmt: skip
+    flag(g, "-ts --tensor-split", "each GPU's share of them, as 3,1 (default: by free memory)",
+         "TENSOR_SPLIT", type=shares, default=(), metavar="N,N,...")  # fmt: skip
     flag(g, "--lora", "an adapter; may be repeated", action="append", default=[], metavar="FILE")
     flag(
         g,
@@ -107,6 +109,7 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
         "type_k": args.cache_type_k,
         "type_v": args.cache_type_v,
         "n_gpu_layers": args.gpu_layers,
+        "tensor_split": args.tensor_split,
         "kv_overrides": kv_overrides(args),
         "lora": _adapters(args),
         "chat_template": chat_template(args) if "chat_template" in args else None,
@@ -134,6 +137,13 @@ def layer_count(text: str) -> int | str:
         return {-1: "auto"}.get(int(text), "all") if int(text) < 0 else int(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected a number, all or auto, not {text!r}") from None
+
+
+def shares(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.replace("/", ",").split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers such as 3,1 or 3/1, not {text!r}") from None
 
 
 def _inverse(text: str) -> float:

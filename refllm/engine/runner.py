@@ -22,6 +22,14 @@ SNAPSHOT_BYTES = 512 << 20  # for snapshots of recurrent state, unless one for e
 MAX_SNAPSHOTS = 64
 
 
+def state_slots(state_bytes: int, n_sequences: int, n_rollback: int = 0) -> int:
+    """How many recurrent states of this size are kept: those in use, and snapshots."""
+    if not state_bytes:
+        return 0
+    n_snapshots = max(n_sequences, min(SNAPSHOT_BYTES // state_bytes, MAX_SNAPSHOTS))
+    return n_sequences * (1 + n_rollback) + n_snapshots
+
+
 @dataclass(slots=True)
 class Chunk:
     """Tokens to add to a sequence. Logits are wanted for the last `n_outputs` of them."""
@@ -74,10 +82,8 @@ class Runner:
     def allocate(self) -> None:
         """Start with an empty cache. It takes memory only as it fills."""
         self.n_batch = min(self._batch_limit, self.n_ctx * self.n_sequences)
-        n_pages, n_states = self.n_sequences * pages_for(self.n_ctx), 0
-        if self.state_bytes:
-            n_snapshots = max(self.n_sequences, min(SNAPSHOT_BYTES // self.state_bytes, MAX_SNAPSHOTS))
-            n_states = self.n_sequences * (1 + self.n_rollback) + n_snapshots
+        n_pages = self.n_sequences * pages_for(self.n_ctx)
+        n_states = state_slots(self.state_bytes, self.n_sequences, self.n_rollback)
         taps = {
             layer: lazy_zeros((self.n_batch, self.model.config.width), np.float32)
             for layer in self.tapped_layers

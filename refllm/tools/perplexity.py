@@ -79,7 +79,7 @@ def measure_perplexity(
     `progress` gets the result so far, the chunks done and their number.
     """
     options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
-    if against is not None and not options.backend and not options.n_gpu_layers:
+    if against is not None and not options.backend and options.n_gpu_layers in (0, "auto"):
         options = replace(options, backend="reference")
     file = open_predictor(model, options)
     parts, result = text_chunks(file, text, n_ctx, chunks), Perplexity()

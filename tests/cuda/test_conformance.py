@@ -26,7 +26,7 @@ def test_conforms(case, backwards, monkeypatch):
     run(case, monkeypatch, backwards=backwards)
 
 
-# One format of each kind that the tile loop tells apart: float, a zero, an offset, and each with groups of 16.
+# One format of each kind that the tile loop tells apart: float, a zero, an offset, each with groups of 16.
 @pytest.mark.parametrize("format", ["F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "Q2_K"])
 @pytest.mark.parametrize("arch", [61, 75], ids=["dp4a", "turing"])
 def test_older_cards_multiply_prompts_their_own_way(arch, format, monkeypatch):

@@ -10,6 +10,7 @@ from statistics import mean
 from refllm.api.loading import LoadOptions, load_runner, open_file
 from refllm.backends.cache import CacheSpec
 from refllm.engine.runner import Runner
+from refllm.engine.stage import LocalStage
 from refllm.errors import UnsupportedError
 from refllm.files import ModelFile
 from refllm.machine import peak_memory, reset_peak_memory, usable_cores
@@ -79,7 +80,7 @@ def measure(
         for workload in workloads:
             log.info("%s: %s", model.name, workload)
             step_bytes = weight_bytes_per_step(file) + cache_bytes_per_step(runner.specs, workload)
-            result = Result(file, options, runner.backend.name, workload, step_bytes)
+            result = Result(file, options, _backend_names(runner), workload, step_bytes)
             sequences = Sequences(runner, workload)
             if warm_up:
                 sequences.read_prompts(min(workload.n_prompt, runner.n_batch))
@@ -102,6 +103,11 @@ def measure(
                 result.profile = _profile(runner, sequences)
             sequences.rewind(0)
             yield result
+
+
+def _backend_names(runner: Runner) -> str:
+    stages = [stage.backend.name for stage in runner.stages if isinstance(stage, LocalStage)]
+    return "+".join(stages) or runner.backend.name
 
 
 def _add_repetition(result: Result, sequences: Sequences) -> None:

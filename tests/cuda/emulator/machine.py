@@ -1,4 +1,4 @@
-"""The parts of `cupy.cuda.runtime` and `cupy.cuda.driver` that the backend calls, with CUDA's rules enforced."""
+"""The parts of `cupy.cuda.runtime` and `cupy.cuda.driver` that the backend calls, with CUDA's rules."""
 
 import ctypes
 import itertools
@@ -48,7 +48,7 @@ class Machine:
         """Make this the machine that refllm finds."""
         from refllm.backends.cuda import installation
 
-        monkeypatch.setattr(installation, "probe_driver", lambda: (13000, self.archs))
+        monkeypatch.setattr("refllm.machine.probe_gpus", lambda: (13000, self.archs))
         monkeypatch.setattr(installation, "import_cupy", lambda: self)
         return self
 

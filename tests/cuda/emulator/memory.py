@@ -11,7 +11,7 @@ _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Allocation:
-    """Between pages that fault, and flush with the upper ones. The slack on either side must stay as it is."""
+    """Between pages that fault, and flush with the upper ones. The slack on either side must not change."""
 
     def __init__(self, nbytes, gpu):
         self.nbytes, self.gpu = nbytes, gpu

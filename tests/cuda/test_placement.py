@@ -1,0 +1,193 @@
+"""`-ngl` and `--tensor-split`, on emulated GPUs."""
+
+import json
+import logging
+import re
+
+import numpy as np
+import pytest
+
+from refllm import Llama
+from refllm.api.drafting import Drafting
+from refllm.api.loading import LoadOptions, load_engine, load_runner
+from refllm.backends.cuda import OutOfGpuMemory
+from refllm.cli.main import main
+from refllm.engine import offload
+from refllm.engine.offload import Demand
+from refllm.engine.placement import split_layers, split_sizes
+from refllm.errors import InvalidInputError
+from refllm.files import open_model
+from tests.tiny_models import tiny_model
+
+N_LAYERS, N_CTX, MARGIN = 6, 1024, 1 << 20
+BASE = {"threads": 1, "n_ctx": N_CTX, "n_batch": 8}
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return open_model(tiny_model(tmp_path_factory.mktemp("cuda") / "six.gguf", "Q8_0", n_layers=N_LAYERS))
+
+
+@pytest.fixture(autouse=True)
+def small_margin(monkeypatch):
+    monkeypatch.setattr(offload, "MARGIN", MARGIN)
+
+
+def room_for(file, count):
+    return Demand(file, N_CTX, 8).total(range(N_LAYERS - count, N_LAYERS))
+
+
+def places(runner):
+    """Each stage as its backend's name or its GPU's number, and how many layers it has."""
+    return [
+        (
+            stage.backend.device.index if stage.backend.name == "cuda" else stage.backend.name,
+            len(stage.layers),
+        )
+        for stage in runner.stages
+    ]
+
+
+def placed(file, **options):
+    with load_runner(file, LoadOptions(**BASE | options)) as runner:
+        assert np.isfinite(runner.logits([1, 2])).all()
+        return places(runner)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shares", "lengths"),
+    [
+        ([1] * 8, [3, 1], [6, 2]),
+        ([1] * 8, [0.25, 0, 0.75, 0], [2, 0, 6, 0]),
+        ([1, 1, 1, 1, 4], [1, 1], [4, 1]),
+        ([1] * 4, [1000, 1, 1], [2, 1, 1]),
+        ([1] * 4, [1, 1000], [1, 3]),
+        ([1] * 2, [1, 1, 1], [1, 1, 0]),
+    ],
+)
+def test_runs_follow_the_shares(sizes, shares, lengths):
+    parts = split_sizes(sizes, shares)
+    assert list(map(len, parts)) == lengths and [n for part in parts for n in part] == list(range(len(sizes)))
+
+
+def test_a_file_is_split_by_its_bytes(file):
+    assert split_layers(file, [1, 1]) == [range(3), range(3, 6)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_gpu_layers": -1},
+        {"n_gpu_layers": "some"},
+        {"n_gpu_layers": 1.5},
+        {"n_gpu_layers": 0, "backend": "cuda"},
+        {"tensor_split": [1, -1]},
+        {"tensor_split": [float("nan")]},
+        {"tensor_split": "3,1"},
+        {"tensor_split": 3},
+    ],
+    ids=str,
+)
+def test_senseless_options_are_refused(options):
+    with pytest.raises(InvalidInputError, match=r"n_gpu_layers|tensor_split|-ngl"):
+        LoadOptions(**options)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [(0, 6)]),
+        ({"n_gpu_layers": 99}, [(0, 6)]),
+        ({"n_gpu_layers": "all"}, [(0, 6)]),
+        ({"n_gpu_layers": 2}, [("cpu", 4), (0, 2)]),
+        ({"n_gpu_layers": 0}, [("cpu", 6)]),
+        ({"backend": "reference"}, [("reference", 6)]),
+        ({"backend": "reference", "n_gpu_layers": 1}, [("reference", 5), (0, 1)]),
+        ({"backend": "CUDA"}, [(0, 6)]),
+        ({"backend": "cuda", "n_gpu_layers": 5}, [("cpu", 1), (0, 5)]),
+        ({"tensor_split": [2, 1]}, [(0, 4), (1, 2)]),
+        ({"tensor_split": [0, 1, 0]}, [(1, 6)]),
+        ({"tensor_split": [0, 0]}, [(0, 6)]),
+        ({"tensor_split": [1, 1], "n_gpu_layers": 4}, [("cpu", 2), (0, 2), (1, 2)]),
+    ],
+    ids=str,
+)
+def test_layers_go_where_they_are_asked_to(emulate, file, options, expected):
+    machine = emulate(archs=(90, 90))
+    assert placed(file, **options) == expected
+    assert not machine.allocations and not machine.objects
+
+
+@slow
+def test_more_shares_than_gpus_are_refused(emulate, file):
+    emulate()
+    with pytest.raises(InvalidInputError, match="2 shares, but the number of GPUs is 1"):
+        placed(file, tensor_split=[1, 1])
+
+
+@slow
+def test_auto_takes_what_fits(emulate, file):
+    emulate(memory=(room_for(file, 4),))
+    assert placed(file) == [("cpu", 2), (0, 4)]
+    assert placed(file, n_ctx=64, type_k="q8_0", type_v="q8_0") == [(0, 6)]
+    emulate(memory=(room_for(file, 1) - 1,))
+    assert placed(file) == [("cpu", 6)]
+    emulate(archs=(90, 90), memory=(room_for(file, 4), room_for(file, 2)))
+    assert placed(file) == [(0, 4), (1, 2)]
+
+
+@slow
+def test_the_estimate_is_close_to_what_is_taken(emulate, file):
+    machine, demand = emulate(), Demand(file, N_CTX, 8)
+    with load_runner(file, LoadOptions(**BASE)) as runner:
+        runner.logits(range(8))
+        held, total = demand.held(range(N_LAYERS)), demand.total(range(N_LAYERS)) - MARGIN
+        assert held <= machine.used() <= total < 1.1 * held
+
+
+@slow
+def test_running_out_says_what_was_needed_and_what_fits(emulate, file):
+    machine = emulate(memory=(room_for(file, 4),))
+    with pytest.raises(OutOfGpuMemory) as caught:
+        placed(file, n_gpu_layers=6)
+    sizes = r"6 layers need [\d.]+ MiB for weights and 1.5 MiB for the cache, and [\d.]+ MiB is free"
+    assert re.fullmatch(rf"GPU 0 is out of memory: {sizes}; try -ngl 4", str(caught.value))
+    assert not machine.allocations and not machine.objects
+    assert placed(file, n_gpu_layers=4) == [("cpu", 2), (0, 4)]
+
+    emulate(memory=(room_for(file, 6),))
+    with pytest.raises(OutOfGpuMemory, match=r"try -ngl 3, or -c 1024$"):
+        placed(file, n_gpu_layers="all", n_ctx=4096)
+    assert placed(file, n_gpu_layers="all", n_ctx=1024) == [(0, 6)]
+
+
+@slow
+def test_a_drafter_that_overfills_the_gpu_costs_layers(emulate, file, caplog):
+    machine, options = emulate(memory=(room_for(file, 6),)), BASE | {"drafting": Drafting(model=file.path)}
+    with pytest.raises(OutOfGpuMemory, match=r"is needed for .*; try -ngl 4$"):
+        load_engine(file, LoadOptions(**options, n_gpu_layers="all"))
+    assert not machine.allocations
+    with caplog.at_level(logging.INFO), load_engine(file, LoadOptions(**options)).runner as runner:
+        assert places(runner) == [("cpu", 2), (0, 4)] and "trying again" in caplog.text
+
+
+@slow
+def test_the_commands_and_llama_take_the_flags(emulate, file, capsys):
+    emulate(archs=(90, 90))
+    common = ["-m", str(file.path), "-t", "1"]
+    assert main(["completion", *common, "-p", "a", "-n", "2", "-c", "64", "-ngl", "4", "-ts", "1/1"]) == 0
+    log = capsys.readouterr().err
+    assert re.search(r"0 to 1 on cpu.*2 to 3 on cuda, GPU 0.*4 to 5 on cuda, GPU 1", log)
+
+    assert main(["bench", *common, "-ngl", "99,3", "-p", "4", "-n", "2", "-r", "1", "-o", "json"]) == 0
+    records = json.loads(capsys.readouterr().out)
+    assert [record["backends"] for record in records] == ["cuda", "cuda", "cpu+cuda", "cpu+cuda"]
+
+    for arguments, expected in (
+        ({"n_gpu_layers": -1, "tensor_split": [1, 2]}, [(0, 2), (1, 4)]),
+        ({"backend": "cuda"}, [(0, 6)]),
+    ):
+        with Llama(file.path, n_ctx=64, n_threads=1, verbose=False, **arguments) as llm:
+            assert places(llm._model.engine.runner) == expected
