@@ -221,7 +221,7 @@ class Llama(LlamaTokens):
             return _with_function_call(reply(generations).whole(), "message", legacy)
 
     def create_embedding(self, input: str | Sequence[str], model: str | None = None) -> Json:
-        return embedding_reply(model or self.model_path, *self._embed(_as_list(input), False, True))
+        return embedding_reply(model or self.model_path, *self._embed(input, False, True))
 
     def embed(
         self,
@@ -231,9 +231,7 @@ class Llama(LlamaTokens):
         return_count: bool = False,
     ) -> Any:
         """A vector for each text, or with no pooling a vector for each of its tokens."""
-        vectors, n_tokens = self._embed(
-            _as_list(input) if len(input) or input == "" else [], normalize, truncate
-        )
+        vectors, n_tokens = self._embed(input, normalize, truncate)
         output = vectors[0].tolist() if isinstance(input, str) else [vector.tolist() for vector in vectors]
         return (output, n_tokens) if return_count else output
 
@@ -260,8 +258,9 @@ class Llama(LlamaTokens):
 
     def close(self) -> None:
         """Free the model's memory and threads. Any later use is an error."""
-        self._text_model.close()
-        self._scored = Scored(None)
+        if model := self._text_model:
+            model.close()
+        self._text_model, self._scored = None, Scored(None)  # the tokenizer is large too
 
     def __enter__(self) -> Self:
         return self
@@ -274,10 +273,10 @@ class Llama(LlamaTokens):
             self.close()
 
     def __repr__(self) -> str:
-        return f"Llama({self.model_path!r}, n_ctx={self._text_model.n_ctx})"
+        return f"Llama({self.model_path!r}, {f'n_ctx={self.n_ctx()}' if self._text_model else 'closed'})"
 
-    def _repr_html_(self) -> str:
-        return self._text_model._repr_html_()
+    def _repr_html_(self) -> str | None:
+        return self._text_model._repr_html_() if self._text_model else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model is loaded again from its file."""
@@ -344,7 +343,8 @@ class Llama(LlamaTokens):
                     else:
                         yield from reply.chunks(index, piece)
 
-    def _embed(self, texts: list[Prompt], normalize: bool, truncate: bool) -> tuple[list[np.ndarray], int]:
+    def _embed(self, input: Any, normalize: bool, truncate: bool) -> tuple[list[np.ndarray], int]:
+        texts = [] if isinstance(input, list | tuple) and not input else _as_list(input)
         ids = [self.tokenize(text) if isinstance(text, str) else self._model.tokenize(text) for text in texts]
         ids = [tokens[: self.n_ctx()] if truncate else tokens for tokens in ids]
         pooling = POOLINGS[self.pooling_type()]
@@ -369,13 +369,10 @@ class Llama(LlamaTokens):
 
 def _as_list(prompt: Any) -> list[Any]:
     """One prompt or several, as a list of prompts."""
-    if not isinstance(prompt, str | list | tuple | np.ndarray):
-        raise InvalidInputError(
-            f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}"
-        )
-    several = (
-        not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], str | list | tuple | np.ndarray)
-    )
+    kinds = str | list | tuple | np.ndarray
+    if not isinstance(prompt, kinds):
+        raise InvalidInputError(f"a prompt must be a string or token ids, not {type(prompt).__name__}")
+    several = not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], kinds)
     return list(prompt) if several else [prompt]
 
 

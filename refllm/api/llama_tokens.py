@@ -33,7 +33,7 @@ from refllm.engine.logprobs import log_softmax
 from refllm.engine.prefix_cache import common_prefix
 from refllm.engine.sampler import RANDOM_SEEDS, LogitsProcessor, Sampler
 from refllm.engine.sampling import Sampling, check_number
-from refllm.errors import Cancelled, InvalidInputError
+from refllm.errors import BackendError, Cancelled, InvalidInputError
 from refllm.quant import PackedTensor
 
 
@@ -55,7 +55,8 @@ class Scored:
 
 class LlamaTokens:
     def __init__(self, model: TextModel, logits_all: bool, seed: int | None, last_n_tokens_size: int) -> None:
-        self._text_model, self._logits_all, self.last_n_tokens_size = model, logits_all, last_n_tokens_size
+        self._text_model: TextModel | None = model
+        self._logits_all, self.last_n_tokens_size = logits_all, last_n_tokens_size
         self._lock = threading.RLock()
         self._scored = self._new_scored()
         self._n_cancels = 0
@@ -293,7 +294,8 @@ class LlamaTokens:
 
     @property
     def _model(self) -> TextModel:
-        self._text_model.check_open()
+        if self._text_model is None:
+            raise BackendError("the model has been closed")
         return self._text_model
 
     def _new_scored(self) -> Scored:

@@ -44,14 +44,10 @@ class TextModel:
         self._replaced: set[str] = set()
         self.load_s = time.perf_counter() - started
 
-    def check_open(self) -> None:
-        if self._file is None:
-            raise BackendError("the model has been closed")
-
     @property
     def file(self) -> ModelFile:
-        self.check_open()
-        assert self._file is not None
+        if self._file is None:
+            raise BackendError("the model has been closed")
         return self._file
 
     @property

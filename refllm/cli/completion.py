@@ -53,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "-sp --special", "print control tokens", action="store_true")
     flag(g, "--verbose-prompt", "log the prompt's tokens", action="store_true")
     flag(g, "--simple-io", "no line editing", action="store_true")
-    flag(g, "--perf --show-timings", "log timings at the end (default)", "PERF", action=BooleanOptionalAction,
-         default=True)  # fmt: skip
+    flag(g, "--perf --show-timings", "log timings at the end (default)", "PERF SHOW_TIMINGS",
+         action=BooleanOptionalAction, default=True)  # fmt: skip
 
     add_load_arguments(parser)
     add_generation_arguments(parser)

@@ -77,12 +77,16 @@ class Conversation:
         try:
             self._answer(messages)
         except ContextOverflowError as error:
-            self._complain(f"{error}; use /clear, or start with a larger -c or with --context-shift")
+            shifts = self.session.options.keep is not None
+            advice = "start with a larger -c" if shifts else "use /clear, a larger -c or --context-shift"
+            self._complain(f"{error}; {advice}")
         except InvalidInputError as error:
             self._complain(str(error))
         self.console.write("\n" if self.console.is_terminal else "")
 
     def _answer(self, messages: list[dict[str, Any]]) -> str | None:
+        if self.session.options.keep is not None:
+            self.session.check_fits("this turn", len(self._prompt([*self._opening, messages[-1]]).tokens))
         generation = self.session.reply(self._prompt(messages), self._show)
         self._set_thinking(False)
         self.console.end_line()

@@ -24,9 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
          choices=("none", "mean", "cls", "last"))  # fmt: skip
     flag(g, "--embd-normalize", "the p of the p-norm (default: 2); 0 scales to int16, and -1 is off",
          type=int, default=2)  # fmt: skip
-    flag(
-        g, "--embd-output-format", "json+ adds cosine similarities", choices=("array", "json", "json+", "raw")
-    )
+    flag(g, "--embd-output-format", "json+ adds cosine similarities",
+         choices=("array", "json", "json+", "raw"))  # fmt: skip
     flag(g, "--embd-separator", r"what separates the texts (default: \n)", default="\n", metavar="TEXT")
     add_load_arguments(parser)
 

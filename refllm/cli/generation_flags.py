@@ -29,12 +29,7 @@ _SAMPLING: dict[str, tuple[Any, ...]] = {
     "repeat_last_n": ("--repeat-last-n", int, "tokens that the penalties look back; -1 is all (64)"),
     "repeat_penalty": ("--repeat-penalty", float, "divides a used token's logit (1, off)", "REPEAT_PENALTY"),
     "presence_penalty": ("--presence-penalty", float, "taken from it once (0)", "PRESENCE_PENALTY"),
-    "frequency_penalty": (
-        "--frequency-penalty",
-        float,
-        "taken from it for each use (0)",
-        "FREQUENCY_PENALTY",
-    ),
+    "frequency_penalty": ("--frequency-penalty", float, "taken for each use (0)", "FREQUENCY_PENALTY"),
     "dry_multiplier": ("--dry-multiplier", float, "the penalty for repeating a phrase (0, off)"),
     "dry_base": ("--dry-base", float, "its growth with each token of the phrase (1.75)"),
     "dry_allowed_length": ("--dry-allowed-length", int, "tokens that may repeat freely (2)"),
@@ -55,9 +50,7 @@ def add_generation_arguments(parser: argparse.ArgumentParser) -> None:
          action=BooleanOptionalAction)  # fmt: skip
     flag(g, "--keep", "shift, but never forget the first N tokens; -1 is the whole prompt", type=int)
 
-    g = parser.add_argument_group(
-        "sampling (default: what the model file suggests, or else as in parentheses)"
-    )
+    g = parser.add_argument_group("sampling (default: what the model file suggests, or as in parentheses)")
     for field, (names, kind, *texts) in _SAMPLING.items():
         flag(g, names, *texts, type=kind, dest=field)
     flag(g, "--dry-sequence-breaker", r'where phrases end; may be repeated, or none (\n : " *)',
@@ -84,29 +77,12 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "--chat-template-file", "the same, from a file", "CHAT_TEMPLATE_FILE", metavar="FILE")
     flag(g, "--chat-template-kwargs", "variables for the template", "CHAT_TEMPLATE_KWARGS", type=_json_object,
          default={}, metavar="JSON")  # fmt: skip
-    flag(
-        g,
-        "-rea --reasoning",
-        "whether the model thinks first",
-        "REASONING",
-        type=switch,
-        metavar="on|off|auto",
-    )
-    flag(
-        g,
-        "--reasoning-effort",
-        "for templates that take one, such as low",
-        "REASONING_EFFORT",
-        metavar="LEVEL",
-    )
-    flag(
-        g,
-        "--reasoning-budget",
-        "tokens of thinking; -1 is no limit (default)",
-        "THINK_BUDGET",
-        type=int,
-        default=-1,
-    )
+    flag(g, "-rea --reasoning", "whether the model thinks first", "REASONING", type=switch,
+         metavar="on|off|auto")  # fmt: skip
+    flag(g, "--reasoning-effort", "for templates that take one, such as low", "REASONING_EFFORT",
+         metavar="LEVEL")  # fmt: skip
+    flag(g, "--reasoning-budget", "tokens of thinking; -1 is no limit (default)", "THINK_BUDGET", type=int,
+         default=-1)  # fmt: skip
     flag(g, "--reasoning-budget-message", "added to thinking that the budget ends", "THINK_BUDGET_MESSAGE",
          default="", metavar="TEXT")  # fmt: skip
     flag(g, "--reasoning-format", "none leaves the thinking in the reply, with its markers", "THINK",

@@ -28,17 +28,11 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     g = parser.add_argument_group("loading")
     flag(g, "--backend", "cpu, reference, cuda, or one that a package provides", metavar="NAME")
     flag(g, "-t --threads", "default: one for each usable core", "THREADS", type=int, default=-1)
-    flag(
-        g,
-        "-c --ctx-size",
-        "tokens of context; 0 is the model's (default: that, up to 8192)",
-        "CTX_SIZE",
-        type=int,
-    )
+    flag(g, "-c --ctx-size", "tokens of context; 0 is the model's (default: that, up to 8192)", "CTX_SIZE",
+         type=int)  # fmt: skip
     flag(g, "-b --batch-size", "most tokens in a forward pass", "BATCH", type=int, default=2048)
-    flag(
-        g, "-ub --ubatch-size", "the same; the smaller counts (default: 512)", "UBATCH", type=int, default=512
-    )
+    flag(g, "-ub --ubatch-size", "the same; the smaller counts (default: 512)", "UBATCH", type=int,
+         default=512)  # fmt: skip
     for part, name in (("k", "keys"), ("v", "values")):
         flag(g, f"-ct{part} --cache-type-{part}", f"of cached {name}: f16 (default), f32, q8_0 or q4_0",
              f"CACHE_TYPE_{part.upper()}", type=str.lower, default="f16", metavar="TYPE")  # fmt: skip
@@ -47,24 +41,12 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3,1 (default: by free memory)",
          "TENSOR_SPLIT", type=shares, default=(), metavar="N,N,...")  # fmt: skip
     flag(g, "--lora", "an adapter; may be repeated", action="append", default=[], metavar="FILE")
-    flag(
-        g,
-        "--lora-scaled",
-        "the same, with a scale",
-        action="append",
-        nargs="+",
-        default=[],
-        metavar="FILE:SCALE",
-    )
+    flag(g, "--lora-scaled", "the same, with a scale", action="append", nargs="+", default=[],
+         metavar="FILE:SCALE")  # fmt: skip
 
     g = parser.add_argument_group("RoPE (default: as the model file says)")
-    flag(
-        g,
-        "--rope-scaling",
-        "how to stretch the context",
-        "ROPE_SCALING_TYPE",
-        choices=("none", "linear", "yarn"),
-    )
+    flag(g, "--rope-scaling", "how to stretch the context", "ROPE_SCALING_TYPE",
+         choices=("none", "linear", "yarn"))  # fmt: skip
     flag(g, "--rope-scale", "stretch it N times", "ROPE_SCALE", type=_inverse, dest="rope_freq_scale",
          default=0.0, metavar="N")  # fmt: skip
     flag(g, "--rope-freq-scale", "stretch it 1/N times", "ROPE_FREQ_SCALE", type=float, default=0.0)
@@ -93,6 +75,8 @@ def command_log(args: argparse.Namespace) -> Iterator[None]:
             undo.callback(ours.removeHandler, handler)
         if args.no_effect:
             logger.info("no effect in refllm: %s", ", ".join(args.no_effect))
+        if args.unread_variables:
+            logger.info("this command does not read %s", ", ".join(args.unread_variables))
         yield
 
 

@@ -17,13 +17,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_hub_arguments(group: argparse._ActionsContainer) -> None:
-    flag(
-        group,
-        "-hf -hfr --hf-repo",
-        "a model on Hugging Face, fetched once",
-        "HF_REPO",
-        metavar="REPO[:QUANT]",
-    )
+    flag(group, "-hf -hfr --hf-repo", "a model on Hugging Face, fetched once", "HF_REPO",
+         metavar="REPO[:QUANT]")  # fmt: skip
     flag(group, "-hff --hf-file", "which file of that repository", "HF_FILE", metavar="FILE")
     flag(group, "--offline", "use only what has already been downloaded", "OFFLINE", action="store_true")
 

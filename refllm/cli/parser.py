@@ -24,7 +24,7 @@ _MODEL_SOURCES = {"model", "hf_repo", "hf_file"}
 
 
 def flag(group: argparse._ActionsContainer, names: str, help: str, env: str = "", **options: Any) -> None:
-    """`add_argument`, with the names in one string. `env` is what follows LLAMA_ARG_ in its variable."""
+    """`add_argument`, with the names in one string. `env` is what follows LLAMA_ARG_ in its variables."""
     if options.get("type") in (int, float):
         options.setdefault("metavar", "N")
     group.add_argument(*names.split(), help=help, **options).env = env  # type: ignore[attr-defined]
@@ -37,6 +37,13 @@ def switch(text: str) -> bool | None:
     return SWITCH_VALUES[text.lower()]
 
 
+def _variables(action: argparse.Action) -> dict[str, bool]:
+    """A flag's variables, the strongest first, and whether each is the negation of a switch."""
+    names = getattr(action, "env", "").split()
+    negated = names if isinstance(action, argparse.BooleanOptionalAction) else []
+    return {f"LLAMA_ARG_NO_{name}": True for name in negated} | {f"LLAMA_ARG_{name}": False for name in names}
+
+
 class Parser(argparse.ArgumentParser):
     """With a default for `no_effect`, it knows llama.cpp's other flags, and lists the harmless ones there."""
 
@@ -45,6 +52,11 @@ class Parser(argparse.ArgumentParser):
         parsed, rest = super().parse_known_args([*self._from_environment(given), *given], namespace)
         if no_effect:
             parsed.no_effect = no_effect
+        if self._knows_foreign_flags:
+            known = {variable for action in self._actions for variable in _variables(action)}
+            parsed.unread_variables = sorted(
+                name for name in os.environ.keys() - known if name.startswith("LLAMA_ARG_")
+            )
         return parsed, rest
 
     def error(self, message: str) -> Any:
@@ -98,16 +110,17 @@ class Parser(argparse.ArgumentParser):
             if os.environ.get(variable) and name not in actions:
                 self.error(f"{variable} is set, but {name} is not supported: {FOREIGN[name].refusal}")
         for action in self._actions:
-            variable = f"LLAMA_ARG_{getattr(action, 'env', '')}"
-            if action.dest in taken or not (value := os.environ.get(variable)):
+            variable = next(filter(os.environ.get, _variables(action)), None)
+            if action.dest in taken or variable is None:
                 continue
+            value = os.environ[variable]
             name = next(name for name in action.option_strings if name.startswith("--"))
             if action.nargs != 0:
                 self._check_variable(action, variable, value)
                 yield f"{name}={value}"
-            elif SWITCH_VALUES.get(value.lower()) is None:
+            elif (on := SWITCH_VALUES.get(value.lower())) is None:
                 self.error(f"{variable} must be on or off (1 or 0), not {value!r}")
-            elif SWITCH_VALUES[value.lower()]:
+            elif on != _variables(action)[variable]:
                 yield name
             elif f"--no-{name[2:]}" in actions:
                 yield f"--no-{name[2:]}"

@@ -6,7 +6,6 @@ from dataclasses import replace
 from refllm.api import Generation, Piece
 from refllm.cli.prompt_flags import expand
 from refllm.cli.session import Session
-from refllm.errors import ContextOverflowError
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +19,7 @@ class RawText:
             prompt = self.tokenizer.decode(self.tokens, self.args.special).decode(errors="replace")
         else:
             self.tokens = session.model.tokenize(prompt)
-        if (n := len(self.tokens)) >= (n_ctx := session.model.n_ctx):  # a shift would cut it without a word
-            raise ContextOverflowError(f"the prompt has {n} tokens, too many for a context of {n_ctx}")
+        session.check_fits("the prompt", len(self.tokens))
         self._prompt = prompt
         # The prompt is shown with the first piece, so that progress and notices do not land inside it.
         self._unshown = prompt if self.args.display_prompt is not False else ""
@@ -88,7 +86,9 @@ class RawText:
             if args.in_prefix_bos and self.tokenizer.bos is not None:
                 self.tokens.append(self.tokenizer.bos)
             self.tokens += self._encode(args.in_prefix)
-            self.tokens += self.tokenizer.encode(expand(args, text), add_special=False)
+            typed = self.tokenizer.encode(expand(args, text), add_special=False)
+            self.session.check_fits("the input", len(typed))
+            self.tokens += typed
             self._add(args.in_suffix, shown=not framed)
         return True
 

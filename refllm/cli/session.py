@@ -12,7 +12,7 @@ from refllm.cli.console import Console
 from refllm.cli.generation_flags import generation_options
 from refllm.engine.job import Timings
 from refllm.engine.sampler import resolve_seed
-from refllm.errors import InvalidInputError, UnsupportedError
+from refllm.errors import ContextOverflowError, InvalidInputError, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
@@ -40,18 +40,16 @@ class Session:
             keep = n_prompt if keep < 0 else min(keep + self.model.tokenizer.add_bos, n_prompt)
             self.options = replace(self.options, keep=keep)
 
+    def check_fits(self, name: str, n_tokens: int) -> None:
+        """For text that a context shift should not cut: it would do so without a word."""
+        if n_tokens >= (n_ctx := self.model.n_ctx):
+            raise ContextOverflowError(f"{name} has {n_tokens} tokens, too many for a context of {n_ctx}")
+
     def reply(self, prompt: list[int] | ChatPrompt, show: Callable[[Piece], None]) -> Generation:
         """Generate, and show the pieces as they come. Ctrl+C ends the reply as cancelled."""
         tokens = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
         if self.args.verbose_prompt:
-            pieces = (
-                self.model.vocabulary.piece(token).decode(errors="backslashreplace") for token in tokens
-            )
-            logger.info(
-                "the prompt has %d tokens:\n%s",
-                len(tokens),
-                "\n".join(map("{:6d} -> {!r}".format, tokens, pieces)),
-            )
+            self._log_tokens(tokens)
         if self._saves_prompt and self.cached[: len(tokens)] != tokens:
             self._save_prompt_cache(tokens)
         self._saves_prompt = False
@@ -112,6 +110,11 @@ class Session:
         self.model.save_prompt_cache(self.args.prompt_cache, reading.context)
         logger.info("prompt cache: wrote %d tokens to %s", len(reading.context), self.args.prompt_cache)
 
+    def _log_tokens(self, tokens: list[int]) -> None:
+        piece = self.model.vocabulary.piece
+        lines = (f"{token:6d} -> {piece(token).decode(errors='backslashreplace')!r}" for token in tokens)
+        logger.info("the prompt has %d tokens:\n%s", len(tokens), "\n".join(lines))
+
     def _log_timings(self) -> None:
         """In llama.cpp's words, since scripts search for them."""
 
@@ -127,9 +130,7 @@ class Session:
                 text += f" ({each:8.2f} ms per token, {rate:8.2f} tokens per second)"
             logger.info("%s", text)
 
-        n_runs = sum(
-            max(0, timings.n_generated - 1) for timings in self._timings
-        )  # the prompt gives the first
+        n_runs = sum(max(0, each.n_generated - 1) for each in self._timings)  # the prompt gives the first
         line("sampling", total("sampling_s"), total("n_generated"), "runs")
         line("load", self.model.load_s)
         line("prompt eval", total("prompt_s"), total("n_prompt"))

@@ -267,6 +267,7 @@ def test_embeddings_are_pooled_hidden_states(load):
         assert reply["data"][1]["embedding"] == pytest.approx(expected, abs=1e-5)
         assert reply["usage"]["total_tokens"] == 1 + len(states)
     assert np.linalg.norm(llm.embed("a", normalize=True)) == pytest.approx(1)
+    assert llm.embed([]) == llm.create_embedding([])["data"] == []
 
 
 def test_a_notebook_shows_a_table_and_names_stay_text(load, tmp_path):
@@ -274,7 +275,7 @@ def test_a_notebook_shows_a_table_and_names_stay_text(load, tmp_path):
     html = llm._repr_html_()
     assert html.startswith("<table>") and "a&amp;b.gguf" in html and "2 layers" in html
     llm.close()
-    assert "closed" in llm._repr_html_()
+    assert llm._repr_html_() is None and "closed" in repr(llm)
 
 
 def test_from_pretrained_takes_a_pattern_and_a_folder(hub, path, tmp_path):  # noqa: F811

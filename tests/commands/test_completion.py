@@ -35,6 +35,12 @@ def test_a_seed_repeats_and_the_log_names_a_random_one(run):
     assert first.out != second.out and text("-s", re.search(r"seed = (\d+)", first.err)[1]).out == first.out
 
 
+def test_two_new_processes_with_no_seed_differ(path):
+    line = ("completion", "-m", path, "--backend", "reference", "-n", 32, *LETTERS, "--temp", 1)
+    first, second = (run_refllm(*line).stdout for _ in "12")
+    assert len(first) == 33 and first != second
+
+
 @pytest.mark.parametrize(
     "save",
     [str.encode, lambda t: codecs.BOM_UTF8 + t.encode(), lambda t: t.replace("\n", "\r\n").encode("utf-16")],
@@ -72,9 +78,9 @@ def test_a_schema_constrains_the_text(run):
 
 def test_a_long_prompt_shows_progress_and_too_long_a_one_is_refused(run):
     assert "reading the prompt: 64 of 100 tokens" in run("completion", "-p", "Z" * 100, "-b", 32, "-n", 1).err
-    assert re.search(
-        "200 tokens.*64", run("completion", "-p", "Z" * 200, "-c", 64, "--keep", 1, status=1).err
-    )
+    for source in (["-p", "Z" * 200], ["-if"]):
+        result = run("completion", *source, "-c", 64, "--keep", 1, stdin=b"Z" * 200, status=1)
+        assert re.search("200 tokens.*64", result.err)
 
 
 def test_a_full_context_ends_the_text_unless_it_shifts(run):
@@ -208,9 +214,10 @@ def test_a_single_turn_takes_its_prompt_or_all_of_the_input(run):
     assert "nothing to answer" in run("cli", "-st", status=1).err
 
 
-def test_a_refused_turn_is_left_out_and_the_chat_goes_on(run):
-    result, seen = chat(run, "Z" * 200 + "\n/nope\nshort\n", "-c", 64, *says("Hi"), status=1)
-    assert "/clear" in result.err and "no command /nope" in result.err
+@pytest.mark.parametrize("shift", ["--context-shift", "--no-context-shift"])
+def test_a_refused_turn_is_left_out_and_the_chat_goes_on(run, shift):
+    result, seen = chat(run, "Z" * 200 + "\n/nope\nshort\n", "-c", 64, shift, *says("Hi"), status=1)
+    assert "a larger -c" in result.err and "no command /nope" in result.err
     assert (result.out, seen[-1]) == ("Hi\n", [("user", "short")])
 
 

@@ -120,6 +120,14 @@ def test_variables_stand_in_for_flags_that_are_left_out(monkeypatch):
     assert parse("-hf owner/repo").model is None
 
 
+@pytest.mark.parametrize("setting", ["NO_PERF=1", "SHOW_TIMINGS=off", "FLASH_ATTN=1"])
+def test_a_variable_takes_effect_or_is_named(run, monkeypatch, setting):
+    name, value = f"LLAMA_ARG_{setting}".split("=")
+    monkeypatch.setenv(name, value)
+    log = run("completion", "-n", 1).err
+    assert ("total time" in log) == (f"does not read {name}" in log) == ("FLASH" in name)
+
+
 @pytest.mark.parametrize(("name", "value"), [("CTX_SIZE", "big"), ("CONTEXT_SHIFT", "maybe"), ("RPC", "x")])
 def test_a_bad_variable_is_named(run, monkeypatch, name, value):
     monkeypatch.setenv(f"LLAMA_ARG_{name}", value)

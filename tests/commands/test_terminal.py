@@ -33,8 +33,9 @@ class Terminal(pexpect.spawn):
 
     def finish(self, status):
         self.expect(pexpect.EOF)
-        self.close()
-        assert self.exitstatus == status and "Traceback" not in self.screen, self.screen
+        self.wait()  # closing the terminal first would hang up on a process that is still leaving
+        assert (self.exitstatus, self.signalstatus) == (status, None), self.screen
+        assert "Traceback" not in self.screen
         return self.screen.replace("\r\n", "\n")
 
 
@@ -101,12 +102,12 @@ def test_ctrl_c_ends_a_plain_completion(start):
 
 def test_ctrl_c_interjects_in_a_long_prompt_and_the_model_goes_on(start):
     terminal = start(
-        "completion", "-i", "-p", "Z" * 4000 + r"\nQ:", "-b", 1, "-n", 5, *LETTERS, backend="cpu"
+        "completion", "-i", "-p", "Z" * 2000 + r"\nQ:", "-b", 1, "-n", 5, *LETTERS, backend="cpu"
     )
-    terminal.expect(r"reading the prompt: \d+ of 4003")
+    terminal.expect(r"reading the prompt: \d+ of 2003")
     terminal.sendintr()
     terminal.idle("Q:")
-    assert "4002 of 4003" not in terminal.screen
+    assert "2002 of 2003" not in terminal.screen
     terminal.sendline("GO")
     terminal.idle("(?!reading)[a-z]{5}")
     terminal.sendeof()
