@@ -71,9 +71,7 @@ def e4m3_codes(values: np.ndarray) -> np.ndarray:
     """The nearest E4M3 numbers, or NaN for what is too large."""
     magnitudes = np.abs(values)
     exponent = np.frexp(np.maximum(magnitudes, np.float32(2**-6)))[1] - 1
-    eighths = np.rint(
-        np.ldexp(magnitudes, 3 - exponent)
-    )  # 16 of them carry into the exponent, as they should
+    eighths = np.rint(np.ldexp(magnitudes, 3 - exponent))  # 16 of them rightly carry into the exponent
     codes = np.minimum(8 * (exponent + 6) + eighths, _E4M3_NAN).astype(np.uint8)
     return codes | (np.signbit(values).astype(np.uint8) << 7)
 

@@ -10,6 +10,7 @@ __all__ = ["FP4_VALUES", "IQ4_NL_VALUES", "grid"]
 
 # Close together near zero, where most weights are.
 IQ4_NL_VALUES = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
+IQ4_NL_MIDPOINTS = (IQ4_NL_VALUES[:-1].astype(np.float32) + IQ4_NL_VALUES[1:]) / 2
 
 # The 4-bit floats (sign, 2 exponent bits, 1 fraction bit), doubled to make them integers.
 FP4_VALUES = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)

@@ -10,6 +10,7 @@ FORMATS: dict[str, Format] = {
     for described in vars(module).values()
     if isinstance(described, Format)
 }
+_BUILT_IN = frozenset(FORMATS)
 
 # Ids that llama.cpp has or had, so that a refusal can name them.
 _OTHER_IDS = {
@@ -32,15 +33,19 @@ def get_format(key: str | int | Format) -> Format:
 
 
 def register_format(format: Format) -> Format:
-    """Make a format of your own known to `quantize`, to the file reader and writer, and to the backends."""
+    """Make a format of your own known to `quantize`, to the file reader and writer, and to the backends.
+
+    It replaces an earlier one of yours with the same name, so a notebook's cell can be run again.
+    """
     if format.block_size < 1 or not 0 <= format.type_id < 2**32:
         raise InvalidInputError(
             f"{format.name} needs a block size of at least 1 and an id from 0 to 2^32 - 1"
         )
     keys: tuple[str | int, ...] = (format.name, *format.aliases, format.type_id)
+    replaced = None if format.name in _BUILT_IN else FORMATS.get(format.name)
     for key in keys:
         owner = _find(key)
-        if owner not in (None, format):
+        if owner not in (None, format, replaced):
             raise InvalidInputError(f"{format.name} cannot be registered: {key!r} already means {owner}")
     FORMATS[format.name] = format
     return format

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refllm.quant.bits import peak, reciprocal
-from refllm.quant.grids import IQ4_NL_VALUES
+from refllm.quant.grids import IQ4_NL_MIDPOINTS, IQ4_NL_VALUES
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,10 @@ class Levels:
     def codes(self, scaled: np.ndarray) -> np.ndarray:
         """The number of the nearest level, counting from 0."""
         if not self.iq4:
-            return (np.rint(scaled.clip(self.lowest, self.highest)) - np.float32(self.lowest)).astype(
-                np.uint8
-            )
+            nearest = np.rint(scaled.clip(self.lowest, self.highest))
+            return (nearest - np.float32(self.lowest)).astype(np.uint8)
         codes = np.zeros(scaled.shape, np.uint8)
-        for midpoint in (IQ4_NL_VALUES[:-1].astype(np.float32) + IQ4_NL_VALUES[1:]) / 2:
+        for midpoint in IQ4_NL_MIDPOINTS:
             codes += scaled > midpoint
         return codes
 
@@ -153,10 +152,9 @@ class _Groups:
     def _lanes(self, lines: np.ndarray) -> np.ndarray:
         """[..., N, groups] -> [candidates, tiles, LANES], filled up with zeros."""
         flat = lines.reshape(-1, self.shape[0] * self.shape[1])
-        spare = -flat.shape[1] % self.trials.LANES
-        return (np.pad(flat, ((0, 0), (0, spare))) if spare else flat).reshape(
-            len(flat), -1, self.trials.LANES
-        )
+        if spare := -flat.shape[1] % self.trials.LANES:
+            flat = np.pad(flat, ((0, 0), (0, spare)))
+        return flat.reshape(len(flat), -1, self.trials.LANES)
 
     def _tiled(self, groups: np.ndarray) -> np.ndarray:
         """[N * groups, size] -> [tiles, size, LANES]."""

@@ -7,12 +7,11 @@ branches, and LLVM vectorizes them unaided. Arithmetic limits the speed: a tile 
 import numpy as np
 
 from refllm.jit import inline, jit
-from refllm.quant.grids import IQ4_NL_VALUES
+from refllm.quant.grids import IQ4_NL_MIDPOINTS, IQ4_NL_VALUES
 
 LANES = 128
 
 _ZERO, _ONE, _TINY = np.float32(0), np.float32(1), np.float32(1e-20)
-_IQ4_MIDPOINTS = (IQ4_NL_VALUES[:-1].astype(np.float32) + IQ4_NL_VALUES[1:]) / 2
 _IQ4_STEPS = np.diff(IQ4_NL_VALUES).astype(np.float32)
 _Q, _QQ, _R, _QR, _RR = range(5)  # rows of weighted sums, of levels q and residuals r
 
@@ -86,7 +85,7 @@ def _nearest_integer(x: np.float32, lowest: np.float32, highest: np.float32) -> 
 def _nearest_iq4(x: np.float32, level: np.float32) -> np.float32:
     """Climb from the lowest level, one step for each midpoint that x is above."""
     for step in range(15):
-        level += _IQ4_STEPS[step] if x > _IQ4_MIDPOINTS[step] else _ZERO
+        level += _IQ4_STEPS[step] if x > IQ4_NL_MIDPOINTS[step] else _ZERO
     return level
 
 

@@ -77,6 +77,13 @@ def test_a_model_runs_in_an_outside_format(outside_format, tmp_path, backend):
     assert 0 < (ours - exact).std() < 0.05 * exact.std()
 
 
+def test_an_outside_format_can_be_registered_again_but_not_under_another_name(outside_format):
+    revised = register_format(replace(outside_format, error_bound=0.01))
+    assert get_format("q8_64") is get_format(1000) is revised
+    with pytest.raises(InvalidInputError, match="1000 already means"):
+        register_format(replace(revised, name="MINE"))
+
+
 @pytest.mark.parametrize(
     "changes", [{"type_id": 999}, {"name": "MINE"}, {"name": "q1_0_G128", "type_id": 999}]
 )
