@@ -39,8 +39,17 @@ def usable_memory() -> int:
     """Bytes of RAM, or a container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for folder in _cgroup_folders("memory"):
-        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+        limits += _memory_limits(folder)
     return min(limits)
+
+
+def free_memory() -> int:
+    """Bytes that this process could still take. Cached files count as free, since they give way."""
+    limits = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders("memory"):
+        used = re.search(r"^(?:anon|total_rss) (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
+        limits += [limit - int(used[1] if used else 0) for limit in _memory_limits(folder)]
+    return max(0, min(limits))
 
 
 def peak_memory() -> int:
@@ -114,6 +123,10 @@ def _cgroup_folders(controller: str) -> list[Path]:
             relative = Path(group.lstrip("/"))
             folders += [CGROUP_ROOT / controllers / part for part in (relative, *relative.parents)]
     return folders
+
+
+def _memory_limits(folder: Path) -> list[int]:
+    return _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
 
 
 def _numbers(path: Path) -> list[int]:

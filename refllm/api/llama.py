@@ -60,6 +60,7 @@ class Llama(LlamaTokens):
         spm_infill: bool = False,
         verbose: bool = True,
         backend: str | None = None,
+        ray: str | None = None,
         **kwargs: Any,
     ) -> None:
         self._arguments = {

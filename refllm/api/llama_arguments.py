@@ -56,8 +56,8 @@ def load_options(a: Mapping[str, Any]) -> LoadOptions:
         raise UnsupportedError(f"rope_scaling_type {a['rope_scaling_type']} is not supported; use -1 to 2")
     same = ("backend", "n_ctx", "n_batch", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
     return LoadOptions(
-        **{name: a[name] for name in (*same, "vocab_only")},
-        n_gpu_layers=_gpu_layers(a["n_gpu_layers"], a["backend"]),
+        **{name: a[name] for name in (*same, "vocab_only", "ray")},
+        n_gpu_layers=_gpu_layers(a["n_gpu_layers"], a["backend"], a["ray"]),
         tensor_split=() if a["tensor_split"] is None else a["tensor_split"],
         threads=None if a["n_threads"] in (0, -1) else a["n_threads"],
         type_k=_cache_type(a["type_k"]),
@@ -152,8 +152,10 @@ def _matching_file(repo: str, pattern: str) -> str:
     raise InvalidInputError(f"{len(found)} files of {repo} match {pattern!r}; it has: {', '.join(names)}")
 
 
-def _gpu_layers(count: int | str, backend: str | None) -> int | str:
-    """llama-cpp-python's default is 0, which must not undo `backend="cuda"`."""
+def _gpu_layers(count: int | str, backend: str | None, ray: str | None) -> int | str:
+    """llama-cpp-python's default is 0, which must not undo `backend="cuda"`, or a node's own choice."""
+    if ray and not (count or backend):
+        return "auto"
     everything = isinstance(count, int) and (count < 0 or (not count and (backend or "").lower() == "cuda"))
     return "all" if everything else count
 

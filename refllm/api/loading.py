@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refllm import machine
 from refllm.api.drafting import Drafting, load_drafters
-from refllm.backends import open_backend
+from refllm.cluster import check_address
 from refllm.engine.engine import Engine
+from refllm.engine.hardware import Hardware, Sizes
 from refllm.engine.placement import Plan, load_stages
 from refllm.engine.runner import Runner
 from refllm.engine.sampling import Sampling, check_number, samplers_by_name
@@ -53,6 +53,7 @@ class LoadOptions:
     lora: Sequence[tuple[str | os.PathLike[str], float]] = ()  # adapter files, each with its scale
     n_gpu_layers: int | str = "auto"  # as many as fit; or "all", or a number
     tensor_split: Sequence[float] = ()  # each GPU's share of them; by default, as its free memory
+    ray: str | None = None  # a Ray cluster's address, "auto" or "local"; the shares are then its nodes'
     drafting: Drafting = field(default_factory=Drafting)
     chat_template: str | None = None  # Jinja source or a built-in name
     vocab_only: bool = False
@@ -70,6 +71,8 @@ class LoadOptions:
             object.__setattr__(self, "n_gpu_layers", int(self.n_gpu_layers))
         if not self.n_gpu_layers and (self.backend or "").lower() == "cuda":
             raise InvalidInputError("the cuda backend needs at least one GPU layer; leave out -ngl 0")
+        if self.ray is not None:
+            check_address(self.ray)
         if not isinstance(self.tensor_split, Iterable):
             raise InvalidInputError(f"tensor_split must be a list of numbers, not {self.tensor_split!r:.40}")
         shares = tuple(self.tensor_split)
@@ -134,38 +137,23 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
     adapters = [(open_model(path), scale) for path, scale in options.lora]
-    room = n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v
+    sizes = Sizes(n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v)
+    hardware = Hardware(options.backend, options.threads, options.n_gpu_layers, options.tensor_split)
 
     def build(plan: Plan) -> T:
         stages = load_stages(file, plan, adapters, n_ctx)
-        return finish(Runner(stages[0].model, *room, stages=stages))
+        return finish(Runner(stages[0].model, *sizes, stages=stages))
 
-    if _uses_gpus(options):
-        from refllm.engine.offload import Demand, place
+    if options.ray is None:
+        return hardware.load(build, file, sizes, range(config.n_layers))
+    from refllm.cluster.pipeline import Pipeline
 
-        demand = Demand(file, *room)
-        return place(
-            build, demand, options.backend, options.threads, options.n_gpu_layers, options.tensor_split
-        )
-    backend = open_backend(options.backend, options.threads)
+    pipeline = Pipeline(options.ray, file, adapters, sizes, hardware)
     try:
-        return build([(backend, range(config.n_layers))])
+        return finish(Runner(pipeline.model, *sizes, stages=[pipeline]))
     except BaseException:
-        backend.close()
+        pipeline.close()
         raise
-
-
-def _uses_gpus(options: LoadOptions) -> bool:
-    """A backend that was named keeps all layers, unless GPUs were asked for as well."""
-    if (options.backend or "").lower() == "cuda":
-        return True
-    asked = options.n_gpu_layers != "auto" or bool(options.tensor_split)
-    if not options.n_gpu_layers or (options.backend and not asked):
-        return False
-    _, gpus = machine.probe_gpus()
-    if asked and not gpus:
-        logger.warning("GPU layers were asked for, but %s; running on the CPU", machine.NO_GPU)
-    return bool(gpus)
 
 
 def fingerprint(file: ModelFile, runner: Runner, replaced: Collection[str]) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from refllm.cli.load_flags import layer_count, shares
+from refllm.cli.load_flags import add_ray_argument, layer_count, shares
 from refllm.cli.model_source import add_hub_arguments
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -41,6 +41,7 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
     flag(g, "-ctv --cache-type-v", "the same for values", **listed(_words, "TYPE"))
     flag(g, "-ngl --n-gpu-layers", "layers on the GPU (default: auto)", **listed(_layer_counts, "N"))
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3/1", **listed(_splits, "N/N"))
+    add_ray_argument(g)
 
     g = parser.add_argument_group("measuring")
     flag(g, "-r --repetitions", f"default: {repetitions}", type=_count, default=repetitions, metavar="N")
@@ -80,6 +81,7 @@ def load_options(args: argparse.Namespace) -> list["LoadOptions"]:
         "type_v": args.cache_type_v,
         "n_gpu_layers": args.n_gpu_layers,
         "tensor_split": args.tensor_split,
+        "ray": [args.ray],
     }
     given = {name: dict.fromkeys(values) for name, values in choices.items() if values}
     return [LoadOptions(**dict(zip(given, row, strict=True))) for row in itertools.product(*given.values())]

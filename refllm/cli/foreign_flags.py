@@ -49,7 +49,7 @@ _REFUSED = {
         -mu --model-url/MODEL_URL -dr --docker-repo/DOCKER_REPO""",
     "set HF_TOKEN, which keeps the token out of the list of processes": "-hft --hf-token",
     "templates are always Jinja; --chat-template names a built-in one": "--no-jinja",
-    "there are no remote devices": "--rpc/RPC",
+    "use --ray to run on several machines": "--rpc/RPC",
     "choose with --backend, -ngl and CUDA_VISIBLE_DEVICES": "-dev --device --list-devices",
     "image input is not implemented": "-mm --mmproj/MMPROJ -mmu --mmproj-url/MMPROJ_URL --image",
     "audio and video input are not implemented": "--audio --video",

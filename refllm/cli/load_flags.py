@@ -40,6 +40,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
          "N_GPU_LAYERS", type=layer_count, default="auto", metavar="N|all|auto")  # fmt: skip
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3,1 (default: by free memory)",
          "TENSOR_SPLIT", type=shares, default=(), metavar="N,N,...")  # fmt: skip
+    add_ray_argument(g)
     flag(g, "--lora", "an adapter; may be repeated", action="append", default=[], metavar="FILE")
     flag(g, "--lora-scaled", "the same, with a scale", action="append", nargs="+", default=[],
          metavar="FILE:SCALE")  # fmt: skip
@@ -59,6 +60,11 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     for names, text, level in (("--log-disable", "only errors", 1), ("-v --verbose --log-verbose", "all", 4)):
         flag(g, names, text, action="store_const", const=level, dest="verbosity")
     flag(g, "--log-file", "write the log there too", "LOG_FILE", metavar="FILE")
+
+
+def add_ray_argument(group: argparse._ActionsContainer) -> None:
+    flag(group, "--ray", "spread the layers over a Ray cluster; -ts is then each node's share",
+         metavar="HOST:PORT|auto|local")  # fmt: skip
 
 
 @contextmanager
@@ -94,6 +100,7 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
         "type_v": args.cache_type_v,
         "n_gpu_layers": args.gpu_layers,
         "tensor_split": args.tensor_split,
+        "ray": args.ray,
         "kv_overrides": kv_overrides(args),
         "lora": _adapters(args),
         "chat_template": chat_template(args) if "chat_template" in args else None,

@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from refllm.convert.checkpoint import CONFIG, TOKENIZER_FILES, WEIGHT_INDEX, WEIGHTS, Checkpoint
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 
 DEFAULT_REPO, DEFAULT_TYPE = "HuggingFaceTB/SmolLM2-135M-Instruct", "Q8_0"
 CONVERTER_VERSION = 1  # raise it when a fix changes the output, so that cached conversions are redone
+
+# For each file that this process got from the hub, how another machine can get its own copy.
+FETCHERS: dict[Path, Callable[[], Path]] = {}
 
 
 def resolve_model(
@@ -48,7 +52,9 @@ def resolve_model(
     name, quant = parse_repo(repo)
     if quant and file is not None:
         raise InvalidInputError(f"choose a file either by :{quant} or by --hf-file, not both")
-    return _from_hub(name, lambda copy: copy.model(quant, file), offline, refresh)
+    found = _from_hub(name, lambda copy: copy.model(quant, file), offline, refresh)
+    FETCHERS[found] = partial(resolve_model, None, repo, file, offline=offline)
+    return found
 
 
 def resolve_source(repo: str, *, offline: bool = False) -> Path:

@@ -103,6 +103,7 @@ class Job:
             self.next_row = max(0, min(self.next_row, request.rows_from))
         self.timings = Timings()
         self.steps_waited = 0
+        self.n_losses = 0  # of the cache, since its last token
         self.cancelled = False
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
@@ -195,6 +196,7 @@ class Job:
         self.tokens.append(token)
         self.names.append(token)
         seconds = self.lap()
+        self.n_losses = 0
         timings.n_generated += 1
         timings.sampling_s += seconds
         timings.generation_s += seconds

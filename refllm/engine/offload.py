@@ -55,7 +55,7 @@ class Demand:
     @cached_property
     def weights(self) -> list[int]:
         """For each layer; the last has the head too."""
-        return [sum(map(bytes_on_gpu, tensors)) for tensors in tensors_by_layer(self.file, with_input=False)]
+        return [sum(map(bytes_on_gpu, tensors)) for tensors in tensors_by_layer(self.file)]
 
     @cached_property
     def caches(self) -> list[int]:

@@ -17,12 +17,22 @@ Plan = Sequence[tuple[Backend, range]]
 
 
 def load_stages(
-    file: ModelFile, plan: Plan, adapters: Sequence[tuple[ModelFile, float]] = (), n_ctx: int | None = None
+    file: ModelFile,
+    plan: Plan,
+    adapters: Sequence[tuple[ModelFile, float]] = (),
+    n_ctx: int | None = None,
+    wanted: range | None = None,
 ) -> list[LocalStage]:
-    """Each backend gets only its own tensors. The first also embeds, and the last also runs the head."""
-    n_layers, ranges = architecture_of(file).read_config(file).n_layers, [layers for _, layers in plan]
-    if not all(ranges) or [layer for layers in ranges for layer in layers] != list(range(n_layers)):
-        raise InvalidInputError(f"the ranges must each hold a layer, and run from 0 to {n_layers}: {ranges}")
+    """Each backend gets only its own tensors. The plan must cover the `wanted` layers, by default all.
+
+    Whoever has the first layer also embeds, and whoever has the last also runs the head.
+    """
+    wanted = wanted or range(architecture_of(file).read_config(file).n_layers)
+    ranges = [layers for _, layers in plan]
+    if not all(ranges) or [layer for layers in ranges for layer in layers] != list(wanted):
+        raise InvalidInputError(
+            f"the ranges must each hold a layer, and run from {wanted.start} to {wanted.stop}: {ranges}"
+        )
     stages = []
     for backend, layers in plan:
         model = load_model(file, backend, layers, n_ctx)
@@ -33,8 +43,14 @@ def load_stages(
 
 
 def split_layers(file: ModelFile, shares: Sequence[float]) -> list[range]:
-    """A range of layers for each share, with about that share of the weights' bytes."""
-    return split_sizes([sum(one.data.nbytes for one in layer) for layer in tensors_by_layer(file)], shares)
+    """A range of layers for each share, with about that share of the weights' bytes.
+
+    The head counts half: it takes memory, but no time during a prompt, when all ranges work at once.
+    """
+    sizes = [sum(tensor.data.nbytes for tensor in layer) for layer in tensors_by_layer(file)]
+    head = tensors_of(file, range(len(sizes), len(sizes)))
+    sizes[-1] -= sum(tensor.data.nbytes for tensor in head.values()) // 2
+    return split_sizes(sizes, shares)
 
 
 def split_sizes(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
@@ -51,14 +67,12 @@ def split_sizes(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
     return parts
 
 
-def tensors_by_layer(file: ModelFile, with_input: bool = True) -> list[list[PackedTensor]]:
-    """The embedding's tensors count as the first layer's, and the head's as the last one's."""
+def tensors_by_layer(file: ModelFile) -> list[list[PackedTensor]]:
+    """The head's tensors count as the last layer's. The embedding table is left out: it stays in the file."""
     n_layers = architecture_of(file).read_config(file).n_layers
     layers: list[list[PackedTensor]] = [[] for _ in range(n_layers)]
     for name, tensor in tensors_of(file).items():
         if block := re.match(r"blk\.(\d+)\.", name):
             layers[int(block[1])].append(tensor)
-    if with_input:
-        layers[0] += tensors_of(file, range(0)).values()
     layers[-1] += tensors_of(file, range(n_layers, n_layers)).values()
     return layers

@@ -20,6 +20,8 @@ from refllm.quant import PackedTensor
 
 SNAPSHOT_BYTES = 512 << 20  # for snapshots of recurrent state, unless one for each sequence is more
 MAX_SNAPSHOTS = 64
+CHUNKS_PER_STAGE = 16  # of a prompt in a pipeline, which then spends 1/16 of the time filling and draining
+MIN_CHUNK = 64  # tokens; with fewer, the time goes into reading weights
 
 
 def state_slots(state_bytes: int, n_sequences: int, n_rollback: int = 0) -> int:
@@ -72,7 +74,7 @@ class Runner:
         self.can_move_keys = (
             all(config.rope_of(layer) for layer in range(len(specs))) and not self.state_bytes
         )
-        self.depth = len(self.stages) if self.stages[-1].asynchronous else 1  # batches worth having under way
+        self.depth = self.stages[-1].depth  # batches worth having under way
         self.hooks: list[Hook] = []
         # Speculation sets these two, and allocates again.
         self.n_rollback = 0  # how many tokens each sequence may have to take back
@@ -122,12 +124,18 @@ class Runner:
         """The wanted logits [outputs, V] in order, or with `hidden` the final hidden states [outputs, D]."""
         return self.start(chunks, hidden)()
 
+    def chunk_size(self, n_tokens: int) -> int:
+        """For a prompt of this length. A pipeline needs many small batches to keep all its parts busy."""
+        if self.depth == 1 or not self.model.config.causal:
+            return self.n_batch
+        return min(self.n_batch, max(MIN_CHUNK, n_tokens // (CHUNKS_PER_STAGE * (self.depth - 1))))
+
     def feed(self, history: History, tokens: Sequence[int], n_outputs: int = 1) -> Iterator[np.ndarray]:
         """Add any number of tokens, a batch at a time, and yield each batch's share of the wanted logits."""
         self._make_room(history, len(history.tokens) + len(tokens))
-        under_way = []
-        for start in range(0, len(tokens), self.n_batch):
-            part = tokens[start : start + self.n_batch]
+        under_way, size = [], self.chunk_size(len(tokens))
+        for start in range(0, len(tokens), size):
+            part = tokens[start : start + size]
             later = len(tokens) - start - len(part)
             under_way.append(self.start([Chunk(history, part, max(0, min(len(part), n_outputs - later)))]))
             while len(under_way) >= (self.depth if later else 1):
@@ -183,6 +191,11 @@ class Runner:
 
     def describe(self) -> str:
         return "; ".join(stage.describe() for stage in self.stages)
+
+    @property
+    def problem(self) -> str | None:
+        """Why no pass can run at present, if none can."""
+        return next(filter(None, (stage.problem for stage in self.stages)), None)
 
     def cancel(self) -> None:
         """From another thread: cut a running pass short."""

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 PROMPT_CHUNK = 128  # prompt tokens in a step that also has streams to keep flowing
 MIN_RUN_AFTER_CUT = 16
+MAX_LOSSES = 3  # of the cache, with no new token in between
 
 
 @dataclass(slots=True)
@@ -156,7 +157,8 @@ class Scheduler:
         drafts = self._draft(streams, (room - len(streams)) // (len(ready) or 1))
         prompt_room = PROMPT_CHUNK if n_streams else room
         for job in ready:
-            limit = int(job in streams) if _is_stream(job) else min(room, prompt_room)
+            size = runner.chunk_size(len(job.tokens) - job.timings.n_cached)
+            limit = int(job in streams) if _is_stream(job) else min(room, prompt_room, size)
             if not limit or (limit < job.n_pending and not runner.model.config.causal) or job.finish_reason:
                 job.steps_waited += 1
                 continue
@@ -179,8 +181,8 @@ class Scheduler:
             return {}
 
     def _start(self, shares: list[Share]) -> None:
-        if not all(share.is_current for share in shares):  # the cache was lost since they were planned
-            return
+        if any(share.job.finish_reason or not share.is_current for share in shares):
+            return  # the cache was lost since they were planned
         started, chunks = time.perf_counter(), [share.chunk for share in shares]
         jobs = self.computing = [share.job for share in shares]
         try:
@@ -242,6 +244,10 @@ class Scheduler:
         if isinstance(error, CacheLost):
             logger.warning("%s; computing the running sequences again", error)
             self._lose_cache()
+            for job in list(self.running):
+                job.n_losses += 1
+                if job.n_losses == MAX_LOSSES:  # it may be the cause, as by using up a worker's memory
+                    self.finish(job, "error", CacheLost(f"gave up after {MAX_LOSSES} attempts: {error}"))
         elif not isinstance(error, Cancelled):
             for job in jobs:
                 if not job.finish_reason:

@@ -19,6 +19,7 @@ from refllm.backends.ops import Tensor
 from refllm.backends.state import StateSpec
 from refllm.engine.hooks import Hook, run_hooked
 from refllm.errors import BackendError
+from refllm.machine import peak_memory
 from refllm.models import Model
 from refllm.quant import PackedTensor
 
@@ -52,7 +53,7 @@ class Pass:
 class Stage(ABC):
     """A stage may return before its work is done, but does everything in the order it was asked."""
 
-    asynchronous = False  # True if it does: several batches then travel through the stages at once
+    depth = 1  # the batches that it can work on at once, if it does
     specs: Sequence[Spec] = ()  # what each of its layers caches; set by `allocate`
 
     @abstractmethod
@@ -92,6 +93,15 @@ class Stage(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot run at present, if it cannot. Safe from any thread."""
+        return None
+
+    def peak_memory(self) -> int:
+        """Of the process that holds it, or of the largest."""
+        return peak_memory()
 
     def cancel(self) -> None:  # noqa: B027
         """From another thread: make a running pass raise `Cancelled`, if this stage can."""

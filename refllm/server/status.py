@@ -30,7 +30,8 @@ _TEMPLATE_VARIABLES = ("preserve_reasoning", "reasoning_effort")
 
 
 async def health(request: Request) -> Response:
-    service_of(request)
+    if problem := service_of(request).model.engine.runner.problem:
+        raise HttpError(503, problem)
     return JSONResponse({"status": "ok"})
 
 

@@ -44,10 +44,10 @@ def continuation(tokens, n, recurrent=False):
 
 
 class MockStage(Stage):
-    """With `asynchronous`, work is put off until someone waits for it."""
+    """With a `depth` above 1, work is put off until someone waits for it."""
 
-    def __init__(self, recurrent=False, asynchronous=False):
-        self.recurrent, self.asynchronous = recurrent, asynchronous
+    def __init__(self, recurrent=False, depth=1):
+        self.recurrent, self.depth, self.asynchronous = recurrent, depth, depth > 1
         self.batches, self.faults, self._queue = [], {}, deque()  # `faults` are by a batch's number
         self.most_under_way = 0
 
@@ -116,12 +116,6 @@ class MockStage(Stage):
     def close(self): ...
 
 
-class Relay(MockStage):
-    """Only makes the pipeline one stage longer."""
-
-    def run(self, work, x): ...
-
-
 def mock_runner(n_ctx=256, n_batch=32, n_sequences=4, *, state_bytes=0, depth=1, causal=True, rope=True):
     config = SimpleNamespace(
         n_vocab=V, width=2, causal=causal, max_positions=None, rope_of=lambda layer: rope or None
@@ -130,8 +124,7 @@ def mock_runner(n_ctx=256, n_batch=32, n_sequences=4, *, state_bytes=0, depth=1,
     model = SimpleNamespace(
         config=config, weights=SimpleNamespace(backend=None), cache_specs=lambda *_: specs
     )
-    stages = [*(Relay() for _ in range(depth - 1)), MockStage(bool(state_bytes), depth > 1)]
-    return Runner(model, n_ctx, n_batch, n_sequences, stages=stages)
+    return Runner(model, n_ctx, n_batch, n_sequences, stages=[MockStage(bool(state_bytes), depth)])
 
 
 def mock_scheduler(*args, drafters=(), **options):

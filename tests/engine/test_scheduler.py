@@ -242,6 +242,23 @@ def test_asynchronous_stages_have_several_batches_under_way():
     assert [batch.size for batch in batches(scheduler)] == [4] + [2] * 14
 
 
+def test_a_prompt_is_cut_small_enough_to_fill_a_pipeline():
+    for depth, expected in ((1, [200]), (2, [64, 64, 64, 8])):
+        scheduler = mock_scheduler(n_batch=256, depth=depth)
+        complete(scheduler, text(200))
+        assert [batch.size for batch in batches(scheduler)][: len(expected)] == expected
+
+
+@pytest.mark.parametrize(("lost", "survives"), [((2, 3, 4), False), ((2, 3, 5, 6, 8, 9), True)])
+def test_a_job_that_keeps_losing_the_cache_fails_unless_it_gets_on(lost, survives):
+    scheduler = mock_scheduler(depth=2)
+    scheduler.runner.stages[-1].faults = {number: CacheLost("a worker died") for number in lost}
+    job = submit(scheduler, [1])
+    drain(scheduler)
+    assert job.listener.tokens == continuation([1], 8 if survives else 1)
+    assert survives or "gave up after 3 attempts: a worker died" in str(job.error)
+
+
 def test_an_error_in_a_pipeline_fails_its_own_batch_and_recomputes_the_rest():
     scheduler = mock_scheduler(depth=2)
     scheduler.runner.stages[-1].faults = {4: MemoryError()}

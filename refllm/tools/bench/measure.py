@@ -13,7 +13,7 @@ from refllm.engine.runner import Runner
 from refllm.engine.stage import LocalStage
 from refllm.errors import UnsupportedError
 from refllm.files import ModelFile
-from refllm.machine import peak_memory, reset_peak_memory, usable_cores
+from refllm.machine import reset_peak_memory, usable_cores
 from refllm.tools.bench.peer import Peer
 from refllm.tools.bench.workload import Sequences, Workload, cache_bytes_per_step, weight_bytes_per_step
 
@@ -71,7 +71,7 @@ def measure(
     reset_peak_memory()
     options = replace(
         options,
-        threads=options.threads or usable_cores(),
+        threads=options.threads or (None if options.ray else usable_cores()),  # a node counts its own
         n_ctx=max(workload.n_ctx for workload in workloads) + WARM_UP_TOKENS,
         n_sequences=max(workload.n_sequences for workload in workloads),
     )
@@ -97,7 +97,7 @@ def measure(
                     result.generation.peers.append(generation)
                 elif peer:
                     result.whole.peers.append(peer.bench(model, options, workload, warm_up))
-            result.peak_bytes = peak_memory()
+            result.peak_bytes = runner.stages[0].peak_memory()
             if profile:
                 sequences.rewind(workload.n_depth)
                 result.profile = _profile(runner, sequences)
@@ -107,7 +107,7 @@ def measure(
 
 def _backend_names(runner: Runner) -> str:
     stages = [stage.backend.name for stage in runner.stages if isinstance(stage, LocalStage)]
-    return "+".join(stages) or runner.backend.name
+    return "+".join(stages) or "ray"
 
 
 def _add_repetition(result: Result, sequences: Sequences) -> None:
@@ -124,7 +124,7 @@ def _add_repetition(result: Result, sequences: Sequences) -> None:
 
 def _profile(runner: Runner, sequences: Sequences) -> dict[str, tuple[float, float]]:
     sample: Callable | None = getattr(runner.backend, "profile", None)
-    if sample is None or len(runner.stages) > 1:
+    if sample is None or _backend_names(runner) != "cpu":
         raise UnsupportedError("only a model that runs wholly on the cpu backend can be profiled")
     workload = sequences.workload
     with sample() as profile:

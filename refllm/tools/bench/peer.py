@@ -10,6 +10,7 @@ from pathlib import Path
 
 from refllm.api import LoadOptions
 from refllm.errors import InvalidInputError
+from refllm.machine import usable_cores
 from refllm.tools.bench.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class Peer:
             "-m",
             model,
             "-t",
-            options.threads,
+            options.threads or usable_cores(),
             "-ub",
             options.n_batch,
             "-b",

@@ -1,0 +1,114 @@
+"""What runs on each node: the ordinary stages of a range of layers, behind methods that Ray can call."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refllm import __version__
+from refllm.backends import Batch
+from refllm.cluster.source import Source
+from refllm.engine.hardware import Hardware, Sizes
+from refllm.engine.placement import Plan, load_stages
+from refllm.engine.stage import LocalStage, Pass, Place, Room
+from refllm.machine import free_memory, peak_memory, usable_cores
+from refllm.models.loading import tensors_of
+from refllm.quant import PackedTensor, get_format
+
+MAX_WARNINGS = 100
+
+
+@dataclass(frozen=True)
+class Order:
+    """What every worker is asked to load, and how."""
+
+    model: Source
+    adapters: Sequence[tuple[Source, float]]
+    sizes: Sizes
+    hardware: Hardware
+
+
+class Facts(NamedTuple):
+    version: str
+    pid: int
+    cores: int
+    free_bytes: int
+    peak_bytes: int
+
+
+class Loaded(NamedTuple):
+    backends: str
+    sizes: dict[str, int]  # the bytes of each tensor that it holds
+    warnings: list[str]
+
+
+class Worker:
+    """Ray runs its calls one at a time, in the order in which they were made."""
+
+    def __init__(self) -> None:
+        self.stages: list[LocalStage] = []  # more than one if only some of the layers fit a GPU
+
+    def ping(self) -> None:
+        pass
+
+    def facts(self) -> Facts:
+        return Facts(__version__, os.getpid(), usable_cores(), free_memory(), peak_memory())
+
+    def load(self, order: Order, layers: range, threads: int, room: Room) -> Loaded:
+        warnings = BufferingHandler(MAX_WARNINGS)  # they belong in the driver's log
+        warnings.setLevel(logging.WARNING)
+        file, adapters = order.model.open(), []
+        order.model.check(file, tensors_of(file, layers))
+        for source, scale in order.adapters:
+            adapters.append((adapter := source.open(), scale))
+            source.check(adapter, adapter.tensors)
+        logging.getLogger("refllm").addHandler(warnings)
+
+        def build(plan: Plan) -> None:
+            self.stages = load_stages(file, plan, adapters, order.sizes.n_ctx, layers)
+            self.allocate(room)
+
+        order.hardware._replace(threads=threads).load(build, file, order.sizes, layers)
+        return Loaded(
+            "; ".join(stage.describe() for stage in self.stages),
+            {name: tensor.data.nbytes for stage in self.stages for name, tensor in stage.tensors.items()},
+            [record.getMessage() for record in warnings.buffer],
+        )
+
+    def allocate(self, room: Room) -> None:
+        for stage in self.stages:
+            stage.allocate(room)
+
+    def run(self, work: Pass, x: Any) -> np.ndarray:
+        for stage in self.stages:
+            x = stage.run(work, x)
+        return x
+
+    def copy(self, source: Place, target: Place) -> None:
+        for stage in self.stages:
+            stage.copy(source, target)
+
+    def move_back(self, source: np.ndarray, target: Batch) -> None:
+        for stage in self.stages:
+            stage.move_back(source, target)
+
+    def read(self, layer: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
+        stage = self._stage_of(layer)
+        return stage.read(layer - stage.layers.start, place)
+
+    def write(self, layer: int, place: Place, arrays: Sequence[np.ndarray]) -> None:
+        stage = self._stage_of(layer)
+        stage.write(layer - stage.layers.start, place, arrays)
+
+    def replace_tensor(self, name: str, format_name: str, shape: tuple[int, ...], data: np.ndarray) -> None:
+        tensor = PackedTensor(get_format(format_name), shape, data.copy(), name)  # out of Ray's object store
+        for stage in self.stages:
+            if name in stage.tensors:
+                stage.replace_tensor(name, tensor)
+
+    def _stage_of(self, layer: int) -> LocalStage:
+        return next(stage for stage in self.stages if layer in stage.layers)
