@@ -47,9 +47,7 @@ def run(args: argparse.Namespace) -> int:
         return _run(args)
     except (RefllmError, OSError, MemoryError):
         raise
-    except (
-        Exception
-    ):  # a backend under development may raise anything, and Python's status 1 would say "differ"
+    except Exception:  # a new backend may raise anything, and Python's status 1 would say "differ"
         traceback.print_exc()
         return ERROR_STATUS
 

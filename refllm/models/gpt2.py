@@ -22,12 +22,8 @@ class BlockWeights:
     """Shared with BERT, which names its two norms differently."""
 
     def __init__(self, cfg: Config, weights: Weights, attn_norm: str, ffn_norm: str) -> None:
-        D, F, q_width, kv_width = (
-            cfg.width,
-            cfg.ffn_width,
-            cfg.n_heads * cfg.head_dim,
-            cfg.n_kv_heads * cfg.head_dim,
-        )
+        D, F = cfg.width, cfg.ffn_width
+        q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
         weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)
         self.attn_norm = weights.layer_norm(attn_norm, D)
         self.attn_q = weights.linear("attn_q", q_width, D)

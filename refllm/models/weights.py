@@ -44,6 +44,13 @@ def layer_norm(ops: Ops, x: Tensor, norm: LayerNorm, eps: float) -> Tensor:
     return ops.layer_norm(x, norm.weight, norm.bias, eps)
 
 
+class Source(NamedTuple):
+    """The file's tensor that a weight is, or is part of."""
+
+    name: str
+    rows: slice = slice(None)
+
+
 class Weights:
     """A model's tensors by name. Each is loaded once, however often it is asked for."""
 
@@ -52,7 +59,7 @@ class Weights:
         self.loaded: dict[str, Any] = {}
         self.adapters: dict[str, tuple[PackedTensor, PackedTensor]] = {}  # see lora.py
         self.adapted: set[str] = set()
-        self._parts: dict[str, tuple[str, slice]] = {}  # rows of a fused tensor
+        self._parts: dict[str, Source] = {}  # of fused tensors
         self._prefix = ""
         backend.expect_weights(sum(tensor.data.nbytes for tensor in tensors.values()))
 
@@ -116,7 +123,7 @@ class Weights:
                 raise ModelFileError(f"{whole_name} has {whole.shape[0]} rows; its parts need {rows}")
             start = 0
             for part, count in rows.items():
-                self._parts[self._prefix + part + suffix] = (whole_name, slice(start, start + count))
+                self._parts[self._prefix + part + suffix] = Source(whole_name, slice(start, start + count))
                 start += count
 
     def replace(self, name: str, tensor: PackedTensor) -> None:
@@ -125,11 +132,14 @@ class Weights:
         if tensor.shape != self.tensors[name].shape:
             raise InvalidInputError(f"{name} has shape {self.tensors[name].shape}, not {tensor.shape}")
         self.tensors[name] = tensor
-        for loaded_name in [key for key in self.loaded if self.source(key) == name]:
+        for loaded_name in [key for key in self.loaded if self.source(key).name == name]:
             del self.loaded[loaded_name]
 
+    def source(self, name: str) -> Source:
+        return self._parts.get(name, Source(name))
+
     def used(self) -> set[str]:
-        return {self.source(name) for name in self.loaded}
+        return {self.source(name).name for name in self.loaded}
 
     def refuse_unused(self) -> None:
         """A tensor that the forward pass ignores would give fluent, wrong text."""
@@ -138,24 +148,20 @@ class Weights:
             raise UnsupportedError(f"the file has tensors that refllm would ignore: {unused[0]}{more}")
 
     def _lora(self, name: str) -> tuple[Matrix, Matrix] | None:
-        if (source := self.source(name)) not in self.adapters:
+        source, rows = self.source(name)
+        if source not in self.adapters:
             return None
         self.adapted.add(source)
         a, b = self.adapters[source]
-        b = _rows_of(b, self._parts[name][1]) if name in self._parts else b
-        return self.backend.load_matrix(a), self.backend.load_matrix(b)
-
-    def source(self, name: str) -> str:
-        """The file's tensor that a loaded one is, or is part of."""
-        return self._parts[name][0] if name in self._parts else name
+        return self.backend.load_matrix(a), self.backend.load_matrix(_rows_of(b, rows))
 
     def _load(self, name: str, shape: tuple[int, ...], load: Callable[[PackedTensor], Any]) -> Any:
         name = self._prefix + name
         if name not in self.loaded:
-            if (tensor := self.tensors.get(self.source(name))) is None:
+            source, rows = self.source(name)
+            if source not in self.tensors:
                 raise ModelFileError(f"the file has no tensor {name}")
-            if name in self._parts:
-                tensor = _rows_of(tensor, self._parts[name][1])
+            tensor = _rows_of(self.tensors[source], rows)
             if tensor.shape != shape:
                 raise ModelFileError(
                     f"{name} has shape {tensor.shape}; the model's metadata calls for {shape}"
@@ -179,6 +185,8 @@ class Survey(Weights):
 
 def _rows_of(tensor: PackedTensor, rows: slice) -> PackedTensor:
     """Part of the first axis, still mapped from the file."""
+    if rows == slice(None):
+        return tensor
     start, stop = (tensor.format.nbytes((row, *tensor.shape[1:])) for row in (rows.start, rows.stop))
     return PackedTensor(
         tensor.format,

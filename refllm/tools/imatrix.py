@@ -61,7 +61,7 @@ class _Listener:
     def __init__(self, weights: Weights, matrix: ImportanceMatrix, process_output: bool) -> None:
         self._backend, self._tensors, self._matrix = weights.backend, weights.tensors, matrix
         self._names = {
-            id(weight): weights.source(name)
+            id(weight): weights.source(name).name
             for name, weight in weights.loaded.items()
             if process_output or name.startswith("blk.")
         }

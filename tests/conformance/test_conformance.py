@@ -18,6 +18,7 @@ def test_cpu_conforms(case, cpu):
     case.run(cpu)
 
 
+@pytest.mark.slow
 def test_every_case_can_be_passed():
     for case in conformance.cases():
         case.run("reference")

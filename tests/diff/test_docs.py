@@ -5,8 +5,9 @@ import re
 import pytest
 
 from refllm.backends import conformance
-from refllm.tools.diff import Trace, record
-from tests.outside import ROOT
+from refllm.models import loading
+from refllm.tools.diff import Trace, diff, record
+from tests.outside import ROOT, peer_path
 
 
 def run_examples(page, **names):
@@ -20,6 +21,15 @@ def test_the_example_backend_conforms():
     names = run_examples("backends.md")
     for case in conformance.cases(ops=["rms_norm", "record"], formats="F32"):
         names["test_conforms"](case)
+
+
+@pytest.mark.parametrize("against", ["cpu", pytest.param("llama.cpp", marks=pytest.mark.peer)])
+def test_the_example_architecture_agrees(against, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loading, "ARCHITECTURES", dict(loading.ARCHITECTURES))
+    run_examples("models.md")
+    build = peer_path("build") if against == "llama.cpp" else None
+    assert diff("tiny-granite.gguf", against, llama_cpp=build, threads=1)
 
 
 @pytest.mark.real

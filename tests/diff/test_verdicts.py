@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from refllm.errors import RefllmError
+from refllm.errors import NumericalError, RefllmError
 from refllm.files import open_model
 from refllm.quant import FORMATS
 from refllm.tools.diff import Trace, diff, record
 from refllm.tools.synthetic import TINY_SHAPES
 from tests.diff.faults import FAULTS, N_PROMPT, DroppedBias, Engine, LosesACachedToken, WrongRopePairing
+from tests.tiny_models import tiny_model
 
 TOKENS = list(range(7, 7 + N_PROMPT))
 
@@ -133,6 +134,29 @@ def test_a_near_tie_between_experts_is_reported_and_a_clear_loser_fails(tiny):
             path, only(lost, lambda name, endings=endings: name.endswith(endings)), threads=1
         ).first_fault
         assert (fault.layer, fault.position) == (1, margins.argmax())
+
+
+def test_many_near_ties_do_not_excuse_wrong_logits(tmp_path):
+    experts = {"expert_count": 64, "expert_used_count": 8}
+    path = tiny_model(tmp_path / "m.gguf", "Q8_0", like="mixtral", ffn_width=32, settings=experts)
+    trace = only(record(path, Engine(1), tokens=TOKENS[:12]), lambda name: name == "logits")
+    assert diff(path, trace, threads=1)
+    logits = trace.tensors["logits"]
+    logits[-1] = logits[0]
+    assert "near-tie between experts at position 15" in diff(path, trace, threads=1).notes[0]
+    with pytest.raises(RefllmError, match="at least 3 tokens"):
+        diff(path, Trace(trace.tokens, {"logits": logits[-1:]}, logit_rows=np.array([15])), threads=1)
+    logits[12:] = logits[0]
+    assert diff(path, trace, threads=1).first_fault.position == 12
+
+
+@pytest.mark.parametrize("like", ["llama", "bert"])
+def test_a_damaged_file_is_not_blamed_on_the_engine(like, tiny):
+    file = open_model(tiny(like))
+    weight = file.tensors["blk.1.ffn_up.weight"]
+    file.tensors[weight.name] = replace(weight, data=np.full_like(weight.data, 255))
+    with pytest.raises(NumericalError, match=r"ffn_up\.weight itself is not finite"):
+        diff(file, "reference", threads=1)
 
 
 def test_experts_that_do_not_exist_are_a_fault_and_no_crash(tiny):

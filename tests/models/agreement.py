@@ -102,16 +102,20 @@ def check_stored(case, folder):
     (path, tokens), result = model_and_tokens(case, folder), stored(case)
     assert _checksum(path) == result.checksum, "the weights have changed: regenerate the stored results"
     reference = our_logits(path, tokens, "reference", threads=1, cache_type="f32")
-    assert estimated_kl(result.drawn, result.log_probs, reference) < exact_limit(path)
+    _check_reference(path, estimated_kl(result.drawn, result.log_probs, reference))
     _check_fast(path, tokens, reference, result)
 
 
 def check_live(path, tokens):
     exact, result = measure(path, tokens)
-    distance = kl(exact, our_logits(path, tokens, "reference", threads=1, cache_type="f32")).mean()
-    print(f"{path.name}: reference {distance:.1e}")
-    assert distance < exact_limit(path)
+    reference = our_logits(path, tokens, "reference", threads=1, cache_type="f32")
+    _check_reference(path, kl(exact, reference).mean())
     _check_fast(path, tokens, exact, result)
+
+
+def _check_reference(path, mean_kl):
+    print(f"{path.name}: reference {mean_kl:.1e}")
+    assert mean_kl < exact_limit(path)
 
 
 def _check_fast(path, tokens, exact, result):

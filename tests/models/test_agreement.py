@@ -36,10 +36,11 @@ def test_stored_results_notice_a_slightly_wrong_epsilon(tmp_path):
 @pytest.mark.parametrize("type_name", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_smollm2_gives_the_same_bits_for_any_batch_size_and_thread_count(type_name):
     path = real_model("smollm2", type_name)
-    tokens = prose_tokens(path, 150)
-    whole = our_logits(path, tokens, n_batch=512, threads=2)
-    for n_batch, threads in ((1, 1), (7, 2), (512, 1)):
-        assert np.array_equal(our_logits(path, tokens, n_batch=n_batch, threads=threads), whole)
+    tokens = prose_tokens(path, 520)  # a full batch, and some of the next
+    whole = our_logits(path, tokens, n_batch=512, threads=1)
+    for n_batch, threads, count in ((512, 2, 520), (7, 1, 150), (7, 2, 150), (1, 1, 150), (1, 2, 70)):
+        found = our_logits(path, tokens[:count], n_batch=n_batch, threads=threads)
+        assert np.array_equal(found, whole[:count]), (n_batch, threads)
 
 
 @pytest.mark.peer

@@ -125,13 +125,9 @@ def _prompt_ids(file: ModelFile, prompt: str | None, tokens: Sequence[int] | Non
             raise InvalidInputError("give a prompt or tokens, not both")
         return list(tokens)
     if prompt is None and file.get("tokenizer.ggml.model", str, "none") in ("none", "no_vocab"):
-        return (
-            np.random.default_rng(0)
-            .integers(architecture_of(file).read_config(file).n_vocab, size=16)
-            .tolist()
-        )
-    tokenizer = Tokenizer(file)
-    return tokenizer.encode(DEFAULT_PROMPT if prompt is None else prompt, True, True)
+        n_vocab = architecture_of(file).read_config(file).n_vocab
+        return np.random.default_rng(0).integers(n_vocab, size=16).tolist()
+    return Tokenizer(file).encode(DEFAULT_PROMPT if prompt is None else prompt, True, True)
 
 
 def _check_tokens(file: ModelFile, tokens: Sequence[int] | np.ndarray, steps: int) -> None:

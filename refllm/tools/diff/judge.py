@@ -10,13 +10,14 @@ by which the other engine may differ, and the next tensor that the trace does ho
 
 import difflib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from refllm.engine.diagnosis import explain_non_finite
 from refllm.engine.hooks import Intermediate
 from refllm.engine.runner import Runner
-from refllm.errors import InvalidInputError
+from refllm.errors import InvalidInputError, NumericalError
 from refllm.quant import get_format
 from refllm.tools.diff.report import Check, Report
 from refllm.tools.diff.running import run_whole
@@ -41,6 +42,8 @@ class _Unchecked:
 def judge(reference: Runner, trace: Trace, tolerances: Tolerances) -> Report:
     state = _Judge(trace, tolerances)
     logits = run_whole(reference, trace.tokens, state.measure_drift)
+    if not np.isfinite(logits).all():  # any engine would fail, and be blamed for it
+        raise NumericalError(explain_non_finite(reference, [int(token) for token in trace.tokens]))
     state.refuse_unknown_names()
     run_whole(reference, trace.tokens, state.check)
     kl = agreement = None
@@ -131,13 +134,20 @@ class _Judge:
         """With whole layers unseen, all that is left to go by is how much the predictions differ."""
         kind = "quantized" if self._coarse else ""
         limit, kl = self.tolerances.of("kl", kind), np.nan_to_num(kl_divergence(ours, theirs), nan=np.inf)
-        excused = self._ever_tied[self.logit_rows] & np.isfinite(kl)
-        errors = np.where(excused, 0, kl / KL_SPIKE)
-        decoded = (self.logit_rows >= len(self.trace.prompt)) & ~excused  # a cache's fault shows only here
-        for part in (np.ones_like(decoded), decoded):
+        tied = self._ever_tied[self.logit_rows] & np.isfinite(kl)
+        errors = np.where(tied, 0, kl / KL_SPIKE)
+        decoded = self.logit_rows >= len(self.trace.prompt)  # a cache's fault shows only here
+        # Among many experts every token is near some tie, but few go the other way.
+        for part, typical in ((np.ones_like(tied), np.median), (decoded & ~tied, np.median), (decoded, min)):
             if part.sum() >= MEDIAN_OF:
-                errors[part] = np.maximum(errors[part], np.minimum(kl[part], np.median(kl[part])))
-        error = errors.max()
+                errors[part] = np.maximum(errors[part], np.minimum(kl[part], typical(kl[part])))
+        excused, error = tied & (kl > KL_SPIKE * limit) & (errors <= limit), errors.max()
+        if excused.any() and len(kl) < MEDIAN_OF:
+            raise InvalidInputError(
+                f"{name} differs where a near-tie between experts could explain it; "
+                f"to tell, a trace needs the logits of at least {MEDIAN_OF} tokens"
+            )
+        self._note_ties(name, self.logit_rows[excused], "may explain why it differs there")
         first = np.argmax(errors > limit if error > limit else errors)
         detail = f"KL {kl[first]:.3g} there, and a median of {np.median(kl):.3g}"
         position, drift = int(self.logit_rows[first]), self._drift.get(name)
@@ -163,21 +173,9 @@ class _Judge:
             f"{(errors[row] > 1).sum()} of {errors.shape[1]} values are off there, "
             f"and some are in {(by_row > 1).sum()} of {len(rows)} tokens"
         )
-        error, drift = float(by_row.max()) * tolerance, self._drift[tensor.name]
-        self.checks.append(
-            Check(
-                tensor.name,
-                tensor.op,
-                tensor.layer,
-                kind,
-                error,
-                tolerance,
-                int(rows[row]),
-                detail,
-                covered,
-                drift,
-            )
-        )
+        name, error, position = tensor.name, float(by_row.max()) * tolerance, int(rows[row])
+        check = Check(name, tensor.op, tensor.layer, kind, error, tolerance, position, detail, covered)
+        self.checks.append(replace(check, drift=self._drift[name]))
 
     def _routing_errors(self, tensor: Intermediate, theirs: np.ndarray, tie: float) -> np.ndarray:
         """How far each chosen expert's score falls short of the best k, and how far off its weight is."""

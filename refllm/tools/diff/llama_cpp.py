@@ -129,5 +129,5 @@ def _key(tensor: Intermediate, model: Model) -> tuple[str, slice]:
         return tensor.name, slice(None)
     if tensor.op == "matmul" and tensor.weight == "token_embd.weight":
         return "output", slice(None)
-    whole, rows = model.weights._parts.get(tensor.weight, (tensor.weight, slice(None)))
+    whole, rows = model.weights.source(tensor.weight)
     return whole.removesuffix(".weight"), rows

@@ -76,39 +76,22 @@ class Report:
         text = f"DIFFER: {engine} first goes wrong at {fault.op}{layer} ({fault.name}), "
         text += f"position {fault.position} ({phase}): {fault.detail}"
         if fault.covers:
-            span = (
-                ", ".join(fault.covers)
-                if len(fault.covers) < 4
-                else f"{fault.covers[0]} to {fault.covers[-1]}"
-            )
+            unseen = fault.covers
+            span = ", ".join(unseen) if len(unseen) < 4 else f"{unseen[0]} to {unseen[-1]}"
             text += f". The trace lacks {span}, so the fault may lie there"
         return text
 
     def table(self, everything: bool = False) -> Table:
         """The first faults; failing those, the worst tensor for each op and type."""
-        worst = {
-            (check.op, check.kind): check for check in sorted(self.checks, key=lambda check: check.share)
-        }
-        caption, shown = (
-            "The worst tensor of each op",
-            [check for check in self.checks if worst[check.op, check.kind] is check],
-        )
         if everything:
             caption, shown = "Every tensor", list(self.checks)
         elif faults := self.faults:
             caption, shown = f"{len(faults)} of {len(self.checks)} checks fail", faults[:FAULTS_SHOWN]
-        rows = [
-            (
-                c.name,
-                c.op,
-                c.kind,
-                c.position,
-                f"{c.error:.1e}",
-                f"{c.tolerance:.1e}",
-                "ok" if c.passed else "FAIL",
-            )
-            for c in shown
-        ]
+        else:
+            worst = {(c.op, c.kind): c for c in sorted(self.checks, key=lambda c: c.share)}
+            caption = "The worst tensor of each op"
+            shown = [c for c in self.checks if worst[c.op, c.kind] is c]
+        rows = [(c.name, c.op, c.kind, c.position, *_outcome(c)) for c in shown]
         return Table(caption, ("tensor", "op", "type", "position", "error", "tolerance", ""), rows)
 
     def text(self, everything: bool = False) -> str:
@@ -157,16 +140,18 @@ class Report:
         return [line, *self.notes]
 
 
+def _outcome(check: Check) -> tuple[str, str, str]:
+    return f"{check.error:.1e}", f"{check.tolerance:.1e}", "ok" if check.passed else "FAIL"
+
+
 def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _decade(value: float) -> float:
-    return (
-        DECADES[-1]
-        if math.isnan(value)
-        else math.log10(min(max(value, 10.0 ** DECADES[0]), 10.0 ** DECADES[-1]))
-    )
+    if math.isnan(value):
+        return DECADES[-1]
+    return math.log10(min(max(value, 10.0 ** DECADES[0]), 10.0 ** DECADES[-1]))
 
 
 def _plot(checks: Sequence[Check]) -> str:

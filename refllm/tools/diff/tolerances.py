@@ -21,9 +21,7 @@ from refllm.quant import FORMATS, PackedTensor, dequantize
 TOLERANCES = {
     **dict.fromkeys(["embed", "look_up", "add", "scale"], 1e-6),
     **dict.fromkeys(["rms_norm", "layer_norm", "rope", "mix", "causal_conv", "glu", "activate"], 2e-5),
-    **dict.fromkeys(
-        ["glu:gelu", "activate:gelu", "activate:gelu_erf"], 4e-3
-    ),  # llama.cpp has a float16 table
+    **dict.fromkeys(["glu:gelu", "activate:gelu", "activate:gelu_erf"], 4e-3),  # llama.cpp's float16 table
     "matmul": 0.02,  # rounding activations to int8 gives a deviation of 1 / (127 * sqrt(12)) = 0.0023
     "matmul:F32": 5e-5,
     "matmul:F16": 3e-3,
@@ -85,9 +83,7 @@ def yardstick(tensor: Intermediate) -> np.ndarray:
         return _attention_terms(values, *arguments[:4])
     if tensor.op == "rope":  # most engines find the angle in float32, so its error grows with the position
         return np.abs(values).max(axis=-1, keepdims=True) * (1 + tensor.positions[:, None, None] / 20)
-    if (
-        tensor.op == "activate"
-    ):  # where the result is near zero, an error in the input or a table still counts
+    if tensor.op == "activate":  # an error in the input or a table counts even if the result is near zero
         return np.hypot(row_size(values), arguments[0] / 10)
     if tensor.op == "glu":
         return np.hypot(row_size(values), arguments[0] * arguments[1] / 10)
