@@ -11,6 +11,7 @@ The command line, the server and `Llama` are all built on it:
 from refllm.api.chat import ChatOptions, ChatPrompt
 from refllm.api.drafting import Drafting
 from refllm.api.generation import Generation, GenerationOptions, Piece
+from refllm.api.image_sources import ImageSources
 from refllm.api.loading import LoadOptions
 from refllm.api.replies import ChatReply, CompletionReply, embedding_reply
 from refllm.api.text_model import TextModel
@@ -26,6 +27,7 @@ __all__ = [
     "Generation",
     "GenerationOptions",
     "Grammar",
+    "ImageSources",
     "LoadOptions",
     "Piece",
     "Sampling",

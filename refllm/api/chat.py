@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from refllm.api.image_sources import ImageSources
+from refllm.api.images import ChatImages, ImageReader
 from refllm.engine.grammar import Grammar
 from refllm.engine.sampling import check_number
 from refllm.errors import InvalidInputError
@@ -24,6 +26,7 @@ _RESERVED = {
     "parallel_tool_calls",
     "add_generation_prompt",
     "parse_special",
+    "placeholders",
 }
 
 
@@ -42,6 +45,7 @@ class ChatOptions:
     reasoning_format: str = "auto"  # "none" leaves the thinking in the content
     continue_final_message: bool = False  # the last message is the start of the reply
     parse_special: bool = False  # whether markers in the messages count as markers, as in llama.cpp
+    image_sources: ImageSources = field(default_factory=ImageSources)
 
     def __post_init__(self) -> None:
         check_number("reasoning_budget", self.reasoning_budget, whole=True, low=-1)
@@ -64,9 +68,15 @@ class ChatPrompt:
     """Made by `TextModel.chat_prompt`. It can be generated from any number of times."""
 
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, messages: Messages, options: ChatOptions
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        messages: Messages,
+        options: ChatOptions,
+        image_reader: ImageReader | None = None,
     ) -> None:
-        begun = ""
+        images, begun = ChatImages(image_reader, options.image_sources), ""
+        messages = images.take_out(messages)
         if options.continue_final_message:
             *messages, last = checked_messages(messages)
             if last["role"] != "assistant" or "tool_calls" in last:
@@ -74,7 +84,12 @@ class ChatPrompt:
             begun = last["content"]
         self.options, self.stop = options, template.stop
         tools, variables = options.tools, options.variables
-        self.tokens = template.encode(messages, True, tools, parse_special=options.parse_special, **variables)
+        reading: dict[str, Any] = {
+            "parse_special": options.parse_special,
+            "placeholders": images.placeholders,
+        }
+        encoded = template.encode(messages, True, tools, **reading, **variables)
+        self.tokens, self.images = images.put_back(encoded)
         self.format = template.reply_format(
             messages, tools, options.tool_choice, options.parallel_tool_calls, **variables
         )

@@ -123,6 +123,7 @@ class Generation(Task):
             options.cache_reuse,
             0 if options.prompt_logprobs else rows_from,
             max_draft=options.max_draft,
+            images=self._chat.images if self._chat else {},
         )
         return self.submit(engine, request)
 

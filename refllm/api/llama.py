@@ -14,6 +14,7 @@ import numpy as np
 from refllm.api import llama_arguments as arguments
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.generation import Generation, GenerationOptions
+from refllm.api.image_sources import ImageSources
 from refllm.api.llama_tokens import LlamaTokens, Scored
 from refllm.api.llama_types import LlamaGrammar, LlamaRAMCache, StoppingCriteria, StoppingCriteriaList
 from refllm.api.replies import ChatReply, CompletionReply, Json, embedding_reply
@@ -26,6 +27,7 @@ from refllm.text import ChatTemplate
 logger = logging.getLogger(__name__)
 
 MAX_BATCH = 16  # prompts of a list that are generated at once
+ANYWHERE = ImageSources(any_file=True, hosts=("*",))  # as in llama-cpp-python
 
 
 class Llama(LlamaTokens):
@@ -54,6 +56,7 @@ class Llama(LlamaTokens):
         lora_scale: float = 1.0,
         lora_path: str | os.PathLike[str] | None = None,
         chat_format: str | None = None,
+        chat_handler: Any = None,
         draft_model: Any = None,
         type_k: int | str | None = None,
         type_v: int | str | None = None,
@@ -61,6 +64,9 @@ class Llama(LlamaTokens):
         verbose: bool = True,
         backend: str | None = None,
         ray: str | None = None,
+        mmproj: str | os.PathLike[str] | None = None,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
         **kwargs: Any,
     ) -> None:
         self._arguments = {
@@ -193,6 +199,7 @@ class Llama(LlamaTokens):
         logprobs: bool | None = None,
         top_logprobs: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_sources: ImageSources = ANYWHERE,
     ) -> Any:
         """The assistant's next message. Returns a dict, or with `stream` an iterator of dicts."""
         options = replace(self._options(locals()), logprobs=(top_logprobs or 0) if logprobs else None)
@@ -205,6 +212,7 @@ class Llama(LlamaTokens):
             tool_choice=tool_choice,
             response_format=response_format,
             template_variables=chat_template_kwargs or {},
+            image_sources=image_sources,
         )
         with self._log_shown():
             prompt = self._model.chat_prompt(messages, chat)
@@ -314,9 +322,9 @@ class Llama(LlamaTokens):
         try:
             for each in prompts[:-1]:
                 generations.append(self._model.generate(each, options))
-            generations.append(
-                self._model.generate(last, replace(options, on_logits=scored.record, logits_from=first))
-            )
+            if not (isinstance(last, ChatPrompt) and last.images):  # `eval` cannot go on from ids alone
+                options = replace(options, on_logits=scored.record, logits_from=first)
+            generations.append(self._model.generate(last, options))
             yield generations
         finally:
             for generation in generations:

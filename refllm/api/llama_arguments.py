@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from refllm.api.chat_handler import projector_path
 from refllm.api.drafting import drafting_from
 from refllm.api.llama_types import LlamaGrammar
 from refllm.api.loading import LoadOptions
@@ -34,7 +35,6 @@ NOT_IMPLEMENTED = {
     "yarn_attn_factor": (1.0, -1.0),
     "yarn_beta_fast": (32.0, -1.0),
     "yarn_beta_slow": (1.0, -1.0),
-    "chat_handler": (),
     "tokenizer": (),
 }
 
@@ -66,6 +66,9 @@ def load_options(a: Mapping[str, Any]) -> LoadOptions:
         rope_scaling=ROPE_SCALINGS[a["rope_scaling_type"]],
         lora=[(a["lora_path"], a["lora_scale"])] if a["lora_path"] else [],
         drafting=drafting_from(a["draft_model"]),
+        mmproj=projector_path(a["mmproj"], a["chat_handler"]),
+        image_min_tokens=a["image_min_tokens"],
+        image_max_tokens=a["image_max_tokens"],
         chat_template=template_from(a["chat_format"]),
     )
 
@@ -123,11 +126,18 @@ def metadata_texts(metadata: Mapping[str, Any]) -> dict[str, str]:
     return texts
 
 
-def fetch_pretrained(repo: str, pattern: str | None, local_dir: str | os.PathLike[str] | None) -> Path:
-    """The repository's model file whose name matches a pattern, copied to `local_dir` if one is given."""
+def fetch_pretrained(
+    repo: str, pattern: str | None, local_dir: str | os.PathLike[str] | None, companions: bool = False
+) -> Path:
+    """The repository's model file whose name matches a pattern, copied to `local_dir` if one is given.
+
+    With `companions`, the pattern may match any file, such as a projector.
+    """
     from refllm.convert import resolve_model
 
-    path = resolve_model(repo=repo, file=None if pattern is None else _matching_file(repo, pattern))
+    path = resolve_model(
+        repo=repo, file=None if pattern is None else _matching_file(repo, pattern, companions)
+    )
     if local_dir is None:
         return path
     Path(local_dir).mkdir(parents=True, exist_ok=True)
@@ -139,14 +149,14 @@ def fetch_pretrained(repo: str, pattern: str | None, local_dir: str | os.PathLik
     return Path(local_dir) / path.name
 
 
-def _matching_file(repo: str, pattern: str) -> str:
+def _matching_file(repo: str, pattern: str, companions: bool) -> str:
     from refllm.files import hub
     from refllm.files.listing import saved_listings
 
     if not set(pattern) & set("*?["):
         return pattern
     for listing in chain(saved_listings(repo), map(hub.fetch_listing, [repo])):  # ask the hub last
-        names = listing.model_files()
+        names = sorted(listing.files) if companions else listing.model_files()
         if len(found := fnmatch.filter(names, pattern)) == 1:
             return found[0]
     raise InvalidInputError(f"{len(found)} files of {repo} match {pattern!r}; it has: {', '.join(names)}")

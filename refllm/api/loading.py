@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refllm.api.drafting import Drafting, load_drafters
+from refllm.api.images import ImageReader
 from refllm.cluster import check_address
 from refllm.engine.engine import Engine
 from refllm.engine.hardware import Hardware, Sizes
@@ -19,6 +20,8 @@ from refllm.engine.sampling import Sampling, check_number, samplers_by_name
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile, open_model
 from refllm.models import architecture_of
+from refllm.models.projector import Projector
+from refllm.text import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +58,9 @@ class LoadOptions:
     tensor_split: Sequence[float] = ()  # each GPU's share of them; by default, as its free memory
     ray: str | None = None  # a Ray cluster's address, "auto" or "local"; the shares are then its nodes'
     drafting: Drafting = field(default_factory=Drafting)
+    mmproj: str | os.PathLike[str] | None = None  # the projector, for images
+    image_min_tokens: int | None = None  # for each image; unset is the projector's own limit
+    image_max_tokens: int | None = None
     chat_template: str | None = None  # Jinja source or a built-in name
     vocab_only: bool = False
 
@@ -62,6 +68,11 @@ class LoadOptions:
         for name in ("n_ctx", "threads", "n_batch", "n_sequences", "yarn_orig_ctx"):
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, whole=True, low=0)
+        for name in ("image_min_tokens", "image_max_tokens"):
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, whole=True, low=1)
+                if self.mmproj is None:
+                    raise InvalidInputError(f"{name} needs a projector (--mmproj)")
         check_number("rope_freq_base", self.rope_freq_base, low=0)
         check_number("rope_freq_scale", self.rope_freq_scale, low=0)
         if self.rope_scaling not in (None, "none", "linear", "yarn"):
@@ -117,6 +128,20 @@ def suggested_sampling(file: ModelFile) -> Sampling:
 
 def load_engine(file: ModelFile, options: LoadOptions) -> Engine:
     return _load(file, options, lambda runner: Engine(runner, load_drafters(options.drafting, file, runner)))
+
+
+def open_images(engine: Engine, tokenizer: Tokenizer, options: LoadOptions) -> ImageReader | None:
+    """Only the projector's header is read. If it does not suit the model, the engine is closed."""
+    if options.mmproj is None:
+        return None
+    runner, fewest, most = engine.runner, options.image_min_tokens, options.image_max_tokens
+    try:
+        file, config = open_model(options.mmproj), runner.model.config
+        projector = Projector(file, runner.backend, config, min_tokens=fewest, max_tokens=most)
+        return ImageReader(projector, tokenizer, runner.n_ctx)
+    except BaseException:
+        engine.close()
+        raise
 
 
 def load_runner(file: ModelFile, options: LoadOptions) -> Runner:

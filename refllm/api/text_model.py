@@ -13,7 +13,14 @@ from numpy.typing import ArrayLike
 
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.generation import Generation, GenerationOptions, Piece
-from refllm.api.loading import LoadOptions, fingerprint, load_engine, open_file, suggested_sampling
+from refllm.api.loading import (
+    LoadOptions,
+    fingerprint,
+    load_engine,
+    open_file,
+    open_images,
+    suggested_sampling,
+)
 from refllm.api.task import Embedding, Evaluation
 from refllm.engine.engine import Engine
 from refllm.engine.job import Request, check_tokens
@@ -39,6 +46,7 @@ class TextModel:
         self.tokenizer = Tokenizer(self.file)
         self.template = ChatTemplate(self.file, self.tokenizer, options.chat_template)
         self._engine = None if options.vocab_only else load_engine(self.file, options)
+        self.images = open_images(self._engine, self.tokenizer, options) if self._engine else None
         self.n_vocab = self._engine.scheduler.n_vocab if self._engine else self.tokenizer.n_vocab
         self.n_ctx = self._engine.runner.n_ctx if self._engine else options.n_ctx or 0
         self._replaced: set[str] = set()
@@ -100,6 +108,7 @@ class TextModel:
             f"batch {runner.n_batch}",
             "cache": f"{runner.type_k}/{runner.type_v}, growing to {runner.cache_bytes / 2**20:.0f} MiB",
             "backend": runner.describe(),
+            **({"images": self.images.describe()} if self.images else {}),
         }
 
     def _repr_html_(self) -> str:
@@ -130,7 +139,7 @@ class TextModel:
         return [*start, *(after + before if suffix_first else before + after), t.fim_middle]
 
     def chat_prompt(self, messages: Messages, options: ChatOptions | None = None) -> ChatPrompt:
-        return ChatPrompt(self.template, self.tokenizer, messages, options or ChatOptions())
+        return ChatPrompt(self.template, self.tokenizer, messages, options or ChatOptions(), self.images)
 
     def generate(
         self,
@@ -216,7 +225,7 @@ class TextModel:
         """Cancel what is running, stop the threads and free the memory."""
         if engine := self._engine:
             engine.close()
-        self._file = self._engine = None
+        self._file = self._engine = self.images = None
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ from refllm.cli.generation_flags import (
     chat_options,
     generation_options,
 )
+from refllm.cli.image_flags import add_image_arguments
 from refllm.cli.load_flags import add_load_arguments, command_log, load_model
 from refllm.cli.parser import flag, switch
 from refllm.cli.prompt_flags import add_prompt_arguments, expand, read_prompt, text_or_file
@@ -59,12 +60,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_load_arguments(parser)
     add_generation_arguments(parser)
     add_chat_arguments(parser)
+    add_image_arguments(parser)
     parser.set_defaults(
         chat_by_default=False, chat_only={name: parser.get_default(name) for name in _CHAT_ONLY}
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    from refllm.cli.attachments import first_images
     from refllm.cli.conversation import Conversation
     from refllm.cli.raw_text import RawText
     from refllm.cli.session import Session
@@ -76,14 +79,15 @@ def run(args: argparse.Namespace) -> int:
         args.in_prefix, args.in_suffix = expand(args, args.in_prefix), expand(args, args.in_suffix)
         args.reverse_prompt = [expand(args, text) for text in args.reverse_prompt if text]
         chatting = _uses_template(args)
+        images = first_images(args, chatting)
         generation_options(args), chat_options(args)  # a bad value should not wait for a download
         with load_model(args) as model:
             session, status = Session(args, model), 0
             try:
                 if chatting and args.single_turn:
-                    Conversation(session, system_prompt).answer_once(prompt)
+                    Conversation(session, system_prompt, images).answer_once(prompt)
                 elif chatting:
-                    status = Conversation(session, system_prompt).chat(prompt)
+                    status = Conversation(session, system_prompt, images).chat(prompt)
                 elif args.interactive or args.interactive_first or args.conversation:
                     user_first = args.interactive_first or (args.conversation and not args.single_turn)
                     RawText(session, prompt).interact(user_first or not (prompt or session.cached))

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from refllm.api import ChatPrompt, Piece
+from refllm.cli.attachments import Attachments
 from refllm.cli.console import printable
 from refllm.cli.generation_flags import chat_options
 from refllm.cli.session import Session
@@ -18,19 +19,23 @@ from refllm.errors import ContextOverflowError, InvalidInputError
 logger = logging.getLogger(__name__)
 
 HELP = r"""/regen answers again, /clear forgets the chat, and /bye or Ctrl+D leaves. Ctrl+C stops a reply.
+/image FILE adds an image to the next message.
 End a line with \ to add another, or with / to send what there is."""
 
 
 class Conversation:
-    def __init__(self, session: Session, system_prompt: str) -> None:
+    def __init__(self, session: Session, system_prompt: str, images: list[tuple[str, bytes]]) -> None:
         self.session, self.console = session, session.console
         self._options = chat_options(session.args)
         self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self.messages: list[dict[str, Any]] = list(self._opening)
+        self._attachments = Attachments(session.model)
         self._thinking = False
         self._failed = False
         # What two different chats share is the system prompt. A broken template also shows here, at once.
         session.keep(common_prefix(*(self._prompt(self._with_user(text)).tokens for text in "a1")))
+        for name, data in images:
+            self._attachments.add(name, data)
 
     def answer_once(self, text: str) -> None:
         if not text:
@@ -58,7 +63,7 @@ class Conversation:
                 case "/bye" | "/exit" | "/quit":
                     break
                 case "/clear":
-                    self.messages = list(self._opening)
+                    self.messages, self._attachments.waiting = list(self._opening), []
                     logger.info("the chat is forgotten")
                 case "/regen" if len(self.messages) > len(self._opening):
                     self._try_answer(self.messages[:-1])
@@ -66,11 +71,21 @@ class Conversation:
                     self._complain("there is no reply to make again")
                 case "/help" | "/?":
                     print(HELP, file=sys.stderr)
-                case command if re.fullmatch(r"/[a-z]+|/(image|audio|read) .*", command):
+                case command if command.split()[0] == "/image":
+                    self._attach(command.removeprefix("/image"))
+                case command if re.fullmatch(r"/[a-z]+|/(audio|video|read) .*", command):
                     self._complain(f"there is no command {command.split()[0]}; /help lists them")
                 case _:
                     self._try_answer(self._with_user(text))
+        if self._attachments.waiting:
+            logger.warning("the chat ended before a message took the last image along")
         return int(self._failed and not self.console.has_keyboard)
+
+    def _attach(self, name: str) -> None:
+        try:
+            self._attachments.add_typed(name)
+        except InvalidInputError as error:
+            self._complain(str(error))
 
     def _try_answer(self, messages: list[dict[str, Any]]) -> None:
         """A turn that is refused is left out, and the chat goes on."""
@@ -98,7 +113,7 @@ class Conversation:
         return self.session.model.chat_prompt(messages, self._options)
 
     def _with_user(self, text: str) -> list[dict[str, Any]]:
-        return [*self.messages, {"role": "user", "content": text}]
+        return [*self.messages, {"role": "user", "content": self._attachments.content_with(text)}]
 
     def _show(self, piece: Piece) -> None:
         for delta in piece.deltas:

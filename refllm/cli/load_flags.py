@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from refllm import __version__
 from refllm.cli.draft_flags import drafting
+from refllm.cli.image_flags import projector_options
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -107,6 +108,8 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
     }
     if "spec_type" in args:
         fields["drafting"] = drafting(args)
+    if "mmproj" in args:
+        fields |= projector_options(args)
     return LoadOptions(**fields | others)
 
 

@@ -18,6 +18,7 @@ from refllm.cli.generation_flags import (
     chat_options,
     generation_options,
 )
+from refllm.cli.image_flags import add_image_arguments, image_sources
 from refllm.cli.load_flags import add_load_arguments, command_log, load_model
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -73,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_load_arguments(parser)
     add_generation_arguments(parser)
     add_chat_arguments(parser)
+    add_image_arguments(parser, serving=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -135,7 +137,7 @@ def server_settings(args: argparse.Namespace) -> "Settings":
         slots=args.slots,
         aliases=_items(args.alias),
         generation=_request_defaults(args),
-        chat=chat_options(args),
+        chat=replace(chat_options(args), image_sources=image_sources(args)),
         prefill_assistant=args.prefill_assistant,
         suffix_first=args.spm_infill,
         pooling=args.pooling,

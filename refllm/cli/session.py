@@ -27,6 +27,8 @@ class Session:
         self.context: list[int] = []  # after the last reply
         if self.options.keep is not None and model.engine.runner.state_bytes:  # not only at the first reply
             raise UnsupportedError("a recurrent model cannot shift its context (--keep, --context-shift)")
+        if args.prompt_cache and model.images:
+            raise UnsupportedError("--prompt-cache cannot hold images, so it does not go with --mmproj")
         self._seed = resolve_seed(self.options.sampling.seed)
         self._timings: list[Timings] = []
         self._started = time.perf_counter()

@@ -46,6 +46,10 @@ class ImageRuns:
                 )
             self._runs.append((run, image))
 
+    @property
+    def ends(self) -> list[int]:
+        return [run.stop for run, _ in self._runs]
+
     def names(self, tokens: list[int]) -> list[int]:
         """The tokens as the cache knows them."""
         names = list(tokens)

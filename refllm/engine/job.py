@@ -34,9 +34,7 @@ class Request:
     rows_from: int | None = None  # `on_rows` gets the model's output for this token and all later ones
     hidden: bool = False  # that output is the final hidden state, not logits
     max_draft: int | None = None  # a lower limit than the drafters' own on a draft's length; 0 drafts nothing
-    images: Mapping[int, Image] = field(
-        default_factory=dict
-    )  # by the index of the first token that they replace
+    images: Mapping[int, Image] = field(default_factory=dict)  # by the index of their first token
 
 
 class Listener:
@@ -97,6 +95,7 @@ class Job:
         self.names = self._images.names(self.tokens) if self._images else list(self.tokens)  # see images.py
         self.history = History()  # the start of `names` that is in the cache, and perhaps a draft after it
         self.snapshots = {self.n_prompt - n for n in SNAPSHOTS_BEFORE_END if n < self.n_prompt}
+        self.snapshots.update(self._images.ends if self._images else ())  # for another question about one
         # The first token whose output is still needed. Those before it may come from the cache.
         self.next_row = self.n_prompt - 1
         if request.rows_from is not None:

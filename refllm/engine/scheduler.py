@@ -164,10 +164,13 @@ class Scheduler:
                 continue
             job.steps_waited, draft = 0, drafts.get(job, ())
             try:
+                self.computing = [job]  # an image may have to be encoded, which can take minutes
                 chunk = job.next_chunk(limit, draft)
-            except Exception as error:  # an image may have to be encoded
+            except Exception as error:
                 self._fail([job], error)
                 continue
+            finally:
+                self.computing = []
             room -= len(chunk.tokens)
             prompt_room -= 0 if job in streams else len(chunk.tokens)
             shares.append(Share(job, chunk, len(job.history.tokens) + len(chunk.tokens) - len(draft), draft))

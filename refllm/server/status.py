@@ -46,7 +46,7 @@ async def models(request: Request) -> Response:
         "model": service.name,
         "type": "model",
         "tags": [""],
-        "capabilities": ["completion"],
+        "capabilities": ["completion", "multimodal"] if service.model.images else ["completion"],
         "details": details | {"parameter_size": "", "quantization_level": entry["meta"]["ftype"]},
     }
     return JSONResponse({"object": "list", "data": [entry], "models": [for_ollama]})
@@ -67,7 +67,10 @@ def _model_entry(service: Service) -> Json:
         "owned_by": "refllm",
         "aliases": list(service.settings.aliases or [service.name]),
         "tags": [],
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {
+            "input_modalities": ["text", "image"] if model.images else ["text"],
+            "output_modalities": ["text"],
+        },
         "meta": {
             "vocab_type": _VOCABULARY_TYPES.get(model.file.get("tokenizer.ggml.model", str, "none"), 0),
             "n_vocab": model.n_vocab,
@@ -104,7 +107,7 @@ async def props(request: Request) -> Response:
             "model_alias": service.name,
             "model_ftype": _main_format(model),
             "model_path": printable(str(model.path)),
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {"vision": model.images is not None, "video": False, "audio": False},
             "endpoint_slots": settings.slots,
             "endpoint_props": False,
             "endpoint_metrics": True,

@@ -6,6 +6,7 @@ left, and mends it again. llama.cpp's counterpart is `common_chat_templates_appl
 """
 
 import logging
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -72,9 +73,13 @@ class ChatTemplate:
         tools: Tools = None,
         *,
         parse_special: bool = False,
+        placeholders: Mapping[str, int] | None = None,
         **variables: Any,
     ) -> list[int]:
-        """The prompt as ids. With `parse_special`, markers in the messages count too, as in llama.cpp."""
+        """The prompt as ids. With `parse_special`, markers in the messages count too, as in llama.cpp.
+
+        `placeholders` are texts in the messages that each become a given id.
+        """
         tokenizer = self._tokenizer
         source, values = self._prepare(messages, add_generation_prompt, tools, variables)
         wedge = f"{secrets.randbelow(10**24):024d}"  # digits come through tojson, upper and trim unchanged
@@ -89,6 +94,7 @@ class ChatTemplate:
         except RecursionError:
             raise InvalidInputError("the messages or tools are nested too deeply") from None
         parts = tokenizer.split_special(self._render(source, values), parse_special=True)
+        parts = _with_ids(parts, placeholders) if placeholders else parts
         tokens = tokenizer.encode_parts(p.replace(wedge, "") if isinstance(p, str) else p for p in parts)
         if tokenizer.bos is not None and tokenizer.add_bos and tokens[:1] != [tokenizer.bos]:
             tokens.insert(0, tokenizer.bos)
@@ -157,6 +163,12 @@ class ChatTemplate:
     def _tool_syntax(self) -> tool_syntax.ToolSyntax:
         probe = self._probe(self._tool_source, tool_syntax.PROBE_MESSAGES, tools=tool_syntax.PROBE_TOOLS)
         return tool_syntax.detect_syntax(probe)
+
+
+def _with_ids(parts: list[str | int], ids: Mapping[str, int]) -> list[str | int]:
+    split = re.compile(f"({'|'.join(map(re.escape, ids))})").split
+    pieces = (piece for part in parts for piece in (split(part) if isinstance(part, str) else [part]))
+    return [ids.get(piece, piece) if isinstance(piece, str) else piece for piece in pieces if piece != ""]
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:

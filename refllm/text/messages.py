@@ -50,11 +50,12 @@ def _checked_message(where: str, message: Any) -> Message:
         checked["tool_calls"] = [_checked_call(f"{where}.tool_calls[{i}]", c) for i, c in enumerate(calls)]
     if "content" not in checked and checked["role"] != "assistant":
         raise InvalidInputError(f"{where} has no content")
-    checked["content"] = _text_of(where, checked.get("content", ""))
+    checked["content"] = text_of(where, checked.get("content", ""))
     return checked
 
 
-def _text_of(where: str, content: Any) -> str:
+def text_of(where: str, content: Any) -> str:
+    """A message's content as one string. An error calls the message `where`."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -64,9 +65,7 @@ def _text_of(where: str, content: Any) -> str:
             case {"type": "text", "text": str()}:
                 continue
             case {"type": str(kind)} if kind != "text":
-                raise InvalidInputError(
-                    f"{where}.content has a part of type {kind!r:.40}; only text is supported"
-                )
+                raise InvalidInputError(f"{where}.content cannot have a part of type {kind!r:.40} here")
         raise InvalidInputError(f'{where}.content has a part that is not {{"type": "text", "text": "..."}}')
     return "\n".join(part["text"] for part in content)
 

@@ -1,4 +1,5 @@
 // The conversation: settings in, requests out, replies streamed onto the page.
+import { allowImages, contentOf, imagesRead, picture, takeImages } from "./attach.js";
 import { byId, element } from "./dom.js";
 import { ReplyView } from "./reply.js";
 
@@ -61,7 +62,7 @@ async function* events(response) {
 }
 
 function requestBody() {
-  const turns = messages.map(({ role, content, reasoning_content }) => ({ role, content, reasoning_content }));
+  const turns = messages.map((m) => ({ role: m.role, content: contentOf(m), reasoning_content: m.reasoning_content }));
   if (settings.system.value.trim()) turns.unshift({ role: "system", content: settings.system.value });
   const body = { messages: turns, stream: true, timings_per_token: true, return_progress: true, top_logprobs: 5 };
   for (const { name, value } of numbers) if (value !== "") body[name] = Number(value);
@@ -71,7 +72,8 @@ function requestBody() {
 
 function show(message) {
   const view = message.role === "assistant" ? new ReplyView(message, regenerate) : null;
-  byId("messages").append(view?.node ?? element("article", { className: "user" }, [message.content]));
+  const parts = [...(message.images ?? []).map(picture), message.content];
+  byId("messages").append(view?.node ?? element("article", { className: "user" }, parts));
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
   return view;
 }
@@ -123,8 +125,9 @@ function regenerate() {
 
 async function connect() {
   try {
-    const { model_alias, default_generation_settings: defaults } = await (await call("props")).json();
+    const { model_alias, modalities, default_generation_settings: defaults } = await (await call("props")).json();
     byId("model").textContent = `${model_alias} · context ${defaults.n_ctx}`;
+    allowImages(modalities.vision);
     for (const field of numbers) {
       const value = defaults.params[field.name];
       if (value >= 0 && value < 2 ** 32 - 1) field.placeholder = value;
@@ -135,10 +138,12 @@ async function connect() {
   }
 }
 
-byId("composer").onsubmit = (event) => {
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  if (running || !input.value.trim()) return;
-  messages.push({ role: "user", content: input.value });
+  await imagesRead();
+  const images = running ? [] : takeImages();
+  if (running || !(input.value.trim() || images.length)) return;
+  messages.push({ role: "user", content: input.value, images });
   show(messages.at(-1));
   input.value = "";
   answer();
@@ -152,6 +157,7 @@ byId("stop").onclick = () => running?.abort();
 byId("clear").onclick = () => {
   running?.abort();
   messages.length = 0;
+  takeImages();
   byId("messages").replaceChildren();
   remember("sessionStorage", "messages", messages);
   input.focus();

@@ -1,0 +1,122 @@
+"""The images of a chat, from `image_url` parts to runs of tokens in its prompt. Counterpart: `mtmd_tokenize`.
+
+The template sees text only. Each image goes through it as a random number, which no user can have typed, and
+the image's tokens then take that number's place. So any template will do.
+"""
+
+import hashlib
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from refllm.api.image_sources import ImageSources
+from refllm.errors import ChatTemplateError, ContextOverflowError, InvalidInputError, ModelFileError
+from refllm.models.projector import IMAGE_END, IMAGE_PAD, IMAGE_START, ImageEmbedding, Projector
+from refllm.text import Tokenizer
+from refllm.text.messages import text_of
+
+# Every turn of a chat sends its images again. The latest stay decoded and encoded, up to this many tokens.
+REMEMBERED_TOKENS = 8192
+
+
+class ImageReader:
+    """A projector, with the text model's markers for images. Safe to use from several threads."""
+
+    def __init__(self, projector: Projector, tokenizer: Tokenizer, n_ctx: int) -> None:
+        self.projector, self.n_ctx = projector, n_ctx
+        self._markers: list[int] = []
+        for marker in (IMAGE_START, IMAGE_PAD, IMAGE_END):
+            if (token := tokenizer.token_id(marker)) is None:
+                raise ModelFileError(f"the model cannot take images: its vocabulary lacks {marker}")
+            self._markers.append(token)
+        self._recent: dict[bytes, ImageEmbedding] = {}  # by the file's digest, least recently used first
+        self._lock = threading.Lock()
+
+    def read(self, data: bytes) -> ImageEmbedding:
+        key = hashlib.sha256(data).digest()
+        image = self._recent.get(key) or self.projector.prepare(data)
+        with self._lock:
+            image = self._recent[key] = self._recent.pop(key, image)
+            while sum(each.n_tokens for each in self._recent.values()) > REMEMBERED_TOKENS:
+                del self._recent[next(iter(self._recent))]
+        return image
+
+    def tokens_of(self, image: ImageEmbedding) -> list[int]:
+        start, pad, end = self._markers
+        return [start, *[pad] * image.n_tokens, end]
+
+    def describe(self) -> str:
+        projector = self.projector
+        sizes = f"{projector.min_tokens} to {projector.max_tokens} tokens each"
+        return f"{sizes}, through {projector.file.path}, which is loaded for the first one"
+
+
+class ChatImages:
+    """Takes the images out of one conversation, and puts them back into its prompt."""
+
+    def __init__(self, reader: ImageReader | None, sources: ImageSources) -> None:
+        self._reader, self._sources = reader, sources
+        self._images: list[ImageEmbedding] = []
+        self.placeholders: dict[str, int] = {}  # for `ChatTemplate.encode`; image i is the id -1 - i
+
+    def take_out(self, messages: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        """What is not a list of messages is left for the template to refuse."""
+        if not isinstance(messages, list | tuple):
+            return messages
+        return [self._as_text(f"messages[{index}]", message) for index, message in enumerate(messages)]
+
+    def put_back(self, encoded: list[int]) -> tuple[list[int], dict[int, ImageEmbedding]]:
+        """The prompt's tokens, and its images by the index of their first."""
+        if self._reader is None or not self._images:
+            return encoded, {}
+        if not set(self.placeholders.values()) <= set(encoded):
+            raise ChatTemplateError("the chat template has no place for an image in that message")
+        tokens, images = list[int](), {}
+        for token in encoded:
+            if token >= 0:
+                tokens.append(token)
+            else:
+                image = images[len(tokens) + 1] = self._images[-1 - token]
+                tokens += self._reader.tokens_of(image)
+        return tokens, images
+
+    def _as_text(self, where: str, message: Any) -> Any:
+        """A line end parts two texts, but not a text and an image."""
+        parts = message.get("content") if isinstance(message, Mapping) else None
+        if not isinstance(parts, list | tuple) or not any(map(_is_image, parts)):
+            return message
+        text = ""
+        for are_images, run in groupby(enumerate(parts), lambda numbered: _is_image(numbered[1])):
+            if are_images:
+                text += "".join(self._placeholder(f"{where}.content[{index}]", part) for index, part in run)
+            else:
+                text += text_of(where, [part for _, part in run])
+        return {**message, "content": text}
+
+    def _placeholder(self, where: str, part: Mapping[str, Any]) -> str:
+        if self._reader is None:
+            raise InvalidInputError(f"{where} is an image, which needs the model's projector (--mmproj)")
+        match part:
+            case {"image_url": {"url": str() | bytes() as url}} | {"image_url": str() | bytes() as url}:
+                try:
+                    image = self._reader.read(url if isinstance(url, bytes) else self._sources.read(url))
+                except InvalidInputError as error:
+                    raise InvalidInputError(f"{where}: {error}") from None
+            case _:
+                raise InvalidInputError(f'{where} needs "image_url": {{"url": "..."}}')
+        self._images.append(image)
+        n_tokens, n_ctx = sum(each.n_tokens for each in self._images), self._reader.n_ctx
+        if n_tokens >= n_ctx:  # before any more are decoded
+            raise ContextOverflowError(
+                f"the images up to {where} take {n_tokens} tokens, too many for a context of {n_ctx} "
+                "(--image-max-tokens makes them smaller)"
+            )
+        placeholder = f"{secrets.randbelow(10**24):024d}"  # digits come through any filter of a template
+        self.placeholders[placeholder] = -len(self._images)
+        return placeholder
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "image_url"
