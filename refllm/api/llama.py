@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -146,25 +147,23 @@ class Llama(LlamaTokens):
             options = replace(options, stop_when=StoppingCriteriaList(arguments.listed(stopping_criteria)))
         prompts = _as_list(prompt)
         texts = [each if isinstance(each, str) else None for each in prompts]
-        if suffix is not None:
-            prompts = [
-                self._model.infill_prompt(each, suffix, self._arguments["spm_infill"]) for each in prompts
-            ]
+        if suffix is not None and self._model.can_infill:
+            suffix_first = self._arguments["spm_infill"]
+            prompts = [self._model.infill_prompt(each, suffix, suffix_first) for each in prompts]
+            suffix = None
         ids = [self._model.tokenize(each) for each in prompts]
 
         def reply(generations: list[Generation]) -> CompletionReply:
             return CompletionReply(self._model, model or self.model_path, generations, echo, texts)
 
         if stream:
-            return self._stream(ids, options, reply)
+            return (_with_suffix(chunk, suffix) for chunk in self._stream(ids, options, reply))
         with self._running(ids, options) as generations:
             result = reply(generations).whole()
         for choice, tokens in zip(result["choices"], ids, strict=True):
-            if options.prompt_logprobs and tokens[0] == self.token_bos():  # llama-cpp-python leaves it out
-                choice["logprobs"] = {name: column[1:] for name, column in choice["logprobs"].items()}
-                for name in ("token_logprobs", "top_logprobs"):
-                    choice["logprobs"][name][:1] = [None] * bool(choice["logprobs"][name])
-        return result
+            if options.prompt_logprobs and tokens[0] == self.token_bos():
+                choice["logprobs"] = _without_bos(choice["logprobs"])
+        return _with_suffix(result, suffix)
 
     __call__ = create_completion
 
@@ -256,6 +255,8 @@ class Llama(LlamaTokens):
 
     def set_cache(self, cache: LlamaRAMCache | None) -> None:
         """Earlier prompts are always reused, from one context's worth of memory. This gives them more."""
+        if not isinstance(cache, LlamaRAMCache | None):
+            raise InvalidInputError(f"set_cache takes a LlamaRAMCache, not {type(cache).__name__}")
         if cache is not None:
             runner = self._model.engine.runner
             n_contexts = cache.capacity_bytes * runner.n_sequences // max(1, runner.cache_bytes)
@@ -296,7 +297,9 @@ class Llama(LlamaTokens):
 
     def _options(self, a: Mapping[str, Any]) -> GenerationOptions:
         """From the arguments that completions and chats share."""
-        unlimited = a["max_tokens"] is None or (isinstance(a["max_tokens"], int) and a["max_tokens"] <= 0)
+        unlimited = a["max_tokens"] is None or (
+            isinstance(a["max_tokens"], Integral) and a["max_tokens"] <= 0
+        )
         return GenerationOptions(
             sampling=self._sampling(a, a["temperature"]),
             max_tokens=None if unlimited else a["max_tokens"],
@@ -383,6 +386,22 @@ def _as_list(prompt: Any) -> list[Any]:
         raise InvalidInputError(f"a prompt must be a string or token ids, not {type(prompt).__name__}")
     several = not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], kinds)
     return list(prompt) if several else [prompt]
+
+
+def _without_bos(logprobs: Json) -> Json:
+    """llama-cpp-python leaves BOS out of an echo, and still gives the first token no log-probability."""
+    table = {name: column[1:] for name, column in logprobs.items()}
+    if table["tokens"]:
+        table["token_logprobs"][0] = table["top_logprobs"][0] = None
+    return table
+
+
+def _with_suffix(reply: Json, suffix: str | None) -> Json:
+    """For a model that cannot fill in the middle, a suffix only follows the text."""
+    for choice in reply["choices"]:
+        if suffix and choice["finish_reason"]:
+            choice["text"] += suffix
+    return reply
 
 
 def _with_function_call(reply: Json, key: str, wanted: bool) -> Json:

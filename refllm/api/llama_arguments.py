@@ -112,7 +112,12 @@ def grammar_from(grammar: LlamaGrammar | None) -> Grammar | None:
 
 def listed(functions: Any) -> list[Any]:
     """Logits processors or stopping criteria, which may come as one, as a list or as None."""
-    return [] if functions is None else list(functions) if isinstance(functions, list) else [functions]
+    if functions is None:
+        return []
+    functions = list(functions) if isinstance(functions, list | tuple) else [functions]
+    if not all(map(callable, functions)):
+        raise InvalidInputError("logits processors and stopping criteria must be functions of (ids, logits)")
+    return functions
 
 
 def metadata_texts(metadata: Mapping[str, Any]) -> dict[str, str]:

@@ -247,6 +247,8 @@ class LlamaTokens:
 
     def load_state(self, state: LlamaState) -> None:
         """A state from another model, or a damaged one, is refused and changes nothing."""
+        if not isinstance(state, LlamaState):
+            raise InvalidInputError(f"load_state takes what save_state returns, not {type(state).__name__}")
         with self._lock:
             self._model.restore(state.llama_state)
             tokens = check_tokens(state.input_ids[: state.n_tokens], self.n_vocab())

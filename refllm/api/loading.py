@@ -66,7 +66,7 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         for name in ("n_ctx", "threads", "n_batch", "n_sequences", "yarn_orig_ctx"):
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is not None or name not in ("n_ctx", "threads"):
                 check_number(name, value, whole=True, low=0)
         for name in ("image_min_tokens", "image_max_tokens"):
             if (value := getattr(self, name)) is not None:

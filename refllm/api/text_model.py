@@ -126,6 +126,10 @@ class TextModel:
         tokens, bos = self.tokenizer.encode(prompt, add_special=True, parse_special=True), self.tokenizer.bos
         return tokens if tokens or bos is None else [bos]  # the model needs something to start from
 
+    @property
+    def can_infill(self) -> bool:
+        return None not in (self.tokenizer.fim_prefix, self.tokenizer.fim_suffix, self.tokenizer.fim_middle)
+
     def infill_prompt(self, prefix: Prompt, suffix: Prompt, suffix_first: bool = False) -> list[int]:
         """The prompt that asks for what goes between two texts."""
         t = self.tokenizer

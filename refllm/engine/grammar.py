@@ -144,6 +144,7 @@ class Matcher:
     def _check(self) -> None:
         if self._parser.is_error():
             cause = re.sub(r"^at \d+\(\d+\): ", "", self._parser.get_error().strip().splitlines()[0])
+            cause = "no token can continue it" if cause.startswith("NoExtension") else cause
             raise InvalidInputError(f"the grammar or schema cannot be used: {cause[:300]}")
 
     def _token_id(self, name: str) -> int:

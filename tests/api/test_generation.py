@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from refllm import LogitsProcessorList, StoppingCriteriaList
-from refllm.errors import InvalidInputError, NumericalError, UnsupportedError
+from refllm.errors import InvalidInputError, NumericalError
 from refllm.quant import dequantize, quantize
 from tests.api.helpers import GREEDY, NO_END, says, text_of
 from tests.tiny_models import tiny_model
@@ -39,7 +39,7 @@ def test_a_long_prompt_is_refused_and_a_long_reply_fills_the_context(load):
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (44, "length")
 
 
-@pytest.mark.parametrize(("limit", "expected"), [(1, 1), (2, 2), (0, 30), (-1, 30), (None, 30)])
+@pytest.mark.parametrize(("limit", "expected"), [(1, 1), (2, 2), (0, 30), (np.int64(-1), 30), (None, 30)])
 def test_a_limit_below_one_is_no_limit(load, limit, expected):
     assert load(n_ctx=32)([70, 71], max_tokens=limit, **GREEDY)["usage"]["completion_tokens"] == expected
 
@@ -152,14 +152,17 @@ def test_an_error_in_a_callback_reaches_the_caller_and_harms_nothing(llm):
     assert text_of(llm("a", **GREEDY)) == expected
 
 
-def test_a_suffix_is_filled_in_before(load, llm, tmp_path):
-    with pytest.raises(UnsupportedError, match="fill-in-the-middle"):
-        llm("a", suffix="b")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_suffix_follows_the_text_of_a_model_that_cannot_fill_in(llm, stream):
+    assert text_of(llm("a", suffix="!", grammar=says("bc"), stream=stream)) == "bc!"
+
+
+def test_a_suffix_is_filled_in_before(load, tmp_path):
     markers = {f"tokenizer.ggml.fim_{role}_token_id": 10 + i for i, role in enumerate(["pre", "suf", "mid"])}
     path = tiny_model(tmp_path / "m.gguf", metadata=bpe_metadata() | markers)
     for spm_infill, expected in ((False, [10, 100, 11, 101, 12]), (True, [11, 101, 10, 100, 12])):
         llm = load(path, spm_infill=spm_infill)
-        llm("a", suffix="b", max_tokens=1)
+        assert text_of(llm("a", suffix="b", max_tokens=1, grammar=says("x"))) == "x"
         assert list(llm.eval_tokens) == expected
 
 
@@ -188,6 +191,8 @@ def test_a_list_of_prompts_shares_its_forward_passes(load, llm, stream):
         {"grammar": 'root ::= "a"'},
         {"logprobs": -1},
         {"seed": 0.5},
+        {"logits_processor": 3},
+        {"stopping_criteria": ["Q:"]},
     ],
     ids=str,
 )

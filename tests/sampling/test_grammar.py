@@ -68,6 +68,11 @@ def test_a_grammar_that_gets_ever_slower_is_stopped(vocabulary, monkeypatch):
         accepts(Grammar('root ::= root root | "a"'), vocabulary, "a" * 1000)
 
 
+def test_a_grammar_with_no_text_says_so(vocabulary):
+    with pytest.raises(InvalidInputError, match="no token can continue"):
+        generate(Grammar("root ::= root"), vocabulary, 0)
+
+
 def test_a_control_token_is_not_its_spelling(vocabulary):
     assert 1 not in Matcher(Grammar("root ::= .*"), vocabulary).allowed()
 
