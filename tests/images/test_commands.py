@@ -1,0 +1,64 @@
+"""`--image` and `/image`."""
+
+import pytest
+
+from tests.commands.conftest import run  # noqa: F401 (a fixture, which finds this folder's `path`)
+from tests.commands.helpers import LETTERS, prompts
+from tests.images.helpers import NOISE, plain
+
+
+@pytest.fixture
+def cli(run, mmproj, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    files = {"noise.png": NOISE, "my, red.jpg": plain("red", "JPEG"), "blue.webp": plain("blue", "WEBP")}
+    for name, data in (files | {"broken.png": NOISE[:2000]}).items():
+        (tmp_path / name).write_bytes(data)
+
+    def cli(*args, command="cli", **options):
+        return run(command, "--mmproj", mmproj, "-n", 12, "--verbose-prompt", *LETTERS, *args, **options)
+
+    return cli
+
+
+def n_images(result):
+    return [prompt.count("<|vision_start|>") for prompt in prompts(result.err)]
+
+
+def test_the_flag_and_the_command_give_the_same_reply(cli):
+    flag = cli("--image", "my, red.jpg", "-p", "Hi", "-st")
+    assert flag.out != cli("--image", "noise.png", "-p", "Hi", "-st").out
+    assert "<|vision_end|>Hi" in prompts(flag.err)[0]
+    for typed in (b"my, red.jpg", b"'my, red.jpg' ", rb"my,\ red.jpg"):
+        assert cli(stdin=b"/image " + typed + b"\nHi\n").out == flag.out
+
+
+def test_an_image_goes_with_one_message_and_stays_in_the_chat(cli):
+    turns = b"a\nb\n/image blue.webp\n/regen\nc\n/image blue.webp\n/clear\nd\n/image noise.png\n"
+    result = cli("--image", "noise.png,blue.webp", "--image", "noise.png", stdin=turns)
+    assert n_images(result) == [3, 3, 3, 4, 0]
+    assert "ended before a message" in result.err
+
+
+def test_a_bad_image_is_named_and_the_chat_goes_on(cli):
+    result = cli(stdin=b"/image\n/image none.png\n/image broken.png\nHi\n", status=1)
+    for message in ("needs the name", "cannot read none.png", "broken.png: the image is damaged"):
+        assert message in result.err
+    assert n_images(result) == [0]
+    assert "start with --mmproj" in cli("--no-mmproj", stdin=b"/image noise.png\n", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--image none.png", "cannot read none.png"),
+        ("--image broken.png", "damaged"),
+        ("--image noise.png --no-mmproj", "--mmproj"),
+        ("--image noise.png -no-cnv", "needs a chat"),
+        ("--image noise.png -c 16", "--image-max-tokens"),
+        ("--image-min-tokens 9 --image-max-tokens 4", "9 to 4"),
+        ("--mmproj none.gguf", "none.gguf"),
+        ("--prompt-cache cache.bin", "cannot hold images"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(cli, flags, message):
+    assert message in cli("-p", "Hi", "-st", *flags.split(), status=1).err.splitlines()[-1]
