@@ -13,7 +13,7 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.memory import lazy_zeros
-from refllm.errors import UnsupportedError
+from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.quant import Format, get_format
 
 CACHE_TYPES = {name: get_format(name.upper()) for name in ("f32", "f16", "q8_0", "q4_0")}
@@ -32,6 +32,8 @@ class CacheSpec:
     window: int = 0  # if set, a token sees this many keys at most, its own included
 
     def __post_init__(self) -> None:
+        if min(self.n_kv_heads, self.head_dim) < 1 or not 0 <= self.window < 2**31:
+            raise InvalidInputError(f"{self} needs heads, a width, and a window from 0 to 2^31 - 1")
         for name in (self.type_k, self.type_v):
             if name not in CACHE_TYPES:
                 raise UnsupportedError(f"cache type {name} is not supported; use {', '.join(CACHE_TYPES)}")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refllm.backends.memory import lazy_zeros
+from refllm.errors import InvalidInputError
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class StateSpec:
     head_dim: int
     conv_channels: int
     conv_taps: int
+
+    def __post_init__(self) -> None:
+        if min(self.n_heads, self.head_dim, self.conv_channels, self.conv_taps) < 1:
+            raise InvalidInputError(f"every size of {self} must be at least 1")
 
     @property
     def history_shape(self) -> tuple[int, int]:

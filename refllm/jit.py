@@ -13,9 +13,11 @@ import pickle
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
 from numba.core import serialize
 from numba.core.ccallback import CFunc
@@ -89,6 +91,16 @@ def compile_callback(function: Callable[..., Any], argument_types: tuple[Any, ..
 _KEPT_ALIVE: list[Any] = []
 
 
+def key_cpu_kernels(tier: str) -> None:
+    """Add the tier to their cache key, and read their sources now, before an upgrade can change them."""
+    _TIER.append(tier)
+    for module in _DEPENDS_ON["refllm.backends.cpu."]:
+        _source_digest(module)
+
+
+_TIER: list[str] = []
+
+
 @cache
 def processor() -> tuple[str, str, str]:
     """The target triple, CPU name and features that Numba compiles for."""
@@ -138,12 +150,16 @@ def _refresh(context: Any) -> None:
 def _folder(module: str) -> Path:
     modules = next((names for prefix, names in _DEPENDS_ON.items() if module.startswith(prefix)), (module,))
     sources = [_source_digest(name) for name in (__name__, *modules)]
-    return cache_dir("kernels") / _digest(sources, numba.__version__, sys.version, processor())
+    tier, compiler = (
+        _TIER if "refllm.backends.cpu" in modules else [],
+        (numba.__version__, llvmlite.__version__),
+    )
+    return cache_dir("kernels") / _digest(sources, tier, compiler, sys.version, processor())
 
 
 @cache
 def _source_digest(module: str) -> str:
-    path = Path(sys.modules[module].__file__ or "")
+    path = Path(import_module(module).__file__ or "")
     paths = sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()
 

@@ -1,7 +1,7 @@
 // llama.cpp's logits after every token of a text, or the hidden states of a model that has no logits.
-// Usage: peer_logits MODEL default|exact OUTPUT.f32 [MMPROJ IMAGE PROMPT] < TOKENS.i32
-// "exact" keeps the cache in F32 and turns flash attention off. A prompt, with <__media__> standing for the
-// image, goes before the tokens.
+// Usage: peer_logits MODEL default|exact|q8_0|q4_0 OUTPUT.f32 [MMPROJ IMAGE PROMPT] < TOKENS.i32
+// "exact" keeps the cache in F32 and turns flash attention off; q8_0 and q4_0 are types of cache.
+// A prompt, with <__media__> standing for the image, goes before the tokens.
 #include <stdio.h>
 #include <string.h>
 
@@ -53,6 +53,8 @@ int main(int argc, char **argv) {
         settings.type_k = settings.type_v = GGML_TYPE_F32;
         settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
+    if (strcmp(argv[2], "q8_0") == 0) settings.type_k = settings.type_v = GGML_TYPE_Q8_0;
+    if (strcmp(argv[2], "q4_0") == 0) settings.type_k = settings.type_v = GGML_TYPE_Q4_0;
     struct llama_context *context = llama_init_from_model(model, settings);
     if (!context) return 1;
 

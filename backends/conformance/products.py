@@ -66,7 +66,7 @@ def shapes(t: Trial, format: Format) -> None:
     widths = (3, 37, 4304) if block == 1 else (block, 3 * block, (4096 // block + 1) * block)
     for n_out, n_in in zip((7, 257, 33), widths, strict=True):
         weight = random_tensor(format, (n_out, n_in), t.rng)
-        for n_tokens in (1, 19):
+        for n_tokens in (1, 19, 37):
             multiply(t, weight, exact_activations(t, n_tokens, n_in))
     one_row, x = random_tensor(format, (1, 256), t.rng), exact_activations(t, 11, 256)
     found = _product(t.backend, one_row, x)  # judged as one row, since a lone value may be near zero
@@ -75,7 +75,7 @@ def shapes(t: Trial, format: Format) -> None:
 
 def bias(t: Trial, format: Format) -> None:
     weight = random_tensor(format, (45, 256), t.rng)
-    for n_tokens in (1, 21):
+    for n_tokens in (1, 21, 37):
         multiply(t, weight, exact_activations(t, n_tokens, 256), t.normal(45))
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,6 +64,7 @@ class CpuBackend(CpuOps, Backend):
         try:
             return Recording(self.pool, forward, max_tokens).replay
         except NeedsValues:  # it uses an op's NumPy default, or looks at the numbers itself
+            log.info("this forward pass cannot be recorded, so it runs op by op, more slowly")
             return super().record(forward, max_tokens)
 
     def profile(self) -> Profile:
@@ -96,7 +98,7 @@ class CpuBackend(CpuOps, Backend):
     def read(
         self, batch: Batch, fill: Callable[[Batch], np.ndarray], *shape: Size, dtype: DTypeLike = np.int32
     ) -> TapeTensor:
-        return TapeTensor.holding(np.ascontiguousarray(fill(batch), dtype), self)
+        return TapeTensor.holding(_filled(fill, shape, dtype, batch), self)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         return make()
@@ -118,10 +120,8 @@ class Recording(CpuOps):
         rows, rest = result.shape[0], result.shape[1:]
         self._result.fill = lambda batch: np.empty((rows.of(batch), *rest), np.float32)  # the caller keeps it
         self.tape = Tape(self._launches)
-        self._launches, self._remembered = (
-            [],
-            {},
-        )  # tensors point back here, which would delay freeing weights
+        # Their tensors point back here, which would delay freeing the weights.
+        self._launches, self._remembered = [], {}
 
     def replay(self, batch: Batch) -> np.ndarray:
         if batch.size > self._max_tokens:
@@ -151,9 +151,7 @@ class Recording(CpuOps):
     def read(
         self, batch: Batch, fill: Callable[[Batch], np.ndarray], *shape: Size, dtype: DTypeLike = np.int32
     ) -> TapeTensor:
-        return TapeTensor(
-            Buffer(fill=lambda batch: fill(batch).astype(dtype, copy=False)), shape, np.dtype(dtype), self
-        )
+        return TapeTensor(Buffer(fill=partial(_filled, fill, shape, dtype)), shape, np.dtype(dtype), self)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._remembered:
@@ -164,3 +162,12 @@ class Recording(CpuOps):
     def _expect_own(batch: Batch) -> None:
         if not isinstance(batch, AnyBatch):
             raise NeedsValues
+
+
+def _filled(
+    fill: Callable[[Batch], np.ndarray], shape: tuple[Size, ...], dtype: DTypeLike, batch: Batch
+) -> np.ndarray:
+    """A kernel is told `shape`, and checks no index, so the array had better have it."""
+    array = np.ascontiguousarray(fill(batch), dtype)
+    assert array.shape == tuple(size if isinstance(size, int) else size.of(batch) for size in shape)
+    return array

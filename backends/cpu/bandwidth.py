@@ -27,7 +27,7 @@ def add_up(item: int, thread: int, data: np.ndarray, ahead: int, out: np.ndarray
 
 
 def read_bandwidth(threads: int | None = None, sweeps: int = 7) -> float:
-    """Bytes per second: the median sweep over a gigabyte, with prefetching or without, whichever is faster."""
+    """Bytes per second: the median sweep over a gigabyte, the better of prefetching or not."""
     n_items = min(1 << 30, usable_memory() // 8) // (4 * ITEM_FLOATS)
     data = lazy_zeros((n_items, ITEM_FLOATS), np.float32, huge_pages=True)
     data.fill(1)  # untouched pages all share one page of zeros

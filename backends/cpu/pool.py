@@ -34,7 +34,7 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._lead = compile_function(replay.lead, (_CONTROL, _INT, _INT, _INT, _INT))
-        self._close = compile_function(replay.close, (_CONTROL, _INT))
+        self._close = compile_function(replay.close, (_CONTROL,))
         self._numbers = itertools.count(1)
         self.on_finish: Callable[[Job, float], None] | None = None  # given the seconds too
         self._start()
@@ -65,7 +65,7 @@ class Pool:
         with self._lock:
             control, n_stages, number = self._control, len(job.stages), next(self._numbers)
             if self._job:  # a second Ctrl+C cut the last run's clean-up short
-                self._close(control, replay.CLOSED)
+                self._close(control)
             self._job, started = job, time.perf_counter()
             self._claims = np.zeros((self.threads, n_stages + replay.CLAIM_PADDING), np.int64)
             control[replay.STAGES], control[replay.N_STAGES] = job.stages.ctypes.data, n_stages
@@ -79,8 +79,8 @@ class Pool:
                     if not self._lead(control, number, first, min(first + stages_at_a_time, n_stages), total):
                         raise Cancelled("the step was cancelled")
             finally:
-                self._close(control, replay.CLOSED)
-                self._job = None
+                self._close(control)
+                self._job, control[replay.N_STAGES] = None, 0
         if self.on_finish:
             self.on_finish(job, time.perf_counter() - started)
 
@@ -89,8 +89,7 @@ class Pool:
         return self._job, int(self._control[replay.FINISHED])
 
     def cancel(self) -> None:
-        if self._dismiss.alive:
-            self._control[replay.JOB] = replay.CLOSED
+        self._control[replay.JOB] = replay.CLOSED
 
     def close(self) -> None:
         self.cancel()
@@ -101,10 +100,10 @@ class Pool:
 def _serve(
     follow: Callable[[np.ndarray, int], None], control: np.ndarray, me: int, alarm: threading.Event
 ) -> None:
-    while alarm.wait() and control[replay.JOB] != replay.QUIT:
+    while alarm.wait() and not control[replay.QUIT]:
         follow(control, me)
         alarm.clear()
-        if control[replay.JOB] != replay.CLOSED:  # set just before the clear, so it would be missed
+        if control[replay.N_STAGES] or control[replay.QUIT]:  # it may have rung just before the clear
             alarm.set()
 
 
@@ -113,7 +112,7 @@ def _dismiss(
 ) -> None:
     if process != os.getpid():
         return
-    control[replay.JOB] = replay.QUIT
+    control[replay.QUIT], control[replay.JOB] = True, replay.CLOSED
     for alarm in alarms:
         alarm.set()
     for worker in workers:

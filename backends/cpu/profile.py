@@ -1,4 +1,4 @@
-"""Where the time goes. A thread looks every millisecond at which stage is running, so kernels need no timers."""
+"""Where the time goes. A thread notes every millisecond which stage runs, so kernels need no timers."""
 
 import threading
 import time
@@ -48,7 +48,6 @@ class Profile:
     def _sample(self) -> None:
         while not self._stop.wait(INTERVAL):
             job, finished = self._pool.progress()
-            if job and (stage := job.stages[:, ITEMS].cumsum().searchsorted(finished, "right")) < len(
-                job.stages
-            ):
-                self._hits[job.tape.labels[stage][0]] += 1
+            if job:
+                stage = job.stages[:, ITEMS].cumsum().searchsorted(finished, "right")
+                self._hits.update(name for name, _ in job.tape.labels[stage : stage + 1])

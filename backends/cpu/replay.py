@@ -18,9 +18,9 @@ from refllm.jit import inline
 FIRST_CALL, LAST_CALL, ITEMS, WAIT_FOR, STAGE_WORDS = range(5)
 
 # The words that threads share. The three that change during a job each have cache lines to themselves.
-STAGES, N_STAGES, CALLS, CLAIMS, THREADS, YIELD = range(6)
+STAGES, N_STAGES, CALLS, CLAIMS, THREADS, YIELD, QUIT = range(7)
 JOB, FINISHED, WORKERS, CONTROL_WORDS = 16, 32, 48, 64
-CLOSED, QUIT = 0, -1  # what JOB holds when it is not the number of the running job
+CLOSED = 0  # what JOB holds when it is not the number of the running job
 
 SPINS = 2000  # before a waiting thread starts to offer its core to others
 IDLE_SPINS = SPINS + 10_000  # a few milliseconds; enough to stay awake from one token to the next
@@ -89,9 +89,9 @@ def lead(control: np.ndarray, job: int, first: int, last: int, total: int) -> bo
     )
 
 
-def close(control: np.ndarray, state: int) -> None:
+def close(control: np.ndarray) -> None:
     """End the job, and wait until no worker looks at its tape."""
-    atomic_store(control, JOB, state)
+    atomic_store(control, JOB, CLOSED)
     spins = 0
     while atomic_load(control, WORKERS):
         _relax(control, spins)
@@ -101,10 +101,8 @@ def close(control: np.ndarray, state: int) -> None:
 def follow(control: np.ndarray, me: int) -> None:
     """Join each job that opens, until none has for a while."""
     last_job, spins = CLOSED, 0
-    while spins < IDLE_SPINS:
+    while spins < IDLE_SPINS and not atomic_load(control, QUIT):
         job = atomic_load(control, JOB)
-        if job == QUIT:
-            return
         if job != CLOSED and job != last_job:
             atomic_add(control, WORKERS, 1)
             if atomic_load(control, JOB) == job:  # or else `close` may have missed us

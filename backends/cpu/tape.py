@@ -7,6 +7,7 @@ batch's own arrays) is patched into the tape before each run. Counterparts: `ggm
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -141,15 +142,15 @@ class Tape:
             else:
                 yield buffer if buffer.fill else self._memory.ctypes.data + self._offsets[buffer]
             yield from argument.shape
-        elif isinstance(argument, float):
+        elif isinstance(argument, Real) and not isinstance(argument, Integral):
             yield int(np.float64(argument).view(np.int64))
-        elif isinstance(argument, int):
+        elif isinstance(argument, Integral):
             yield int(argument)
 
 
 def _numba_type(argument: Any) -> Any:
     if isinstance(argument, TapeTensor):
         return types.Array(from_dtype(argument.dtype), len(argument.shape), "C")
-    if isinstance(argument, float | int):
-        return types.float64 if isinstance(argument, float) else types.int64
+    if isinstance(argument, Real):
+        return types.int64 if isinstance(argument, Integral) else types.float64
     return Static(argument)

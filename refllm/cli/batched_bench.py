@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from refllm.errors import InvalidInputError
     from refllm.tools.bench.measure import measure
-    from refllm.tools.bench.report import BATCHED_COLUMNS, as_text, batched_record
+    from refllm.tools.bench.report import BATCHED_COLUMNS, batched_record, print_all
     from refllm.tools.bench.workload import Workload
 
     sizes = itertools.product(args.npp or [128], args.ntg or [128], args.npl or [1, 2, 4, 8])
@@ -28,9 +28,14 @@ def run(args: argparse.Namespace) -> None:
     if not workloads:
         raise InvalidInputError(f"no test fits a context of {args.ctx_size}")
     peer, settings = open_peer(args, "llama-batched-bench"), load_options(args)
-    for model in models(args):
-        for options in settings:
-            results = measure(
-                model, options, workloads, args.repetitions, warm_up=not args.no_warmup, peer=peer
-            )
-            print(as_text(list(map(batched_record, results)), args.output, BATCHED_COLUMNS))
+    if peer and args.no_warmup:
+        raise InvalidInputError("--no-warmup does not go with --peer: llama-batched-bench always warms up")
+    results = (
+        result
+        for model in models(args)
+        for options in settings
+        for result in measure(
+            model, options, workloads, args.repetitions, warm_up=not args.no_warmup, peer=peer
+        )
+    )
+    print_all(map(batched_record, results), args.output, BATCHED_COLUMNS)

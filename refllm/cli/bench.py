@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from refllm.tools.bench.measure import measure
-    from refllm.tools.bench.report import BENCH_COLUMNS, as_text, bench_record
+    from refllm.tools.bench.report import BENCH_COLUMNS, bench_record, print_all
     from refllm.tools.bench.workload import Workload
 
     sizes = [(n, 0) for n in args.n_prompt or [512]] + [(0, n) for n in args.n_gen or [128]] + args.pg
@@ -32,15 +32,18 @@ def run(args: argparse.Namespace) -> None:
         raise InvalidInputError("there is nothing to measure: -p and -n are both 0")
     if args.profile and args.output == "csv":
         raise InvalidInputError("a profile does not fit CSV; use -o md or -o json")
-    peer, settings, records = open_peer(args, "llama-bench"), load_options(args), []
+    peer, settings = open_peer(args, "llama-bench"), load_options(args)
     more: dict[str, Any] = {"warm_up": not args.no_warmup, "profile": args.profile, "peer": peer}
     # Measuring the bandwidth takes a gigabyte, which must not count as the model's memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
         more["bandwidth"] = lambda threads: other_process.submit(_read_bandwidth, threads).result()
-        for model in models(args):
-            for options in settings:
-                records += map(bench_record, measure(model, options, workloads, args.repetitions, **more))
-    print(as_text(records, args.output, BENCH_COLUMNS))
+        results = (
+            result
+            for model in models(args)
+            for options in settings
+            for result in measure(model, options, workloads, args.repetitions, **more)
+        )
+        print_all(map(bench_record, results), args.output, BENCH_COLUMNS)
 
 
 def _read_bandwidth(threads: int | None) -> float:

@@ -191,10 +191,7 @@ class LocalStage(Stage):
         return self._programs[hidden]
 
     def _forward(self, hidden: bool) -> Callable[[Model, Ops, Batch], Tensor]:
-        cache, taps = (
-            self.cache,
-            self.room.taps,
-        )  # a program that held on to the stage would delay its release
+        cache, taps = self.cache, self.room.taps  # a program that held the stage would delay its release
 
         def forward(model: Model, ops: Ops, batch: Batch) -> Tensor:
             return model.forward(ops, batch, cache, taps=taps, hidden=hidden)

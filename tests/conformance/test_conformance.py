@@ -5,6 +5,7 @@ from refllm.errors import RefllmError
 from refllm.quant import FORMATS
 
 LIGHT = conformance.cases(formats=["F32", "F16", "Q8_0", "Q4_0"], cache_types=["f32", "f16"])
+HEAVY = [case for case in conformance.cases() if case.name not in map(str, LIGHT)]
 
 
 @pytest.fixture(scope="module")
@@ -15,6 +16,12 @@ def cpu():
 
 @pytest.mark.parametrize("case", LIGHT, ids=str)
 def test_cpu_conforms(case, cpu):
+    case.run(cpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", HEAVY, ids=str)
+def test_cpu_conforms_in_the_other_formats(case, cpu):
     case.run(cpu)
 
 

@@ -83,7 +83,7 @@ def odd(s: Vec) -> Vec:
     return 2 * s + 1
 
 
-@unpacks("IQ2_XXS", zero=ZERO, top=127, stride=4)
+@unpacks("IQ2_XXS", zero=ZERO, top=127, stride=4, slow_to_unpack=True)
 def iq2_xxs(block: Block) -> Iterator[Group]:
     d = block.d / 8
     for g in range(8):
@@ -92,7 +92,7 @@ def iq2_xxs(block: Block) -> Iterator[Group]:
         yield Group(stack([iq2_codes("IQ2_XXS", *pair) for pair in pairs]), d * odd(signs_and_s >> 28))
 
 
-@unpacks("IQ2_XS", zero=ZERO, top=127, stride=4, group_size=16)
+@unpacks("IQ2_XS", zero=ZERO, top=127, stride=4, group_size=16, slow_to_unpack=True)
 def iq2_xs(block: Block) -> Iterator[Group]:
     d = block.d / 8
     for g, word in enumerate(block.qs):
@@ -100,7 +100,7 @@ def iq2_xs(block: Block) -> Iterator[Group]:
         yield Group(codes, d * odd(block.scales.bits(4 * g, 4)))
 
 
-@unpacks("IQ2_S", zero=ZERO, top=127, stride=4, group_size=16)
+@unpacks("IQ2_S", zero=ZERO, top=127, stride=4, group_size=16, slow_to_unpack=True)
 def iq2_s(block: Block) -> Iterator[Group]:
     d = block.d / 8
     for g in range(16):
@@ -109,7 +109,7 @@ def iq2_s(block: Block) -> Iterator[Group]:
         yield Group(codes, d * odd(block.scales.bits(4 * g, 4)))
 
 
-@unpacks("IQ3_XXS", zero=ZERO, top=127, stride=2)
+@unpacks("IQ3_XXS", zero=ZERO, top=127, stride=2, slow_to_unpack=True)
 def iq3_xxs(block: Block) -> Iterator[Group]:
     d = block.d / 4
     for g in range(8):
@@ -120,7 +120,7 @@ def iq3_xxs(block: Block) -> Iterator[Group]:
         yield Group(stack(codes), d * odd(signs_and_s >> 28))
 
 
-@unpacks("IQ3_S", zero=ZERO, top=127, stride=2)
+@unpacks("IQ3_S", zero=ZERO, top=127, stride=2, slow_to_unpack=True)
 def iq3_s(block: Block) -> Iterator[Group]:
     d = block.d
     for g in range(8):
@@ -131,7 +131,7 @@ def iq3_s(block: Block) -> Iterator[Group]:
         yield Group(stack(codes), d * odd(block.scales.bits(4 * g, 4)))
 
 
-@unpacks("IQ1_S", zero=9, top=18, stride=4)
+@unpacks("IQ1_S", zero=9, top=18, stride=4, slow_to_unpack=True)
 def iq1_s(block: Block) -> Iterator[Group]:
     d = block.d / 8
     for g in range(8):
@@ -141,7 +141,7 @@ def iq1_s(block: Block) -> Iterator[Group]:
         yield Group(stack([iq1_codes(pair, upwards) for pair in indices]), d * odd(qh >> 12 & 7))
 
 
-@unpacks("IQ1_M", zero=9, top=18, stride=4, group_size=16)
+@unpacks("IQ1_M", zero=9, top=18, stride=4, group_size=16, slow_to_unpack=True)
 def iq1_m(block: Block) -> Iterator[Group]:
     quarters = [block.scales.bits(16 * i + 12, 4) << 4 * i for i in range(4)]
     d = from_half((quarters[0] | quarters[1] | quarters[2] | quarters[3]).astype(np.uint16)) / 8

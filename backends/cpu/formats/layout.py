@@ -17,6 +17,7 @@ from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, dot_class, dot_zer
 from refllm.quant import Format, get_format
 
 GROUP = 32  # activations that share a scale
+FEW = 4 if TIER.registers == 32 else 2  # tokens per tile, while unpacking needs registers too
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Layout:
     stride: int = 1  # how many weights apart the four codes of a lane are; see `fields`
     group_size: int = GROUP
     has_offset: bool = False
+    slow_to_unpack: bool = False
 
     def __repr__(self) -> str:
         return f"{self.name}_{self.block_size}"
@@ -63,6 +65,11 @@ class Layout:
         """The most tokens whose sums stay in registers. An integer product needs two sets of them."""
         roomy = TIER.registers == 32
         return (12 if roomy else 6) if self.is_float else (6 if roomy else 4)
+
+    @property
+    def most_without_expanding(self) -> int:
+        """Up to this many tokens, unpacking again for each tile costs less than a copy in scratch memory."""
+        return FEW * (2 if self.slow_to_unpack or self.is_float else 8)
 
     def units(self) -> Iterator[tuple[int, np.dtype]]:
         """The offset and type of each piece of a block that stays together."""

@@ -38,7 +38,7 @@ def trits(words: Vec, count: int) -> Iterator[Vec]:
         fraction = fraction * 3
 
 
-@unpacks("TQ1_0", zero=1, top=2)
+@unpacks("TQ1_0", zero=1, top=2, slow_to_unpack=True)
 def tq1_0(block: Block) -> Iterator[Group]:
     d = block.d
     for codes in trits(block.qs[:8], 5):

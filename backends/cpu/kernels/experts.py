@@ -14,7 +14,7 @@ def route(token: int, thread: int, scores: np.ndarray, out: np.ndarray, taken: n
     total = np.float32(0)
     for expert in range(len(row)):
         taken[token, expert] = 0
-        if np.isnan(row[expert]):  # it is never the best, but it must reach the logits
+        if np.isnan(row[expert]):  # chosen or not, it must reach the logits
             total = row[expert]
     for rank in range(len(experts)):
         best = -1

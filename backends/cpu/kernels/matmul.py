@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.formats.layout import GROUP, Block, Layout
+from refllm.backends.cpu.formats.layout import FEW, GROUP, Block, Layout
 from refllm.backends.cpu.kernels.activations import SCALE, SUMS, record_words
 from refllm.backends.cpu.simd import (
     CACHE_LINE,
     LANES,
-    TIER,
     Array,
     Vec,
     dot,
@@ -34,9 +33,8 @@ from refllm.backends.cpu.simd import (
 from refllm.backends.cpu.simd.vector import Operand
 from refllm.jit import inline
 
-FEW = 4 if TIER.registers == 32 else 2  # tokens per tile, while unpacking needs registers too
-SEVERAL = 2 * FEW  # the most tokens for which a panel is not expanded
 LOOK_AHEAD = 8192  # bytes; half as far is 15% slower on a server, and no prefetching 25%
+TWO_LINES = 2 * CACHE_LINE
 
 
 # A share of a product is one matrix of the stack, and a range of `rows`, each of which pairs a row of x with
@@ -47,7 +45,7 @@ SOURCE, TARGET = range(2)
 
 @simd
 def tile_starts(array: Array, rows: Array, side: int, count: int) -> Vec:
-    """Where the first `count` of these rows start. A tile that overhangs them repeats the last, harmlessly."""
+    """Where the first `count` of these rows start. A tile that overhangs them repeats the last."""
     chosen = [rows[minimum(rows.shape[0] - 1, offset)].scalar(side) for offset in range(count)]
     return stack(chosen).astype(np.int64) * array.shape[1]
 
@@ -173,7 +171,7 @@ def multiply(
         for index in range(n_blocks):
             one = add_block(one, layout, panel, index, x, first_x, index * layout.block_bytes + LOOK_AHEAD)
         store_sums(out, rows, column, one + biases)
-    elif len(rows) <= SEVERAL:
+    elif len(rows) <= layout.most_without_expanding:
         # The first pass finds the panel in the cache, because all passes over the one before fetched it.
         passes = -(-len(rows) // FEW)
         ahead, step = len(panel) if passes > 1 else LOOK_AHEAD, layout.block_bytes // max(passes, 1)
@@ -195,20 +193,29 @@ def multiply_many(
     layout: Any,
     panels: np.ndarray,
     scratch: int,
+    packed: np.ndarray,
+    fewest: int,
     x: np.ndarray,
     shares: np.ndarray,
     all_rows: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """`layout` is a float or expanded one, so most formats share this kernel."""
+    """`layout` is a float or expanded one, so most formats share this kernel.
+
+    Meanwhile the next of the `packed` panels is fetched, so that no time goes to waiting for it.
+    """
     matrix, number, rows = locate(item, shares, all_rows, out.shape[1])
-    if len(rows) <= SEVERAL:
+    if len(rows) < fewest:
         return
     panel = panels[0, thread] if scratch else panels[matrix, number]
-    biases = load_part(bias[matrix], number * LANES)
+    n_blocks, biases = len(panel) // layout.block_bytes, load_part(bias[matrix], number * LANES)
+    ahead = (matrix * packed.shape[1] + number + 1) * packed.shape[2]
+    step = packed.shape[2] // (n_blocks * -(-len(rows) // layout.tile))
     for first in range(0, len(rows), layout.tile):
         many, starts = zeros(layout.tile), tile_starts(x, rows[first:], SOURCE, layout.tile)
-        for index in range(len(panel) // layout.block_bytes):
+        for index in range(n_blocks):
+            prefetch(packed, ahead, TWO_LINES)
             many = add_block(many, layout, panel, index, x, starts, False)
+            ahead += step
         store_sums(out, rows[first:], number * LANES, many + biases)

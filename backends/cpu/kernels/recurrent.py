@@ -1,4 +1,4 @@
-"""The recurrent layers. Tokens depend on each other, so a thread takes a whole span of some channels or a head.
+"""Recurrent layers. Tokens depend on each other, so a thread takes a whole span of some channels or a head.
 
 Prompts and decoding run the same recurrence, token by token. A row of `spans` is the first token, the token
 after the last, and the state slot to start from. Counterparts: `ggml_ssm_conv`, `ggml_gated_delta_net`.
@@ -71,7 +71,7 @@ def delta_rule(
     all_states: np.ndarray,
     all_rows: np.ndarray,
 ) -> None:
-    """Two sweeps over S for each token: one recalls the key, and one corrects S and reads it with the query."""
+    """Two sweeps over S per token: one recalls the key, and one corrects S and reads it with the query."""
     span, head, width = spans[item % len(spans)], item // len(spans), v.shape[2]
     change, answer, old = all_rows[thread, 0], all_rows[thread, 1], all_states[thread]
     if span[2] >= 0:

@@ -1,4 +1,4 @@
-"""Ops that treat each token alone. A run of them becomes one stage of the tape, with no waiting in between."""
+"""Ops that treat each token alone. A run of them becomes one stage of the tape, with no waiting between."""
 
 import math
 from collections.abc import Callable

@@ -10,7 +10,7 @@ from refllm.backends.cpu.formats.layout import GROUP, Layout
 from refllm.backends.cpu.kernels import experts, matmul, rows
 from refllm.backends.cpu.kernels.activations import Record, quantize, record_words
 from refllm.backends.cpu.ops.base import Launcher, constant, in_parts
-from refllm.backends.cpu.simd import LANES
+from refllm.backends.cpu.simd import CACHE_LINE, LANES
 from refllm.backends.cpu.tape import Launch
 from refllm.backends.cpu.weights import CpuMatrix, Stack
 from refllm.backends.recording import TapeTensor, expect_shape, upper_bound
@@ -100,8 +100,9 @@ class ProductOps(Launcher):
             panels = stack.panels
         expanded = self._scratch(0 if layout.is_float else n_in // GROUP * layout.expanded.block_bytes)
         steps.append((matmul.multiply, (layout, panels, stack.streamed, expanded, *operands)))
+        fewest = layout.most_without_expanding + 1
         source = (panels, stack.streamed) if layout.is_float else (expanded, True)
-        steps.append((matmul.multiply_many, (layout.expanded, *source, *operands)))
+        steps.append((matmul.multiply_many, (layout.expanded, *source, panels, fewest, *operands)))
         name = f"matmul {stack.tensor.name.removesuffix('.weight').rpartition('.')[2]} {layout.name}"
         items = shares.shape[0], stack.n_panels
         self.launch(*(Launch(*step, *items, i > 0, name, panel_bytes) for i, step in enumerate(steps)))
@@ -121,9 +122,8 @@ class ProductOps(Launcher):
                 out = self.new(tokens, parts, width + LANES)
                 self.launch(Launch(rows.columns, (x, 0, out), tokens))
             else:
-                out = self.new(
-                    tokens, parts, width // GROUP * record_words(form.group_size) + 16, dtype=np.int32
-                )
+                words = width // GROUP * record_words(form.group_size)
+                out = self.new(tokens, parts, words + CACHE_LINE // 4, dtype=np.int32)
                 self.launch(Launch(quantize, (form, layout.dot_zero, x, out), tokens))
             return replace(out, shape=(self.derive(tokens, operator.mul, parts), out.shape[-1]))
 

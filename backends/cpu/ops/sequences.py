@@ -55,7 +55,7 @@ class SequenceOps(Launcher):
             self.new(self.threads, height, width),
             self.new(self.threads, height, attention.MIXED + width),
             self.new(self.threads, height, 2, dtype=np.int32),
-            self.new(self.threads, attention.MANY_ROWS, PAGE_SIZE),
+            self.new(self.threads, attention.SEGMENT_PAGES, height, PAGE_SIZE),
             self.new(self.threads, spec.head_dim, PAGE_SIZE),
             self.new(self.threads, PAGE_SIZE, spec.head_dim),
         )
@@ -127,9 +127,8 @@ class SequenceOps(Launcher):
 
     def _state_slots(self, batch: Batch, state: LayerState) -> tuple[TapeTensor, TapeTensor]:
         checked = partial(self._checked, batch, Batch.check_states, state.n_slots)
-        return checked(_spans, self.count(batch, _n_spans), 3), checked(
-            _state_out, self.count(batch, n_tokens)
-        )
+        n_spans, tokens = self.count(batch, _n_spans), self.count(batch, n_tokens)
+        return checked(_spans, n_spans, 3), checked(_state_out, tokens)
 
     def _checked(
         self,

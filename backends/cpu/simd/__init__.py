@@ -6,8 +6,8 @@ instructions. Read `vector`, then `tracing`.
 """
 
 from refllm.backends.cpu.simd.array import Array
+from refllm.backends.cpu.simd.dot import dot, dot_class, dot_zero
 from refllm.backends.cpu.simd.floats import erf, exp, fma, from_half, largest_magnitude, round_to_int, to_half
-from refllm.backends.cpu.simd.integers import dot, dot_class, dot_zero, look_up_bytes, look_up_pairs
 from refllm.backends.cpu.simd.memory import (
     CACHE_LINE,
     load,
@@ -18,6 +18,7 @@ from refllm.backends.cpu.simd.memory import (
     store_part,
     zeros,
 )
+from refllm.backends.cpu.simd.tables import look_up_bytes, look_up_pairs
 from refllm.backends.cpu.simd.tier import LANES, TIER
 from refllm.backends.cpu.simd.tracing import Static, simd
 from refllm.backends.cpu.simd.vector import Vec, full, lane_numbers, maximum, minimum, stack, where

@@ -12,7 +12,6 @@ HAS_FMA = IS_ARM or "fma" in TIER.features
 HAS_HALF = IS_ARM or "f16c" in TIER.features
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float no bits for a fraction
-_LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 
 
 @simd
@@ -33,15 +32,14 @@ def round_to_int(x: Vec) -> Vec:
 
 @simd
 def exp(x: Vec) -> Vec:
-    """e^x = 2^n * e^r with r small, to about one unit in the last place. It saturates at e^88."""
-    limited = minimum(maximum(x, -87.0), 88.0)
-    n = round_to_int(limited * math.log2(math.e))
-    r = fma(n.astype(np.float32), -_LN2_HIGH, limited)
-    r = fma(n.astype(np.float32), _LN2_HIGH - math.log(2), r)
-    series = fma(r, 1 / math.factorial(7), 1 / math.factorial(6))
-    for power in range(5, -1, -1):
+    """e^x = 2^n * e^r with r small, to a few units in the last place. It saturates at e^88."""
+    x = minimum(maximum(x, -88.0), 88.0)
+    rounded = fma(x, math.log2(math.e), _ROUNDER + 127)  # its low bits are the exponent field of 2^n
+    r = fma(rounded - (_ROUNDER + 127), -math.log(2), x)
+    series = fma(r, 1 / math.factorial(6), 1 / math.factorial(5))
+    for power in range(4, -1, -1):
         series = fma(series, r, 1 / math.factorial(power))
-    return where(x < -87.0, 0.0, series * (n + 127 << 23).view(np.float32))
+    return series * (rounded.view(np.int32) << 23).view(np.float32)  # at -88 the field is 0, and so is this
 
 
 def erf(x: Vec) -> Vec:

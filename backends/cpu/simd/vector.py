@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
-from refllm.backends.cpu.simd.tier import LANES
+from refllm.backends.cpu.simd.tier import LANES, TIER
 
 BUILDER: ContextVar[Any] = ContextVar("the LLVM IRBuilder that instructions go to")
 Operand: TypeAlias = "Vec | int | float"
@@ -131,6 +131,20 @@ class Vec:
 
 def shuffle(a: Any, b: Any, lanes: Sequence[int]) -> Any:
     return BUILDER.get().shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def instruction(name: str, dtype: type, *operands: Vec) -> Vec:
+    """Apply an instruction to the first register of each row, then to the second."""
+    kind = llvm_type(dtype, TIER.register_bytes // np.dtype(dtype).itemsize)
+
+    def on_half(pick: Callable[[int], range], rows: tuple[Any, ...]) -> Any:
+        return call_intrinsic(name, kind, *(shuffle(row, row, pick(row.type.count)) for row in rows))
+
+    results = []
+    for rows in zip(*(operand.rows for operand in operands), strict=True):
+        first, second = on_half(lambda n: range(n // 2), rows), on_half(lambda n: range(n // 2, n), rows)
+        results.append(shuffle(first, second, range(2 * kind.count)))
+    return Vec(results, dtype)
 
 
 def constant(values: np.ndarray) -> Vec:

@@ -1,1 +1,1 @@
-"""Speed measurements, alone or taking turns with llama.cpp. Counterparts: llama-bench, llama-batched-bench."""
+"""Speed tests, alone or taking turns with llama.cpp. Counterparts: llama-bench, llama-batched-bench."""

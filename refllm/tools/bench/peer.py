@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,9 +38,10 @@ class Peer:
     """Each figure is the better of llama.cpp's two ways to hold weights: repacked, and as in the file."""
 
     def __init__(self, path: str | os.PathLike[str], program: str) -> None:
-        self.program = Path(path) / program if Path(path).is_dir() else Path(path)
-        if not (self.program.is_file() and os.access(self.program, os.X_OK)):
-            raise InvalidInputError(f"--peer must be {program} or its folder; {self.program} is no program")
+        found = shutil.which(program, path=path) if Path(path).is_dir() else shutil.which(path)
+        if not found:
+            raise InvalidInputError(f"--peer must be {program} or its folder, which {path} is not")
+        self.program = Path(found)
         self.is_batched, self._repacked = program == "llama-batched-bench", False
 
     def warn_if_handicapped(self, ours: tuple[str, ...]) -> None:
@@ -68,16 +70,8 @@ class Peer:
 
     def _both_ways(self, model: Path, options: LoadOptions, arguments: list, no_repack: list) -> list[dict]:
         layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else 999
-        common = [
-            "-m",
-            model,
-            "-t",
-            options.threads or usable_cores(),
-            "-ub",
-            options.n_batch,
-            "-b",
-            max(options.n_batch, 2048),
-        ]
+        common = ["-m", model, "-t", options.threads or usable_cores()]
+        common += ["-ub", options.n_batch, "-b", max(options.n_batch, 2048)]
         common += ["-ctk", options.type_k, "-ctv", options.type_v, "-ngl", layers, *arguments]
         first = self._run(common)
         return [first, self._run(common + no_repack)] if self._repacked else [first]

@@ -5,7 +5,7 @@ import io
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import mean, stdev
 from typing import Any
 
@@ -65,6 +65,7 @@ BENCH_COLUMNS = {
     "peak MB": "{peak_memory_mb:.0f}",
 }
 BATCHED_COLUMNS = {
+    **{heading: BENCH_COLUMNS[heading] for heading in ("model", "threads", "cache")},
     "PP": "{pp}",
     "TG": "{tg}",
     "B": "{pl}",
@@ -81,6 +82,17 @@ BATCHED_COLUMNS = {
     "ratio TG": "{ratio_tg:.2f}",
 }
 PROFILE_COLUMNS = {"op": "{op}", "ms": "{ms:.1f}", "share": "{share:.1%}", "GB/s": "{gb_per_s:.1f}"}
+
+
+def print_all(records: Iterable[Record], output: str, columns: dict[str, str]) -> None:
+    """What was measured before an error or Ctrl+C is printed too."""
+    finished = []
+    try:
+        for record in records:
+            finished.append(record)
+    finally:
+        if finished:
+            print(as_text(finished, output, columns))
 
 
 def as_text(records: Sequence[Record], output: str, columns: dict[str, str]) -> str:

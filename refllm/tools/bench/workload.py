@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refllm.backends import CacheSpec
+from refllm.backends import PAGE_SIZE, CacheSpec
+from refllm.backends.batch import cache_slots
 from refllm.engine.pages import History
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.stage import Spec
@@ -47,6 +48,22 @@ class Sequences:
             if len(history.tokens) > n_tokens:
                 self.runner.pool.truncate(history, 0 if self.runner.state_bytes else n_tokens)
         self.read_prompts(n_tokens - len(self._histories[0].tokens))
+
+    def invent(self, n_tokens: int) -> None:
+        """Fill empty sequences with random keys and values, which is far quicker than reading a prompt."""
+        runner = self.runner
+        for history in self._histories:
+            runner.pool.grow(history, n_tokens)
+            history.tokens += self._tokens(n_tokens)
+            if history.states:
+                history.states[n_tokens] = history.states.pop(0)
+            for stage in runner.stages:
+                for index, spec in enumerate(stage.specs):
+                    if isinstance(spec, CacheSpec):
+                        x = self._random.normal(size=(PAGE_SIZE, spec.n_kv_heads, spec.head_dim))
+                        page = spec.keys.encode(x), spec.values.encode(x)
+                        for start in range(0, n_tokens, PAGE_SIZE):
+                            stage.write(index, cache_slots(history.pages, start, start + PAGE_SIZE), page)
 
     def read_prompts(self, n_tokens: int) -> float:
         """Returns the seconds that it took."""

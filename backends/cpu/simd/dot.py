@@ -1,0 +1,116 @@
+"""The byte dot product, where a quantized model spends its time. Each tier has its own instructions."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+from llvmlite import binding
+
+from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES, TIER
+from refllm.backends.cpu.simd.vector import BUILDER, Vec, broadcast, full, instruction, shuffle, stack, where
+
+HAS_VNNI = "vnni" in TIER.name
+HAS_SDOT = "dotprod" in TIER.features
+HAS_SMMLA = "i8mm" in TIER.features
+
+
+def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
+    """total + the exact sum of code * x, for each token and lane: int32 [tokens, LANES].
+
+    Lane r of `codes[j]` holds four codes of weight row r, from 0 to `top`. `x[j]` holds the four int8
+    activations that go with them, one word per token. See `dot_zero` for codes above 127.
+    """
+    signed = top > 127 and not HAS_VNNI
+    codes = codes ^ 0x80808080 if signed else codes
+    if HAS_SMMLA and len(total) % 2 == len(codes) % 2 == 0:
+        return _smmla(total, codes, list(x))
+    steps = (broadcast(code, word) for code, word in zip(codes, x, strict=True))
+    if HAS_VNNI:
+        return reduce(lambda total, step: _vnni(total, *step), steps, total)
+    if HAS_SDOT:
+        return reduce(lambda total, step: _on_arm("sdot", total, *step), steps, total)
+    room = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
+    while pair_sums := [_pair_products(*step, signed) for step in itertools.islice(steps, room)]:
+        total += _widen_pairs(reduce(operator.add, pair_sums))
+    return total
+
+
+def dot_class(top: int) -> int:
+    """Formats with the same class get the same instructions from `dot`."""
+    return 0 if HAS_VNNI else top
+
+
+def dot_zero(zero: int, top: int) -> int:
+    """What is left of a zero point after `dot`. Without VNNI, codes above 127 have 128 taken off."""
+    return zero - 128 if top > 127 and not HAS_VNNI else zero
+
+
+def _vnni(total: Vec, codes: Vec, x: Vec) -> Vec:
+    if binding.llvm_version_info[0] >= 22:  # earlier versions take the bytes as words
+        codes, x = codes.view(np.uint8), x.view(np.int8)
+    return instruction(f"llvm.x86.avx512.vpdpbusd.{8 * TIER.register_bytes}", np.int32, total, codes, x)
+
+
+def _on_arm(name: str, total: Vec, a: Vec, b: Vec) -> Vec:
+    # LLVM may not know that the processor has the instruction, so the function says so itself.
+    features = ",".join(f"+{feature}" for feature in TIER.features)
+    set.add(BUILDER.get().function.attributes, f'"target-features"="{features}"')
+    return instruction(
+        f"llvm.aarch64.neon.{name}.v4i32.v16i8", np.int32, total, a.view(np.int8), b.view(np.int8)
+    )
+
+
+def _smmla(total: Vec, codes: Vec, x: list[Vec]) -> Vec:
+    """One instruction multiplies 8 codes of two rows by 8 activations of two tokens: twice `sdot`'s work."""
+    # Regroup two tokens' lanes as squares of 2 tokens by 2 rows, in two vectors.
+    squares = np.arange(2 * LANES).reshape(2, -1, 2).transpose(1, 0, 2).ravel()
+    zipped = np.arange(2 * LANES).reshape(2, -1).T.ravel()
+    sums = [_regroup(total[t : t + 2], squares) for t in range(0, len(total), 2)]
+    for j in range(0, len(codes), 2):
+        weights = _regroup(codes[j : j + 2], zipped)
+        for pair in range(len(sums)):
+            first, second = (_side_by_side(x[j][t], x[j + 1][t]) for t in (2 * pair, 2 * pair + 1))
+            words = Vec([shuffle(first, second, [0, 1, 2, 3] * (LANES // 4))] * 2, np.int32)
+            sums[pair] = _on_arm("smmla", sums[pair], words, weights)
+    return stack([_regroup(pair, np.argsort(squares)) for pair in sums])
+
+
+def _regroup(two_rows: Vec, order: np.ndarray) -> Vec:
+    return Vec(
+        [shuffle(two_rows.rows[0], two_rows.rows[1], half.tolist()) for half in order.reshape(2, -1)],
+        two_rows.dtype,
+    )
+
+
+def _side_by_side(a: Vec, b: Vec) -> object:
+    return shuffle(full(1, a, a.dtype, lanes=1).rows[0], full(1, b, b.dtype, lanes=1).rows[0], [0, 1])
+
+
+def _pair_products(codes: Vec, x: Vec, signed: bool) -> Vec:
+    """The products of bytes, with each two neighbours added: int16."""
+    if not (HAS_AVX2 or HAS_NEON):
+        a, b = codes.view(np.int16), x.view(np.int16)
+        return (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
+    codes, x = codes.view(np.int8), x.view(np.int8)
+    if HAS_NEON:
+        products = codes.astype(np.int16) * x.astype(np.int16)
+        low, high = ([i for i in range(4 * LANES) if i // 8 % 2 == half] for half in range(2))
+        return instruction("llvm.aarch64.neon.addp.v8i16", np.int16, products.take(low), products.take(high))
+    if signed:  # the instruction's first operand is unsigned, so move the signs to the second
+        x = where(codes < 0, -x, x) if HAS_AVX512 else instruction("llvm.x86.avx2.psign.b", np.int8, x, codes)
+        codes = where(codes < 0, -codes, codes)
+    name = "llvm.x86.avx512.pmaddubs.w.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+    return instruction(name, np.int16, codes, x)
+
+
+def _widen_pairs(pairs: Vec) -> Vec:
+    """Add the two int16 halves of each lane."""
+    if HAS_NEON:
+        return instruction("llvm.aarch64.neon.saddlp.v4i32.v8i16", np.int32, pairs)
+    if not HAS_AVX2:
+        words = pairs.view(np.int32)
+        return (words << 16 >> 16) + (words >> 16)
+    name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
+    return instruction(name, np.int32, *broadcast(pairs, 1))

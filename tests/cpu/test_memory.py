@@ -1,0 +1,106 @@
+"""What a model takes in memory, each measured in a process of its own."""
+
+import json
+
+import numpy as np
+import psutil
+import pytest
+
+from refllm.backends.cpu import backend
+from refllm.tools.synthetic import SHAPES, write_random_model
+from tests.logits import our_logits
+from tests.outside import run_python
+from tests.tiny_models import tiny_model
+
+PRELUDE = """
+import json, sys
+import numpy as np, psutil
+from refllm import machine
+from refllm.api.loading import LoadOptions, load_runner, open_file
+from refllm.backends.cpu import backend
+from refllm.tools.bench.workload import Sequences, Workload
+def load(**options):
+    return load_runner(open_file(sys.argv[1], LoadOptions()), LoadOptions(n_gpu_layers=0, **options))
+"""
+
+
+def measure(path, code):
+    """The value that the code leaves in `result`."""
+    done = run_python("-c", f"{PRELUDE}{code}\nprint(json.dumps(result))", path, timeout=7200)
+    assert done.returncode == 0, done.stderr
+    print(done.stdout, done.stderr)
+    return json.loads(done.stdout)
+
+
+@pytest.fixture
+def shaped(tmp_path):
+    def write(name, type_name):
+        write_random_model(tmp_path / "model.gguf", SHAPES[name], type_name)
+        return tmp_path / "model.gguf"
+
+    yield write
+    (tmp_path / "model.gguf").unlink()  # pytest would keep these gigabytes
+
+
+@pytest.mark.parametrize(("like", "type_name"), [("llama", "F16"), ("mixtral", "Q8_0")])
+def test_running_from_the_mapping_changes_no_bit(tmp_path, monkeypatch, caplog, like, type_name):
+    path, tokens = tiny_model(tmp_path / "tiny.gguf", type_name, like=like), np.arange(91)
+    resident = our_logits(path, tokens)
+    monkeypatch.setattr(backend, "usable_memory", lambda: 1000)
+    for n_batch in (512, 9):
+        assert np.array_equal(our_logits(path, tokens, n_batch=n_batch), resident)
+    assert "runs from its file" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_context_costs_nothing_until_it_is_used(model):
+    code = """
+result = []
+for n_ctx in (512, 512, 262144):  # the first may compile
+    machine.reset_peak_memory()
+    with load(n_ctx=n_ctx) as runner:
+        runner.logits([1, 2, 3])
+        result += [(machine.peak_memory(), runner.cache_bytes)]
+"""
+    _, (small, _), (large, reserved) = measure(model, code)
+    assert large - small < 20e6 < reserved / 4
+
+
+@pytest.mark.peer
+@pytest.mark.skipif(not psutil.LINUX, reason="needs the size of a process's own memory")
+def test_a_file_larger_than_the_memory_allowed_generates_within_it(shaped):
+    code = """
+backend.usable_memory = lambda: 600e6
+sequences = Sequences(load(n_ctx=64), Workload())
+sequences.read_prompts(40), sequences.generate(4)
+memory = psutil.Process().memory_info()
+result = memory.rss - memory.shared  # the system can drop a file's pages whenever it needs to
+"""
+    path = shaped("llama-3.2-1b", "Q8_0")
+    assert measure(path, code) < 600e6 < path.stat().st_size / 2
+
+
+@pytest.mark.peer
+def test_a_prompt_takes_no_memory_beyond_its_cache_from_3k_to_30k_tokens(model):
+    code = """
+load().close()  # it may compile
+runner, result = load(n_ctx=30720), []
+sequences = Sequences(runner, Workload())
+for depth in (3072, 30720):
+    machine.reset_peak_memory()
+    sequences.rewind(depth)
+    result += [machine.peak_memory() - depth * runner.cache_bytes // runner.n_ctx]
+"""
+    shallow, deep = measure(model, code)
+    assert deep - shallow < 10e6  # one head's scores for a batch would be 63 MB
+
+
+@pytest.mark.peer
+def test_bonsai_27b_decodes_after_100k_tokens_within_6_8_gb(shaped):
+    code = """
+sequences = Sequences(load(n_ctx=262144, type_k="q4_0", type_v="q4_0"), Workload())
+sequences.invent(100_000)
+print(sequences.generate(3) / 3, "seconds a token", file=sys.stderr)
+result = machine.peak_memory()
+"""
+    assert 5.2e9 < measure(shaped("bonsai-27b", "Q1_0"), code) <= 6.8e9

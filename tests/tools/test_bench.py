@@ -1,0 +1,117 @@
+import csv
+import json
+import os
+import sys
+
+import pytest
+
+from refllm.cli.main import main
+from tests.outside import peer_path
+from tests.tiny_models import tiny_model
+
+FAKE_PEER = """#!{python}
+import sys
+if "99" in sys.argv:
+    sys.exit("error: out of luck")
+print("CPU_REPACK model buffer", file=sys.stderr)
+print('{{"avg_ts": %d}}' % (250 if "--repack" in sys.argv else 100))
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("bench") / "tiny.gguf", "Q8_0")
+
+
+@pytest.fixture
+def bench(model, capsys):
+    def run(flags, *more, command="bench", status=0):
+        try:
+            found = main([command, "-m", str(model), "-r", "2", *flags.split(), *map(str, more)])
+        except SystemExit as exit:
+            found = exit.code
+        out, err = capsys.readouterr()
+        assert (found or 0) == status, err
+        return err if status and not out else out
+
+    return run
+
+
+@pytest.fixture
+def fake_peer(tmp_path):
+    if os.name == "nt":
+        pytest.skip("the stand-in is a script")
+    (tmp_path / "llama-bench").write_text(FAKE_PEER.format(python=sys.executable))
+    (tmp_path / "llama-bench").chmod(0o755)
+    return tmp_path
+
+
+def test_every_combination_of_the_lists_is_measured(bench):
+    records = json.loads(bench("-p 8,16 -n 0 -d 0,70 -t 1,2 -o json"))
+    assert [(r["n_threads"], r["n_depth"], r["n_prompt"], r["n_gen"]) for r in records] == [
+        (threads, depth, n_prompt, 0) for threads in (1, 2) for depth in (0, 70) for n_prompt in (8, 16)
+    ]
+    assert all(r["avg_ts"] == pytest.approx(sum(r["samples_ts"]) / 2) for r in records)
+    assert all(r["peak_memory_mb"] > 50 for r in records)
+
+
+@pytest.mark.slow
+def test_decoding_reports_bytes_and_a_profile(bench):
+    (record,) = json.loads(bench("-p 0 -n 200 --profile -o json"))
+    assert 1 < record["gb_per_s"] * 1e9 / record["avg_ts"] / record["model_size"] < 1.5
+    assert record["bandwidth_share"] == pytest.approx(record["gb_per_s"] / record["read_bandwidth_gb_per_s"])
+    assert sum(op["share"] for op in record["profile"]) == pytest.approx(1)
+    assert any(op["op"].startswith("matmul") and op["gb_per_s"] for op in record["profile"])
+
+
+def test_tables_have_a_row_for_each_test(bench):
+    assert [row["test"] for row in csv.DictReader(bench("-p 1-4*2 -n 0 -o csv").splitlines())] == [
+        f"pp{n}" for n in (1, 2, 4)
+    ]
+    heading, _, row = bench("-p 8 -n 0 -d 3").splitlines()
+    assert "t/s" in heading and "pp8 @ d3" in row
+
+
+def test_batched_bench_prints_one_document(bench):
+    records = json.loads(bench("-npp 8 -ntg 4 -npl 1,3,9 -c 40 -t 1,2 -o json", command="batched-bench"))
+    assert [(r["n_threads"], r["pl"], r["n_kv"]) for r in records] == [
+        (threads, pl, 12 * pl) for threads in (1, 2) for pl in (1, 3)
+    ]
+    assert all(r["speed_tg"] * r["t_tg"] == pytest.approx(4 * r["pl"]) for r in records)
+
+
+def test_the_ratio_is_to_the_peers_better_way_and_a_failure_keeps_earlier_rows(bench, fake_peer):
+    (record,) = json.loads(bench("-p 8,99 -n 0 -o json --peer", fake_peer, status=1))
+    assert record["peer_avg_ts"] == 250
+    assert record["ratio"] == pytest.approx(record["avg_ts"] / 250)
+
+
+def test_a_peer_without_our_vector_instructions_gets_a_warning(fake_peer, monkeypatch, caplog):
+    from refllm.tools.bench.peer import Peer
+
+    monkeypatch.setattr(Peer, "_features", lambda self: {"AVX2"})
+    Peer(fake_peer, "llama-bench").warn_if_handicapped(("avx2", "avx512f"))
+    assert "built without AVX512," in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("-p 0 -n 0", 1, "nothing to measure"),
+        ("-p 8,x", 2, "expected numbers"),
+        ("-t 0", 2, "above 0"),
+        ("--type q4_0", 1, "--type goes with --shape"),
+        ("--shape gpt-9", 1, "gpt-9"),
+        ("--peer nowhere", 1, "--peer must be llama-bench"),
+    ],
+)
+def test_bad_flags_are_named(bench, flags, status, message):
+    assert message in bench(flags, status=status)
+
+
+@pytest.mark.peer
+def test_both_commands_take_turns_with_llama_cpp(bench):
+    peer = peer_path("build/bin")
+    assert all(r["ratio"] > 0 for r in json.loads(bench("-p 8 -n 4 -d 5 -o json --peer", peer)))
+    (record,) = json.loads(bench("-npp 8 -ntg 4 -npl 2 -o json --peer", peer, command="batched-bench"))
+    assert record["ratio_tg"] == pytest.approx(record["speed_tg"] / record["peer_speed_tg"])
