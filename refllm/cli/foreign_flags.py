@@ -18,7 +18,8 @@ _NO_EFFECT = {
         -cmoe --cpu-moe --swa-full -kvu --kv-unified -no-kvu --no-kv-unified -cb --cont-batching -nocb
         --no-cont-batching -bs --backend-sampling --no-mmproj --no-mmproj-auto --no-mmproj-offload
         --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps -cmoed --cpu-moe-draft
-        --spec-draft-cpu-moe --spec-draft-backend-sampling --no-spec-draft-backend-sampling""",
+        --spec-draft-cpu-moe --spec-draft-backend-sampling --no-spec-draft-backend-sampling
+        --mmproj-offload""",
     Foreign("switch"): "-fa --flash-attn -fit --fit --log-colors",
     Foreign("required"): """
         -tb --threads-batch -C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb
@@ -32,7 +33,9 @@ _NO_EFFECT = {
         --spec-draft-type-v --spec-draft-device --spec-draft-p-split --draft-p-split --spec-draft-n-ubatch
         --spec-draft-sampling --threads-http -sps --slot-prompt-similarity -ptc --print-token-count
         --moe-cache-mib --moe-cache-cpu-share -otd --override-tensor-draft -ncmoed --n-cpu-moe-draft
-        -Cd --cpu-mask-draft -Crd --cpu-range-draft --cpu-strict-draft --prio-draft --poll-draft""",
+        -Cd --cpu-mask-draft -Crd --cpu-range-draft --cpu-strict-draft --prio-draft --poll-draft
+        --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-min-hits -mmdev --mmproj-device
+        --mtmd-batch-max-tokens""",
 }
 
 # After a slash is the end of the flag's LLAMA_ARG_ variable.

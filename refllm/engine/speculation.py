@@ -16,7 +16,9 @@ from refllm.engine.runner import SNAPSHOT_BYTES, Runner
 
 FIRST_CHANCE = 0.6  # that a guess is right, before any has been checked
 CHANCE_RATE = 0.12  # how far each checked guess moves that estimate
-OPTIMISM = 0.001  # added to it in each step without a draft, so that drafting is tried again some time
+# A step without a draft measures nothing about drafts. Each raises the chance and lowers the costs by this
+# much, so that drafting is tried again some time, however bad it once looked.
+OPTIMISM = 0.001
 COST_RATE = 0.2
 MIN_ROLLBACK = 4
 
@@ -104,6 +106,8 @@ class Speculation:
         )
         if not length:
             chances[drafter] = min(1.0, chances[drafter] + OPTIMISM)
+            self._draft_cost[drafter] *= 1 - OPTIMISM
+            self.token_cost *= 1 - OPTIMISM
         return min(most, max(length, drafter.min_tokens))
 
     def _ask(self, drafter: Drafter, wanted: dict[Job, int]) -> dict[Job, list[int]]:

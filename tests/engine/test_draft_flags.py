@@ -21,6 +21,8 @@ def parse(line):
         ("-md d --spec-default --spec-type none", {}),
         ("--spec-type ngram-mod --spec-ngram-mod-n-match 24", {"ngram": True, "ngram_shortest": 24}),
         ("--spec_type NGRAM-simple --spec-ngram-simple-size-m 9", {"ngram": True, "ngram_max_tokens": 9}),
+        ("--spec-type ngram-map-k --spec-ngram-map-k-size-n 8", {"ngram": True, "ngram_shortest": 8}),
+        ("--spec-type draft-simple --spec-type none", {}),
         ("--spec-type ngram-simple,draft-dspark -md d", {"ngram": True, "model": "d"}),
         (
             "-md d --draft-max 5 --spec-draft-n-min 2 --draft-p-min 0.5",
@@ -44,6 +46,16 @@ def test_flags_become_options(line, fields):
 def test_bad_values_are_refused(line, message):
     with pytest.raises(InvalidInputError, match=message):
         parse(line)
+
+
+def test_a_flag_for_a_drafter_that_is_off_is_named(caplog):
+    parse("-md d --spec-default --draft-max 4 --spec-ngram-simple-size-n 4")
+    assert not caplog.messages
+    parse("--spec-default --draft-max 4"), parse("-md d --spec-ngram-simple-size-n 4")
+    assert caplog.messages == [
+        "no effect without a draft model (-md): --spec-draft-n-max",
+        "no effect without --spec-type ngram-simple: --spec-ngram-simple-size-n",
+    ]
 
 
 def test_another_kind_of_drafter_is_refused_by_name(capsys):

@@ -171,6 +171,16 @@ def test_drafts_shrink_to_nothing_while_they_fail_and_grow_back(monkeypatch):
     assert batches[-3].size == 13 and job.listener.tokens == continuation([1], 250)
 
 
+def test_drafting_resumes_after_a_busy_machine_made_it_look_too_costly(monkeypatch):
+    monkeypatch.setattr(Speculation, "time_step", lambda *_: None)
+    drafter = Oracle()
+    drafter.min_tokens = 0
+    scheduler = mock_scheduler(drafters=[drafter])
+    scheduler.speculation.token_cost = 1.0  # at which even a certain guess gains nothing
+    accepted = [complete(scheduler, [1], 200).timings.n_accepted for _ in range(3)]
+    assert accepted[0] == 0 < accepted[-1]
+
+
 def test_a_function_may_draft_nonsense_but_not_nonsense_types():
     def run(draft):
         drafters = load_drafters(drafting_from(lambda tokens: draft), None, None)

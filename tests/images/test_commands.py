@@ -2,8 +2,10 @@
 
 import pytest
 
+from refllm.llama_chat_format import MTMDChatHandler
 from tests.commands.conftest import run  # noqa: F401 (a fixture, which finds this folder's `path`)
 from tests.commands.helpers import LETTERS, prompts
+from tests.convert.test_hub import hub  # noqa: F401 (a fixture)
 from tests.images.helpers import NOISE, plain
 
 
@@ -45,6 +47,15 @@ def test_a_bad_image_is_named_and_the_chat_goes_on(cli):
         assert message in result.err
     assert n_images(result) == [0]
     assert "start with --mmproj" in cli("--no-mmproj", stdin=b"/image noise.png\n", status=1).err
+
+
+def test_a_projector_is_fetched_from_its_models_repository(cli, hub, path, mmproj):  # noqa: F811
+    hub.repos["me/seeing"] = {"m-Q8_0.gguf": path.read_bytes(), "mmproj-m.gguf": mmproj.read_bytes()}
+    question = ("--image", "noise.png", "-p", "Hi", "-st", "-t", 1)
+    fetched = cli("-hf", "me/seeing:Q8_0", "--mmproj", "mmproj-m.gguf", *question, model=None)
+    assert fetched.out == cli(*question).out
+    handler = MTMDChatHandler.from_pretrained("me/seeing", "*mmproj*")
+    assert handler.clip_model_path.read_bytes() == mmproj.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -119,22 +119,18 @@ def test_a_full_size_projector_that_is_not_used_takes_under_10_mb(tmp_path):
     write_random_projector(tmp_path / "mmproj.gguf", "bonsai-27b", "Q8_0")
     tiny_model(tmp_path / "model.gguf", "Q8_0", like="qwen35", width=5120, n_layers=1)
     script = """
-import sys, psutil
-from refllm.backends import open_backend
-from refllm.files import open_model
-from refllm.models import load_model
-backend = open_backend("reference")
-model = load_model(open_model("model.gguf"), backend)
-before = psutil.Process().memory_info().rss
-from refllm.models.projector import Projector
-projector = Projector(open_model("mmproj.gguf"), backend, model.config)
-print(psutil.Process().memory_info().rss - before, "PIL" in sys.modules)
+import re, sys
+from refllm.cli.main import main
+assert not main("cli -m model.gguf --backend reference -t 1 -p Hi -st -n 2 -s 1".split() + sys.argv[1:])
+print("", re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1], "PIL" in sys.modules)
 """
-    result = run_python("-c", script, cwd=tmp_path)
+    (without, _), (peak, has_pillow) = (
+        run_python("-c", script, *flags, cwd=tmp_path, check=True).stdout.split()[-2:]
+        for flags in ([], ["--mmproj", "mmproj.gguf"])
+    )
     (tmp_path / "mmproj.gguf").unlink()
-    added, has_pillow = result.stdout.split()
-    print(added)
-    assert int(added) < 10e6 and has_pillow == "False"
+    print(without, peak)
+    assert 1024 * (int(peak) - int(without)) < 10e6 and has_pillow == "False"
 
 
 def test_the_digest_follows_the_pixels_and_not_the_file(synthetic):
