@@ -1,6 +1,10 @@
 import os
 
+import pytest
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
+
+from tests.convert.mock_hub import only_hub, serving
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a machine with a GPU would run every model on it
 
@@ -13,3 +17,20 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only `real` and `peer` tests may ask the hub. Unlike a fixture, this covers shared fixtures too."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not (item.get_closest_marker("real") or item.get_closest_marker("peer")):
+            patch.setenv("HF_HUB_OFFLINE", "1")
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        return (yield)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serving() as server, only_hub(server, tmp_path):
+        yield server
+    assert server.strays == []

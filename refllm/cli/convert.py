@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         raise ModelFileError(
             f"{source} does not exist; for a repository of that name, write hf.co/OWNER/REPO"
         )
-    name = _local_name(source) if is_local else parse_repo(args.source)[0].rpartition("/")[2]
+    name = _local_name(source) if is_local else _repo_name(args.source)
     stem = "mmproj-" * args.mmproj + (name if outtype == "AUTO" else f"{name}-{outtype}")
     outfile = Path(args.outfile or f"{stem}.gguf")
     if not args.outfile and outfile.exists():
@@ -56,9 +56,17 @@ def run(args: argparse.Namespace) -> None:
     else:
         model = open_source(source, "AUTO", overrides, model_name, args.mmproj)
         with progress_bar() as progress:
-            log.info("%s", quantize_model(model, outfile, outtype, progress=progress))
+            report = quantize_model(model, outfile, outtype, progress=progress)
+        log.info("%s", report)
     print(outfile)
 
 
 def _local_name(source: Path) -> str:
     return source.resolve().name if source.is_dir() else source.stem
+
+
+def _repo_name(source: str) -> str:
+    try:
+        return parse_repo(source)[0].rpartition("/")[2]
+    except InvalidInputError:
+        raise ModelFileError(f"{source} does not exist, and is not of the form OWNER/REPO") from None

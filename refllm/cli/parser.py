@@ -74,7 +74,9 @@ class Parser(argparse.ArgumentParser):
             name, equals, value = argument.partition("=")
             name = name if name in self._option_string_actions else name.replace("_", "-")
             if action := self._option_string_actions.get(name):
-                if action.nargs is None and args and not equals:
+                if action.nargs is None and not equals:
+                    if not args:
+                        self.error(f"argument {name}: expected one argument")
                     equals, value = "=", args.popleft()
                 if value == "--":  # argparse would lose it
                     self.error(f"the value of {name} cannot be --")
@@ -82,6 +84,10 @@ class Parser(argparse.ArgumentParser):
             else:
                 self._skip_foreign(name, deque([value]) if equals else args)
                 no_effect += [name] * (name not in no_effect)
+        actions = self._option_string_actions
+        if all(action.nargs in (None, 0) for action in actions.values()):
+            # Flags first: in older Pythons, a flag between two plain arguments can lose the second.
+            normal.sort(key=lambda item: item.partition("=")[0] not in actions)
         return [*normal, *args], no_effect
 
     def _skip_foreign(self, name: str, args: deque[str]) -> None:

@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.type is None:
+    # llama-quantize also takes IN TYPE THREADS, which must not be read as a file Q4_K_M of type number 2.
+    if args.type is None or (args.type.isdecimal() and args.threads is None and args.output.isidentifier()):
         if not args.dry_run:
             raise InvalidInputError("name the input, the output and the type: refllm quantize IN OUT Q4_K_M")
         args.output, args.type = None, args.output

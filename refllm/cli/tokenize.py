@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.log_disable:
         logging.getLogger("refllm").setLevel(logging.ERROR)
-    tokenizer = Tokenizer(open_model(model_path(args), kv_overrides(args)))
+    tokenizer = Tokenizer(open_model(model_path(args), kv_overrides(args), allow_unknown_types=True))
     text = expand_escapes(_read(args)) if args.escape else _read(args)
     tokens = tokenizer.encode(text, tokenizer.add_bos and not args.no_bos, not args.no_parse_special)
 

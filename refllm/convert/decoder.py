@@ -27,10 +27,8 @@ def plus_one(weight: np.ndarray) -> np.ndarray:
 class Decoder:
     def __init__(self, config: Settings, norm_transform: Transform | None = None) -> None:
         self.config, self.norm_transform = config, norm_transform
-        self.layers, self.vocab = (
-            config.positive("num_hidden_layers", int),
-            config.positive("vocab_size", int),
-        )
+        self.layers = config.positive("num_hidden_layers", int)
+        self.vocab = config.positive("vocab_size", int)
         self.width, self.ffn = config.positive("hidden_size", int), config.positive("intermediate_size", int)
         self.heads = config.positive("num_attention_heads", int)
         self.kv_heads = config.positive("num_key_value_heads", int, self.heads)

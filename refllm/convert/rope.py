@@ -40,10 +40,8 @@ def convert_rope(
         case "default" | "dynamic":  # dynamic scaling starts only beyond the model's context
             return keys, {}
         case "linear":
-            return keys | {
-                "rope.scaling.type": kind,
-                "rope.scaling.factor": rope.positive("factor", float),
-            }, {}
+            factor = rope.positive("factor", float)
+            return keys | {"rope.scaling.type": kind, "rope.scaling.factor": factor}, {}
         case "yarn":
             return keys | _yarn(rope, config.positive("max_position_embeddings", int, 2048)), {}
         case "llama3":

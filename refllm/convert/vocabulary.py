@@ -78,9 +78,8 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     if is_wordpiece:
         keys |= _wordpiece_ids(config, keys["tokens"])
     keys |= _added_ends(tokenizer, config, default_bos=not is_byte_level)
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(
-        checkpoint, config
-    )
+    templates = _chat_templates(checkpoint, config)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
 
 def _read_sentencepiece(path: Path) -> tuple[dict[int, _Token], bool]:
@@ -147,9 +146,8 @@ def _token_text(token: Any) -> Any:
 
 def _prepends_space(step: Settings) -> bool:
     if step.values.get("type") == "Metaspace":
-        return step.get("prepend_scheme", str, "always") != "never" and step.get(
-            "add_prefix_space", bool, True
-        )
+        scheme = step.get("prepend_scheme", str, "always")
+        return scheme != "never" and step.get("add_prefix_space", bool, True)
     inner = [*step.sections("normalizers"), *step.sections("pretokenizers")]
     return step.values.get("type") == "Prepend" or any(map(_prepends_space, inner))
 
@@ -229,10 +227,8 @@ def _added_tokens(
 
 def _special_ids(checkpoint: Checkpoint, config: Settings, texts: list[str]) -> dict[str, int]:
     """The tokenizer's own word comes first: config.json often keeps the base model's end token."""
-    ids, older = (
-        {text: index for index, text in enumerate(texts)},
-        checkpoint.settings("special_tokens_map.json"),
-    )
+    ids = {text: index for index, text in enumerate(texts)}
+    older = checkpoint.settings("special_tokens_map.json")
     found = dict(_CODE_LLAMA_IDS) if len(texts) == _CODE_LLAMA_SIZE else {}
     for role, name in _ROLES.items():
         token = config.values.get(f"{role}_token") or older.values.get(f"{role}_token")

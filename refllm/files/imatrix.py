@@ -128,9 +128,10 @@ def _read_legacy(file: MappedFile) -> ImportanceMatrix:
         raise file.error(f"is not an importance matrix: it starts with {file.bytes[:8]!r}")
     cursor, matrix = Cursor(file, offset=4, length_code="I"), ImportanceMatrix()
     for _ in range(entries):
-        name, calls = cursor.string(), cursor.u32()
+        name, calls, nbytes = cursor.string(), cursor.u32(), 4 * cursor.u32()
         # One count covers all experts here, so they stay end to end in one row.
-        matrix.sums[name] = np.frombuffer(cursor.take(4 * cursor.u32()), "<f4").astype(np.float64)[None]
+        matrix.sums[name] = file.view(cursor.offset, nbytes).view("<f4").astype(np.float64)[None]
+        cursor.offset += nbytes  # not `take`: with many experts, the values outgrow a header's limit
         matrix.counts[name] = np.array([max(calls, 1)], np.float64)
     if cursor.offset < file.size:
         matrix.chunk_count = cursor.u32()

@@ -53,6 +53,7 @@ _LAYER_NAMES = {
 }
 _TENSOR_NAME = re.compile(r"(?:layers\.(?P<layer>0|[1-9][0-9]{0,5})\.)?(?P<role>.*)\.weight")
 _NORMAL, _UNKNOWN, _CONTROL, _BYTE = 1, 2, 3, 6  # GGUF's token types
+_LOST_BYTE = "\ufffd".encode()  # what the first files hold for every byte over 127
 _GGJT_ALIGNMENT = 32
 _MAX_TOKEN_BYTES = 4096
 _NOT_LLAMA = "is damaged, or holds a model other than llama, which is all that refllm reads in legacy form"
@@ -117,10 +118,7 @@ def _token(index: int, raw: bytes) -> tuple[str, int]:
     """These files hold what a token prints as. GGUF wants SentencePiece's spelling of it."""
     if index < 3:
         return ("<unk>", "<s>", "</s>")[index], _CONTROL if index else _UNKNOWN
-    if index < 3 + 256 and raw in (
-        bytes([index - 3]),
-        "\ufffd".encode(),
-    ):  # the first files lost bytes over 127
+    if index < 3 + 256 and raw in (bytes([index - 3]), _LOST_BYTE):
         return f"<0x{index - 3:02X}>", _BYTE
     return decode(raw).replace(" ", "▁"), _NORMAL if raw else _CONTROL
 

@@ -26,8 +26,11 @@ _REPO = re.compile(
     re.ASCII,
 )
 _MODEL_FILE = re.compile(r"\.gguf$|ggml[^/]*\.bin$", re.IGNORECASE)
-# Files that are published beside a model. "MTP" inside a name means a whole model that has such layers.
-_COMPANION = re.compile(r"mmproj|projector|^(.*/)?(mtp[-_./]|ggml-vocab)|imatrix[^-/]*\.gguf$", re.IGNORECASE)
+# Files that are published beside a model. "MTP" inside a name means a whole model that has such layers,
+# and "imatrix" after a type such as Q4_K_M a model that was quantized with one.
+_COMPANION = re.compile(
+    r"mmproj|projector|^(.*/)?(mtp[-_./]|ggml-vocab)|^(?!.*[-_.]I?Q\d_).*imatrix[^-/]*\.gguf$", re.IGNORECASE
+)
 _DRAFTER = re.compile(r"(?<![a-z])(draft(er)?|dspark|dflash|eagle3|speculator)(?![a-z])", re.IGNORECASE)
 
 

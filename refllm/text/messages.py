@@ -75,9 +75,7 @@ def _checked_call(where: str, call: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InvalidInputError(f"{where} needs a function with a name")
     arguments = function.get("arguments") or {}
-    if isinstance(
-        arguments, str
-    ):  # templates encode arguments themselves, so a string would be encoded twice
+    if isinstance(arguments, str):  # templates encode arguments, so a string would be encoded twice
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError) as error:

@@ -43,12 +43,9 @@ class Tokenizer:
 
         roles = vocabulary.roles
         self.bos, self.eos, self.eot = roles["bos"], roles["eos"], roles["eot"]
-        self.fim_prefix, self.fim_suffix, self.fim_middle = (
-            roles["fim_pre"],
-            roles["fim_suf"],
-            roles["fim_mid"],
-        )
-        self.fim_pad, self.fim_repo, self.fim_separator = roles["fim_pad"], roles["fim_rep"], roles["fim_sep"]
+        self.fim_prefix, self.fim_suffix = roles["fim_pre"], roles["fim_suf"]
+        self.fim_middle, self.fim_pad = roles["fim_mid"], roles["fim_pad"]
+        self.fim_repo, self.fim_separator = roles["fim_rep"], roles["fim_sep"]
         self.end_of_generation = vocabulary.end_of_generation
         self.control_tokens = vocabulary.hidden
         self.suppressed = vocabulary.suppressed  # never to be sampled

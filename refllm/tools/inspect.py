@@ -19,6 +19,7 @@ from refllm.files.opening import ModelSource
 from refllm.files.values import describe
 from refllm.models import Model, load_model
 from refllm.quant.display import Table, printable
+from refllm.text import Tokenizer
 
 __all__ = ["Inspection", "Memory", "inspect_model"]
 
@@ -109,6 +110,7 @@ def inspect_model(
     CacheSpec(1, 32, type_k, type_v)  # a bad type is the caller's error, not the file's problem
     file = model if isinstance(model, ModelFile) else open_model(model, allow_unknown_types=True)
     loaded, problem = _try_loading(file)
+    problem = problem or _tokenizer_problem(file)
     trained = _setting(file, "context_length", DEFAULT_CONTEXT).max().item()
     n_ctx = min(trained, DEFAULT_CONTEXT) if n_ctx is None else n_ctx or trained
     if loaded:
@@ -131,6 +133,14 @@ def _try_loading(file: ModelFile) -> tuple[Model | None, str | None]:
             return load_model(file, backend), None
     except RefllmError as error:
         return None, str(error)
+
+
+def _tokenizer_problem(file: ModelFile) -> str | None:
+    try:
+        Tokenizer(file)
+    except RefllmError as error:
+        return str(error)
+    return None
 
 
 def _plain_cache_bytes(file: ModelFile, n_ctx: int, type_k: str, type_v: str) -> int:

@@ -18,10 +18,12 @@ from typing import Any
 
 import numpy as np
 
+from refllm.backends.interface import MAX_THREADS
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, check_output, open_model, write_gguf
 from refllm.files.gguf_writer import parts_of
 from refllm.files.imatrix import ImportanceMatrix, read_imatrix
+from refllm.files.model_file import QUANTIZATION_VERSION
 from refllm.files.opening import ModelSource
 from refllm.machine import usable_cores
 from refllm.quant import PackedTensor, dequantize, quantize
@@ -32,7 +34,6 @@ __all__ = ["Report", "quantize_model"]
 log = logging.getLogger(__name__)
 
 _RUN = 2**20  # weights that a thread takes at a time
-_QUANTIZATION_VERSION = 2  # of the block layouts; unchanged in llama.cpp since May 2023
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ def quantize_model(
     and their total. A `ModelFile` may hold `LazyTensor`s. Only a dry run needs no `output`.
     """
     recipe = get_recipe(type_name)
-    if threads is not None and threads < 1:
-        raise InvalidInputError(f"the number of threads must be at least 1, not {threads}")
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
+        raise InvalidInputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
     if output is None and not dry_run:
         raise InvalidInputError("name an output file, or ask for a dry run")
     model = source if isinstance(source, ModelFile) else open_model(source)
@@ -247,7 +248,7 @@ def _is_outdated(key: str, recipe: Recipe) -> bool:
 
 
 def _new_metadata(recipe: Recipe, matrix: ImportanceMatrix | None) -> dict[str, Any]:
-    metadata: dict[str, Any] = {"general.quantization_version": _QUANTIZATION_VERSION}
+    metadata: dict[str, Any] = {"general.quantization_version": QUANTIZATION_VERSION}
     metadata["general.file_type"] = recipe.file_type
     if matrix:  # names only: a published file should not give away its maker's folders
         metadata |= {

@@ -17,7 +17,6 @@ import refllm
 from refllm import Llama
 from refllm.errors import BackendError, Cancelled, InvalidInputError, UnsupportedError
 from tests.api.helpers import GREEDY, HELLO, text_of
-from tests.convert.test_hub import hub  # noqa: F401
 from tests.outside import SMOLLM2, run_python
 from tests.tiny_models import tiny_model
 
@@ -278,7 +277,7 @@ def test_a_notebook_shows_a_table_and_names_stay_text(load, tmp_path):
     assert llm._repr_html_() is None and "closed" in repr(llm)
 
 
-def test_from_pretrained_takes_a_pattern_and_a_folder(hub, path, tmp_path):  # noqa: F811
+def test_from_pretrained_takes_a_pattern_and_a_folder(hub, path, tmp_path):
     hub.repos["me/m"] = {"m-F32.gguf": path.read_bytes(), "m-Q4_0.gguf": b"other"}
     with pytest.raises(InvalidInputError, match=r"2 files .* m-Q4_0.gguf"):
         Llama.from_pretrained("me/m", "*.gguf")

@@ -2,16 +2,78 @@
 
 import hashlib
 import json
+import os
+import random
 import re
+import socket
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+DATA = random.Random(0).randbytes(5 << 16)
+
+
+@contextmanager
+def serving():
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def only_hub(server, folder):
+    """Make `server` the hub, with caches under `folder`, and the only thing that can be reached.
+
+    This process can look up no other address. A child has it as the proxy for every address.
+    """
+    look_up = socket.getaddrinfo
+
+    def look_up_mock(host, port, *args, **options):
+        if f"{host}:{port}" != server.address:
+            server.strays.append(f"{host}:{port}")
+            raise OSError("this test may reach only the mock hub")
+        return look_up(host, port, *args, **options)
+
+    variables = {"HF_ENDPOINT": server.url, "HF_TOKEN": "hf_test", "HF_HOME": folder / "hf"}
+    variables |= {"REFLLM_CACHE": folder / "cache", "http_proxy": server.url, "https_proxy": server.url}
+    drop_session = getattr(huggingface_hub, "close_session", lambda: None)  # httpx's remembers its proxies
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if re.fullmatch(r"(HF|HUGGING_?FACE|TRANSFORMERS)_\w+|\w+_PROXY", name.upper()):
+                patch.delenv(name)
+        for name, value in variables.items():
+            patch.setenv(name, str(value))
+        patch.setattr(socket, "getaddrinfo", look_up_mock)
+        # The client read the environment when it was imported.
+        patch.setattr(constants, "ENDPOINT", server.url)
+        patch.setattr(constants, "HF_HUB_CACHE", str(folder / "hf" / "hub"))
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in ("constants", "file_download"):  # older versions keep a second copy
+            patch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        patch.setattr("refllm.files.hub.RETRY_PAUSES", (0, 0))
+        drop_session()
+        try:
+            yield
+        finally:
+            drop_session()
 
 
 class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos = {}  # name -> file name -> bytes
+        self.address = f"127.0.0.1:{self.server_port}"
+        self.url = f"http://{self.address}"
+        self.repos = {"me/m": {"m-Q8_0.gguf": DATA, "README.md": b"hello"}}
+        self.strays = []  # every other address that someone tried to reach
         self.requests = []  # every path asked for
         self.sent = []  # (file name, first byte) of every download
         self.cut_at = None  # no download gets past this byte
@@ -22,6 +84,9 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        if (address := self.headers["Host"] or self.path) != hub.address:
+            hub.strays.append(address)
+            return self.reply(403)
         hub.requests.append(path)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401)
@@ -37,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(302, headers={"Location": self.path.replace("/resolve/", "/cdn/")})
         return self.download(match[3], data[::-1] if hub.corrupt else data)
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
 
     def listing(self, repo):
         files = self.server.repos[repo]

@@ -1,10 +1,10 @@
 import argparse
-import threading
+import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-from huggingface_hub import HfApi, constants, file_download, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, hf_hub_download
 
 from refllm.cli.main import main
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
@@ -13,37 +13,8 @@ from refllm.errors import DownloadError, InvalidInputError, UnsupportedError
 from refllm.files import open_model
 from refllm.files.listing import Listing, RemoteFile
 from tests.convert.checkpoints import checkpoint_files
-from tests.convert.mock_hub import MockHub
+from tests.convert.mock_hub import DATA, serving
 from tests.outside import SMOLLM2, run_python, run_refllm
-
-DATA = np.random.default_rng(0).bytes(5 << 16)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    server.repos["me/m"] = {"m-Q8_0.gguf": DATA, "README.md": b"hello"}
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    settings = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "REFLLM_CACHE": tmp_path / "cache"}
-    for name, value in (
-        settings | {"HF_TOKEN": "hf_test", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-    ).items():
-        monkeypatch.setenv(name, str(value))
-    for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    # The client read the environment when it was imported.
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    for module in (constants, file_download):  # older versions keep a second copy
-        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-    urls = HfApi().endpoint, hf_hub_url("me/m", "README.md")
-    assert all(url.startswith(server.url) for url in urls), "the client would bypass the mock"
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("refllm.files.hub.RETRY_PAUSES", (0, 0))
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def listing(names, repo="me/m"):
@@ -56,6 +27,20 @@ def parse(*arguments):
     return parser.parse_args(arguments)
 
 
+def test_an_offline_test_cannot_ask_the_hub():
+    assert constants.HF_HUB_OFFLINE and os.environ["HF_HUB_OFFLINE"] == "1"
+
+
+def test_neither_this_process_nor_a_child_gets_past_the_mock(hub):
+    with serving() as other:
+        with pytest.raises(OSError, match="only the mock"):
+            socket.create_connection(other.server_address)
+        assert run_refllm("download", "me/m", env={"HF_ENDPOINT": other.url}).returncode == 1
+        assert other.requests == []
+    assert set(hub.strays) == {other.address} and len(hub.strays) > 1
+    hub.strays.clear()
+
+
 @pytest.mark.parametrize(
     ("names", "quant", "chosen"),
     [
@@ -65,6 +50,7 @@ def parse(*arguments):
         ("m-Q1_0.gguf m-dspark-Q4_K_M.gguf m-mmproj-Q8_0.gguf mtp-m-Q8_0.gguf", None, "m-Q1_0.gguf"),
         ("m-MTP-Q8_0.gguf draft/m-Q8_0.gguf", "Q8_0", "m-MTP-Q8_0.gguf"),
         ("m-Q1_0.gguf m-mmproj-Q8_0.gguf", "Q8_0", None),
+        ("m-IQ4_XS-imatrix.gguf m.imatrix.gguf m-F16.imatrix.gguf", None, "m-IQ4_XS-imatrix.gguf"),
         ("m-bf16.gguf m.f16.gguf", "F16", "m.f16.gguf"),
         ("m-Q2_0.gguf m-PQ2_0.gguf m-Q2_0_g64.gguf", "Q2_0", "m-Q2_0.gguf"),
         ("m-Q4_K_M.gguf m-Q4_K_S.gguf", "Q4_K", None),

@@ -53,6 +53,11 @@ def test_json_has_the_sizes_and_says_where_each_tensor_lies(model, inspect):
     assert model.read_bytes()[up["offset"] :][: up["bytes"]] == file.tensors[UP].data.tobytes()
 
 
+def test_a_tokenizer_that_we_lack_is_a_reason_not_to_run(model, inspect):
+    report = inspect(model, "--json", "--override-kv", "tokenizer.ggml.pre=str:foo")
+    assert "pre-tokenizer 'foo'" in report["problem"] and not report["memory"]["is_estimate"]
+
+
 def test_recurrent_layers_cost_the_same_at_any_context(tmp_path):
     path = tiny_model(tmp_path / "m.gguf", like="qwen35")
     short, long = (inspect_model(path, n_ctx).memory.cache_bytes for n_ctx in (1000, 2000))

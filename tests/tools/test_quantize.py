@@ -90,11 +90,20 @@ def test_overrides_are_written_into_the_file(source, output):
     assert open_model(output).metadata["llama.context_length"] == 99
 
 
-@pytest.mark.parametrize("names_output", [True, False])
-def test_a_dry_run_lists_the_formats_and_writes_nothing(source, output, capsys, names_output):
-    assert command("--dry-run", source, *[output] * names_output, "Q5_K_S") == 0
+@pytest.mark.parametrize(
+    "arguments",
+    ["--dry-run IN OUT Q5_K_S", "--dry-run IN Q5_K_S", "--dry-run IN Q5_K_S 2", "IN OUT --dry-run 16 1"],
+)
+def test_a_dry_run_lists_the_formats_and_writes_nothing(source, output, capsys, arguments):
+    assert command(*({"IN": source, "OUT": output}.get(word, word) for word in arguments.split())) == 0
     assert [UP, "(512,", "256)", "F16", "->", "Q5_K"] in map(str.split, capsys.readouterr().out.splitlines())
     assert list(source.parent.iterdir()) == [source]
+
+
+def test_a_flag_with_no_value_does_not_take_the_input_for_one(source, output, capsys):
+    with pytest.raises(SystemExit):
+        command(source, output, "Q4_0", 2, "--imatrix")
+    assert "--imatrix: expected one argument" in capsys.readouterr().err
 
 
 def test_requantizing_must_be_asked_for_but_copying_need_not(tmp_path, output, capsys):
@@ -117,6 +126,8 @@ def test_requantizing_must_be_asked_for_but_copying_need_not(tmp_path, output, c
         (["IN", "OUT", "Q4_0", "--tensor-type", "(=q8_0"], "not a regular expression"),
         (["IN", "OUT", "Q4_0", "--imatrix", "IN"], "importance matrix"),
         (["IN", "OUT", "Q4_0", "-2"], "threads"),
+        (["IN", "OUT", "Q4_0", "99999"], "threads"),
+        (["IN", "Q4_K_M", "2"], "name the input, the output and the type"),
         (["IN", "IN", "Q4_0"], "also an input"),
         (["OUT", "IN", "Q4_0"], "does not exist"),
         (["IN", "Q4_0"], "name the input, the output and the type"),

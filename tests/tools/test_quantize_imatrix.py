@@ -48,6 +48,12 @@ def test_the_legacy_form_is_read(tmp_path, trailer):
     assert (matrix.datasets, matrix.chunk_count) == ((["wiki"], 9) if trailer else ([], 0))
 
 
+def test_a_legacy_matrix_may_be_larger_than_a_header(tmp_path, monkeypatch):
+    monkeypatch.setattr("refllm.files.mapped.MAX_HEADER_BYTES", 100)
+    (tmp_path / "i.dat").write_bytes(legacy_bytes(range(1000), calls=1))
+    assert read_imatrix(tmp_path / "i.dat").importance(NAME).tolist() == [list(range(1000))]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
