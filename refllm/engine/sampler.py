@@ -85,7 +85,7 @@ class Sampler:
         with np.errstate(all="ignore"):  # a banned token's logit is -inf, and extreme settings make more
             if self._bias:
                 c = samplers.add_bias(c, self._bias)
-            if not len(c.ids) or c.logits.max() == -np.inf:
+            if not len(c.ids) or c.logits[-1] == -np.inf == c.logits.max():  # one look saves a whole pass
                 raise InvalidInputError("no token is left: the grammar, biases and processors rule out all")
             for name in self._stages:
                 c = self._apply(name, c, tokens)

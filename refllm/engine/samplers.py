@@ -24,7 +24,7 @@ class Candidates(NamedTuple):
         return Candidates(self.ids[which], self.logits[which])
 
     def best_first(self) -> "Candidates":
-        return self.take(np.argsort(-self.logits, kind="stable"))
+        return self.take((-self.logits).argsort(kind="stable"))
 
     def probabilities(self) -> np.ndarray:
         weights = np.exp(self.logits - self.logits.max(), dtype=np.float64)
@@ -63,12 +63,13 @@ def top_n_sigma(c: Candidates, n: float) -> Candidates:
 
 def top_k(c: Candidates, k: int) -> Candidates:
     """Keep the k best."""
-    sample = c.logits[::32]
-    if len(sample) > k:  # at least k logits reach the kth best of a sample: that rules out most, cheaply
-        c = c.take(np.flatnonzero(c.logits >= np.partition(sample, -k)[-k]))
-    if len(c.ids) > k:
-        c = c.take(np.flatnonzero(c.logits >= np.partition(c.logits, -k)[-k]))
-    return c.best_first().take(slice(k))
+    if (n := len(c.ids)) > k + 64:
+        # Lay the logits out as a table. At least k reach the kth best of the columns' maxima, and few more.
+        n_rows = min(64, n // (8 * k)) or 1
+        maxima = c.logits[: n - n % n_rows].reshape(n_rows, -1).max(0)
+        maxima.partition(-k)
+        c = c.take((c.logits >= maxima[-k]).nonzero()[0])
+    return c.take((-c.logits).argsort(kind="stable")[:k])
 
 
 def tail_free(c: Candidates, z: float, min_keep: int = 1) -> Candidates:
@@ -93,7 +94,7 @@ def top_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
     probabilities = c.probabilities()
     # Those below this bound add up to less than 1 - p, so they need no sorting.
     ranked = np.sort(probabilities[probabilities >= (1 - p) / len(probabilities)])[::-1]
-    return top_k(c, max(min_keep, int(np.searchsorted(np.cumsum(ranked), p)) + 1))
+    return top_k(c, max(min_keep, int(ranked.cumsum().searchsorted(p)) + 1))
 
 
 def min_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
@@ -164,8 +165,8 @@ def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
 
 def draw(probabilities: np.ndarray, uniform: float) -> int:
     """The index on whose stretch of [0, 1) the random number falls."""
-    ends = np.cumsum(probabilities)
-    return int(np.searchsorted(ends, uniform * ends[-1], "right"))
+    ends = probabilities.cumsum()
+    return int(ends.searchsorted(uniform * ends[-1], "right"))
 
 
 def _surprise(probabilities: np.ndarray) -> np.ndarray:

@@ -72,7 +72,8 @@ def test_tail_free_follows_its_formula(z, seed, vocabulary):
 @pytest.mark.parametrize("k", [1, 40, 5000])
 @pytest.mark.parametrize("kind", ["random", "rising", "ties", "banned"])
 def test_top_k_is_a_full_sort_on_a_large_vocabulary(k, kind):
-    logits = np.random.default_rng(0).normal(size=128256).astype(np.float32)
+    logits = np.random.default_rng(0).normal(size=128259).astype(np.float32)
+    logits[-1] = 9  # in the few that do not fill a row of the table
     banned = np.where(logits > 3.5, logits, -np.inf)
     logits = {"random": logits, "rising": np.sort(logits), "ties": logits.round(), "banned": banned}[kind]
     assert np.array_equal(samplers.top_k(candidates(logits), k).ids, np.argsort(-logits, kind="stable")[:k])
