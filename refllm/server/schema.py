@@ -89,6 +89,7 @@ class Generate(Body):
         "function_call": lambda value: value != "none",
         "functions": bool,
         "grammar_lazy": bool,
+        "image_data": bool,
         "lora": bool,
         "modalities": lambda value: value != ["text"],
         "n_discard": bool,
@@ -116,7 +117,7 @@ class Generate(Body):
     logit_bias: Annotated[list[tuple[Any, Any]], _at_most(limits.MAX_BIASES), BeforeValidator(_pairs)] = []
     grammar: Annotated[str, Sized] = ""
     json_schema: Annotated[Json, Sized] | None = None
-    response_format: Annotated[Json, Sized] | None = None
+    response_format: Annotated[Json | None, Sized, AfterValidator(lambda given: given or None)] = None
 
     @model_validator(mode="before")
     @classmethod

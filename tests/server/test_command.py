@@ -21,7 +21,6 @@ from tests.server.serving import (
     CHAT,
     HELLO,
     THINKING,
-    WEATHER,
     answer_on,
     parse_flags,
     saying,
@@ -165,7 +164,7 @@ def check_cold_start(path, tmp_path, *flags):
         story = [{"role": "user", "content": "Once upon a time there was a little system. " * 4}]
         reply = client.chat(story, max_tokens=3, logprobs=True)["choices"][0]["message"]
         client.chat([*story, reply, *HELLO], max_tokens=3, n=3, temperature=1, dry_multiplier=1, stream=True)
-        client.chat(tools=[WEATHER], tool_choice="required", max_tokens=3)
+        client.chat(response_format={"type": "json_object"}, max_tokens=3)
         client.post("/v1/completions", prompt="Hello world", echo=True, logprobs=1, max_tokens=1)
         client.post("/v1/embeddings", input=["Hello", "world"])
         assert compiled and kernel_files(cache) == compiled

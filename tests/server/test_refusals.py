@@ -74,6 +74,7 @@ def test_a_malformed_body(client, body, cause):
         ("/v1/completions", {"best_of": 3}, "best_of"),
         ("/completion", {"prompt": [5] + ["a"] * 1025}, "1024 strings"),
         ("/completion", {"prompt": {"text": "Hi"}}, "prompt"),
+        ("/completion", {"image_data": [{"id": 1, "data": "AAAA"}]}, "image_data"),
         ("/completion", {"grammar": 'root ::= "a"', "json_schema": {}}, "only one"),
         ("/infill", {"input_extra": [{"filename": "a"}]}, "input_extra[0].text"),
         ("/v1/embeddings", {"input": ["a", ""]}, "input 1 is empty"),
@@ -107,9 +108,8 @@ def test_no_value_in_any_field_is_a_server_error(client, path, fields):
 
 
 def test_nulls_unknown_fields_and_a_byte_order_mark_are_fine(client):
-    body = (
-        GOOD[CHAT] | dict.fromkeys(["stop", "n", "tools", "seed", "top_k"]) | {"user": "me", "store": False}
-    )
+    body = GOOD[CHAT] | dict.fromkeys(["stop", "n", "tools", "seed", "top_k"])
+    body |= {"user": "me", "store": False, "response_format": {}}
     assert client.ask(CHAT, json.dumps(body).encode("utf-8-sig")).status == 200
 
 
