@@ -11,7 +11,7 @@ from tests.tiny_models import tiny_model
 
 FAKE_PEER = """#!{python}
 import sys
-if "99" in sys.argv:
+if "39" in sys.argv:
     sys.exit("error: out of luck")
 print("CPU_REPACK model buffer", file=sys.stderr)
 print('{{"avg_ts": %d}}' % (250 if "--repack" in sys.argv else 100))
@@ -81,7 +81,7 @@ def test_batched_bench_prints_one_document(bench):
 
 
 def test_the_ratio_is_to_the_peers_better_way_and_a_failure_keeps_earlier_rows(bench, fake_peer):
-    (record,) = json.loads(bench("-p 8,99 -n 0 -o json --peer", fake_peer, status=1))
+    (record,) = json.loads(bench("-p 8,39 -n 0 -o json --peer", fake_peer, status=1))
     assert record["peer_avg_ts"] == 250
     assert record["ratio"] == pytest.approx(record["avg_ts"] / 250)
 

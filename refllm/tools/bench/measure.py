@@ -15,7 +15,13 @@ from refllm.errors import UnsupportedError
 from refllm.files import ModelFile
 from refllm.machine import reset_peak_memory, usable_cores
 from refllm.tools.bench.peer import Peer
-from refllm.tools.bench.workload import Sequences, Workload, cache_bytes_per_step, weight_bytes_per_step
+from refllm.tools.bench.workload import (
+    WARM_UP_PROMPT,
+    Sequences,
+    Workload,
+    cache_bytes_per_step,
+    weight_bytes_per_step,
+)
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +89,7 @@ def measure(
             result = Result(file, options, _backend_names(runner), workload, step_bytes)
             sequences = Sequences(runner, workload)
             if warm_up:
-                sequences.read_prompts(min(workload.n_prompt, runner.n_batch))
+                sequences.read_prompts(min(workload.n_prompt, WARM_UP_PROMPT))
                 sequences.generate(WARM_UP_TOKENS)
                 sequences.rewind(0)
             for _ in range(repetitions):

@@ -12,7 +12,7 @@ from pathlib import Path
 from refllm.api import LoadOptions
 from refllm.errors import InvalidInputError
 from refllm.machine import usable_cores
-from refllm.tools.bench.workload import Workload
+from refllm.tools.bench.workload import WARM_UP_PROMPT, Workload
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,9 @@ class Peer:
         sizes = ["-p", workload.n_prompt, "-n", workload.n_gen, "-d", workload.n_depth]
         if workload.n_prompt and workload.n_gen:
             sizes = ["-p", 0, "-n", 0, "-pg", f"{workload.n_prompt},{workload.n_gen}", *sizes[4:]]
+        elif warm_up and workload.n_prompt > WARM_UP_PROMPT and not workload.n_depth:
+            # Its own warm-up would read the whole prompt twice. A short one first does as well.
+            sizes[1], warm_up = f"{WARM_UP_PROMPT},{workload.n_prompt}", False
         arguments = [*sizes, "-r", 1, "-o", "jsonl", "-v", *["--no-warmup"] * (not warm_up)]
         runs = self._both_ways(model, options, arguments, ["--repack", 0])
         return max(float(run["avg_ts"]) for run in runs)

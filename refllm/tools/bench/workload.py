@@ -13,6 +13,7 @@ from refllm.engine.runner import Chunk, Runner
 from refllm.engine.stage import Spec
 from refllm.files import ModelFile
 
+WARM_UP_PROMPT = 40  # tokens; enough to take the path of a long prompt
 LOOKED_UP = ("token_embd.weight", "position_embd.weight")
 
 
