@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from refllm.backends.batch import Batch
 from refllm.backends.cache import CacheSpec
 from refllm.backends.cuda import self_check
+from refllm.backends.cuda.bandwidth import read_bandwidth
 from refllm.backends.cuda.cache import CudaCache, CudaState
 from refllm.backends.cuda.device import Device
 from refllm.backends.cuda.launch import DeviceBuffer, Launch, as_call, memory_of
@@ -40,6 +41,9 @@ class CudaBackend(CudaOps, Backend):
 
     def describe(self) -> str:
         return f"cuda, GPU {self.device.index}: {self.device.name}, sm_{self.device.arch}"
+
+    def read_bandwidth(self) -> float:
+        return read_bandwidth(self.device)
 
     def load_matrix(self, tensor: PackedTensor) -> CudaMatrix:
         return CudaMatrix(tensor)

@@ -170,7 +170,9 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
         return finish(Runner(stages[0].model, *sizes, stages=stages))
 
     if options.ray is None:
-        return hardware.load(build, file, sizes, range(config.n_layers))
+        projector = open_model(options.mmproj).tensors.values() if options.mmproj else ()
+        reserved = 2 * sum(tensor.data.nbytes for tensor in projector)  # as much again for an image's buffers
+        return hardware.load(build, file, sizes, range(config.n_layers), reserved)
     from refllm.cluster.pipeline import Pipeline
 
     pipeline = Pipeline(options.ray, file, adapters, sizes, hardware)

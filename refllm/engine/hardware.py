@@ -40,12 +40,14 @@ class Hardware(NamedTuple):
         """A backend that was named keeps all layers, unless GPUs were asked for as well."""
         return self._insists or (bool(self.n_gpu_layers) and (self._asks or not self.backend))
 
-    def load(self, build: Callable[[Plan], T], file: ModelFile, sizes: Sizes, layers: range) -> T:
+    def load(
+        self, build: Callable[[Plan], T], file: ModelFile, sizes: Sizes, layers: range, reserved: int = 0
+    ) -> T:
         """Find these layers a place and return `build(plan)`, whose result must close the backends."""
         if self.wants_gpus and (self._insists or machine.probe_gpus()[1]):
             from refllm.engine.offload import Demand, place
 
-            return place(build, Demand(file, *sizes, layers), *self)
+            return place(build, Demand(file, *sizes, layers, reserved), *self)
         if self.wants_gpus and self._asks:
             logger.warning("GPU layers were asked for, but %s; running on the CPU", machine.NO_GPU)
         backend = open_backend(self.backend, self.threads)

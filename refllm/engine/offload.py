@@ -43,6 +43,7 @@ class Demand:
     type_k: str = "f16"
     type_v: str = "f16"
     layers: range | None = None
+    reserved: int = 0  # beside the first layer, for what is loaded later
 
     @property
     def wanted(self) -> range:
@@ -81,7 +82,7 @@ class Demand:
         logits = config.n_vocab * (1 + bool(config.logit_cap)) * (layers.stop == config.n_layers)
         n_tokens = min(self.n_batch, self.n_ctx * self.n_sequences) if config.causal else self.n_ctx
         per_token = max(4 * widest, logits) + 8 * config.width + self.n_sequences * pages_for(self.n_ctx)
-        return self.held(layers) + 4 * n_tokens * per_token + MARGIN
+        return self.held(layers) + 4 * n_tokens * per_token + MARGIN + self.reserved * (layers.start == 0)
 
     def spread(self, count: int, free: Sequence[int], shares: Sequence[float]) -> list[range]:
         """A range of the last `count` layers for each GPU: by `shares`, or else by their free memory."""

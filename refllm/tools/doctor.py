@@ -44,7 +44,7 @@ def examine(
     kv_overrides: Mapping[str, Any] | None = None,
 ) -> Iterator[Finding]:
     """Findings as they are made. A GPU backend that cannot run here is a fault only if it was named."""
-    yield from _machine()
+    yield from describe_machine()
     with tempfile.TemporaryDirectory(prefix="refllm-", ignore_cleanup_errors=True) as scratch:
         if model is None:
             write_tiny_model(model := Path(scratch) / "tiny-random.gguf", "llama", "Q8_0")
@@ -65,7 +65,7 @@ def examine(
                 yield from _check(backend, file, threads, conformance)
 
 
-def _machine() -> Iterator[Finding]:
+def describe_machine() -> Iterator[Finding]:
     from llvmlite import binding
 
     yield Finding("refllm", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
@@ -103,15 +103,15 @@ def _check(backend: Backend, file: ModelFile, threads: int | None, conformance: 
         report.agrees,
     )
     if conformance:
-        suite, failures = cases(), []
-        for case in suite:
-            try:
-                case.run(backend)
-            except Exception as error:
-                failures.append(
-                    str(error) if isinstance(error, Nonconforming) else f"{case} raised {error!r}"
-                )
-        yield Finding(
-            "", f"{len(suite) - len(failures)} of {len(suite)} conformance cases pass", not failures
-        )
-        yield from (Finding("", failure, healthy=False) for failure in failures[:FAILURES_SHOWN])
+        yield from check_conformance(backend)
+
+
+def check_conformance(backend: Backend) -> Iterator[Finding]:
+    suite, failures = cases(), []
+    for case in suite:
+        try:
+            case.run(backend)
+        except Exception as error:
+            failures.append(str(error) if isinstance(error, Nonconforming) else f"{case} raised {error!r}")
+    yield Finding("", f"{len(suite) - len(failures)} of {len(suite)} conformance cases pass", not failures)
+    yield from (Finding("", failure, healthy=False) for failure in failures[:FAILURES_SHOWN])

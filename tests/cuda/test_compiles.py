@@ -1,6 +1,7 @@
 """The real NVRTC turns every kernel into a cubin for each architecture. That needs no GPU and no driver."""
 
 import re
+from collections import defaultdict
 
 import pytest
 
@@ -11,7 +12,8 @@ from refllm.backends.cuda.compiler import Source
 from refllm.backends.cuda.ops.attention import cache_source
 from refllm.backends.cuda.ops.products import TOKENS_AT_ONCE
 from refllm.backends.cuda.ops.recurrent import state_source
-from refllm.backends.cuda.weights import LAYOUTS
+from refllm.backends.cuda.weights import INTERLEAVE, LAYOUTS
+from refllm.errors import BackendError
 from refllm.quant import FORMATS
 
 pytestmark = pytest.mark.slow
@@ -19,22 +21,24 @@ pytestmark = pytest.mark.slow
 ARCHS = [75, 80, 89, 90, 120]
 T4_SHARED_BYTES = 64 << 10
 
-SOURCES = {name: Source.of(f"kernels/{name}.cu") for name in ("rows", "experts", "interleave")}
-SOURCES["recurrent"] = state_source(StateSpec(48, 128, 10240, 4))
+SOURCES = defaultdict(list)  # in families that are compiled together
+SOURCES["others"] = [
+    Source.of(f"kernels/{name}.cu") for name in ("rows", "experts", "interleave", "bandwidth")
+]
+SOURCES["others"] += [state_source(StateSpec(48, 128, 10240, 4))]
 for layout in LAYOUTS.values():
-    SOURCES[f"matmul/{layout.format.name}"] = layout.kernel("matmul").source
-    for tokens in (1, TOKENS_AT_ONCE):
-        SOURCES[f"matvec/{layout.format.name}/{tokens}"] = layout.kernel("matvec", TOKENS=tokens).source
+    SOURCES[layout.file] += [layout.kernel("matmul").source]
+    SOURCES[layout.file] += [layout.kernel("matvec", TOKENS=tokens).source for tokens in (1, TOKENS_AT_ONCE)]
 for kind, (head_dim, tokens, heads) in zip(
     [*CACHE_TYPES, "f16", "f16"],
     [(72, 4, 1), (128, 1, 4), (64, 1, 4), (256, 1, 3), (128, 1, 1), (256, 2, 2)],
     strict=True,
 ):
     spec = CacheSpec(1, head_dim, kind, kind)
-    SOURCES[f"store/{kind}/{head_dim}"] = cache_source("store", spec)
-    SOURCES[f"attention/{kind}/{head_dim}/{tokens}x{heads}"] = cache_source(
-        "attention", spec, TOKENS=tokens, HEADS=heads
-    )
+    SOURCES["attention"] += [
+        cache_source("store", spec),
+        cache_source("attention", spec, TOKENS=tokens, HEADS=heads),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -44,34 +48,62 @@ def nvrtc():
     return nvrtc
 
 
-def build(nvrtc, source, arch, target=None):
-    """The numbers that the assembler reports for each kernel."""
-    image, log = compiler.run_nvrtc(nvrtc, source.text(arch), f"sm_{target or arch}", "--ptxas-options=-v")
+def build(nvrtc, sources, arch, target=None):
+    """The numbers that the assembler reports for each kernel.
+
+    Starting the compiler costs as much as a kernel does, so each source gets a namespace in one program.
+    """
+    text = ""
+    for number, source in enumerate(sources):
+        own = re.sub(r"^KERNEL\((\w+)", rf"KERNEL(\1_{number}", source.text(arch), flags=re.MULTILINE)
+        macros = re.findall(r"^#define (\w+)", own, re.MULTILINE)
+        text += f"namespace source_{number} {{\n{own}}}\n" + "".join(f"#undef {name}\n" for name in macros)
+    image, log = compiler.run_nvrtc(nvrtc, text, f"sm_{target or arch}", "--ptxas-options=-v")
     assert image.startswith(b"\x7fELF") and "warning" not in log, log
-    reports = log.split("Compiling entry function")[1:]
-    assert len(reports) == source.text(arch).count("\nKERNEL(")
-    return [{name: int(n) for n, name in re.findall(r"(\d+) bytes ([a-z ]+)", report)} for report in reports]
+    reports = {
+        report.split("'")[1]: {name: int(n) for n, name in re.findall(r"(\d+) bytes ([a-z ]+)", report)}
+        for report in log.split("Compiling entry function")[1:]
+    }
+    assert len(reports) == text.count("\nKERNEL(")
+    return reports
 
 
-@pytest.mark.parametrize("name", SOURCES)
-def test_compiles_and_decodes_without_spills(nvrtc, name):
-    for arch in ARCHS:
-        for report in build(nvrtc, SOURCES[name], arch):
-            if not name.startswith("matmul"):  # the one kernel that only prompts use
-                assert report["spill stores"] == report["stack frame"] == 0, arch
-            if arch == 75:
-                assert 2 * report.get("smem", 0) <= T4_SHARED_BYTES
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("family", SOURCES)
+def test_compiles_and_decodes_without_spills(nvrtc, family, arch):
+    for name, report in build(nvrtc, SOURCES[family], arch).items():
+        if not name.startswith("matmul"):  # the one kernel that only prompts use
+            assert report["spill stores"] == report["stack frame"] == 0, name
+        if arch == 75:
+            assert 2 * report.get("smem", 0) <= T4_SHARED_BYTES, name
 
 
-@pytest.mark.parametrize("format", ["Q4_0", "Q2_K"])
-def test_the_path_without_tensor_cores_compiles(nvrtc, format):
+def test_the_path_without_tensor_cores_compiles(nvrtc):
     """For the oldest card that this NVRTC knows."""
-    assert build(nvrtc, SOURCES[f"matmul/{format}"], 61, min(nvrtc.getSupportedArchs()))
+    sources = [LAYOUTS[FORMATS[name]].kernel("matmul").source for name in ("Q4_0", "Q2_K")]
+    assert build(nvrtc, sources, 61, min(nvrtc.getSupportedArchs()))
 
 
 def test_no_file_or_format_is_left_out():
     assert {format.name for format in LAYOUTS} == set(FORMATS)
-    compiled = {
-        name for source in SOURCES.values() for name in re.findall(r'#line 1 "(.+)"', source.text(90))
-    }
-    assert compiled == {path.name for path in compiler.FOLDER.glob("*/*.cu*")}
+    text = "".join(source.text(90) for sources in SOURCES.values() for source in sources)
+    assert set(re.findall(r'#line 1 "(.+)"', text)) == {path.name for path in compiler.FOLDER.glob("*/*.cu*")}
+
+
+def test_images_are_cached_and_a_damaged_one_is_compiled_again(nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFLLM_CACHE", str(tmp_path))
+    image = compiler.compile_source(nvrtc, INTERLEAVE.source, 75)
+    (path,) = (tmp_path / "cuda").iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-100])
+    assert compiler.compile_source(nvrtc, INTERLEAVE.source, 75) == image and path.read_bytes() == whole
+    monkeypatch.delattr(compiler, "run_nvrtc")
+    assert compiler.compile_source(nvrtc, INTERLEAVE.source, 75) == image
+
+
+def test_a_card_newer_than_the_compiler_gets_ptx_and_an_older_one_advice(nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFLLM_CACHE", str(tmp_path))
+    text = compiler.compile_source(nvrtc, INTERLEAVE.source, 990)
+    assert b".entry interleave" in text and text.endswith(b"\0")
+    with pytest.raises(BackendError, match=r"cannot compile for sm_30; .*refllm\[cuda12\]"):
+        compiler.compile_source(nvrtc, INTERLEAVE.source, 30)

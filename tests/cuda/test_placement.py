@@ -17,7 +17,7 @@ from refllm.engine.offload import Demand
 from refllm.engine.placement import split_layers, split_sizes
 from refllm.errors import InvalidInputError
 from refllm.files import open_model
-from tests.tiny_models import tiny_model
+from refllm.tools.synthetic import write_random_projector
 
 N_LAYERS, N_CTX, MARGIN = 6, 1024, 1 << 20
 BASE = {"threads": 1, "n_ctx": N_CTX, "n_batch": 8}
@@ -25,12 +25,12 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def file(tmp_path_factory):
-    return open_model(tiny_model(tmp_path_factory.mktemp("cuda") / "six.gguf", "Q8_0", n_layers=N_LAYERS))
+def file(tiny):
+    return open_model(tiny("Q8_0", n_layers=N_LAYERS))
 
 
 @pytest.fixture(autouse=True)
-def small_margin(monkeypatch):
+def small_margin(monkeypatch, unchecked):
     monkeypatch.setattr(offload, "MARGIN", MARGIN)
 
 
@@ -131,7 +131,7 @@ def test_more_shares_than_gpus_are_refused(emulate, file):
 def test_auto_takes_what_fits(emulate, file):
     emulate(memory=(room_for(file, 4),))
     assert placed(file) == [("cpu", 2), (0, 4)]
-    assert placed(file, n_ctx=64, type_k="q8_0", type_v="q8_0") == [(0, 6)]
+    assert placed(file, n_ctx=64) == [("cpu", 1), (0, 5)]
     emulate(memory=(room_for(file, 1) - 1,))
     assert placed(file) == [("cpu", 6)]
     emulate(archs=(90, 90), memory=(room_for(file, 4), room_for(file, 2)))
@@ -174,8 +174,16 @@ def test_a_drafter_that_overfills_the_gpu_costs_layers(emulate, file, caplog):
 
 
 @slow
+def test_auto_leaves_room_for_a_projector(emulate, file, tmp_path):
+    emulate(memory=(room_for(file, 6),))
+    write_random_projector(tmp_path / "mmproj.gguf")
+    assert placed(file) == [(0, 6)]
+    assert placed(file, mmproj=tmp_path / "mmproj.gguf") == [("cpu", 1), (0, 5)]
+
+
+@slow
 def test_the_commands_and_llama_take_the_flags(emulate, file, capsys):
-    emulate(archs=(90, 90))
+    emulate(archs=(90, 90), memory=(16 << 20,))
     common = ["-m", str(file.path), "-t", "1"]
     assert main(["completion", *common, "-p", "a", "-n", "2", "-c", "64", "-ngl", "4", "-ts", "1/1"]) == 0
     log = capsys.readouterr().err
@@ -184,6 +192,7 @@ def test_the_commands_and_llama_take_the_flags(emulate, file, capsys):
     assert main(["bench", *common, "-ngl", "99,3", "-p", "4", "-n", "2", "-r", "1", "-o", "json"]) == 0
     records = json.loads(capsys.readouterr().out)
     assert [record["backends"] for record in records] == ["cuda", "cuda", "cpu+cuda", "cpu+cuda"]
+    assert [bool(record["bandwidth_share"]) for record in records] == [False, True, False, False]
 
     for arguments, expected in (
         ({"n_gpu_layers": -1, "tensor_split": [1, 2]}, [(0, 2), (1, 4)]),

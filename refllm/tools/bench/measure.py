@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
+from typing import TYPE_CHECKING, cast
 
 from refllm.api.loading import LoadOptions, load_runner, open_file
 from refllm.backends.cache import CacheSpec
@@ -22,6 +23,9 @@ from refllm.tools.bench.workload import (
     cache_bytes_per_step,
     weight_bytes_per_step,
 )
+
+if TYPE_CHECKING:
+    from refllm.backends.cuda import CudaBackend
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +101,8 @@ def measure(
                 _add_repetition(result, sequences)
                 if bandwidth and workload.n_gen and result.backend == "cpu":
                     result.bandwidths.append(bandwidth(options.threads))
+                elif workload.n_gen and result.backend == "cuda":
+                    result.bandwidths.append(cast("CudaBackend", runner.backend).read_bandwidth())
                 if peer and peer.is_batched:
                     prompt, generation = peer.batched_bench(model, options, workload)
                     result.prompt.peers.append(prompt)

@@ -1,6 +1,7 @@
 """The parts of `cupy.cuda.runtime` and `cupy.cuda.driver` that the backend calls, with CUDA's rules."""
 
 import ctypes
+import inspect
 import itertools
 import threading
 from dataclasses import dataclass
@@ -29,6 +30,20 @@ class Stream:
     captured: list | None = None
 
 
+class Listener:
+    def __init__(self, machine, module, calls):
+        self._machine, self._module, self._calls = machine, module, calls
+
+    def __getattr__(self, name):
+        found = getattr(self._machine, name)
+
+        def call(*arguments):
+            self._calls.append((name, arguments, self._module))
+            return found(*arguments)
+
+        return call if inspect.ismethod(found) else found
+
+
 class Machine:
     """It serves as both modules. `backwards` reverses the order of blocks and of threads."""
 
@@ -36,11 +51,11 @@ class Machine:
     memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
     streamNonBlocking, streamCaptureModeRelaxed = 1, 2
 
-    def __init__(self, archs=(90,), memory=(8 << 30,), backwards=False, sabotage=None):
+    def __init__(self, archs=(90,), memory=(8 << 30,), backwards=False):
         self.archs, self.backwards = list(archs), backwards
         self.capacity = list(memory) * (len(archs) // len(memory))
         self.runtime = self.driver = self
-        self.nvrtc = toolchain.Nvrtc(sabotage)
+        self.nvrtc = toolchain.Nvrtc()
         self.allocations, self.objects, self.functions = {}, {}, {}
         self._numbers, self._thread = itertools.count(1), threading.local()
 
@@ -51,6 +66,12 @@ class Machine:
         monkeypatch.setattr("refllm.machine.probe_gpus", lambda: (13000, self.archs))
         monkeypatch.setattr(installation, "import_cupy", lambda: self)
         return self
+
+    def listen(self):
+        """A list that gets each call from now on, as its name, its arguments and its module's name."""
+        calls = []
+        self.runtime, self.driver = (Listener(self, module, calls) for module in ("runtime", "driver"))
+        return calls
 
     def used(self, gpu=0):
         return sum(one.nbytes for one in list(self.allocations.values()) if one.gpu == gpu)

@@ -56,22 +56,20 @@ def load(image):
 
 
 class Nvrtc:
-    """`sabotage` is a piece of source and what to put in its place."""
-
     class NVRTCError(RuntimeError):
         pass
 
-    def __init__(self, sabotage=None):
-        self.sabotage, self.programs = sabotage, []
+    def __init__(self):
+        self.programs = []
 
     def getVersion(self):
-        return 13, f"emulated {fingerprint()} {self.sabotage}"
+        return 13, f"emulated {fingerprint()}"
 
     def getSupportedArchs(self):
         return (61, 75, 80, 89, 90, 120)
 
     def createProgram(self, src, name, headers, include_names):
-        self.programs.append({"text": src.replace(*self.sabotage) if self.sabotage else src, "log": ""})
+        self.programs.append({"text": src, "log": ""})
         return len(self.programs) - 1
 
     def compileProgram(self, prog, options):

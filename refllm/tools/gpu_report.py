@@ -1,0 +1,127 @@
+"""Put the cuda backend through its paces on a real GPU, with nothing downloaded.
+
+It runs the conformance suite, holds whole models against `reference`, and times two well-known shapes.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+
+from refllm import machine
+from refllm.api.loading import LoadOptions, load_runner
+from refllm.backends.cuda import CudaBackend
+from refllm.backends.cuda.device import size_text
+from refllm.engine.pages import History
+from refllm.engine.runner import Chunk
+from refllm.files import ModelFile, open_model
+from refllm.tools.bench.measure import measure
+from refllm.tools.bench.workload import Workload
+from refllm.tools.diff import diff
+from refllm.tools.diff.tolerances import TOLERANCES
+from refllm.tools.divergence import kl_divergence
+from refllm.tools.doctor import Finding, check_conformance, describe_machine
+from refllm.tools.synthetic import SHAPES, TINY_SHAPES, Shape, write_random_model
+
+__all__ = ["examine_gpu"]
+
+Step = Callable[[Path], Iterator[Finding]]  # given a file name that it may write
+
+BENCHMARKS = {"llama-2-7b": "Q4_0", "bonsai-27b": "Q1_0"}
+WORKLOADS = (Workload(n_prompt=512), Workload(n_gen=128), Workload(n_gen=128, n_depth=4096))
+FEW_LAYERS, FEW_WORDS = 4, 4096  # of a true shape, so that NumPy can run it too
+PROMPT, STEPS = 52, 3  # tokens; longer than the tiny models' windows
+FLOAT_KL = 1e-7
+
+
+def examine_gpu(seconds: float = 480) -> Iterator[Finding]:
+    """Findings as they are made. A step that starts too late to be sure of ending in time is left out."""
+    started = time.monotonic()
+    with CudaBackend(checked=False) as backend:  # with no GPU, there is nothing to report
+        version, archs = machine.probe_gpus()
+        gpu = f"{backend.describe()}, {size_text(backend.device.free_bytes())} free, one of {len(archs)}"
+    yield from describe_machine()
+    yield Finding("GPU", f"{gpu}; the driver has CUDA {version // 1000}.{version % 1000 // 10}")
+    for topic, step in _steps().items():
+        if time.monotonic() - started >= 7 / 8 * seconds:
+            yield Finding(topic, "not run: out of time", healthy=False)
+            continue
+        try:
+            with tempfile.TemporaryDirectory(dir=machine.cache_dir("bench")) as folder:  # /tmp may be in RAM
+                yield from (replace(finding, topic=topic) for finding in step(Path(folder) / "random.gguf"))
+        except Exception as error:  # the other steps may tell why
+            yield Finding(topic, f"raised {type(error).__name__}: {error}", healthy=False)
+    yield Finding("time", f"{time.monotonic() - started:.0f} s")
+
+
+def _steps() -> dict[str, Step]:
+    steps: dict[str, Step] = {"conformance": _conformance}
+    steps |= {f"tiny {name}": partial(_tiny_model, shape) for name, shape in TINY_SHAPES.items()}
+    for name, type_name in BENCHMARKS.items():
+        steps[f"{name} {type_name}, cut"] = partial(_true_widths, SHAPES[name], type_name)
+        steps[f"{name} {type_name}"] = partial(_benchmark, SHAPES[name], type_name)
+    return steps
+
+
+def _conformance(_: Path) -> Iterator[Finding]:
+    with CudaBackend(checked=False) as backend:
+        yield from check_conformance(backend)
+
+
+def _tiny_model(shape: Shape, path: Path) -> Iterator[Finding]:
+    """Float weights show a small fault in the logits. Quantized ones take other kernels, judged op by op."""
+    write_random_model(path, shape, "F32")
+    placements = {"offloaded": LoadOptions(backend="cuda", n_gpu_layers="all")}
+    placements["split"] = LoadOptions(backend="reference", n_gpu_layers=shape.n_layers // 2)
+    if len(machine.probe_gpus()[1]) > 1:
+        placements["on two GPUs"] = replace(placements["offloaded"], tensor_split=(1, 1))
+    yield _compare(open_model(path), placements, "f32", FLOAT_KL)
+    write_random_model(quantized := path.with_stem("quantized"), shape, "Q4_0")
+    with CudaBackend() as backend:
+        report = diff(quantized, backend, tokens=range(20))
+    yield Finding("", f"Q4_0: {report.verdict}", report.agrees)
+
+
+def _true_widths(shape: Shape, type_name: str, path: Path) -> Iterator[Finding]:
+    cut = replace(shape, n_layers=FEW_LAYERS, n_vocab=min(shape.n_vocab, FEW_WORDS))
+    write_random_model(path, cut, type_name)
+    placements = {f"{FEW_LAYERS} layers": LoadOptions(backend="cuda", n_gpu_layers="all")}
+    yield _compare(open_model(path), placements, "f16", TOLERANCES["kl:quantized"])
+
+
+def _benchmark(shape: Shape, type_name: str, path: Path) -> Iterator[Finding]:
+    write_random_model(path, shape, type_name)
+    for result in measure(path, LoadOptions(backend="cuda", n_gpu_layers="all"), WORKLOADS, repetitions=3):
+        text = f"{result.workload}: {mean(result.whole.ours):.1f} tokens/s"
+        if rate := result.bytes_per_second:
+            limit = mean(result.bandwidths)
+            text += f", {rate / 1e9:.0f} GB/s, {rate / limit:.0%} of the {limit / 1e9:.0f} GB/s measured"
+        yield Finding("", text)
+
+
+def _compare(file: ModelFile, placements: dict[str, LoadOptions], cache_type: str, limit: float) -> Finding:
+    """The prompt and the decode steps run different kernels, so each has a median of its own."""
+    truth, worst = _logits(file, LoadOptions(backend="reference"), "f32", steps=0), {}
+    for name, options in placements.items():
+        kl = kl_divergence(truth, _logits(file, options, cache_type, STEPS))
+        worst[name] = np.maximum(np.median(kl[:-STEPS]), np.median(kl[-STEPS:]))
+    figures = ", ".join(f"{name} {kl:.1e}" for name, kl in worst.items())
+    return Finding("", f"KL {figures} (limit {limit:.0e})", all(kl <= limit for kl in worst.values()))
+
+
+def _logits(file: ModelFile, options: LoadOptions, cache_type: str, steps: int) -> np.ndarray:
+    """For the same tokens every time, the last `steps` of them fed singly. An encoder gives hidden states."""
+    options = replace(options, n_ctx=PROMPT + STEPS, type_k=cache_type, type_v=cache_type)
+    with load_runner(file, options) as runner:
+        config, history = runner.model.config, History()
+        tokens = np.random.default_rng(0).integers(config.n_vocab, size=PROMPT + STEPS).tolist()
+        first = len(tokens) - steps * config.causal
+        batches = [tokens[:first], *([token] for token in tokens[first:])]
+        return np.concatenate(
+            [runner.step([Chunk(history, batch, len(batch))], not config.causal) for batch in batches]
+        )

@@ -1,0 +1,117 @@
+"""The emulator and the self-check must notice kernels that are wrong."""
+
+import re
+
+import pytest
+
+from refllm.api.loading import LoadOptions, load_runner
+from refllm.backends import conformance
+from refllm.backends.conformance import Nonconforming
+from refllm.backends.cuda import CudaBackend, SelfCheckFailed, self_check
+from refllm.backends.cuda.compiler import FOLDER
+from refllm.errors import BackendError
+from refllm.files import open_model
+
+pytestmark = pytest.mark.slow
+
+CASES = {  # that run each file's kernels
+    "matvec.cu": ["matmul/Q4_0/bias"],
+    "matmul.cu": ["matmul/Q4_0/bias"],
+    "rows.cu": ["layer_norm/sizes", "columns/sizes"],
+    "experts.cu": ["route/sizes", "matmul_experts/Q4_0/token-counts"],
+}
+
+
+def barriers():
+    """Each barrier with the lines around it, and those lines without it."""
+    for path in sorted(FOLDER.glob("*/*.cu*")):
+        lines = path.read_text().splitlines(keepends=True)
+        for number, line in enumerate(lines):
+            if re.search(r"__sync(threads|warp)\(", line):
+                before, after = lines[number - 1], lines[number + 1]
+                yield pytest.param(
+                    path.name, before + line + after, before + after, id=f"{path.name}:{number + 1}"
+                )
+
+
+def run_cases(emulate, file):
+    for backwards in (False, True):
+        emulate(backwards=backwards)
+        with CudaBackend(checked=False) as backend:
+            for name in CASES[file]:
+                (case,) = conformance.cases(match=name)
+                case.run(backend)
+
+
+@pytest.mark.parametrize(("file", "old", "new"), barriers())
+def test_every_barrier_is_missed_when_deleted(emulate, sabotage, file, old, new):
+    sabotage(old, new)
+    with pytest.raises((Nonconforming, BackendError), match=r"values are off|GPU 0 failed"):
+        run_cases(emulate, file)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("matvec.cu", " && column < job.n_out) {", ") {", "matvec: (wrote outside|illegal address)"),
+        ("rows.cu", "    job.out[i] = column <", "    job.out[i - 1] = column <", "gather: wrote outside"),
+        (
+            "rows.cu",
+            "    job.out[i] = column <",
+            "    job.out[i + 4096] = column <",
+            "gather: illegal address",
+        ),
+        ("matvec.cu", "partial[warp][t][row] = sum", "partial[warp + 1][t][row] = sum", "index out of range"),
+        ("rows.cu", "*(Floats*)(row + start) = x", "*(Floats*)(row + start + 1) = x", "misaligned"),
+        (
+            "rows.cu",
+            "    x = lane_sum(x);\n",
+            "    if (lane()) x = lane_sum(x);\n",
+            "lanes wait for ever|index",
+        ),
+    ],
+    ids=["past-the-end", "before-the-start", "far-away", "shared-memory", "misaligned", "missing-lane"],
+)
+def test_a_bad_access_is_an_error(emulate, sabotage, file, old, new, message):
+    sabotage(old, new)
+    with pytest.raises(BackendError, match=message):
+        run_cases(emulate, file)
+
+
+def test_the_tensor_cores_twin_minds_the_fragment_layout(emulate, sabotage):
+    sabotage(
+        "upper[k], lower[k], upper[k + 4], lower[k + 4]", "upper[k], upper[k + 4], lower[k], lower[k + 4]"
+    )
+    with pytest.raises(Nonconforming):
+        run_cases(emulate, "matmul.cu")
+
+
+@pytest.mark.parametrize(
+    ("like", "old", "new", "case"),
+    [
+        ("llama", "case GATE_SILU: return x *", "case GATE_SILU: return", "glu/silu"),
+        ("llama", "Q4_0 : Quantized<32, 8>", "Q4_0 : Quantized<32, 7>", "matmul/Q4_0"),
+        ("llama", "rotated<KEY_ROTATION>(query), job.scale", "rotated<KEY_ROTATION>(query), 1", "attend/f16"),
+        ("qwen35", "S[c] = times(S[c], fade);", "", "delta_rule"),
+    ],
+    ids=["rows", "products", "attention", "recurrence"],
+)
+def test_a_wrong_kernel_fails_the_self_check_even_under_auto(emulate, sabotage, tiny, like, old, new, case):
+    sabotage(old, new)
+    machine = emulate()
+    with pytest.raises(SelfCheckFailed, match=rf"failed the self-check.*-ngl 0.*{case}"):
+        load_runner(open_model(tiny("Q4_0", like=like)), LoadOptions(n_ctx=64))
+    assert not machine.allocations and not machine.objects
+
+
+def test_the_self_check_covers_only_what_a_model_needs_and_runs_once(emulate, tiny, monkeypatch):
+    emulate()
+    asked = []
+    for family, cases in self_check.FAMILIES.items():
+        monkeypatch.setitem(
+            self_check.FAMILIES, family, lambda *v, f=family, c=cases: asked.append((f, *v)) or c(*v)
+        )
+    for _ in range(2):
+        load_runner(open_model(tiny("Q4_0", like="qwen3moe")), LoadOptions(n_ctx=64)).close()
+    products = [("products", "Q4_0"), ("products", "F32"), ("experts", "Q4_0")]
+    assert sorted(asked) == sorted([("rows",), ("attention", 4, 32, "f16", "f16"), *products])
