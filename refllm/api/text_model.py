@@ -29,6 +29,7 @@ from refllm.engine.snapshot import load_snapshot, save_snapshot
 from refllm.engine.vocabulary import TokenBytes
 from refllm.errors import BackendError, InvalidInputError, UnsupportedError
 from refllm.files import ModelFile, atomic_write
+from refllm.files.model_file import full_name
 from refllm.quant import PackedTensor, quantize
 from refllm.text import ChatTemplate, Tokenizer
 
@@ -211,12 +212,11 @@ class TextModel:
 
     def tensor(self, name: str) -> PackedTensor:
         tensors = self.engine.runner.tensors
-        if name not in tensors:
-            raise InvalidInputError(f"the model has no tensor named {name!r}")
-        return tensors[name]
+        return tensors[full_name(name, tensors, "the model")]
 
     def replace_tensor(self, name: str, tensor: PackedTensor | ArrayLike) -> None:
         """Use other weights from now on; an array is kept as F32. Running requests are cancelled."""
+        name = full_name(name, self.engine.runner.tensors, "the model")
         packed = tensor if isinstance(tensor, PackedTensor) else quantize(tensor, "F32", name=name)
         with self.engine.paused() as scheduler:
             scheduler.runner.replace_tensor(name, packed)

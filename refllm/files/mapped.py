@@ -102,7 +102,10 @@ class Cursor:
             at = start + read_length(data, at)[0] if start <= limit else start
             if at > limit:
                 break
-            items.append(data[start:at].decode("utf-8", "surrogateescape"))
+            try:
+                items.append(data[start:at].decode())  # faster with no arguments
+            except UnicodeDecodeError:
+                items.append(decode(data[start:at]))
         self._advance(at - self.offset)  # raises if the loop broke off
         return items
 

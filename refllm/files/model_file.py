@@ -6,7 +6,8 @@ Counterpart: llama.cpp's `llama_model_loader`.
 import difflib
 import logging
 import math
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,16 +76,10 @@ class ModelFile:
 
     def tensor(self, name: str) -> PackedTensor:
         """A tensor as it is stored; `dequantize` makes an array of it. ".weight" may be left off the name."""
-        for key in (name, name + ".weight"):
-            if key in self.tensors:
-                return self.tensors[key]
-            if key in self.directory:
-                raise UnsupportedError(
-                    f"{key} has {self.directory[key].type_name}, which refllm cannot decode"
-                )
-        close = difflib.get_close_matches(name, self.directory, n=1)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise InvalidInputError(f"{self.path} has no tensor named {name!r}{hint}")
+        name = full_name(name, ChainMap[str, Any](self.tensors, self.directory), str(self.path))
+        if name not in self.tensors:
+            raise UnsupportedError(f"{name} has {self.directory[name].type_name}, which refllm cannot decode")
+        return self.tensors[name]
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
         """A metadata value of the given kind: int, float, bool, str, list (of strings) or np.ndarray."""
@@ -134,6 +129,16 @@ class ModelFile:
             )
         file.require(entry.offset + entry.nbytes)
         self.directory[name] = entry
+
+
+def full_name(name: str, known: Collection[str], owner: str) -> str:
+    """The tensor that a user means, who may have left off ".weight"."""
+    for key in (name, name + ".weight"):
+        if key in known:
+            return key
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"; did you mean {close[0]}?" if close else ""
+    raise InvalidInputError(f"{owner} has no tensor named {name!r}{hint}")
 
 
 def map_tensor(file: MappedFile, entry: TensorEntry, layout: Format) -> PackedTensor:

@@ -15,7 +15,7 @@ from refllm.backends import Backend
 from refllm.backends.interface import Forward, Program
 from refllm.backends.ops import Matrix, Tensor, Vector
 from refllm.engine.stage import LocalStage
-from refllm.errors import NumericalError
+from refllm.errors import NumericalError, UnsupportedError
 from refllm.files.imatrix import ImportanceMatrix
 from refllm.files.opening import ModelSource
 from refllm.models import Weights
@@ -40,6 +40,8 @@ def measure_importance(
     `progress` is called with the chunks done and their number.
     """
     options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
+    if options.ray is not None:
+        raise UnsupportedError("an importance matrix is measured on one machine; leave out --ray")
     file = open_predictor(model, options)
     parts = text_chunks(file, text, n_ctx, chunks, parse_special)
     matrix = ImportanceMatrix(chunk_count=len(parts), chunk_size=n_ctx)

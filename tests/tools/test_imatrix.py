@@ -81,6 +81,7 @@ def test_bad_arguments_get_one_line_and_change_nothing(model, tmp_path, capsys):
     before = {path: path.read_bytes() for path in [model, *tmp_path.iterdir()]}
     for arguments, message in [
         (["-m", model], "give a text"),
+        (["-m", model, "-f", text, "--ray", "local"], "leave out --ray"),
         (["-m", model, "-f", text, "-o", text], "also an input"),
         (["-m", model, "-f", text, "-o", model], "also an input"),
         (["--in-file", narrow, "--in-file", wide], "different models"),

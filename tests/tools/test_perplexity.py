@@ -106,7 +106,8 @@ def test_a_swapped_tensor_gives_the_logits_of_a_file_that_has_it(model, tmp_path
     options = {"n_ctx": 16, "logits_all": True, "n_threads": 1, "verbose": False, "backend": backend}
     with Llama(str(model), **options) as llm, Llama(str(tmp_path / "q.gguf"), **options) as other:
         before = logits(llm)
-        llm.replace_tensor(DOWN, quantize(dequantize(llm.tensor(DOWN)), "Q4_0"))
+        short = DOWN.removesuffix(".weight")
+        llm.replace_tensor(short, quantize(dequantize(llm.tensor(short)), "Q4_0"))
         after = logits(llm)
         assert np.array_equal(after, logits(other))
         assert not np.array_equal(after, before)
