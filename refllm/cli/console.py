@@ -32,10 +32,12 @@ class Console:
         self._line = ""  # what has been written since the last line end
         self._progress = ""
         if isinstance(sys.stdout, io.TextIOWrapper):
-            encoding = sys.stdout.encoding if self.is_terminal else "utf-8"
-            sys.stdout.reconfigure(
-                encoding=encoding, errors="replace" if self.is_terminal else "surrogateescape"
-            )
+            if self.is_terminal:
+                sys.stdout.reconfigure(errors="replace")
+            else:
+                sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        if self.has_keyboard and isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="ignore")  # backspace can leave half of a character behind
 
     def write(self, text: str, style: str | None = None) -> None:
         self._draw_progress("")

@@ -19,7 +19,9 @@ class Terminal(pexpect.spawn):
     def __init__(self, *args):
         env = {**os.environ, "PYTHONPATH": str(ROOT), "TERM": "xterm", "NO_COLOR": "", "INPUTRC": os.devnull}
         command = ["-m", "refllm", *map(str, args)]
-        super().__init__(sys.executable, command, env=env, encoding="utf-8", timeout=600)
+        super().__init__(
+            sys.executable, command, env=env, encoding="utf-8", codec_errors="replace", timeout=600
+        )
         self.screen = ""
 
     def read_nonblocking(self, *args, **options):
@@ -64,6 +66,14 @@ def test_lines_can_be_edited_recalled_and_continued(start):
     assert [int(n) for n in re.findall(r"(\d+) -> '\\\\x", screen)][:2] == [3 + 0xC3, 3 + 0xA9]
     users = re.findall(r"user\n(.*?)<", prompts(screen)[-1], re.DOTALL)
     assert users == ["hello", r"hello \xc3\xa9", "a\nb"] and "\x1b[1;32m" not in screen
+
+
+def test_half_a_character_does_not_end_the_chat(start, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "utf-8:strict")
+    terminal = start("cli", "--simple-io", "-st", "--verbose-prompt", *says("Hi"))
+    terminal.expect("\r(\x1b\\[[0-9;]*m)?> ")
+    os.write(terminal.child_fd, "歪".encode()[:2] + b"ok\n")
+    assert "user\nok<" in prompts(terminal.finish(0))[0]
 
 
 def test_ctrl_c_stops_a_reply_and_then_leaves_with_timings(start):
