@@ -120,7 +120,7 @@ def mock_runner(n_ctx=256, n_batch=32, n_sequences=4, *, state_bytes=0, depth=1,
     config = SimpleNamespace(
         n_vocab=V, width=2, causal=causal, max_positions=None, rope_of=lambda layer: rope or None
     )
-    specs = [CacheSpec(1, 2), *[StateSpec(state_bytes // 4, 1, 1, 1)] * bool(state_bytes)]
+    specs = [CacheSpec(1, 2), *([StateSpec(state_bytes // 4, 1, 1, 1)] if state_bytes else [])]
     model = SimpleNamespace(
         config=config, weights=SimpleNamespace(backend=None), cache_specs=lambda *_: specs
     )
