@@ -1,0 +1,90 @@
+"""Two one-thread Ray workers against one one-thread process, and the time of a hop between workers.
+
+refllm bench --shape llama-3.2-1b --ray auto -ts 1/1 -t 1      # the cluster alone
+python benchmarks/cluster.py MODEL --ray ADDRESS               # both, taking turns
+python -m tests.cluster.sandbox --nodes 2 python benchmarks/cluster.py MODEL   # on two local nodes
+"""
+
+import argparse
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from refllm.api import LoadOptions
+from refllm.api.loading import load_runner, open_file
+from refllm.cluster.nodes import usable_nodes
+from refllm.tools.bench.workload import Sequences, Workload
+
+WIDTH_OF_70B = 8192
+STREAM_TOKENS = 8  # in each turn
+
+
+def compare(path: Path, address: str, n_prompt: int, rounds: int) -> None:
+    one = LoadOptions(backend="cpu", threads=1, n_ctx=n_prompt + STREAM_TOKENS)
+    file = open_file(path, one)
+    with (
+        load_runner(file, replace(one, ray=address, tensor_split=(1, 1))) as spread,
+        load_runner(file, one) as alone,
+    ):
+        print(spread.describe())
+        both = [Sequences(runner, Workload()) for runner in (alone, spread)]
+        for name, n_tokens, n_turns, method in (
+            ("warm-up", 1, 1, Sequences.generate),
+            ("one stream", STREAM_TOKENS, 5 * rounds, Sequences.generate),
+            (f"prompt of {n_prompt}", n_prompt, rounds, Sequences.read_prompts),
+        ):
+            turns = []
+            for _ in range(n_turns):
+                turns.append([method(sequences, n_tokens) for sequences in both])
+                for sequences in both:
+                    sequences.rewind(0)
+            before, after = n_tokens / np.median(turns, axis=0)
+            ratios = " ".join(f"{a / b:.2f}" for a, b in turns)
+            print(
+                f"{name}: {before:.2f} -> {after:.2f} tokens/s, {after / before:.2f}x ({ratios})", flush=True
+            )
+        size = sum(tensor.data.nbytes for tensor in file.tensors.values())
+        peaks = [runner.stages[0].peak_memory() / 1e6 for runner in (alone, spread)]
+        print(f"weights {size / 1e6:.0f} MB; peak memory {peaks[0]:.0f} MB, and {peaks[1]:.0f} in a worker")
+
+
+@ray.remote(num_cpus=0)
+class Relay:
+    def run(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+
+def time_hops(n_hops: int = 8) -> None:
+    """Activations go back and forth between two nodes, in a chain of calls like that of a pass."""
+    nodes = usable_nodes()
+    places = [NodeAffinitySchedulingStrategy(node.id, soft=False) for node in (nodes[0], nodes[-1])]
+    relays = [Relay.options(scheduling_strategy=place).remote() for place in places]
+    for n_tokens, repetitions in ((1, 60), (64, 10)):
+        seconds = []
+        for _ in range(repetitions):
+            x, started = np.ones((n_tokens, WIDTH_OF_70B), np.float32), time.perf_counter()
+            for hop in range(n_hops):
+                x = relays[hop % 2].run.remote(x)
+            ray.get(x)
+            seconds.append((time.perf_counter() - started) / n_hops)
+        print(f"a hop of {n_tokens} x {WIDTH_OF_70B} floats: {statistics.median(seconds) * 1e3:.2f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--ray", default="auto", metavar="ADDRESS")
+    parser.add_argument("--prompt", type=int, default=2048, metavar="TOKENS")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    compare(args.model, args.ray, args.prompt, args.rounds)
+    time_hops()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""What needs no cluster, and the one test that runs `on_three_nodes.py` in the sandbox."""
+
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from refllm.api import LoadOptions
+from refllm.cli.main import main
+from refllm.cluster import source
+from refllm.cluster.source import Source
+from refllm.engine.placement import split_layers
+from refllm.errors import BackendError, InvalidInputError, ModelFileError
+from refllm.files import open_model
+from refllm.models.loading import tensors_of
+from tests.cluster import sandbox
+from tests.outside import ROOT, run_python
+from tests.tiny_models import tiny_model
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tiny_model(tmp_path / "model.gguf")
+
+
+@pytest.mark.slow
+def test_on_a_cluster_of_three_nodes():
+    tests = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_three_nodes.py")]
+    result = run_python("-m", "tests.cluster.sandbox", *tests, cwd=ROOT, timeout=1800)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_no_node_starts_outside_the_sandbox(monkeypatch):
+    monkeypatch.setattr(sandbox, "subprocess", None)
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED", raising=False)
+    with pytest.raises(RuntimeError, match="may only be started under"):
+        sandbox.start_node(0)
+
+
+def test_nothing_imports_ray_unless_it_is_asked_for(path):
+    script = (
+        "import sys, refllm.cli.serve, refllm.server.running, refllm.tools.bench.measure;"
+        "from refllm.cli.main import main;"
+        "assert main(['completion', '-m', sys.argv[1], '--backend', 'reference', '-n', '2', '-p', 'a']) == 0;"
+        "assert 'ray' not in sys.modules"
+    )
+    result = run_python("-c", script, path, errors="replace")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("command", ["completion", "cli", "serve --port 0", "bench"])
+def test_without_ray_the_flag_prints_the_install_command(command, path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(sys, "stdin", path.open())
+    with sys.stdin:
+        assert main([*command.split(), "-m", str(path), "--ray", "local"]) == 1
+    assert capsys.readouterr().err.endswith("needs Ray; run: pip install 'refllm[ray]'\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("address", ["", "head", "ray://head:10001", "head:99999", True])
+def test_a_malformed_address_is_refused(address):
+    with pytest.raises(InvalidInputError, match="HOST:PORT, auto or local"):
+        LoadOptions(ray=address)
+
+
+@pytest.mark.slow
+def test_an_address_where_nothing_listens_fails_at_once(monkeypatch):
+    from refllm.cluster.nodes import connect
+
+    monkeypatch.setattr("ray.init", None)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(BackendError, match=r"there is no Ray cluster at 127\.0\.0\.1"):
+            connect(f"127.0.0.1:{silent.getsockname()[1]}")
+
+
+@pytest.mark.slow
+def test_nodes_are_taken_in_the_order_of_their_addresses(monkeypatch):
+    from refllm.cluster.nodes import usable_nodes
+    from refllm.cluster.pipeline import choose_nodes
+
+    listed = [
+        {"NodeID": "", "NodeManagerAddress": f"127.0.0.{last}", "Alive": alive, "Resources": resources}
+        for last, alive, resources in (
+            *((last, True, {"CPU": 4}) for last in (10, 9, 11)),
+            (2, True, {"memory": 1e9}),
+            (3, False, {"CPU": 4}),
+        )
+    ]
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.nodes", lambda: listed)
+    nodes = usable_nodes()
+    assert [node.address for node in nodes] == ["127.0.0.9", "127.0.0.10", "127.0.0.11"]
+    assert choose_nodes(nodes, (), False) == (nodes, [])
+    assert choose_nodes(nodes, (0, 3), False) == ([nodes[1]], [3])
+    assert choose_nodes(nodes[:1], (), True) == ([nodes[0]] * 2, [1, 1])
+    with pytest.raises(InvalidInputError, match=r"has 4 shares, but the nodes are: 127\.0\.0\.9, "):
+        choose_nodes(nodes, (1, 1, 1, 1), False)
+
+
+def test_a_large_tied_head_does_not_overload_either_of_two_workers(tmp_path):
+    """The proportions of Llama-3.2-1B: 16 layers, and a table as large as four of them."""
+    path = tiny_model(tmp_path / "tied.gguf", "Q8_0", n_layers=16, n_vocab=9400, optional=(), metadata={})
+    file = open_model(path)
+    first, second = split_layers(file, [1, 1])
+    assert (first, second) == (range(9), range(9, 16))
+    sizes = [sum(tensor.data.nbytes for tensor in tensors_of(file, part).values()) for part in (second, None)]
+    assert sizes[0] < 0.6 * sizes[1]
+
+
+@pytest.mark.parametrize(("where", "what"), [("header", "its header"), ("weights", "blk.1.ffn_up.weight")])
+def test_one_changed_byte_makes_a_copy_another_file(path, where, what):
+    file = open_model(path)
+    original, data = Source.of(file), bytearray(path.read_bytes())
+    original.check(original.open(), file.tensors)
+    data[data.index(b"im_start") if where == "header" else file.directory[what].offset + 12345] ^= 1
+    path.unlink()
+    path.write_bytes(data)
+    with pytest.raises(ModelFileError, match=f"not the same file as the driver's: {what} differs"):
+        original.check(original.open(), file.tensors)
+
+
+def test_a_large_files_checksums_are_kept_until_it_changes(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFLLM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(source, "SLOW_BYTES", 0)
+    first = Source.of(open_model(path)).checksums
+    with monkeypatch.context() as patch:
+        patch.setattr(source, "_checksum", None)
+        assert Source.of(open_model(path)).checksums == first
+    shutil.move(tiny_model(tmp_path / "other.gguf", seed=1), path)
+    assert Source.of(open_model(path)).checksums != first
