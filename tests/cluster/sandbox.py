@@ -21,14 +21,6 @@ import psutil
 from refllm.machine import cache_dir
 
 ADDRESS = "127.0.0.2:6379"
-# A node dies if an agent takes over 15 seconds to choose its own port, as it does on a loaded machine.
-FIXED_PORTS = (
-    "dashboard-agent-grpc",
-    "dashboard-agent-listen",
-    "metrics-export",
-    "runtime-env-agent",
-    "min-worker",
-)
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
@@ -44,9 +36,7 @@ def start_node(number, *flags, **env):
     host = f"127.0.0.{2 + number}"
     role = [f"--address={ADDRESS}"] if number else ["--head", "--include-dashboard=false", "--no-monitor"]
     sizes = ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=100000000"]
-    first = 10000 + 1000 * number
-    ports = [f"--{name}-port={port}" for port, name in enumerate(FIXED_PORTS, first)]
-    ports += [f"--max-worker-port={first + 999}"]
+    ports = [f"--min-worker-port={10000 + 1000 * number}", f"--max-worker-port={10999 + 1000 * number}"]
     command = ["start", *role, f"--node-ip-address={host}", "--include-log-monitor=false", *sizes, *ports]
     env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(min(number, 1))} | env
     with tempfile.TemporaryFile("w+") as log:  # a pipe would stay open in the processes that it leaves
@@ -54,7 +44,8 @@ def start_node(number, *flags, **env):
             [sys.executable, "-m", "ray.scripts.scripts", *command, *flags], env=env, stdout=log, stderr=log
         )
         log.seek(0)
-        assert status == 0, log.read()
+        causes = Path(os.environ["RAY_TMPDIR"], "ray").glob("session_latest/logs/raylet*.err")
+        assert status == 0, log.read() + "".join(path.read_text() for path in causes)
     return host
 
 
@@ -77,9 +68,7 @@ def _enter(arguments):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.urandom(16).hex(),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray looks for a route out, to learn its address
-            # For a loaded machine.
-            "RAY_agent_register_timeout_ms": "180000",
-            "RAY_worker_register_timeout_seconds": "180",
+            "RAY_worker_register_timeout_seconds": "180",  # for a loaded machine
         }
         return subprocess.call(
             [*unshare, sys.executable, "-m", __spec__.name, "--inside", *arguments], env=env

@@ -28,7 +28,10 @@ def path(tmp_path):
 @pytest.mark.slow
 def test_on_a_cluster_of_three_nodes():
     tests = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_three_nodes.py")]
-    result = run_python("-m", "tests.cluster.sandbox", *tests, cwd=ROOT, timeout=1800)
+    for _ in range(3):  # Ray gives a node 15 seconds to start, which a loaded machine can miss
+        result = run_python("-m", "tests.cluster.sandbox", *tests, cwd=ROOT, timeout=1800)
+        if "node timed out during startup" not in result.stdout:
+            break
     assert result.returncode == 0, result.stdout + result.stderr
 
 
