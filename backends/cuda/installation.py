@@ -20,7 +20,8 @@ def import_cupy() -> Any:
     try:
         import cupy.cuda
     except ImportError as error:
-        reason = "is not installed" if error.name == "cupy" else f"cannot be loaded ({first_line(error)})"
+        absent = isinstance(error, ModuleNotFoundError) and error.name in ("cupy", "cupy.cuda")
+        reason = "is not installed" if absent else f"cannot be loaded ({first_line(error)})"
         raise BackendError(f"there is a GPU, but CuPy {reason}; run: {install_command()}") from error
     return cupy.cuda
 

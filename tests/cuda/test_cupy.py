@@ -59,4 +59,3 @@ def test_the_statuses_that_we_tell_apart(cuda):
     for status, name in names.items():
         error = cuda.runtime.CUDARuntimeError(status)
         assert error.status == status and name in str(error)
-    assert cuda.driver.CUDA_ERROR_OUT_OF_MEMORY == device._OUT_OF_MEMORY

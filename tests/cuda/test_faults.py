@@ -43,7 +43,7 @@ def run_cases(emulate, file):
                 case.run(backend)
 
 
-@pytest.mark.parametrize(("file", "old", "new"), barriers())
+@pytest.mark.parametrize(("file", "old", "new"), list(barriers()))
 def test_every_barrier_is_missed_when_deleted(emulate, sabotage, file, old, new):
     sabotage(old, new)
     with pytest.raises((Nonconforming, BackendError), match=r"values are off|GPU 0 failed"):

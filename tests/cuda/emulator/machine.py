@@ -161,16 +161,35 @@ class Machine:
         self.functions[number] = funcname, entry, gpu
         return number
 
-    def launchKernel(self, f, gx, gy, gz, bx, by, bz, shared_mem_bytes, stream, kernel_params, extra):
+    def launchKernel(
+        self,
+        f,
+        grid_dim_x,
+        grid_dim_y,
+        grid_dim_z,
+        block_dim_x,
+        block_dim_y,
+        block_dim_z,
+        shared_mem_bytes,
+        stream,
+        kernel_params,
+        extra,
+    ):
         name, entry, gpu = self.functions[f]
         assert gpu == self.getDevice(), "a module belongs to the GPU that it was loaded on"
-        assert (gy, gz, by, bz, shared_mem_bytes, extra) == (1, 1, 1, 1, 0, 0), "not emulated"
-        assert 0 < gx < 2**31 and 0 < bx <= entry.max_threads and bx % 32 == 0 and entry.bytes <= 4096
+        assert {grid_dim_y, grid_dim_z, block_dim_y, block_dim_z} == {1} and shared_mem_bytes == extra == 0
+        blocks, threads = grid_dim_x, block_dim_x
+        assert (
+            0 < blocks < 2**31
+            and 0 < threads <= entry.max_threads
+            and threads % 32 == 0
+            and entry.bytes <= 4096
+        )
         argument = ctypes.string_at(ctypes.c_size_t.from_address(kernel_params).value, entry.bytes)
         if (captured := self._own(stream).captured) is None:
-            self._run(name, entry, gx, bx, argument)
+            self._run(name, entry, blocks, threads, argument)
         else:
-            captured.append((name, entry, gx, bx, argument))
+            captured.append((name, entry, blocks, threads, argument))
 
     def _run(self, name, entry, blocks, threads, argument):
         shared = entry.shared, entry.shared_stop - entry.shared

@@ -1,11 +1,13 @@
 """Device memory that notices what lies outside it."""
 
 import ctypes
+import itertools
 import mmap
 
 import numpy as np
 
 GUARD = 1 << 16
+_numbers = itertools.count()
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -19,8 +21,11 @@ class Allocation:
         whole = np.frombuffer(mmap.mmap(-1, inside + 2 * GUARD, mmap.MAP_PRIVATE), np.uint8)
         stop, start = GUARD + inside, GUARD + (inside - nbytes) // 16 * 16
         self.address = whole.ctypes.data + start
+        # A signalling NaN of its own, so that nothing copied or computed from other slack can pass for it.
+        whole[max(GUARD, start - 256) : stop].view(np.uint32)[:] = 0xFF807C01 + next(_numbers) % 500
+        whole[start : start + nbytes] = 0xFF  # NaN
         self._slack = whole[max(GUARD, start - 256) : start], whole[start + nbytes : stop]
-        whole[max(GUARD, start - 256) : stop] = 0xFF  # NaN
+        self._marks = [part.tobytes() for part in self._slack]
         for offset in (0, stop):
             assert _mprotect(whole.ctypes.data + offset, GUARD, 0) == 0
 
@@ -28,4 +33,4 @@ class Allocation:
         return self.address <= address and address + nbytes <= self.address + self.nbytes
 
     def intact(self):
-        return not any(part.tobytes().strip(b"\xff") for part in self._slack)
+        return [part.tobytes() for part in self._slack] == self._marks
