@@ -59,7 +59,8 @@ class Device:
             raise BackendError(f"there is no GPU {index}; this machine has {len(archs)}")
         self.index, self.arch = index, archs[index]
         if self.arch < installation.OLDEST_ARCH:
-            raise BackendError(f"GPU {index} is sm_{self.arch}; sm_{installation.OLDEST_ARCH} is the oldest")
+            oldest = f"sm_{installation.OLDEST_ARCH} is the oldest that works"
+            raise installation.UnusableGpu(f"GPU {index} is sm_{self.arch}, and {oldest}")
         self.cuda = installation.import_cupy()
         self._lock, self._closed = threading.RLock(), False
         self._finalizers: dict[object, weakref.finalize] = {}
@@ -91,10 +92,12 @@ class Device:
         with self._current() as runtime:
             runtime.memsetAsync(memory.value, 0, nbytes, self._stream)
 
-    def upload(self, memory: Handle, array: np.ndarray) -> None:
-        """The array may change as soon as this returns, since CUDA stages memory that is not pinned."""
+    def upload(self, memory: Handle, array: np.ndarray, wait: bool = True) -> None:
+        """Unless this waits, the array must stay as it is until something does: CUDA may read it later."""
         assert array.flags.c_contiguous
         self._copy(memory.value, array.ctypes.data, array.nbytes, self.cuda.runtime.memcpyHostToDevice)
+        if wait:
+            self.wait()
 
     def download(self, array: np.ndarray, memory: Handle) -> None:
         """Waits for all work so far."""

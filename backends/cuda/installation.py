@@ -9,6 +9,10 @@ OLDEST_ARCH = 61  # the first with dp4a
 OLDEST_ARCH_OF_CUDA_13 = 75
 
 
+class UnusableGpu(BackendError):
+    """There is no GPU, or none that installing a package would make work."""
+
+
 def install_command() -> str:
     version, archs = machine.probe_gpus()
     newest = version >= 13000 and min(archs, default=0) >= OLDEST_ARCH_OF_CUDA_13
@@ -27,12 +31,12 @@ def import_cupy() -> Any:
 
 
 def gpu_architectures() -> list[int]:
-    """One for each GPU. Raises `BackendError`, with what to do about it, unless there is one."""
+    """One for each GPU. Raises `UnusableGpu`, with what to do about it, unless there is one."""
     version, archs = machine.probe_gpus()
     if not archs:
-        raise BackendError(machine.NO_GPU)
+        raise UnusableGpu(machine.NO_GPU)
     if version < 12000:
-        raise BackendError(f"the NVIDIA driver has CUDA {version // 1000}; update it to one with 12 or later")
+        raise UnusableGpu(f"the NVIDIA driver has CUDA {version // 1000}; update it to one with 12 or later")
     return archs
 
 

@@ -148,7 +148,7 @@ class Tape:
             if buffer.padding is not None:
                 room[len(values) :] = buffer.padding
             stop = start + (values.size * room.itemsize if buffer.padding is None else buffer.nbytes)
-        self._device.upload(self._workspace, staging[:stop])
+        self._device.upload(self._workspace, staging[:stop], wait=False)
         if self._graph:
             self._device.replay(self._graph)
         for buffer, (rows, *rest), into in self._results:

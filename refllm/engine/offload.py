@@ -15,7 +15,7 @@ from refllm.backends import PAGE_SIZE, Backend, StateSpec, open_backend
 from refllm.backends.batch import pages_for
 from refllm.backends.cuda import CudaBackend, OutOfGpuMemory, SelfCheckFailed
 from refllm.backends.cuda.device import size_text
-from refllm.backends.cuda.installation import gpu_architectures
+from refllm.backends.cuda.installation import UnusableGpu, gpu_architectures
 from refllm.backends.cuda.weights import bytes_on_gpu
 from refllm.engine.placement import Plan, split_sizes, tensors_by_layer
 from refllm.engine.runner import state_slots
@@ -93,8 +93,8 @@ class Demand:
         if not shares:
             overhead = self.total(layers) - sum(sizes)
             shares = [room if (room := nbytes - overhead) >= max(sizes) else 0 for nbytes in free]
-            if self.total(layers) <= free[0] or not any(shares):  # a second GPU adds room, but no speed
-                shares = [1] + [0] * (len(free) - 1)
+            if self.total(layers) <= max(free) or not any(shares):  # a second GPU adds room, but no speed
+                shares = [gpu == free.index(max(free)) for gpu in range(len(free))]
         return [layers[part.start : part.stop] for part in split_sizes(sizes, shares)]
 
     def fits(self, count: int, free: Sequence[int], shares: Sequence[float]) -> bool:
@@ -121,8 +121,8 @@ def place(
 ) -> T:
     """Open the backends and return `build(plan)`, whose result must close them. `backend` runs the rest.
 
-    With "auto", a GPU that cannot be used is a warning, unless `backend` is "cuda". If the estimate of memory
-    proves too low, as it may with a drafter, "auto" tries again with fewer layers.
+    Unless `backend` is "cuda", a GPU that is too old is only a warning, and with "auto" so is a missing CuPy.
+    If the estimate of memory proves too low, as it may with a drafter, "auto" tries again with fewer layers.
     """
     insists, automatic = (backend or "").lower() == "cuda", n_gpu_layers == "auto"
     n_layers = len(demand.wanted)
@@ -132,7 +132,11 @@ def place(
             try:
                 gpus, free = _open_gpus(opened, demand, limit, tensor_split, threads) if limit else ({}, [])
             except BackendError as error:
-                if insists or not automatic or isinstance(error, SelfCheckFailed):
+                if (
+                    insists
+                    or isinstance(error, SelfCheckFailed)
+                    or not (automatic or isinstance(error, UnusableGpu))
+                ):
                     raise
                 log.warning("%s; running on the CPU", error)
                 limit = 0
@@ -175,8 +179,8 @@ def _open_gpus(
     for index in [index for index, share in enumerate(shares) if share] or range(n_gpus):
         try:
             gpus[index] = opened.enter_context(CudaBackend(threads, index))
-        except BackendError as error:
-            if shares or not gpus or isinstance(error, SelfCheckFailed):
+        except (UnusableGpu, OutOfGpuMemory) as error:
+            if shares or (not gpus and index == n_gpus - 1):
                 raise
             log.warning("%s; going on without that GPU", error)
             continue

@@ -78,8 +78,9 @@ def test_a_gpu_with_no_cupy_gets_the_install_command(complete, monkeypatch, vers
 @pytest.mark.parametrize(("version", "arch", "reason"), [(11080, 75, "update it"), (12000, 52, "the oldest")])
 def test_what_is_too_old_is_named(complete, monkeypatch, version, arch, reason):
     pretend(monkeypatch, version, [arch])
-    (status, (warning,)), (failure, (error,)) = complete(), complete("-ngl", "all")
-    assert (status, failure) == (0, 1) and reason in warning and reason in error
+    for flags, expected in (((), 0), (("-ngl", "99"), 0), (("--backend", "cuda"), 1)):
+        status, (line,) = complete(*flags)
+        assert status == expected and reason in line
 
 
 @slow

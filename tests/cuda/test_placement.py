@@ -139,6 +139,14 @@ def test_auto_takes_what_fits(emulate, file):
 
 
 @slow
+def test_a_gpu_that_is_too_old_or_too_full_is_passed_over(emulate, file):
+    emulate(archs=(52, 90))
+    assert placed(file) == placed(file, n_gpu_layers="all") == [(1, 6)]
+    emulate(archs=(90, 90), memory=(room_for(file, 3), room_for(file, 6)))
+    assert placed(file) == [(1, 6)]
+
+
+@slow
 def test_the_estimate_is_close_to_what_is_taken(emulate, file):
     machine, demand = emulate(), Demand(file, N_CTX, 8)
     with load_runner(file, LoadOptions(**BASE)) as runner:

@@ -32,6 +32,7 @@ def bench_record(result: Result) -> Record:
         "peak_memory_mb": result.peak_bytes / 1e6,
     }
     record |= _against_peer(result.whole, "peer_avg_ts", "ratio")
+    record |= {"ngl": result.options.n_gpu_layers} if "cuda" in result.backend else {}
     return record | ({"profile": _profile_records(result)} if result.profile else {})
 
 
@@ -53,6 +54,7 @@ def batched_record(result: Result) -> Record:
 BENCH_COLUMNS = {
     "model": "{model_type}",
     "backend": "{backends}",
+    "ngl": "{ngl}",
     "threads": "{n_threads}",
     "batch": "{n_ubatch}",
     "cache": "{type_k}/{type_v}",
