@@ -1,15 +1,19 @@
 """Time `refllm serve` against llama-server under several clients, and against `refllm bench` under one.
 
     python benchmarks/server.py --peer ~/.cache/refllm-peer/build/bin/llama-server
+    python benchmarks/server.py --cold
 
 Without --model, it first writes random Q4_0 weights of the Llama-3.2-1B shape to a temporary folder. Clients
 start together, each with a prompt of its own, and stream from /v1/completions with the default samplers. The
 contenders take turns, and the medians are shown. Without --peer, only the second comparison is made.
+
+--cold instead times a start with no kernel compiled, by default of the Bonsai-27B shape in Q1_0.
 """
 
 import argparse
 import http.client
 import json
+import os
 import random
 import socket
 import subprocess
@@ -31,6 +35,14 @@ from refllm.tools.synthetic import named_shape, write_random_model
 from refllm.tools.tiny_vocabulary import vocabulary_for
 
 REFLLM = [sys.executable, "-m", "refllm", "serve"]
+COLD_FLAGS = ["--ctx-size", "4096", "-ctk", "q4_0", "-ctv", "q4_0"]
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+FIRST_REQUESTS = [
+    ("/v1/chat/completions", HELLO | {"n": 3, "logprobs": True}),
+    ("/v1/chat/completions", HELLO | {"response_format": {"type": "json_object"}}),
+    ("/v1/completions", {"prompt": list(range(10, 80)), "echo": True, "logprobs": 1, "max_tokens": 1}),
+    ("/v1/embeddings", {"input": ["a", "b"]}),
+]
 rng = random.Random(0)
 
 
@@ -41,32 +53,39 @@ class Times(NamedTuple):
 
 
 @contextmanager
-def started(command: list[str], args: argparse.Namespace) -> Iterator[int]:
-    """The port of a server that is ready."""
+def running(command: list[str], args: argparse.Namespace, **env: str) -> Iterator[int]:
+    """The port of a server, as soon as it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = ["-m", args.model, "--host", "127.0.0.1", "--port", port, "-t", args.threads, "-np", args.clients]
-    n_ctx = 2 * (args.prompt + args.generate) * args.clients  # llama-server divides it among its slots
+    flags = map(str, ["-m", args.model, "--host", "127.0.0.1", "--port", port, "-t", args.threads])
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([*command, *map(str, flags), "-c", str(n_ctx)], stdout=log, stderr=log)
+        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=os.environ | env)
         try:
-            while not is_healthy(port):
+            while status_of(port, "/health") != 200:
                 if process.poll() is not None:
                     log.seek(0)
                     sys.exit(f"{command[0]} failed:\n{log.read()[-2000:].decode(errors='replace')}")
                 time.sleep(0.1)
-            stream(port, 8, 2)
             yield port
         finally:
             process.terminate()
             process.wait()
 
 
-def is_healthy(port: int) -> bool:
+@contextmanager
+def started(command: list[str], args: argparse.Namespace) -> Iterator[int]:
+    """The port of a server that has room for the clients, and has answered once."""
+    n_ctx = 2 * (args.prompt + args.generate) * args.clients  # llama-server divides it among its slots
+    with running([*command, "-np", str(args.clients), "-c", str(n_ctx)], args) as port:
+        stream(port, 8, 2)
+        yield port
+
+
+def status_of(port: int, path: str, body: dict | None = None) -> int | None:
     with suppress(ConnectionError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
+        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        return connection.getresponse().status
+    return None
 
 
 def stream(port: int, n_prompt: int, n_generated: int) -> Times:
@@ -123,18 +142,29 @@ def against_bench(port: int, args: argparse.Namespace) -> None:
     print(f"ratio: {median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f} over {len(ratios)} pairs)")
 
 
-def write_model(path: Path) -> None:
+def cold_start(args: argparse.Namespace, cache: Path) -> None:
+    began = time.perf_counter()
+    with running([*REFLLM, *COLD_FLAGS], args, REFLLM_CACHE=str(cache)) as port:
+        seconds, compiled = time.perf_counter() - began, set(cache.rglob("*"))
+        print(f"healthy after {seconds:.0f} s, with {len(compiled)} entries in the kernel cache", flush=True)
+        for path, body in FIRST_REQUESTS:
+            assert status_of(port, path, body) == 200, path
+        print(f"added by the first requests: {len(set(cache.rglob('*')) - compiled)}")
+
+
+def write_model(path: Path, shape_name: str, type_name: str) -> None:
     """The vocabulary's padding is made into words, so that every token has text to stream."""
-    shape = named_shape("llama-3.2-1b")
-    metadata = vocabulary_for("llama", shape.n_vocab)
+    shape = named_shape(shape_name)
+    metadata = vocabulary_for(shape.architecture, shape.n_vocab)
     types = metadata["tokenizer.ggml.token_type"]
     types[types == TokenType.UNUSED] = TokenType.NORMAL
-    write_random_model(path, shape, "Q4_0", metadata=metadata)
+    write_random_model(path, shape, type_name, metadata=metadata)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", help="a native build of llama-server")
+    parser.add_argument("--cold", action="store_true")
     parser.add_argument("--model", type=Path, help="a file with a tokenizer")
     parser.add_argument("--threads", type=int, default=usable_cores())
     for name, default in (("clients", 8), ("prompt", 128), ("generate", 64), ("rounds", 3)):
@@ -143,7 +173,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if args.model is None:
             args.model = Path(folder) / "model.gguf"
-            write_model(args.model)
+            write_model(args.model, *(("bonsai-27b", "Q1_0") if args.cold else ("llama-3.2-1b", "Q4_0")))
+        if args.cold:
+            cold_start(args, Path(folder) / "cache")
+            return
         with started(REFLLM, args) as port:
             if args.peer:
                 against_peer(port, args)

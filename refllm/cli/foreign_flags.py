@@ -3,6 +3,7 @@
 A command's own flags come before this table. docs/cli.md repeats it.
 """
 
+import re
 from typing import Literal, NamedTuple
 
 
@@ -16,26 +17,25 @@ _NO_EFFECT = {
         --jinja --mlock --mmap --no-mmap --direct-io -dio --no-direct-io -ndio --warmup --no-warmup --repack
         -nr --no-repack --no-host -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload
         -cmoe --cpu-moe --swa-full -kvu --kv-unified -no-kvu --no-kv-unified -cb --cont-batching -nocb
-        --no-cont-batching -bs --backend-sampling --no-mmproj --no-mmproj-auto --no-mmproj-offload
-        --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps -cmoed --cpu-moe-draft
-        --spec-draft-cpu-moe --spec-draft-backend-sampling --no-spec-draft-backend-sampling
-        --mmproj-offload""",
+        --no-cont-batching -bs --backend-sampling --no-mmproj --no-mmproj-auto --mmproj-offload
+        --no-mmproj-offload --cache-idle-slots --no-cache-idle-slots --perf --no-perf --log-prefix
+        --no-log-prefix --log-timestamps --no-log-timestamps -cmoed --no-spec-draft-backend-sampling""",
     Foreign("switch"): "-fa --flash-attn -fit --fit --log-colors",
     Foreign("required"): """
         -tb --threads-batch -C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb
-        --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --numa -lm --load-mode -lzm --lazy-mode
-        -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -sm --split-mode -mg --main-gpu
-        -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold -np --parallel -cram --cache-ram
-        -ctxcp --ctx-checkpoints --swa-checkpoints -td --threads-draft -tbd --threads-batch-draft
-        -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ctkd --cache-type-k-draft -ctvd
-        --cache-type-v-draft -cd --ctx-size-draft -devd --device-draft --spec-ngram-simple-min-hits
-        --spec-ngram-mod-n-min --spec-draft-threads --spec-draft-threads-batch --spec-draft-type-k
-        --spec-draft-type-v --spec-draft-device --spec-draft-p-split --draft-p-split --spec-draft-n-ubatch
-        --spec-draft-sampling --threads-http -sps --slot-prompt-similarity -ptc --print-token-count
-        --moe-cache-mib --moe-cache-cpu-share -otd --override-tensor-draft -ncmoed --n-cpu-moe-draft
-        -Cd --cpu-mask-draft -Crd --cpu-range-draft --cpu-strict-draft --prio-draft --poll-draft
-        --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-min-hits -mmdev --mmproj-device
-        --mtmd-batch-max-tokens""",
+        --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --threads-http --numa -lm --load-mode
+        -lzm --lazy-mode -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -sm --split-mode -mg
+        --main-gpu -fitt --fit-target -fitc --fit-ctx --moe-cache-mib --moe-cache-cpu-share -mmdev
+        --mmproj-device --mtmd-batch-max-tokens -dt --defrag-thold -np --parallel -cram --cache-ram -ctxcp
+        --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step -sps --slot-prompt-similarity
+        --sleep-idle-seconds -ptc --print-token-count
+
+        -td --threads-draft --spec-draft-threads -ngld --gpu-layers-draft --n-gpu-layers-draft
+        --spec-draft-ngl -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft
+        --spec-draft-type-v -cd --ctx-size-draft -devd --device-draft --spec-draft-device --draft-p-split
+        --spec-draft-p-split --spec-draft-n-ubatch --spec-draft-sampling --spec-draft-ncmoe -tbd -otd -ncmoed
+        -Cd -Crd -Cbd --spec-ngram-simple-min-hits --spec-ngram-mod-n-min --spec-ngram-map-k-min-hits
+        --spec-ngram-map-k4v-min-hits""",
 }
 
 # After a slash is the end of the flag's LLAMA_ARG_ variable.
@@ -55,6 +55,10 @@ _REFUSED = {
     "use --ray to run on several machines": "--rpc/RPC",
     "choose with --backend, -ngl and CUDA_VISIBLE_DEVICES": "-dev --device --list-devices",
     "name a projector's file with --mmproj": "-mmu --mmproj-url/MMPROJ_URL --mmproj-auto",
+    "set the template's own variable with --chat-template-kwargs": """
+        --reasoning-preserve --no-reasoning-preserve""",
+    "name the model with -hf; editors expect --port 8012 -ub 1024 -c 0 --cache-reuse 256": """
+        --fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-30b-default""",
     "audio and video input are not implemented": "--audio --video",
 }
 
@@ -65,3 +69,9 @@ for _reason, _entries in _REFUSED.items():
         FOREIGN[_name] = Foreign(refusal=_reason)
         if _variable:
             REFUSED_VARIABLES[f"LLAMA_ARG_{_variable}"] = _name
+
+
+def find_foreign(name: str) -> Foreign | None:
+    """What has no effect for the model has none for its draft, as `--spec-draft-NAME` or `--NAME-draft`."""
+    plain = FOREIGN.get(re.sub(r"^--spec-draft-(.+)|^--(.+)-draft$", r"--\1\2", name))
+    return FOREIGN.get(name, None if plain and plain.refusal else plain)

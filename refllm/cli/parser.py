@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from refllm.cli.foreign_flags import FOREIGN, REFUSED_VARIABLES
+from refllm.cli.foreign_flags import FOREIGN, REFUSED_VARIABLES, find_foreign
 
 SWITCH_VALUES = {
     **dict.fromkeys(("on", "true", "enabled", "1"), True),
@@ -91,7 +91,7 @@ class Parser(argparse.ArgumentParser):
         return [*normal, *args], no_effect
 
     def _skip_foreign(self, name: str, args: deque[str]) -> None:
-        foreign = FOREIGN.get(name) if self._knows_foreign_flags else None
+        foreign = find_foreign(name) if self._knows_foreign_flags else None
         if foreign is None:
             close = difflib.get_close_matches(name, self._option_string_actions, 1, 0.8)
             self.error(

@@ -55,6 +55,14 @@ def test_underscores_are_hyphens():
     assert (options.max_tokens, options.keep, loading.n_ctx, loading.n_batch) == (2048, -1, 2048, 512)
 
 
+def test_a_flag_with_no_effect_has_none_for_the_draft():
+    args = parse("--spec-draft-prio-batch 1 --cpu-moe-draft -p x --poll_draft 50")
+    assert (args.no_effect, args.prompt) == (
+        ["--spec-draft-prio-batch", "--cpu-moe-draft", "--poll-draft"],
+        "x",
+    )
+
+
 def test_a_value_is_never_taken_for_a_flag():
     args = parse("-p '--top_k=3' -r -x -r '' --in-prefix=-_- -n -1 -l 5-inf -l 7+1 -l 7+0.5")
     assert (args.prompt, args.reverse_prompt, args.in_prefix) == ("--top_k=3", ["-x", ""], "-_-")
@@ -153,6 +161,8 @@ def test_the_file_suggests_sampling_and_flags_win(tmp_path):
         ("--control-vector v.gguf", 2, "--control-vector is not supported: control vectors"),
         ("--tmep 1", 2, "--tmep is not supported; did you mean --temp?"),
         ("-fxyz", 2, "-fxyz is not supported"),
+        ("--rpc-draft x", 2, "--rpc-draft is not supported; "),
+        ("--fim-qwen-3b-default", 2, "--cache-reuse 256"),
         ("-tb", 2, "-tb: expected one argument"),
         ("-n many", 2, "-n"),
         ("-l 5", 2, "TOKEN+BIAS"),
@@ -201,7 +211,7 @@ assert not {"numpy", "numba", "huggingface_hub"} & set(sys.modules)"""
 
 def test_the_manual_lists_every_flag():
     listed = set(
-        re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", (ROOT / "docs/cli.md").read_text(encoding="utf-8"))
+        re.findall(r"(?<![\w-])--?[a-zA-Z][\w.-]*", (ROOT / "docs/cli.md").read_text(encoding="utf-8"))
     )
     missing = [a.option_strings for a in parser()._actions if not listed & set(a.option_strings)]
     assert missing + [name for name in FOREIGN if name.startswith("--") and name not in listed] == []

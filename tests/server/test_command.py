@@ -7,7 +7,6 @@ import signal
 import socket
 import ssl
 import subprocess
-import time
 import urllib.request
 
 import pytest
@@ -15,8 +14,6 @@ import pytest
 from refllm.cli.main import main
 from refllm.cli.serve import server_settings
 from refllm.errors import InvalidInputError
-from refllm.tools.synthetic import SHAPES, write_random_model
-from refllm.tools.tiny_vocabulary import vocabulary_for
 from tests.server.serving import (
     CHAT,
     HELLO,
@@ -156,11 +153,12 @@ def kernel_files(cache):
     return sorted(path for path in (cache / "kernels").rglob("*") if path.is_file())
 
 
-def check_cold_start(path, tmp_path, *flags):
-    """Seconds until /health is 200 with an empty kernel cache. No kind of request may compile after that."""
-    cache, started = tmp_path / "cache", time.monotonic()
-    with serve_command(tmp_path / "log", "-m", path, *flags, env={"REFLLM_CACHE": str(cache)}) as client:
-        seconds, compiled = time.monotonic() - started, kernel_files(cache)
+@pytest.mark.peer
+def test_nothing_compiles_once_a_recurrent_model_is_healthy(tmp_path):
+    path, cache = tiny_model(tmp_path / "tiny.gguf", "Q1_0", like="qwen35"), tmp_path / "cache"
+    flags = ("-m", path, "-t", 1, *USUAL)
+    with serve_command(tmp_path / "log", *flags, env={"REFLLM_CACHE": str(cache)}) as client:
+        compiled = kernel_files(cache)
         story = [{"role": "user", "content": "Once upon a time there was a little system. " * 4}]
         reply = client.chat(story, max_tokens=3, logprobs=True)["choices"][0]["message"]
         client.chat([*story, reply, *HELLO], max_tokens=3, n=3, temperature=1, dry_multiplier=1, stream=True)
@@ -168,22 +166,3 @@ def check_cold_start(path, tmp_path, *flags):
         client.post("/v1/completions", prompt="Hello world", echo=True, logprobs=1, max_tokens=1)
         client.post("/v1/embeddings", input=["Hello", "world"])
         assert compiled and kernel_files(cache) == compiled
-    return seconds
-
-
-@pytest.mark.peer
-def test_nothing_compiles_once_a_recurrent_model_is_healthy(tmp_path):
-    path = tiny_model(tmp_path / "tiny.gguf", "Q1_0", like="qwen35")
-    check_cold_start(path, tmp_path, "-t", 1, *USUAL)
-
-
-@pytest.mark.peer
-def test_bonsai_27b_is_healthy_within_two_minutes_of_a_cold_start(tmp_path):
-    shape, path = SHAPES["bonsai-27b"], tmp_path / "bonsai-27b.gguf"
-    try:
-        write_random_model(path, shape, "Q1_0", metadata=vocabulary_for(shape.architecture, shape.n_vocab))
-        seconds = check_cold_start(path, tmp_path, *USUAL)
-    finally:
-        path.unlink(missing_ok=True)
-    print(f"healthy after {seconds:.0f} s")
-    assert seconds < 120
