@@ -17,7 +17,7 @@ from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, dot_class, dot_zer
 from refllm.quant import Format, get_format
 
 GROUP = 32  # activations that share a scale
-FEW = 4 if TIER.registers == 32 else 2  # tokens per tile, while unpacking needs registers too
+ROOMY = TIER.registers == 32
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,17 @@ class Layout:
     @property
     def tile(self) -> int:
         """The most tokens whose sums stay in registers. An integer product needs two sets of them."""
-        roomy = TIER.registers == 32
-        return (12 if roomy else 6) if self.is_float else (6 if roomy else 4)
+        return (12 if ROOMY else 6) if self.is_float else (6 if ROOMY else 3)
+
+    @property
+    def small_tile(self) -> int:
+        """The same, while unpacking needs registers too."""
+        return 4 if ROOMY or self.is_float else 2
 
     @property
     def most_without_expanding(self) -> int:
         """Up to this many tokens, unpacking again for each tile costs less than a copy in scratch memory."""
-        return FEW * (2 if self.slow_to_unpack or self.is_float else 8)
+        return self.small_tile * (2 if self.slow_to_unpack or self.is_float else 8 if ROOMY else 4)
 
     def units(self) -> Iterator[tuple[int, np.dtype]]:
         """The offset and type of each piece of a block that stays together."""

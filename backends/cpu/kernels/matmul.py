@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.formats.layout import FEW, GROUP, Block, Layout
+from refllm.backends.cpu.formats.layout import GROUP, Block, Layout
 from refllm.backends.cpu.kernels.activations import SCALE, SUMS, record_words
 from refllm.backends.cpu.simd import (
     CACHE_LINE,
@@ -28,6 +28,7 @@ from refllm.backends.cpu.simd import (
     stack,
     store,
     store_part,
+    words_for_dot,
     zeros,
 )
 from refllm.backends.cpu.simd.vector import Operand
@@ -75,7 +76,7 @@ def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, sta
             continue
         record, position = divmod(number * layout.group_size, GROUP)
         start = record * per_record
-        activations = (words(start + position // 4 + j) for j in range(len(part.codes)))
+        activations = words_for_dot(rows, start + position // 4, len(part.codes))
         correction = words(start + SUMS + position // layout.group_size)
         total = full(len(sums), 0 if layout.has_offset else correction, np.int32)
         product = dot(total, part.codes, activations, layout.top).astype(np.float32) * part.scale
@@ -173,10 +174,10 @@ def multiply(
         store_sums(out, rows, column, one + biases)
     elif len(rows) <= layout.most_without_expanding:
         # The first pass finds the panel in the cache, because all passes over the one before fetched it.
-        passes = -(-len(rows) // FEW)
+        passes = -(-len(rows) // layout.small_tile)
         ahead, step = len(panel) if passes > 1 else LOOK_AHEAD, layout.block_bytes // max(passes, 1)
-        for first in range(0, len(rows), FEW):
-            few, starts = zeros(FEW), tile_starts(x, rows[first:], SOURCE, FEW)
+        for first in range(0, len(rows), layout.small_tile):
+            few, starts = zeros(layout.small_tile), tile_starts(x, rows[first:], SOURCE, layout.small_tile)
             for index in range(n_blocks):
                 few = add_block(few, layout, panel, index, x, starts, ahead)
                 ahead += step

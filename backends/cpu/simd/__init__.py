@@ -6,7 +6,7 @@ instructions. Read `vector`, then `tracing`.
 """
 
 from refllm.backends.cpu.simd.array import Array
-from refllm.backends.cpu.simd.dot import dot, dot_class, dot_zero
+from refllm.backends.cpu.simd.dot import dot, dot_class, dot_zero, words_for_dot
 from refllm.backends.cpu.simd.floats import erf, exp, fma, from_half, largest_magnitude, round_to_int, to_half
 from refllm.backends.cpu.simd.memory import (
     CACHE_LINE,
@@ -55,5 +55,6 @@ __all__ = [
     "store_part",
     "to_half",
     "where",
+    "words_for_dot",
     "zeros",
 ]

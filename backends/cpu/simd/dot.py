@@ -2,14 +2,16 @@
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 
 import numpy as np
 from llvmlite import binding
 
+from refllm.backends.cpu.simd.array import Array
+from refllm.backends.cpu.simd.memory import load, pin
 from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES, TIER
-from refllm.backends.cpu.simd.vector import BUILDER, Vec, broadcast, full, instruction, shuffle, stack, where
+from refllm.backends.cpu.simd.vector import BUILDER, Vec, broadcast, instruction, shuffle, stack, where
 
 HAS_VNNI = "vnni" in TIER.name
 HAS_SDOT = "dotprod" in TIER.features
@@ -34,7 +36,18 @@ def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
     room = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
     while pair_sums := [_pair_products(*step, signed) for step in itertools.islice(steps, room)]:
         total += _widen_pairs(reduce(operator.add, pair_sums))
+        if room < 4:  # or the compiler puts the additions off, and runs out of registers
+            total = pin(total)
     return total
+
+
+def words_for_dot(tokens: list[Array], start: int, count: int) -> Iterator[Vec]:
+    """`count` words of each token's activations, loaded as `dot` asks for them."""
+    for j in range(count):
+        if HAS_NEON:  # its products take any word of a register, so one load serves four
+            yield stack([load(token, start + j // 4 * 4, 4) for token in tokens]).take([j % 4] * LANES)
+        else:
+            yield stack([token.scalar(start + j) for token in tokens])
 
 
 def dot_class(top: int) -> int:
@@ -71,8 +84,10 @@ def _smmla(total: Vec, codes: Vec, x: list[Vec]) -> Vec:
     for j in range(0, len(codes), 2):
         weights = _regroup(codes[j : j + 2], zipped)
         for pair in range(len(sums)):
-            first, second = (_side_by_side(x[j][t], x[j + 1][t]) for t in (2 * pair, 2 * pair + 1))
-            words = Vec([shuffle(first, second, [0, 1, 2, 3] * (LANES // 4))] * 2, np.int32)
+            first, second = (
+                _regroup(stack([x[j][t], x[j + 1][t]]), zipped)[0] for t in (2 * pair, 2 * pair + 1)
+            )
+            words = _regroup(stack([first, second]), squares)
             sums[pair] = _on_arm("smmla", sums[pair], words, weights)
     return stack([_regroup(pair, np.argsort(squares)) for pair in sums])
 
@@ -82,10 +97,6 @@ def _regroup(two_rows: Vec, order: np.ndarray) -> Vec:
         [shuffle(two_rows.rows[0], two_rows.rows[1], half.tolist()) for half in order.reshape(2, -1)],
         two_rows.dtype,
     )
-
-
-def _side_by_side(a: Vec, b: Vec) -> object:
-    return shuffle(full(1, a, a.dtype, lanes=1).rows[0], full(1, b, b.dtype, lanes=1).rows[0], [0, 1])
 
 
 def _pair_products(codes: Vec, x: Vec, signed: bool) -> Vec:
