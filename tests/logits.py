@@ -14,8 +14,10 @@ from refllm.backends.state import StateSpec
 from refllm.files import open_model, write_gguf
 from refllm.models import load_model
 from refllm.quant import dequantize, quantize
+from refllm.tools import divergence
 from tests.outside import peer_path, run_peer
 
+kl, log_softmax = divergence.kl_divergence, divergence.log_softmax
 PROSE = Path(__file__).parent / "data" / "prose.txt"  # about 1,150 tokens
 
 
@@ -88,17 +90,6 @@ def exact_logits(path, tokens):
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(Path(folder) / "f32.gguf", file.metadata, tensors, file.metadata_types)
         return peer_logits(Path(folder) / "f32.gguf", tokens, "exact")
-
-
-def log_softmax(logits):
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-
-
-def kl(truth, other):
-    """KL divergence of `other` from `truth`, for each token."""
-    rows = zip(map(log_softmax, truth), map(log_softmax, other), strict=True)
-    return np.array([np.exp(p) @ (p - q) for p, q in rows])
 
 
 @cache

@@ -8,6 +8,7 @@ import numpy as np
 from refllm.convert.checkpoint import Settings
 from refllm.convert.plan import Plan, Weight, module, stack_layers
 from refllm.errors import ModelFileError, UnsupportedError
+from refllm.models.vision import FRAME_KERNELS, PROJECTOR_TYPE
 
 _CLASS = "Qwen3_5ForConditionalGeneration"
 
@@ -45,7 +46,7 @@ def plan_projector(config: Settings, preprocessor: Settings) -> Plan:
         *module("ffn_down", "mlp.linear_fc2", (width, ffn)),
     ]
     weights = chain(
-        [frame("v.patch_embd.weight", 0), frame("v.patch_embd.weight.1", 1)],
+        [frame(name, index) for index, name in enumerate(FRAME_KERNELS)],
         [Weight("v.patch_embd.bias", (width,), {"patch_embed.proj.bias": (width,)})],
         module("v.position_embd", "pos_embed", (n_positions, width), format="F32"),
         stack_layers(n_layers, lambda index: layer, "blocks", "v.blk"),
@@ -66,7 +67,7 @@ def plan_projector(config: Settings, preprocessor: Settings) -> Plan:
         "image_mean": _per_channel(preprocessor, "image_mean"),
         "image_std": _per_channel(preprocessor, "image_std"),
     }
-    kind = {"has_vision_encoder": True, "projector_type": "qwen3vl_merger", "use_gelu": True}
+    kind = {"has_vision_encoder": True, "projector_type": PROJECTOR_TYPE, "use_gelu": True}
     return Plan(
         "clip",
         kind | {f"vision.{key}": value for key, value in keys.items()},

@@ -69,7 +69,7 @@ class ImportanceMatrix:
 
 def read_imatrix(path: str | os.PathLike[str]) -> ImportanceMatrix:
     """Read either of llama.cpp's forms: GGUF, or the older `.dat`."""
-    file = MappedFile(Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises for an unknown user
+    file = MappedFile(path)
     matrix = _read_gguf(file) if file.bytes[:4] == gguf_reader.MAGIC else _read_legacy(file)
     if problem := _problem(matrix):
         raise file.error(f"is not a usable importance matrix: {problem}")

@@ -6,6 +6,7 @@ Counterpart: llama.cpp's llama-mmap.cpp.
 
 import contextlib
 import mmap
+import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -21,8 +22,8 @@ MAX_STRINGS = 4 << 20  # over all arrays; the largest vocabularies have under a 
 class MappedFile:
     """The mapping lasts as long as any array that views it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises for an unknown user
         try:
             if path.is_dir():
                 raise self.error("is a folder; `refllm convert` makes a model file from a checkpoint folder")

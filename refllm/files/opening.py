@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from refllm.errors import UnsupportedError
@@ -40,7 +39,7 @@ def open_model(
     `overrides` replace or add metadata. With `allow_unknown_types`, a tensor that we cannot decode
     is no error: it appears in `.directory` but not in `.tensors`.
     """
-    file = MappedFile(Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises for an unknown user
+    file = MappedFile(path)
     magic = file.bytes[:4]
     if magic == gguf_reader.MAGIC:
         model = gguf_reader.read_gguf(file)
@@ -62,6 +61,11 @@ def open_model(
             "decode; `refllm inspect` still shows the file"
         )
     return model
+
+
+def as_model_file(source: ModelSource) -> ModelFile:
+    """An open file is taken as it is, edited tensors and all."""
+    return source if isinstance(source, ModelFile) else open_model(source)
 
 
 def _as_override(key: str, value: int | float) -> str:

@@ -1,14 +1,14 @@
-"""Read Hugging Face's safetensors: the length of a JSON header, the header, then raw tensors.
+"""Hugging Face's safetensors: the length of a JSON header, the header, then raw tensors.
 
 llama.cpp reads these only in its converter, through PyTorch. A memory map is all that it takes.
 """
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -39,6 +39,10 @@ class StoredTensor:
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    return read_with_metadata(path)[0]
+
+
+def read_with_metadata(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     file = MappedFile(path)
     if file.bytes[5:9] != b"\0\0\0{":
         raise file.error(impostor(file) or "is not a safetensors file")
@@ -48,14 +52,29 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
         header = json.loads(raw.decode())
     except (ValueError, RecursionError):
         raise file.damaged("its header is not valid JSON") from None
-    header.pop("__metadata__", None)
+    about = header.pop("__metadata__", None)
     entries = {name: _entry(file, checked_name(file, name), entry) for name, entry in header.items()}
     file.require(cursor.offset + max((stop for *_, stop in entries.values()), default=0))
     tensors = {}
     for name, (dtype, shape, start, stop) in entries.items():
         span = cursor.offset + start, stop - start
         tensors[name] = StoredTensor(name, dtype, shape, file.view(*span), file.releaser(*span))
-    return tensors
+    return tensors, {key: str(value) for key, value in about.items()} if isinstance(about, dict) else {}
+
+
+def write_safetensors(
+    file: BinaryIO, tensors: Mapping[str, tuple[str, np.ndarray]], metadata: Mapping[str, str]
+) -> None:
+    """Each tensor is the name of its dtype, and a contiguous array that holds those bytes."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    offset = 0
+    for name, (dtype, array) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [offset, offset + array.nbytes]}
+        offset += array.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # so that the tensors are aligned
+    file.write(len(text).to_bytes(8, "little") + text)
+    file.writelines(array.data for _, array in tensors.values())
 
 
 def _entry(file: MappedFile, name: str, entry: Any) -> tuple[str, tuple[int, ...], int, int]:

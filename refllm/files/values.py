@@ -40,7 +40,7 @@ _TYPE_OF_DTYPE = {dtype.name: kind for kind, dtype in DTYPES.items()}
 # llama.cpp checks types, and wants nearly every count unsigned and nearly every list of numbers signed.
 _FOR_ONE_INTEGER = (ValueType.UINT32, ValueType.INT32, ValueType.UINT64, ValueType.INT64)
 _FOR_INTEGERS = (ValueType.INT32, ValueType.INT64, ValueType.UINT64)
-_UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
+HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 
 
 def infer_type(key: str, value: Any) -> KeyType:
@@ -67,7 +67,7 @@ def fits(value: Any, key_type: KeyType) -> bool:
         value = value.tolist()
     items = value if is_array else [value]
     if kind == ValueType.STRING:
-        return all(isinstance(item, str) for item in items) and not _UNENCODABLE.search("".join(items))
+        return all(isinstance(item, str) for item in items) and not HALF_CHARACTERS.search("".join(items))
     dtype = DTYPES[kind]
     if dtype.kind == "b":
         return all(isinstance(item, bool | np.bool_) for item in items)

@@ -119,7 +119,7 @@ class DSparkModel(LlamaModel):
         self.fc = weights.linear("fc", D, len(self.tapped_layers) * D)
         self.enc_output_norm = weights.vector("enc.output_norm", D)
         if weights.has("token_embd"):
-            self.token_embd = _packed(weights, "token_embd.weight", V, D)
+            self.token_embd = weights.packed("token_embd.weight", (V, D))
         else:
             self.token_embd = self._target[0].weights.tensors["token_embd.weight"]
         self.noise = np.zeros((2, D), np.float32)  # added to the first row of a block, and to the others
@@ -133,13 +133,9 @@ class DSparkModel(LlamaModel):
     def load_output(self, weights: Weights) -> None:
         V, D = self.config.n_vocab, self.config.width
         self.output_norm = weights.vector("output_norm", D)
-        if weights.has("output"):
-            self.output = weights.linear("output", V, D)
-        else:
-            last = self._target[-1].weights
-            self.output = last.linear("output" if last.has("output") else "token_embd", V, D)
+        self.output = (weights if weights.has("output") else self._target[-1].weights).output(V, D)
         rank = weights.tensors["markov_w1.weight"].shape[-1]
-        self.markov_w1 = _packed(weights, "markov_w1.weight", V, rank)
+        self.markov_w1 = weights.packed("markov_w1.weight", (V, rank))
         self.markov_w2 = weights.linear("markov_w2", V, rank)
         self.conf_proj = None
         if weights.has("conf_proj"):
@@ -151,22 +147,15 @@ def _rows(table: PackedTensor, tokens: Sequence[int]) -> np.ndarray:
     return dequantize(table.take_rows(np.array(tokens)))
 
 
-def _packed(weights: Weights, name: str, *shape: int) -> PackedTensor:
-    """Checked and marked as used, but not handed to the backend."""
-    if (tensor := weights.tensors.get(name)) is None:
-        raise ModelFileError(f"the drafter has no tensor {name}")
-    if tensor.shape != shape and (1, *tensor.shape) != shape:  # files drop a leading axis of one
-        raise ModelFileError(f"{name} has shape {tensor.shape}; the drafter's metadata calls for {shape}")
-    weights.loaded[name] = tensor
-    return tensor
-
-
 def _dense(weights: Weights, name: str, n_out: int, n_in: int) -> tuple[np.ndarray, np.ndarray]:
     """A matrix and its bias, in float."""
-    matrix = dequantize(_packed(weights, name + ".weight", n_out, n_in)).reshape(n_out, n_in)
+    stored = weights.tensors.get(name + ".weight")
+    flat = n_out == 1 and stored is not None and len(stored.shape) == 1  # files drop a leading axis of one
+    packed = weights.packed(name + ".weight", (n_in,) if flat else (n_out, n_in))
+    matrix = dequantize(packed).reshape(n_out, n_in)
     if not weights.has(name, ".bias"):
         return matrix, np.zeros(n_out, np.float32)
-    return matrix, dequantize(_packed(weights, name + ".bias", n_out))
+    return matrix, dequantize(weights.packed(name + ".bias", (n_out,)))
 
 
 def _as_upstream(file: ModelFile) -> ModelFile:

@@ -1,7 +1,7 @@
 """Gemma 3: a norm after each branch as well as before it. Counterpart: `src/models/gemma3.cpp`.
 
-Five layers in six see only a window of recent tokens, so their cache stays small, and they have a faster
-RoPE of their own. Norm weights in the file already include Gemma's +1.
+Five layers in six see only a window of recent tokens, so a token costs them the same at any depth, and they
+have a faster RoPE of their own. Norm weights in the file already include Gemma's +1.
 """
 
 import math

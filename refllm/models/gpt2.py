@@ -87,6 +87,4 @@ class Gpt2Model(Model):
     def load_output(self, weights: Weights) -> None:
         cfg = self.config
         self.output_norm = weights.layer_norm("output_norm", cfg.width)
-        self.output = weights.linear(
-            "output" if weights.has("output") else "token_embd", cfg.n_vocab, cfg.width
-        )
+        self.output = weights.output(cfg.n_vocab, cfg.width)

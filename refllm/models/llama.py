@@ -86,7 +86,5 @@ class LlamaModel(Model):
         return LayerWeights(self.config, weights)
 
     def load_output(self, weights: Weights) -> None:
-        cfg = self.config
-        self.output_norm = weights.vector("output_norm", cfg.width)
-        tied = not weights.has("output")  # small models reuse the embedding table
-        self.output = weights.linear("token_embd" if tied else "output", cfg.n_vocab, cfg.width)
+        self.output_norm = weights.vector("output_norm", self.config.width)
+        self.output = weights.output(self.config.n_vocab, self.config.width)

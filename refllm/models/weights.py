@@ -113,6 +113,10 @@ class Weights:
             self.matrix(name, n_out, n_in), bias, scale, self._lora(self._prefix + name + ".weight")
         )
 
+    def output(self, n_vocab: int, width: int) -> Linear:
+        """The output matrix. Small models have none, and reuse the embedding table."""
+        return self.linear("output" if self.has("output") else "token_embd", n_vocab, width)
+
     def unfuse(self, fused: str, **rows: int) -> None:
         """If the file stacks several tensors into one, make its parts available under their own names."""
         for suffix in (".weight", ".bias"):

@@ -4,11 +4,11 @@ Each method is a generator that yields when it must see more. A parser built fro
 like one for a whole string, and gives the same result however the text was cut into pieces.
 """
 
+import json
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from refllm.text.stream import start_of_partial
-from refllm.text.xml_values import strict_json
 
 T = TypeVar("T")
 Waits = Generator[None, None, T]
@@ -76,3 +76,13 @@ class Scanner:
         while len(self.text) < self.position + count and not self.ended:
             yield
         return len(self.text) >= self.position + count
+
+
+def strict_json(text: str) -> Any:
+    """A value that can be written as JSON again: no NaN, and no number that overflows to infinity."""
+    try:
+        value = json.loads(text, strict=False)  # models put real newlines in strings
+        json.dumps(value, allow_nan=False)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    return value

@@ -8,8 +8,6 @@ both ends of every match, and drops nothing. With GPT-2's, "I'm 42" becomes "I",
 from dataclasses import dataclass, replace
 from typing import Any
 
-__all__ = ["SPLIT_RULES", "SplitRule", "name_split_rule"]
-
 
 @dataclass(frozen=True)
 class SplitRule:

@@ -6,12 +6,12 @@ one of three algorithms: `bpe`, `spm` or `wordpiece`. llama.cpp's counterpart is
 
 import logging
 import operator
-import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import ModelFile
+from refllm.files.values import HALF_CHARACTERS
 from refllm.text.bpe import BYTE_LETTERS, BpeEncoder, bytes_of_letters
 from refllm.text.split_patterns import SPLIT_RULES, SplitRule
 from refllm.text.spm import BYTE_NAMES, SpmEncoder
@@ -21,7 +21,6 @@ from refllm.text.wordpiece import WordPieceEncoder
 logger = logging.getLogger(__name__)
 
 _SPACES = " \t\n\r\v\f"
-_HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # JSON can carry these; UTF-8 cannot
 _NAMED_BYTES = {name: bytes([byte]) for byte, name in BYTE_NAMES.items()}
 
 
@@ -78,7 +77,7 @@ class Tokenizer:
         self._require_text()
         if not isinstance(text, str | bytes):
             raise InvalidInputError(f"text to tokenize must be str or bytes, not {type(text).__name__}")
-        raw = text if isinstance(text, bytes) else to_bytes(_HALF_CHARACTERS.sub("\ufffd", text))
+        raw = text if isinstance(text, bytes) else to_bytes(HALF_CHARACTERS.sub("\ufffd", text))
         text = raw.decode("utf-8", "surrogateescape")
         parts: list[str | int] = [text] if text else []
         for token in self._vocabulary.specials_in(text):

@@ -1,7 +1,8 @@
 """Arguments in Qwen's XML calls, where a string has no quotes and so only the schema tells 12 from "12"."""
 
-import json
 from typing import Any
+
+from refllm.text.scanner import strict_json
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # the templates print these
 _STRING_LIMITS = ("pattern", "format", "minLength", "maxLength")
@@ -38,16 +39,6 @@ def read_value(text: str, schema: Any, root: dict[str, Any]) -> Any:
     allowed = {name for form in _alternatives(schema, root) for name in _types(form)}
     kind = _TYPE_NAMES[type(value)]
     return value if kind in allowed or (kind == "integer" and "number" in allowed) else text
-
-
-def strict_json(text: str) -> Any:
-    """A value that can be written as JSON again: no NaN, and no number that overflows to infinity."""
-    try:
-        value = json.loads(text, strict=False)  # models put real newlines in strings
-        json.dumps(value, allow_nan=False)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    return value
 
 
 def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refllm.errors import InvalidInputError
-from refllm.files import ModelFile, open_model
-from refllm.files.opening import ModelSource
+from refllm.files.opening import ModelSource, as_model_file
 from refllm.quant import PackedTensor, dequantize
 from refllm.quant.display import Table
 
@@ -51,7 +50,7 @@ class Comparison:
 
 def compare_tensors(model: ModelSource, base: ModelSource) -> Comparison:
     """The error of each of `model`'s tensors, taking `base`'s tensor of that name as the truth."""
-    file, base_file = (each if isinstance(each, ModelFile) else open_model(each) for each in (model, base))
+    file, base_file = as_model_file(model), as_model_file(base)
     errors = {
         name: _error(name, tensor, base_file.tensors[name])
         for name, tensor in file.tensors.items()

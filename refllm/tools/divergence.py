@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from refllm.engine import logprobs
+
 __all__ = ["kl_divergence", "log_softmax"]
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     """Log-probabilities along the last axis."""
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return logprobs.log_softmax(logits.astype(np.float64))
 
 
 def kl_divergence(truth: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -20,11 +20,11 @@ import numpy as np
 
 from refllm.backends.interface import MAX_THREADS
 from refllm.errors import InvalidInputError, UnsupportedError
-from refllm.files import LazyTensor, ModelFile, check_output, open_model, write_gguf
+from refllm.files import LazyTensor, ModelFile, check_output, write_gguf
 from refllm.files.gguf_writer import parts_of
 from refllm.files.imatrix import ImportanceMatrix, read_imatrix
 from refllm.files.model_file import QUANTIZATION_VERSION
-from refllm.files.opening import ModelSource
+from refllm.files.opening import ModelSource, as_model_file
 from refllm.machine import usable_cores
 from refllm.quant import PackedTensor, dequantize, quantize
 from refllm.tools.recipes import Choice, Recipe, choose_formats, get_recipe
@@ -104,7 +104,7 @@ def quantize_model(
         raise InvalidInputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
     if output is None and not dry_run:
         raise InvalidInputError("name an output file, or ask for a dry run")
-    model = source if isinstance(source, ModelFile) else open_model(source)
+    model = as_model_file(source)
     matrix = imatrix if imatrix is None or isinstance(imatrix, ImportanceMatrix) else read_imatrix(imatrix)
     inputs = [*model.paths, *([matrix.path] if matrix and matrix.path else [])]
     if output is not None:

@@ -1,4 +1,4 @@
-"""Complete GGUF tokenizer metadata for models with random weights: 384 tokens, of each kind."""
+"""Complete GGUF tokenizer metadata for models with random weights: 384 tokens, in BPE or WordPiece."""
 
 from collections import Counter
 from functools import cache
@@ -75,26 +75,6 @@ def bpe_metadata(markers: tuple[str, ...] = ()) -> dict[str, Any]:
         "tokenizer.ggml.eos_token_id": 0,
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template": CHATML,
-    }
-
-
-def spm_metadata() -> dict[str, Any]:
-    """Ids 0-2 are <unk>, <s> (BOS, added) and </s>; byte b is 3 + b. There is no chat template."""
-    letters = sorted(set(_CORPUS.replace(" ", "▁")))
-    merged = ["".join(pair) for pair in _learn_merges("▁", N_VOCAB - 3 - 256 - len(letters))]
-    groups = [
-        (TokenType.UNKNOWN, ["<unk>"]),
-        (TokenType.CONTROL, ["<s>", "</s>"]),
-        (TokenType.BYTE, [f"<0x{byte:02X}>" for byte in range(256)]),
-        (TokenType.NORMAL, merged + letters),
-    ]
-    return _token_lists(groups) | {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.scores": -np.arange(N_VOCAB, dtype=np.float32),
-        "tokenizer.ggml.unknown_token_id": 0,
-        "tokenizer.ggml.bos_token_id": 1,
-        "tokenizer.ggml.eos_token_id": 2,
-        "tokenizer.ggml.add_bos_token": True,
     }
 
 

@@ -11,6 +11,7 @@ from refllm.files import open_model, write_gguf
 from refllm.quant import FORMATS
 from refllm.tools.diff import diff, record
 from refllm.tools.synthetic import TINY_SHAPES
+from tests.files.raw_files import legacy_weights, raw_legacy
 from tests.logits import PROSE
 from tests.outside import peer_path
 from tests.real_models import smollm2, smollm2_from_peer
@@ -18,7 +19,7 @@ from tests.tiny_models import tiny_model
 
 TOKENS = list(range(7, 67))
 TEXT = PROSE.read_text(encoding="utf-8")[:200]
-NOT_IN_LLAMA_CPP = ("PQ2_0", "PTQ1_0", "Q2_0_G128")
+NOT_IN_LLAMA_CPP = ("PQ2_0", "Q2_0_G128")
 
 
 def judged(path, **options):
@@ -68,6 +69,15 @@ def test_a_fault_planted_in_llama_cpp_is_named(key, value, name, tiny, tmp_path)
     assert diff(tiny("llama", "Q4_0"), trace, threads=1).first_fault.name == name
     with pytest.raises(UnsupportedError, match="cannot be overridden"):
         judged(file)
+
+
+@pytest.mark.peer
+def test_a_legacy_file_reaches_llama_cpp_with_its_overrides(tmp_path):
+    weights = legacy_weights("Q6_K", width=256, heads=8, kv_heads=4, ffn=512)
+    (path := tmp_path / "old.bin").write_bytes(raw_legacy(weights, heads=8, file_type=18))
+    report = judged(open_model(path, {"llama.rope.freq_base": 1e6}), prompt="Hello world")
+    assert report
+    assert diff(path, report.trace, threads=1).first_fault.op == "rope"
 
 
 @pytest.mark.peer

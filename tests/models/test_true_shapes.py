@@ -15,13 +15,12 @@ from tests.outside import run_python
 pytestmark = pytest.mark.peer
 
 GENERATE = """
-import json, resource, sys
-from refllm import Llama
+import json, sys
+from refllm import Llama, machine
 with Llama(sys.argv[1], n_ctx=4096, verbose=False) as model:
     prompt = [3 + index % 256 for index in range(int(sys.argv[2]))]
     reply = model(prompt, max_tokens=4, temperature=0, logprobs=1)
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(json.dumps([reply["choices"][0]["logprobs"]["token_logprobs"], peak]))
+print(json.dumps([reply["choices"][0]["logprobs"]["token_logprobs"], machine.peak_memory()]))
 """
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from refllm.backends import Backend, backend_names, open_backend
 from refllm.backends.cache import CACHE_TYPES
 from refllm.errors import ContextOverflowError, InvalidInputError
-from refllm.files import ModelFile, open_model
+from refllm.files import ModelFile
+from refllm.files.opening import ModelSource, as_model_file
 from refllm.models import architecture_of
 from refllm.text import Tokenizer
 from refllm.tools.diff.judge import judge
@@ -29,7 +30,7 @@ DEFAULT_STEPS = 4
 
 
 def diff(
-    model: PathLike | ModelFile,
+    model: ModelSource,
     against: PathLike | Backend | Trace = "cpu",
     *,
     prompt: str | None = None,
@@ -46,7 +47,7 @@ def diff(
     `against` is "llama.cpp", a backend or its name, or a trace or its path. A trace has its own tokens, so a
     `prompt` or `tokens` given with one is only compared with them. The other options are those of `record`.
     """
-    file, allowed = _opened(model), Tolerances(tolerances, tolerance_scale)
+    file, allowed = as_model_file(model), Tolerances(tolerances, tolerance_scale)
     if isinstance(against, Backend) or (isinstance(against, str) and _is_engine(against)):
         trace = record(
             file, against, prompt=prompt, tokens=tokens, steps=steps,
@@ -69,7 +70,7 @@ def diff(
 
 
 def record(
-    model: PathLike | ModelFile,
+    model: ModelSource,
     engine: str | Backend = "cpu",
     *,
     prompt: str | None = None,
@@ -83,7 +84,7 @@ def record(
 
     `llama_cpp` is the folder of a build with shared libraries; by default llama-cpp-python's is used.
     """
-    file, cache_type = _opened(model), cache_type.lower()
+    file, cache_type = as_model_file(model), cache_type.lower()
     ids, causal = _prompt_ids(file, prompt, tokens), architecture_of(file).read_config(file).causal
     steps = DEFAULT_STEPS * causal if steps is None else steps
     if steps < 0 or (steps and not causal):
@@ -102,10 +103,6 @@ def record(
     with ExitStack() as stack:
         backend = stack.enter_context(open_backend(engine, threads)) if isinstance(engine, str) else engine
         return record_backend(new_runner(file, backend, len(ids) + steps, cache_type), ids, steps)
-
-
-def _opened(model: PathLike | ModelFile) -> ModelFile:
-    return model if isinstance(model, ModelFile) else open_model(model)
 
 
 def _is_engine(name: str) -> bool:

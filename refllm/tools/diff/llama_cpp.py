@@ -19,7 +19,7 @@ from refllm.backends.ops import Matrix, Tensor, Vector
 from refllm.backends.reference import ReferenceBackend
 from refllm.engine.hooks import Intermediate
 from refllm.errors import BackendError, UnsupportedError
-from refllm.files import ModelFile, open_model
+from refllm.files import ModelFile, open_model, write_gguf
 from refllm.machine import usable_cores
 from refllm.models import Model
 from refllm.quant import get_format
@@ -41,12 +41,10 @@ def record_llama_cpp(
 ) -> Trace:
     """With a `prompt`, llama.cpp finds the tokens itself."""
     library, plan = find_library(folder), list[Intermediate]()
-    _refuse_changed_metadata(file)
     runner = new_runner(file, _Skeleton(threads), 1, "f32")
     run_whole(runner, [0], plan.append)
     job = {
         "library": str(library),
-        "model": str(file.path),
         "weights": list(file.tensors),
         "prompt": prompt,
         "tokens": [int(token) for token in tokens],
@@ -57,7 +55,7 @@ def record_llama_cpp(
         "causal": runner.model.config.causal,
     }
     with tempfile.TemporaryDirectory(prefix="refllm-") as scratch:
-        output = Path(scratch) / "found.npz"
+        job["model"], output = str(_loadable_path(file, Path(scratch))), Path(scratch) / "found.npz"
         command = [sys.executable, "-P", libllama.__file__, str(output)]
         done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True)
         if done.returncode:
@@ -97,11 +95,16 @@ class _Skeleton(ReferenceBackend):
         return np.ones((len(x), routing.shape[2], weights.shape[1]), np.float32)
 
 
-def _refuse_changed_metadata(file: ModelFile) -> None:
+def _loadable_path(file: ModelFile, scratch: Path) -> Path:
+    """llama.cpp no longer reads the older containers, so it gets a copy of such a model."""
+    if file.container not in ("GGUF v2", "GGUF v3"):
+        write_gguf(scratch / "copy.gguf", file.metadata, file.tensors, file.metadata_types)
+        return scratch / "copy.gguf"
     stored = open_model(file.path).metadata
     for key, value in file.metadata.items():
         if not isinstance(value, list | np.ndarray) and stored.get(key) != value:
             raise UnsupportedError(f"llama.cpp reads the file as it is, so {key} cannot be overridden")
+    return file.path
 
 
 def _rename(found: dict[str, np.ndarray], plan: list[Intermediate], model: Model) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ from refllm.backends.ops import WEIGHTS_AT_A_TIME
 from refllm.engine.attention_maps import each_head, head_weights
 from refllm.engine.hooks import Intermediate
 from refllm.errors import InvalidInputError
+from refllm.files.safetensors import FLOAT_TYPES
 from refllm.quant import FORMATS, PackedTensor, dequantize
 
 # "op:type" goes before "op". The type is the weight's format, the cache's type or the activation's kind.
@@ -35,7 +36,6 @@ TOLERANCES = {
     "kl": 1e-3,  # for logits that nothing before them explains; the median over tokens
     "kl:quantized": 0.05,
 }
-FLOAT_FORMATS = ("F32", "F16", "BF16")
 _SAME_AS = {"matmul_experts": "matmul", "swiglu": "glu"}
 
 
@@ -93,7 +93,7 @@ def yardstick(tensor: Intermediate) -> np.ndarray:
 def _product_terms(x: np.ndarray, weight: PackedTensor) -> np.ndarray:
     """The root of the summed squares of a product's terms, with x at the peak of its int8 group."""
     (n_out, n_in), format = weight.shape, weight.format
-    group = 1 if format.name in FLOAT_FORMATS else 256 if format.block_size == 256 else 32
+    group = 1 if format.name in FLOAT_TYPES else 256 if format.block_size == 256 else 32
     peaks = np.maximum.reduceat(np.abs(x), np.arange(0, n_in, group), axis=1).repeat(group, axis=1)[:, :n_in]
     unit = np.maximum(peaks.max(axis=1, keepdims=True), np.float32(1e-30))  # keeps the squares in range
     squares, step = np.square(peaks / unit), max(1, WEIGHTS_AT_A_TIME // n_in)

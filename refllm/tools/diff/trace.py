@@ -1,6 +1,5 @@
 """What an engine computed for some tokens, and its safetensors file. docs/diff.md has the layout."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import numpy as np
 from refllm.backends.cache import CACHE_TYPES
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import atomic_write
-from refllm.files.safetensors import StoredTensor, read_safetensors
+from refllm.files.safetensors import StoredTensor, read_with_metadata, write_safetensors
 from refllm.quant import dequantize, get_format
 
 FORMAT, VERSION = "refllm-trace", "1"
@@ -54,7 +53,7 @@ class Trace:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        stored, metadata = read_safetensors(Path(path)), _read_metadata(Path(path))
+        stored, metadata = read_with_metadata(Path(path))
         if metadata.get("format") != FORMAT or "tokens" not in stored:
             raise ModelFileError(
                 f'{path} is not a trace: that needs a tensor "tokens" and the format "{FORMAT}"'
@@ -79,30 +78,17 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
         """`inputs` are files that must not be overwritten."""
-        integers = {"tokens": self.tokens} | (
-            {} if self.logit_rows is None else {"logits.rows": self.logit_rows}
-        )
-        arrays = {name: np.ascontiguousarray(values, "<i4") for name, values in integers.items()}
-        dtypes = dict.fromkeys(arrays, "I32") | {
-            name: self.stored_as.get(name, "F32") for name in self.tensors
+        tensors = {
+            name: ("I32", np.ascontiguousarray(values, "<i4"))
+            for name, values in (("tokens", self.tokens), ("logits.rows", self.logit_rows))
+            if values is not None
         }
-        arrays |= {name: _encoded(values, dtypes[name]) for name, values in self.tensors.items()}
+        for name, values in self.tensors.items():
+            dtype = self.stored_as.get(name, "F32")
+            tensors[name] = dtype, _encoded(values, dtype)
         about = {"engine": self.engine, "n_prompt": str(len(self.prompt)), "cache_type": self.cache_type}
-        header: dict[str, object] = {"__metadata__": {"format": FORMAT, "version": VERSION, **about}}
-        offset = 0
-        for name, array in arrays.items():
-            span = [offset, offset := offset + array.nbytes]
-            header[name] = {
-                "dtype": dtypes[name],
-                "shape": array.shape,
-                "data_offsets": span,
-            }
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)  # so that the tensors are aligned
         with atomic_write(path, inputs) as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for array in arrays.values():
-                file.write(array.data)
+            write_safetensors(file, tensors, {"format": FORMAT, "version": VERSION, **about})
 
 
 def _integers(name: str, values: np.ndarray, limit: int) -> np.ndarray:
@@ -122,13 +108,6 @@ def _encoded(values: np.ndarray, dtype: str) -> np.ndarray:
     encode = get_format(dtype).encode
     assert encode
     return encode(np.ascontiguousarray(values, np.float32).reshape(-1, 1)).reshape(np.shape(values))
-
-
-def _read_metadata(path: Path) -> dict[str, str]:
-    """Of a file whose header `read_safetensors` has checked."""
-    with path.open("rb") as file:
-        metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
-    return {key: str(value) for key, value in metadata.items()} if isinstance(metadata, dict) else {}
 
 
 def _read_integers(tensor: StoredTensor) -> np.ndarray:
