@@ -5,7 +5,6 @@ import pytest
 from refllm.llama_chat_format import MTMDChatHandler
 from tests.commands.conftest import run  # noqa: F401 (a fixture, which finds this folder's `path`)
 from tests.commands.helpers import LETTERS, prompts
-from tests.convert.test_hub import hub  # noqa: F401 (a fixture)
 from tests.images.helpers import NOISE, plain
 
 
@@ -49,7 +48,7 @@ def test_a_bad_image_is_named_and_the_chat_goes_on(cli):
     assert "start with --mmproj" in cli("--no-mmproj", stdin=b"/image noise.png\n", status=1).err
 
 
-def test_a_projector_is_fetched_from_its_models_repository(cli, hub, path, mmproj):  # noqa: F811
+def test_a_projector_is_fetched_from_its_models_repository(cli, hub, path, mmproj):
     hub.repos["me/seeing"] = {"m-Q8_0.gguf": path.read_bytes(), "mmproj-m.gguf": mmproj.read_bytes()}
     question = ("--image", "noise.png", "-p", "Hi", "-st", "-t", 1)
     fetched = cli("-hf", "me/seeing:Q8_0", "--mmproj", "mmproj-m.gguf", *question, model=None)
