@@ -6,7 +6,7 @@ import numpy as np
 
 from refllm.backends.cpu.formats.k_quants import in_runs
 from refllm.backends.cpu.formats.layout import Block, Group, fields, unpacks
-from refllm.backends.cpu.simd import Vec, stack, where
+from refllm.backends.cpu.simd import Vec, stack
 
 
 @unpacks("Q1_0", zero=1, top=2, stride=8)
@@ -32,9 +32,11 @@ def tq2_0(block: Block) -> Iterator[Group]:
 
 def trits(words: Vec, count: int) -> Iterator[Vec]:
     """The base-3 digits of each byte's fraction: which third it lies in, and then the same for the rest."""
-    fraction = words.view(np.uint8)
+    fraction = words.view(np.int8) ^ -128  # less a half, since AVX2 compares signed bytes only
     for _ in range(count):
-        yield where(fraction > 170, 2, (fraction > 85).astype(np.uint8)).view(np.uint32)
+        yield ((fraction > 85 - 128).astype(np.uint8) + (fraction > 170 - 128).astype(np.uint8)).view(
+            np.uint32
+        )
         fraction = fraction * 3
 
 

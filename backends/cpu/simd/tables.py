@@ -4,7 +4,8 @@ import numpy as np
 from numba.core import cgutils
 
 from refllm.backends.cpu.simd.array import Array
-from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES
+from refllm.backends.cpu.simd.memory import spill
+from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON
 from refllm.backends.cpu.simd.vector import BUILDER, I32, Vec, constant, full, instruction, llvm_type, where
 
 
@@ -23,7 +24,7 @@ def look_up_bytes(table: np.ndarray, indices: Vec) -> Vec:
 def look_up_pairs(table: np.ndarray, indices: Vec) -> Vec:
     """Replace each 16-bit half of one row by that entry of a uint16 table, whose length is a power of two."""
     if not HAS_AVX512:
-        return _gather(table, indices & 0xFFFF) | _gather(table, indices >> 16) << 16
+        return _gather(table, indices.view(np.uint16)).view(np.uint32)
     # One instruction picks from two registers of the table. Trying every pair beats going to memory.
     index = indices.view(np.uint16)
     registers = [constant(np.tile(part, 2)) for part in table.reshape(-1, 32)]
@@ -49,8 +50,11 @@ def _gather(table: np.ndarray, indices: Vec) -> Vec:
     if (key := table.tobytes()) not in stored:
         values = cgutils.create_constant_array(llvm_type(table.dtype), table.tolist())
         stored[key] = cgutils.global_constant(builder, "table", values)
-    entries, result = Array(stored[key], (len(table),), table.dtype), llvm_type(np.uint32, LANES)(None)
-    for lane in map(I32, range(LANES)):
-        entry = entries.scalar(Vec([builder.extract_element(indices.rows[0], lane)], np.uint32))
-        result = builder.insert_element(result, entry.astype(np.uint32).rows[0], lane)
-    return Vec([result], np.uint32)
+    entries, result = (
+        Array(stored[key], (len(table),), table.dtype),
+        llvm_type(table.dtype, indices.lanes)(None),
+    )
+    places = spill(indices)
+    for lane in range(indices.lanes):
+        result = builder.insert_element(result, entries.scalar(places.scalar(lane)).rows[0], I32(lane))
+    return Vec([result], table.dtype)
