@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
-from numba.core import cgutils
 
 from refllm.backends.cpu.simd.array import Array
 from refllm.backends.cpu.simd.tier import IS_ARM, IS_X86, LANES
@@ -99,16 +98,6 @@ def pin(x: Vec) -> Vec:
 
     halves = [x.take(range(start, start + LANES // 2)).rows for start in (0, LANES // 2)]
     return Vec([shuffle(pinned(a), pinned(b), range(LANES)) for a, b in zip(*halves, strict=True)], x.dtype)
-
-
-def spill(x: Vec) -> Array:
-    """One row, copied to the stack. Its lanes are loaded from there faster than they leave a register."""
-    builder, (row,) = BUILDER.get(), x.rows
-    slot = cgutils.alloca_once(builder, row.type)
-    builder.store(row, slot)
-    # Hide where the pointer came from, or the compiler would take the lanes from the register after all.
-    hidden = builder.asm(ir.FunctionType(slot.type, [slot.type]), "", "=r,0,~{memory}", [slot], True)
-    return Array(hidden, (x.lanes,), x.dtype)
 
 
 def _fills_vector(count: Operand) -> object:

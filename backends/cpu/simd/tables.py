@@ -1,12 +1,24 @@
 """Table look-ups in every lane at once. Indices are the bytes or the halves of 32-bit lanes."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 from numba.core import cgutils
 
 from refllm.backends.cpu.simd.array import Array
-from refllm.backends.cpu.simd.memory import spill
-from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON
-from refllm.backends.cpu.simd.vector import BUILDER, I32, Vec, constant, full, instruction, llvm_type, where
+from refllm.backends.cpu.simd.memory import load, store
+from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES
+from refllm.backends.cpu.simd.vector import (
+    BUILDER,
+    I32,
+    Vec,
+    constant,
+    full,
+    instruction,
+    llvm_type,
+    stack,
+    where,
+)
 
 
 def look_up_bytes(table: np.ndarray, indices: Vec) -> Vec:
@@ -21,12 +33,15 @@ def look_up_bytes(table: np.ndarray, indices: Vec) -> Vec:
     return instruction(name, np.uint8, tables, index).view(np.uint32)
 
 
-def look_up_pairs(table: np.ndarray, indices: Vec) -> Vec:
-    """Replace each 16-bit half of one row by that entry of a uint16 table, whose length is a power of two."""
-    if not HAS_AVX512:
-        return _gather(table, indices.view(np.uint16)).view(np.uint32)
-    # One instruction picks from two registers of the table. Trying every pair beats going to memory.
-    index = indices.view(np.uint16)
+def look_up_pairs(table: np.ndarray, indices: Iterable[Vec]) -> Iterator[Vec]:
+    """Replace each 16-bit half of each row by that entry of a uint16 table of a power of two in length."""
+    if HAS_AVX512:
+        return (_permute(table, row.view(np.uint16)) for row in indices)
+    return _gather(table, stack(list(indices)))
+
+
+def _permute(table: np.ndarray, index: Vec) -> Vec:
+    """One instruction picks from two registers of the table. Trying every pair beats going to memory."""
     registers = [constant(np.tile(part, 2)) for part in table.reshape(-1, 32)]
     found = [
         instruction("llvm.x86.avx512.vpermi2var.hi.512", np.uint16, low, index, high)
@@ -44,17 +59,17 @@ def _choose(options: list[Vec], index: Vec, first_bit: int) -> Vec:
     return where((index & half << first_bit).equals(0), low, high)
 
 
-def _gather(table: np.ndarray, indices: Vec) -> Vec:
-    builder = BUILDER.get()
-    stored = builder.module.__dict__.setdefault("tables", {})  # one copy per compiled function
-    if (key := table.tobytes()) not in stored:
-        values = cgutils.create_constant_array(llvm_type(table.dtype), table.tolist())
-        stored[key] = cgutils.global_constant(builder, "table", values)
-    entries, result = (
-        Array(stored[key], (len(table),), table.dtype),
-        llvm_type(table.dtype, indices.lanes)(None),
-    )
-    places = spill(indices)
-    for lane in range(indices.lanes):
-        result = builder.insert_element(result, entries.scalar(places.scalar(lane)).rows[0], I32(lane))
-    return Vec([result], table.dtype)
+def _gather(table: np.ndarray, indices: Vec) -> Iterator[Vec]:
+    """A loop swaps indices for entries on the stack. Taking them from registers one by one costs far more."""
+    builder, wide = BUILDER.get(), table.astype(np.uint32)
+    values = cgutils.create_constant_array(I32, np.concatenate([wide, wide << 16]).tolist())
+    entries = Array(cgutils.global_constant(builder, "table", values), (2, len(table)), wide.dtype)
+    slots = cgutils.alloca_once(builder, llvm_type(np.uint32, LANES), len(indices))
+    rows = Array(slots, (len(indices), LANES), wide.dtype)
+    store(rows, 0, indices)
+    with cgutils.for_range(builder, I32(len(indices))) as loop:
+        row = rows[Vec([loop.index], np.int32)]
+        for lane in range(LANES):
+            pair = row.scalar(lane)
+            store(row, lane, entries[0].scalar(pair & 0xFFFF) | entries[1].scalar(pair >> 16))
+    return (load(rows[number], 0) for number in range(len(indices)))
