@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import LogLocator
 
 COLOURS = BLUE, ORANGE, GREEN, RED, PURPLE, GREY = (
     "#2f6db3",
@@ -90,3 +91,13 @@ def grid(
     ax.set_title(title)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
+
+
+def log_axes(ax: Axes, which: str) -> None:
+    """Make "x", "y" or "xy" logarithmic, with plain numbers at 1, 2 and 5 times each power of ten."""
+    for name in which:
+        ax.set(**{f"{name}scale": "log"})
+        axis = getattr(ax, f"{name}axis")
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+    ax.minorticks_off()

@@ -113,7 +113,9 @@ class TextModel:
         }
 
     def _repr_html_(self) -> str:
-        facts = self.summary() if self._file else {"model": f"{self.path} (closed)"}
+        """The file's folder is left out, since notebooks get shared."""
+        name = self.path.name
+        facts = self.summary() | {"model": name} if self._file else {"model": f"{name} (closed)"}
         cell = 'style="text-align:left"'
         rows = (
             f"<tr><th {cell}>{name}</th><td {cell}>{escape(text)}</td></tr>" for name, text in facts.items()
