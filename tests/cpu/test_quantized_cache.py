@@ -7,7 +7,7 @@ import pytest
 from tests.logits import kl, our_logits, peer_logits, prose_tokens
 from tests.real_models import smollm2
 
-IN_LLAMA_CPP = {"q8_0": 0.0, "q4_0": 0.0}  # mean KL from its own result with an F16 cache
+IN_LLAMA_CPP = {"q8_0": 1.81e-4, "q4_0": 3.27e-2}  # mean KL from its own result with an F16 cache
 
 
 @cache
