@@ -58,6 +58,9 @@ class LlamaRAMCache:
     capacity_bytes: int = 2 << 30
 
 
+LlamaCache = LlamaRAMCache  # its older name
+
+
 @dataclass(frozen=True)
 class LlamaTokenizer:
     """What `Llama.tokenizer` returns."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 
+import numpy as np
+
 from refllm.errors import InvalidInputError
 
 ORDER = ("penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc", "temperature")
@@ -111,6 +113,7 @@ def samplers_by_letter(letters: str) -> tuple[str, ...]:
 def check_number(
     name: str, value: object, whole: bool = False, low: float = -math.inf, high: float = math.inf
 ) -> None:
+    value = value.item() if isinstance(value, np.generic) else value  # 1e300 would overflow a float32
     if not isinstance(value, Integral if whole else Real) or not abs(value) < 1e300:  # type: ignore[operator]
         raise InvalidInputError(
             f"{name} must be {'an integer' if whole else 'a finite number'}, not {value!r:.40}"

@@ -100,6 +100,20 @@ _FORMATS = {
         ("\n### Instruction",),
     ),
     "intel": _headed("### {}:\n", "\n", "System User Assistant"),
+    "phind": ChatFormat(
+        "### System Prompt\n{}\n\n",
+        "### User Message: {}\n\n",
+        "### Assistant: {}\n\n",
+        "### Assistant:",
+        ("\n### User Message",),
+    ),
+    "openbuddy": ChatFormat("{}\n\n", "User: {}\n", "Assistant: {}\n", "Assistant:", ("\nUser:",)),
+    "open-orca": replace(
+        _headed("{}: ", "<|end_of_turn|>\n", "System User Assistant"), system="{}<|end_of_turn|>\n"
+    ),
+    "mistrallite": ChatFormat(
+        "<|system|>{}$EOS", "<|prompter|>{} $EOS\n", "<|assistant|>{} ", "<|assistant|>", ("<|prompter|>",)
+    ),
     "openchat": ChatFormat(
         "{}<|end_of_turn|>",
         "GPT4 Correct User: {}<|end_of_turn|>",

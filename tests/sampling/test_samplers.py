@@ -141,6 +141,13 @@ def test_a_bad_setting_is_named(changes):
         Sampling(**changes)
 
 
+@pytest.mark.filterwarnings("error")
+def test_numpy_numbers_are_settings_like_any_other():
+    assert Sampling(temperature=np.float32(0.5), top_k=np.int8(3)) == Sampling(temperature=0.5, top_k=3)
+    with pytest.raises(InvalidInputError, match="finite"):
+        Sampling(temperature=np.float16("inf"))
+
+
 def test_samplers_are_named_as_in_llama_cpp():
     expected = ("top_k", "top_p", "typ_p", "temperature")
     assert samplers_by_name("top-k; nucleus;typical;temp") == samplers_by_letter("kpyt") == expected

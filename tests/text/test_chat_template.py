@@ -38,6 +38,15 @@ def test_a_file_with_no_template_is_told_its_fallback_once_it_chats(markers, nam
     ("name", "expected"),
     [
         ("Llama-2", "[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST]A</s>[INST] V [/INST]"),
+        (
+            "phind",
+            "### System Prompt\nS\n\n### User Message: U\n\n### Assistant: A\n\n"
+            "### User Message: V\n\n### Assistant:",
+        ),
+        (
+            "mistrallite",
+            "<|system|>S</s><|prompter|>U </s>\n<|assistant|>A <|prompter|>V </s>\n<|assistant|>",
+        ),
         ("vicuna", "S\n\nUSER: U\nASSISTANT: A</s>\nUSER: V\nASSISTANT:"),
         (
             "zephyr",
