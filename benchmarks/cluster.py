@@ -1,12 +1,12 @@
 """Two one-thread Ray workers against one one-thread process, and the time of a hop between workers.
 
-refllm bench --shape llama-3.2-1b --ray auto -ts 1/1 -t 1      # the cluster alone
-python benchmarks/cluster.py MODEL --ray ADDRESS               # both, taking turns
-python -m tests.cluster.sandbox --nodes 2 python benchmarks/cluster.py MODEL   # on two local nodes
+python benchmarks/cluster.py --ray ADDRESS
+python -m tests.cluster.sandbox --nodes 2 python benchmarks/cluster.py      # on two local nodes
 """
 
 import argparse
 import statistics
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from refllm.api import LoadOptions
 from refllm.api.loading import load_runner, open_file
 from refllm.cluster.nodes import usable_nodes
+from refllm.machine import cache_dir, reset_peak_memory
 from refllm.tools.bench.workload import Sequences, Workload
+from refllm.tools.synthetic import named_shape, write_random_model
 
 WIDTH_OF_70B = 8192
 STREAM_TOKENS = 8  # in each turn
@@ -27,6 +29,7 @@ STREAM_TOKENS = 8  # in each turn
 def compare(path: Path, address: str, n_prompt: int, rounds: int) -> None:
     one = LoadOptions(backend="cpu", threads=1, n_ctx=n_prompt + STREAM_TOKENS)
     file = open_file(path, one)
+    reset_peak_memory()
     with (
         load_runner(file, replace(one, ray=address, tensor_split=(1, 1))) as spread,
         load_runner(file, one) as alone,
@@ -48,9 +51,11 @@ def compare(path: Path, address: str, n_prompt: int, rounds: int) -> None:
             print(
                 f"{name}: {before:.2f} -> {after:.2f} tokens/s, {after / before:.2f}x ({ratios})", flush=True
             )
-        size = sum(tensor.data.nbytes for tensor in file.tensors.values())
-        peaks = [runner.stages[0].peak_memory() / 1e6 for runner in (alone, spread)]
-        print(f"weights {size / 1e6:.0f} MB; peak memory {peaks[0]:.0f} MB, and {peaks[1]:.0f} in a worker")
+        print(f"weights: {sum(tensor.data.nbytes for tensor in file.tensors.values()) / 1e6:.0f} MB")
+        print(f"peak memory of one process: {alone.stages[0].peak_memory() / 1e6:.0f} MB")
+        for actor in spread.stages[0].crew.actors:
+            peak, idle = actor.expect(actor.call("facts")).peak_bytes, actor.facts.peak_bytes
+            print(f"of a worker: {peak / 1e6:.0f} MB, {idle / 1e6:.0f} of them before it loaded anything")
 
 
 @ray.remote(num_cpus=0)
@@ -77,12 +82,18 @@ def time_hops(n_hops: int = 8) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", type=Path)
+    parser.add_argument(
+        "--model", type=Path, help="by default, random Q8_0 weights in the shape of Llama-3.2-1B"
+    )
     parser.add_argument("--ray", default="auto", metavar="ADDRESS")
     parser.add_argument("--prompt", type=int, default=2048, metavar="TOKENS")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    compare(args.model, args.ray, args.prompt, args.rounds)
+    with tempfile.TemporaryDirectory(dir=cache_dir("bench")) as folder:
+        path = args.model or Path(folder, "model.gguf")
+        if not args.model:
+            write_random_model(path, named_shape("llama-3.2-1b"), "Q8_0")
+        compare(path, args.ray, args.prompt, args.rounds)
     time_hops()
 
 

@@ -4,9 +4,12 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
+from tests.cluster.sandbox import forbid_ray, in_sandbox
 from tests.convert.mock_hub import only_hub, serving
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a machine with a GPU would run every model on it
+if not in_sandbox():
+    forbid_ray()
 
 settings.register_profile(
     "seeded",

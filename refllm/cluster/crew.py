@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 WATCH_S = 1.0  # between two looks at the workers
 LONGEST_PAUSE_S = 30.0  # between two attempts to replace one
+LOAD_PATIENCE = 10  # a replacement may take this many times as long to load as a batch may to pass
 
 
 class Crew:
@@ -107,7 +108,7 @@ class Crew:
         self.check()
         for actor, started in [(actor, call(actor)) for actor in actors]:
             try:
-                actor.expect(started)
+                actor.expect(started, patience())
             except WorkerLost:
                 self.mend()
                 self.check()
@@ -127,7 +128,7 @@ class Crew:
                         f"the node {node.address} has {_free_bytes(actor) >> 20} MiB free, "
                         f"and the layers need {needed >> 20}"
                     )
-                self._load([actor])
+                self._load([actor], LOAD_PATIENCE * patience())
                 return actor
             except BaseException as error:
                 self._dismiss(actor)
@@ -136,19 +137,21 @@ class Crew:
                 reasons.append(str(error))
         raise BackendError("; ".join(reasons) or "the cluster has no node left")
 
-    def _load(self, actors: Sequence[Actor]) -> None:
+    def _load(self, actors: Sequence[Actor], timeout: float | None = None) -> None:
         loading = {
             actor.call("load", self.order, actor.layers, self._threads(actor), self._room): actor
             for actor in actors
         }
         while loading:  # as they finish, so that a refusal does not wait for another node's download
-            [call], _ = ray.wait(list(loading))
-            actor = loading.pop(call)
+            done, _ = ray.wait(list(loading), timeout=timeout)
+            if not done:
+                raise WorkerLost(f"a worker did not load its layers in {timeout:g} s")
+            actor = loading.pop(call := done[0])
             actor.loaded = actor.expect(call)
             for warning in actor.loaded.warnings:
                 log.warning("on the node %s: %s", actor.node.address, warning)
             for name in self._edits.keys() & actor.loaded.sizes.keys():
-                actor.expect(_send(actor, name, self._edits[name]))
+                actor.expect(_send(actor, name, self._edits[name]), timeout)
 
     def _start(self, node: Node, gpus: float) -> Actor:
         if self._closed.is_set():

@@ -45,9 +45,7 @@ def connect(address: str) -> None:
         except (OSError, UnicodeError) as error:
             raise BackendError(f"there is no Ray cluster at {address}: {error}") from None
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault(
-        "RAY_IGNORE_UNHANDLED_ERRORS", "1"
-    )  # each stage repeats the error of the one before
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # each stage repeats the error before it
     try:
         with _sigterm_kept():
             own = {"include_dashboard": False} if address == LOCAL else {}

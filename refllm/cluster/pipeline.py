@@ -46,7 +46,8 @@ class Pipeline(Stage):
         self.model = architecture(config, Survey(tensors_of(file)))
         if adapters:
             apply_adapters(self.model, file, adapters)
-        self.model.cache_specs(config, sizes.type_k, sizes.type_v)  # bad input should not wait for a cluster
+        # Called only for their errors, which should not wait for a cluster.
+        self.model.cache_specs(config, sizes.type_k, sizes.type_v)
         patience()
         connect(address)
         nodes, shares = choose_nodes(usable_nodes(), hardware.tensor_split, address == LOCAL)
@@ -62,10 +63,8 @@ class Pipeline(Stage):
         self.depth = len(self.crew.actors)
 
     def allocate(self, room: Room) -> None:
-        self.specs, self._unconfirmed = (
-            self.model.cache_specs(self.model.config, room.type_k, room.type_v),
-            [],
-        )
+        self.specs = self.model.cache_specs(self.model.config, room.type_k, room.type_v)
+        self._unconfirmed = []
         self.crew.allocate(room)
 
     def run(self, work: Pass, x: Any) -> list[ray.ObjectRef]:

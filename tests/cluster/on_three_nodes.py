@@ -4,12 +4,12 @@ python -m tests.cluster.sandbox python -m pytest tests/cluster/on_three_nodes.py
 """
 
 import gc
-import importlib
 import io
 import json
 import os
 import re
 import signal
+import socket
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -22,12 +22,15 @@ import pytest
 from refllm import Llama
 from refllm.api import GenerationOptions, LoadOptions, Sampling, TextModel
 from refllm.cli.main import main
+from refllm.cluster.nodes import connect, usable_nodes
+from refllm.cluster.pipeline import choose_nodes
 from refllm.errors import BackendError, InvalidInputError, UnsupportedError
 from refllm.files import open_model, write_gguf
 from refllm.quant import quantize
-from tests.cluster.sandbox import ADDRESS, require_sandbox, start_node
+from tests.cluster.sandbox import ADDRESS, NO_TOKEN, require_sandbox, start_node
 from tests.commands.helpers import LETTERS
-from tests.convert.mock_hub import MockHub
+from tests.convert import mock_hub
+from tests.outside import run_refllm
 from tests.server.serving import serve_command, serving, until
 from tests.tiny_models import tiny_model
 
@@ -39,18 +42,15 @@ LONG = GenerationOptions(sampling=Sampling(seed=1, ignore_eos=True), max_tokens=
 
 @pytest.fixture(scope="module", autouse=True)
 def hub(tmp_path_factory):
-    """Starts the cluster. Each machine has its own folder of models from this hub; kernels are shared."""
+    """Starts the cluster. Each node has its own folder of models from this hub; kernels are shared."""
     require_sandbox()
-    server, kernels = MockHub(), Path(os.environ["REFLLM_CACHE"], "kernels")
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    server.caches = [tmp_path_factory.mktemp("cache") for _ in range(4)]
-    for cache in server.caches:
-        (cache / "kernels").symlink_to(kernels)
-    os.environ.update(HF_ENDPOINT=server.url, REFLLM_CACHE=str(server.caches[3]))
-    assert server.url == importlib.import_module("huggingface_hub.constants").ENDPOINT, "imported too early"
-    for number, megabytes in enumerate((100, 100, 200)):
-        start_node(number, f"--memory={megabytes << 20}", REFLLM_CACHE=str(server.caches[number]))
-    return server
+    with mock_hub.serving() as server:
+        server.caches = [tmp_path_factory.mktemp("cache") for _ in range(3)]
+        for number, (cache, megabytes) in enumerate(zip(server.caches, (100, 100, 200), strict=True)):
+            (cache / "kernels").symlink_to(Path(os.environ["REFLLM_CACHE"], "kernels"))
+            env = {"REFLLM_CACHE": str(cache), "HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0"}
+            start_node(number, f"--memory={megabytes << 20}", **env)
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -230,14 +230,17 @@ def run(capsys, monkeypatch):
     return run
 
 
-def test_each_node_fetches_its_own_copy_and_a_changed_one_is_refused(hub, run, paths):
+def test_each_node_fetches_its_own_copy_and_a_changed_one_is_refused(hub, run, paths, tmp_path, monkeypatch):
     hub.repos["me/m"] = {"m-Q8_0.gguf": paths["llama"].read_bytes()}
     # The small context has to shift, which moves keys within each worker.
     command = ["completion", "-hf", "me/m", "-p", "Once", "-n", 40, "-c", 32, "--context-shift", *LETTERS]
     on_ray = ["--ray", ADDRESS, "-ts", "0,1,1"]
-    assert run(*command, *on_ray)[0] == run(*command)[0]
+    with mock_hub.only_hub(hub, tmp_path):
+        expected = run(*command)[0]
+    monkeypatch.setenv("REFLLM_CACHE", str(tmp_path / "cache"))  # where the driver now has its copy
+    assert run(*command, *on_ray)[0] == expected
     copies = [list(cache.glob("models/**/*.gguf")) for cache in hub.caches]
-    assert list(map(len, copies)) == [0, 1, 1, 1]
+    assert list(map(len, copies)) == [0, 1, 1]
 
     offset = open_model(copies[2][0]).directory["blk.7.ffn_down.weight"].offset + 4321
     data = bytearray(copies[2][0].read_bytes())
@@ -256,6 +259,43 @@ def test_chat_with_a_draft_model_and_bench(run, paths):
     records = json.loads(run("bench", "-m", model, "-p", 130, "-n", 4, "-r", 1, "-o", "json", *on_ray)[0])
     assert [(record["backends"], record["test"]) for record in records] == [("ray", "pp130"), ("ray", "tg4")]
     assert all(record["avg_ts"] > 0 for record in records)
+
+
+def test_nodes_are_taken_in_the_order_of_their_addresses(monkeypatch):
+    listed = [
+        {"NodeID": "", "NodeManagerAddress": f"127.0.0.{last}", "Alive": alive, "Resources": resources}
+        for last, alive, resources in (
+            *((last, True, {"CPU": 4}) for last in (10, 9, 11)),
+            (2, True, {"memory": 1e9}),
+            (3, False, {"CPU": 4}),
+        )
+    ]
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.nodes", lambda: listed)
+    nodes = usable_nodes()
+    assert [node.address for node in nodes] == ["127.0.0.9", "127.0.0.10", "127.0.0.11"]
+    assert choose_nodes(nodes, (), False) == (nodes, [])
+    assert choose_nodes(nodes, (0, 3), False) == ([nodes[1]], [3])
+    assert choose_nodes(nodes[:1], (), True) == ([nodes[0]] * 2, [1, 1])
+    with pytest.raises(InvalidInputError, match=r"has 4 shares, but the nodes are: 127\.0\.0\.9, "):
+        choose_nodes(nodes, (1, 1, 1, 1), False)
+
+
+def test_an_address_where_nothing_listens_fails_at_once(monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", None)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(BackendError, match=r"there is no Ray cluster at 127\.0\.0\.1"):
+            connect(f"127.0.0.1:{silent.getsockname()[1]}")
+
+
+def test_the_environment_of_all_other_tests_keeps_ray_from_starting(paths):
+    result = run_refllm(
+        "completion", "-m", paths["llama"], "-p", "a", "-n", 1, "--ray", "local", env=NO_TOKEN
+    )
+    assert result.returncode == 1
+    assert re.search("error: cannot use the Ray cluster 'local': .*may/not/start", result.stderr)
 
 
 def test_a_second_cluster_and_bad_settings_are_refused(paths, monkeypatch):

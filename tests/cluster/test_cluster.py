@@ -1,7 +1,6 @@
 """What needs no cluster, and the one test that runs `on_three_nodes.py` in the sandbox."""
 
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from refllm.cli.main import main
 from refllm.cluster import source
 from refllm.cluster.source import Source
 from refllm.engine.placement import split_layers
-from refllm.errors import BackendError, InvalidInputError, ModelFileError
+from refllm.errors import InvalidInputError, ModelFileError
 from refllm.files import open_model
 from refllm.models.loading import tensors_of
 from tests.cluster import sandbox
@@ -28,10 +27,7 @@ def path(tmp_path):
 @pytest.mark.slow
 def test_on_a_cluster_of_three_nodes():
     tests = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_three_nodes.py")]
-    for _ in range(3):  # Ray gives a node 15 seconds to start, which a loaded machine can miss
-        result = run_python("-m", "tests.cluster.sandbox", *tests, cwd=ROOT, timeout=1800)
-        if "node timed out during startup" not in result.stdout:
-            break
+    result = run_python("-m", "tests.cluster.sandbox", *tests, cwd=ROOT, timeout=1800)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -55,53 +51,18 @@ def test_nothing_imports_ray_unless_it_is_asked_for(path):
 
 @pytest.mark.parametrize("command", ["completion", "cli", "serve --port 0", "bench"])
 def test_without_ray_the_flag_prints_the_install_command(command, path, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "ray", None)
+    assert sys.modules["ray"] is None
     monkeypatch.setattr(sys, "stdin", path.open())
     with sys.stdin:
         assert main([*command.split(), "-m", str(path), "--ray", "local"]) == 1
     assert capsys.readouterr().err.endswith("needs Ray; run: pip install 'refllm[ray]'\n")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("address", ["", "head", "ray://head:10001", "head:99999", True])
-def test_a_malformed_address_is_refused(address):
+def test_a_malformed_address_is_refused(address, monkeypatch):
+    monkeypatch.setattr("refllm.cluster.find_spec", str)  # as if Ray were installed
     with pytest.raises(InvalidInputError, match="HOST:PORT, auto or local"):
         LoadOptions(ray=address)
-
-
-@pytest.mark.slow
-def test_an_address_where_nothing_listens_fails_at_once(monkeypatch):
-    from refllm.cluster.nodes import connect
-
-    monkeypatch.setattr("ray.init", None)
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        with pytest.raises(BackendError, match=r"there is no Ray cluster at 127\.0\.0\.1"):
-            connect(f"127.0.0.1:{silent.getsockname()[1]}")
-
-
-@pytest.mark.slow
-def test_nodes_are_taken_in_the_order_of_their_addresses(monkeypatch):
-    from refllm.cluster.nodes import usable_nodes
-    from refllm.cluster.pipeline import choose_nodes
-
-    listed = [
-        {"NodeID": "", "NodeManagerAddress": f"127.0.0.{last}", "Alive": alive, "Resources": resources}
-        for last, alive, resources in (
-            *((last, True, {"CPU": 4}) for last in (10, 9, 11)),
-            (2, True, {"memory": 1e9}),
-            (3, False, {"CPU": 4}),
-        )
-    ]
-    monkeypatch.setattr("ray.is_initialized", lambda: True)
-    monkeypatch.setattr("ray.nodes", lambda: listed)
-    nodes = usable_nodes()
-    assert [node.address for node in nodes] == ["127.0.0.9", "127.0.0.10", "127.0.0.11"]
-    assert choose_nodes(nodes, (), False) == (nodes, [])
-    assert choose_nodes(nodes, (0, 3), False) == ([nodes[1]], [3])
-    assert choose_nodes(nodes[:1], (), True) == ([nodes[0]] * 2, [1, 1])
-    with pytest.raises(InvalidInputError, match=r"has 4 shares, but the nodes are: 127\.0\.0\.9, "):
-        choose_nodes(nodes, (1, 1, 1, 1), False)
 
 
 def test_a_large_tied_head_does_not_overload_either_of_two_workers(tmp_path):
@@ -110,8 +71,10 @@ def test_a_large_tied_head_does_not_overload_either_of_two_workers(tmp_path):
     file = open_model(path)
     first, second = split_layers(file, [1, 1])
     assert (first, second) == (range(9), range(9, 16))
-    sizes = [sum(tensor.data.nbytes for tensor in tensors_of(file, part).values()) for part in (second, None)]
-    assert sizes[0] < 0.6 * sizes[1]
+    held = [tensors_of(file, layers) for layers in (first, second, None)]
+    del held[0]["token_embd.weight"]  # the first only looks rows up, so the table stays in the file
+    *parts, whole = (sum(tensor.data.nbytes for tensor in tensors.values()) for tensors in held)
+    assert max(parts) < 0.6 * whole
 
 
 @pytest.mark.parametrize(("where", "what"), [("header", "its header"), ("weights", "blk.1.ffn_up.weight")])

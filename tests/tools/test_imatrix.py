@@ -73,7 +73,8 @@ def test_the_command_adds_to_earlier_matrices_and_quantize_takes_the_result(mode
     assert "WARNING" not in caplog.text
 
 
-def test_bad_arguments_get_one_line_and_change_nothing(model, tmp_path, capsys):
+def test_bad_arguments_get_one_line_and_change_nothing(model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("refllm.cluster.find_spec", str)  # as if Ray were installed
     text, narrow, wide = (tmp_path / name for name in ("text.txt", "narrow.gguf", "wide.gguf"))
     text.write_text(TEXT, "utf-8")
     write_imatrix(narrow, measure(tiny_model(tmp_path / "narrow-model.gguf", width=64)))
