@@ -105,4 +105,6 @@ class CudaState(LayerState):
 
 def _check_head(head_dim: int) -> None:
     if head_dim > WIDEST_HEAD:
-        raise UnsupportedError(f"the cuda backend takes heads up to {WIDEST_HEAD} wide, not {head_dim}")
+        raise UnsupportedError(
+            f"the cuda backend takes heads up to {WIDEST_HEAD} wide, not {head_dim}; -ngl 0 runs on the CPU"
+        )

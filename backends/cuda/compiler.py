@@ -78,9 +78,8 @@ def compile_source(nvrtc: Any, source: Source, arch: int) -> bytes:
     try:
         version, known = nvrtc.getVersion(), nvrtc.getSupportedArchs()
     except (ImportError, OSError, RuntimeError) as error:  # the CuPy wheel does not bring NVRTC with it
-        raise BackendError(
-            f"cannot compile a test kernel, as CuPy finds no NVRTC; run: {installation.install_command()}"
-        ) from error
+        command = installation.nvrtc_install_command()
+        raise BackendError(f"cannot compile a test kernel, as CuPy finds no NVRTC; run: {command}") from error
     if arch < min(known):
         raise BackendError(
             f"CUDA {version[0]} cannot compile for sm_{arch}; uninstall CuPy and run: "

@@ -81,10 +81,10 @@ class Device:
             except runtime.CUDARuntimeError as error:
                 if error.status != _OUT_OF_MEMORY:
                     raise
-                needed = (
-                    f"{size_text(nbytes)} is needed for {purpose}, and {size_text(self.free_bytes())} is free"
-                )
-                raise OutOfGpuMemory(f"GPU {self.index} is out of memory: {needed}") from None
+                raise OutOfGpuMemory(
+                    f"GPU {self.index} is out of memory: {size_text(nbytes)} is needed for {purpose}, "
+                    f"and {size_text(self.free_bytes())} is free"
+                ) from None
             self._release_with(memory, runtime.free, memory.value)
         return memory
 
@@ -188,17 +188,19 @@ class Device:
                 raise kind(f"GPU {self.index} failed: {error}") from error
 
     def _release_with(self, owner: object, release: Callable[[int], None], value: int) -> None:
-        runtime, index, finalizers, key = self.cuda.runtime, self.index, self._finalizers, object()
+        runtime, driver = self.cuda.runtime, self.cuda.driver
+        index, finalizers, key = self.index, self._finalizers, object()
 
         def free() -> None:
             # Python may collect garbage in the middle of another GPU's work, so that one stays current.
-            with contextlib.suppress(runtime.CUDARuntimeError):  # after a fault or a fork, all is lost anyway
-                current = runtime.getDevice()
+            # Going back with setDevice would open GPU 0, and take its memory, in a thread that had no GPU.
+            with contextlib.suppress(runtime.CUDARuntimeError, driver.CUDADriverError):  # a fault, or a fork
+                current = driver.ctxGetCurrent()
                 runtime.setDevice(index)
                 try:
                     release(value)
                 finally:
-                    runtime.setDevice(current)
+                    driver.ctxSetCurrent(current)
 
         def finalize() -> None:
             del finalizers[key]

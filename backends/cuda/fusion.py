@@ -1,7 +1,7 @@
 """Fewer launches for the same arithmetic. In decoding, a small kernel costs no more than its launch.
 
 Some kernels do a neighbour's work on the way in or out, and independent jobs for one kernel share a launch.
-That leaves 9 launches for a llama layer, of the 20 that its ops make.
+That halves the launches of a llama layer, to 10.
 """
 
 from collections import Counter

@@ -1,5 +1,6 @@
 """Whether this machine has the software to use its GPU, and what to install if not."""
 
+from importlib import metadata
 from typing import Any
 
 from refllm import machine
@@ -17,6 +18,14 @@ def install_command() -> str:
     version, archs = machine.probe_gpus()
     newest = version >= 13000 and min(archs, default=0) >= OLDEST_ARCH_OF_CUDA_13
     return f"pip install 'refllm[cuda{13 if newest else 12}]'"
+
+
+def nvrtc_install_command() -> str:
+    """The extra of the CuPy that is here: the other would install a second CuPy over it."""
+    for major in (12, 13):
+        if any(metadata.distributions(name=f"cupy-cuda{major}x")):
+            return f"pip install 'refllm[cuda{major}]'"
+    return install_command()
 
 
 def import_cupy() -> Any:

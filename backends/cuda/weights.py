@@ -78,19 +78,18 @@ class Layout:
         return Kernel(Source.of(f"formats/{self.file}.cuh", f"kernels/{name}.cu", **own, **macros), name)
 
     def bit_sources(self) -> np.ndarray:
-        """Where each bit of a panel's block comes from: its row << 16 | its bit in that row's block."""
+        """Where each bit of a panel's block comes from: its row << 16 | its bit in that row. [32, words]"""
         bits = np.arange(PANEL)[:, None] << 16 | np.arange(8 * self.block_bytes)
         described = self.format.block.fields or {"values": (np.dtype(("u1", self.block_bytes)), 0)}
         parts = []
         for name, (kind, offset, *_) in described.items():
             own = bits[:, 8 * offset : 8 * (offset + kind.itemsize)]
             if code_bits := IN_ORDER.get(self.format.name, {}).get(name):
-                own = own.reshape(PANEL, -1, 8 // code_bits, 4, code_bits).swapaxes(
-                    2, 3
-                )  # code j: byte j % 4
+                # Of the codes in a word, number j goes to byte j % 4.
+                own = own.reshape(PANEL, -1, 8 // code_bits, 4, code_bits).swapaxes(2, 3)
             piece_bits = 8 * math.gcd(kind.itemsize, 16)
             parts.append(own.reshape(PANEL, -1, piece_bits).swapaxes(0, 1).ravel())
-        return np.concatenate(parts).astype(np.int32)
+        return np.ascontiguousarray(np.concatenate(parts).reshape(-1, 32).T, np.int32)
 
     def _table(self) -> np.ndarray | None:
         if self.file == "nonlinear":

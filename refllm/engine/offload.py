@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MARGIN = 512 << 20  # that `auto` leaves on each GPU: for kernels, graphs, CUDA's rounding and the desktop
+MARGIN = 512 << 20  # that `auto` leaves on each GPU: for graphs, split attention, rounding and the desktop
 CONTEXT_STEP = 256  # of the sizes that are suggested
 
 

@@ -35,7 +35,7 @@ Step = Callable[[Path], Iterator[Finding]]  # given a file name that it may writ
 BENCHMARKS = {"llama-2-7b": "Q4_0", "bonsai-27b": "Q1_0"}
 WORKLOADS = (Workload(n_prompt=512), Workload(n_gen=128), Workload(n_gen=128, n_depth=4096))
 FEW_LAYERS, FEW_WORDS = 4, 4096  # of a true shape, so that NumPy can run it too
-PROMPT, STEPS = 52, 3  # tokens; longer than the tiny models' windows
+PROMPT, STEPS = 130, 3  # tokens; enough for several tiles of a product, and the attention of long prompts
 FLOAT_KL = 1e-7
 
 

@@ -60,7 +60,7 @@ def test_host_memory_is_held_until_a_copy_has_been_waited_for(emulate, unchecked
     calls = emulate().listen()
     with load_runner(open_model(tiny("Q4_0")), LoadOptions(n_ctx=64)) as runner:
         runner.logits([1, 2])
-    work = [(name, arguments) for name, arguments, _ in calls if name not in ("setDevice", "getDevice")]
+    work = [(name, arguments) for name, arguments, _ in calls if name != "setDevice"]
     following = [after for (name, _), (after, _) in pairwise(work) if name == "memcpyAsync"]
     assert set(following) == {"streamSynchronize", "graphLaunch"}  # a graph's inputs belong to its tape
 

@@ -102,6 +102,14 @@ raise SystemExit(main(["completion", "-m", {str(tiny())!r}, "-p", "a", "-ngl", "
     assert result.returncode == 1 and "test kernel" in line and line.endswith("pip install 'refllm[cuda13]'")
 
 
+def test_nvrtc_is_to_match_the_cupy_that_is_installed_and_not_the_driver(monkeypatch, tmp_path):
+    pretend(monkeypatch, 13000, [75])
+    (folder := tmp_path / "cupy_cuda12x-14.0.0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: cupy-cuda12x\nVersion: 14.0.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert installation.nvrtc_install_command() == "pip install 'refllm[cuda12]'"
+
+
 @slow
 def test_a_cupy_too_new_for_the_driver_is_told_apart(complete, monkeypatch):
     if machine.probe_gpus()[0] or ctypes.util.find_library("cuda"):

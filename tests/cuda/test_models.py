@@ -91,19 +91,20 @@ def test_a_step_is_one_upload_one_graph_and_one_download(emulate, tiny, name):
         runner.step([Chunk(history, [1])])
         calls = machine.listen()
         runner.step([Chunk(history, [2])])
-        names = [name for name, *_ in calls if name not in ("setDevice", "getDevice")]
+        names = [name for name, *_ in calls if name != "setDevice"]
         assert names == ["memcpyAsync", "graphLaunch", "memcpyAsync", "streamSynchronize"]
 
 
-def test_a_llama_layer_is_nine_launches(emulate, tiny):
-    machine, counts = emulate(), []
-    for n_layers in (2, 3):
-        with load_runner(open_model(tiny("Q4_0", n_layers=n_layers)), LoadOptions(n_ctx=64)) as runner:
-            calls = machine.listen()
-            runner.logits([1])
-            (graph,) = (arguments[0] for name, arguments, _ in calls if name == "graphLaunch")
-            counts.append(len(machine.objects[graph]))
-    assert counts[1] - counts[0] == 9
+def test_a_llama_layer_is_ten_launches(emulate, tiny):
+    machine = emulate()
+    with load_runner(open_model(tiny("Q4_0", n_layers=2)), LoadOptions(n_ctx=64)) as runner:
+        calls = machine.listen()
+        runner.logits([1])
+        (graph,) = (arguments[0] for name, arguments, _ in calls if name == "graphLaunch")
+        kernels = [name for name, *_ in machine.objects[graph]]
+    attention = ["normalize", "matvec", "store", "attend", "merge", "matvec"]
+    feed_forward = ["normalize", "matvec", "pointwise", "matvec"]
+    assert kernels == 2 * (attention + feed_forward) + ["gather", "normalize", "matvec"]
 
 
 def test_offloaded_weights_leave_the_hosts_memory(emulate, tiny):

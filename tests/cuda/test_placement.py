@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,12 +12,15 @@ from refllm import Llama
 from refllm.api.drafting import Drafting
 from refllm.api.loading import LoadOptions, load_engine, load_runner
 from refllm.backends.cuda import OutOfGpuMemory
+from refllm.backends.cuda.device import Device
 from refllm.cli.main import main
 from refllm.engine import offload
 from refllm.engine.offload import Demand
 from refllm.engine.placement import split_layers, split_sizes
 from refllm.errors import InvalidInputError
 from refllm.files import open_model
+from refllm.tools.bench import measure
+from refllm.tools.bench.workload import Workload
 from refllm.tools.synthetic import write_random_projector
 
 N_LAYERS, N_CTX, MARGIN = 6, 1024, 1 << 20
@@ -120,6 +124,17 @@ def test_layers_go_where_they_are_asked_to(emulate, file, options, expected):
     assert not machine.allocations and not machine.objects
 
 
+def test_freeing_neither_opens_another_gpu_nor_leaves_the_current_one(emulate):
+    machine = emulate(archs=(90, 90, 90))
+    second, third = Device(1), Device(2)
+    blocks = [second.allocate(16), second.allocate(16)]
+    with ThreadPoolExecutor(1) as thread:  # which CUDA says is on GPU 0
+        thread.submit(blocks.__delitem__, 0).result()
+    third.wait()
+    blocks.clear()
+    assert not machine.allocations and machine.opened == {1, 2} and machine.getDevice() == 2
+
+
 @slow
 def test_more_shares_than_gpus_are_refused(emulate, file):
     emulate()
@@ -148,7 +163,8 @@ def test_a_gpu_that_is_too_old_or_too_full_is_passed_over(emulate, file):
 
 @slow
 def test_the_estimate_is_close_to_what_is_taken(emulate, file):
-    machine, demand = emulate(), Demand(file, N_CTX, 8)
+    """The margin, which is left out here, covers the megabytes that attention takes to fill a large GPU."""
+    machine, demand = emulate(processors=4), Demand(file, N_CTX, 8)
     with load_runner(file, LoadOptions(**BASE)) as runner:
         runner.logits(range(8))
         held, total = demand.held(range(N_LAYERS)), demand.total(range(N_LAYERS)) - MARGIN
@@ -187,6 +203,20 @@ def test_auto_leaves_room_for_a_projector(emulate, file, tmp_path):
     write_random_projector(tmp_path / "mmproj.gguf")
     assert placed(file) == [(0, 6)]
     assert placed(file, mmproj=tmp_path / "mmproj.gguf") == [("cpu", 1), (0, 5)]
+
+
+@slow
+def test_a_benchmark_times_no_recording_of_graphs(emulate, tiny, monkeypatch):
+    machine, calls, repeat = emulate(), [], measure._add_repetition
+
+    def listening(*arguments):
+        heard = machine.listen()
+        repeat(*arguments)
+        calls.extend(name for name, *_ in heard)
+
+    monkeypatch.setattr(measure, "_add_repetition", listening)
+    list(measure.measure(tiny("Q8_0"), LoadOptions(n_batch=8), [Workload(n_prompt=42)], repetitions=1))
+    assert "graphLaunch" in calls and "graphInstantiate" not in calls
 
 
 @slow

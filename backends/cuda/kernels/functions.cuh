@@ -1,4 +1,4 @@
-// What can be done to one value, or to two. Mirrors `backends/activations.py`; `ops.py` reads this list.
+// What can be done to one value, or to two. Mirrors `backends/activations.py`; `ops/rows.py` reads this list.
 #include "common.cuh"
 
 enum Function {

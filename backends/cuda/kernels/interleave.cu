@@ -3,7 +3,7 @@
 
 struct Interleave {
     const u8* rows;
-    const int* sources;  // for each bit of a panel's block: its row << 16 | its bit in that row's block
+    const int* sources;  // [32 bits, words of a panel's block]: that bit's row << 16 | its bit in the row's block
     u32* panels;
     int n_words;
     int n_rows;
@@ -17,10 +17,9 @@ KERNEL(interleave, Interleave, 256) {
     int i = block * blockDim.x + threadIdx.x, block_words = PANEL * job.block_bytes / 4;
     if (i >= job.n_words) return;
     int panel = i / block_words / job.blocks_per_row, column = i / block_words % job.blocks_per_row;
-    const int* sources = job.sources + 32 * (i % block_words);
     u32 word = 0;
     for (int bit = 0; bit < 32; bit++) {
-        int source = sources[bit];
+        int source = job.sources[bit * block_words + i % block_words];  // a warp reads neighbours
         int row = PANEL * panel + (source >> 16), byte = column * job.block_bytes + (source & 0xFFFF) / 8;
         if (row < job.n_rows && byte < job.row_bytes)
             word |= u32(job.rows[(size_t)row * job.row_bytes + byte] >> source % 8 & 1) << bit;

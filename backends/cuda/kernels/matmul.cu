@@ -79,7 +79,8 @@ KERNEL(matmul, Product, THREADS, 2) {
     __shared__ Weights w[STEP][TILE_OUT];
     __shared__ Input x[STEP][TILE_TOKENS + 2];
 
-    int row_tiles = ceil_div(job.n_out, TILE_OUT), tile = block / row_tiles, top = block % row_tiles * TILE_OUT;
+    // Neighbouring blocks run together and share their weights, which then leave memory once, not once a tile.
+    int tile = block % job.n_tiles, top = block / job.n_tiles * TILE_OUT;
     const int* listed = job.tiles ? job.tiles + tile * TILE_WORDS : nullptr;
     int expert = listed ? listed[0] : 0;
     if (expert < 0) return;

@@ -15,6 +15,7 @@ struct Product {
     const float* routing;  // for experts in `matvec`: [T, 2, top_k]
     const int* tiles;  // for experts in `matmul`: what `group_by_expert` made
     float* out;  // [rows, n_out]. A row is a token, or one token's choice of one expert
+    int n_tiles;  // of TILE_TOKENS rows, in `matmul`
     int n_rows;
     int n_out;
     int n_groups;

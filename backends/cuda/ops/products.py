@@ -55,7 +55,9 @@ class ProductOps(RowOps):
         if bias is not None:
             expect_shape("the experts' bias", bias, (n_experts, n_out))
         if n_experts > MAX_EXPERTS:
-            raise UnsupportedError(f"the cuda backend takes up to {MAX_EXPERTS} experts, not {n_experts}")
+            raise UnsupportedError(
+                f"the cuda backend takes up to {MAX_EXPERTS} experts, not {n_experts}; -ngl 0 runs on the CPU"
+            )
         self.verify("experts", layout.format.name)
         out, n_choices = self.new(tokens, k, n_out), rows_of(x) * k
         job = self._job(x, weights.panels, bias, out) | {"rows_per_input": k if shared else 1}
@@ -107,6 +109,5 @@ class ProductOps(RowOps):
         self.launch(Launch(layout.kernel("matvec", TOKENS=tokens), blocks, THREADS, **job))
 
     def _tiled(self, layout: Layout, n_tiles: int, job: dict[str, Any]) -> None:
-        self.launch(
-            Launch(layout.kernel("matmul"), ceil_div(job["n_out"], TILE_OUT) * n_tiles, THREADS, **job)
-        )
+        blocks = ceil_div(job["n_out"], TILE_OUT) * n_tiles
+        self.launch(Launch(layout.kernel("matmul"), blocks, THREADS, n_tiles=n_tiles, **job))

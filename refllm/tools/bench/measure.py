@@ -93,7 +93,8 @@ def measure(
             result = Result(file, options, _backend_names(runner), workload, step_bytes)
             sequences = Sequences(runner, workload)
             if warm_up:
-                sequences.read_prompts(min(workload.n_prompt, WARM_UP_PROMPT))
+                whole = "cuda" in result.backend  # which records a graph for each new size of batch
+                sequences.read_prompts(workload.n_prompt if whole else min(workload.n_prompt, WARM_UP_PROMPT))
                 sequences.generate(WARM_UP_TOKENS)
                 sequences.rewind(0)
             for _ in range(repetitions):

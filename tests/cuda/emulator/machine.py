@@ -11,7 +11,11 @@ import numpy as np
 from tests.cuda.emulator import toolchain
 from tests.cuda.emulator.memory import Allocation
 
-FAULTS = {1: "illegal address", 2: "misaligned address or index out of range", 3: "lanes wait for ever"}
+FAULTS = {
+    1: "illegal address",
+    2: "misaligned address, or shift or index out of range",
+    3: "lanes wait for ever",
+}
 
 
 class CudaError(RuntimeError):
@@ -51,12 +55,13 @@ class Machine:
     memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
     streamNonBlocking, streamCaptureModeRelaxed = 1, 2
 
-    def __init__(self, archs=(90,), memory=(8 << 30,), backwards=False):
-        self.archs, self.backwards = list(archs), backwards
+    def __init__(self, archs=(90,), memory=(8 << 30,), backwards=False, processors=132):
+        self.archs, self.backwards, self.processors = list(archs), backwards, processors
         self.capacity = list(memory) * (len(archs) // len(memory))
         self.runtime = self.driver = self
         self.nvrtc = toolchain.Nvrtc()
         self.allocations, self.objects, self.functions = {}, {}, {}
+        self.opened = set()  # the GPUs that have a context, which takes hundreds of MB
         self._numbers, self._thread = itertools.count(1), threading.local()
 
     def install(self, monkeypatch):
@@ -77,14 +82,22 @@ class Machine:
         return sum(one.nbytes for one in list(self.allocations.values()) if one.gpu == gpu)
 
     def getDevice(self):
-        return getattr(self._thread, "gpu", 0)
+        return max(self.ctxGetCurrent() - 1, 0)
 
     def setDevice(self, device):
         assert 0 <= device < len(self.archs)
-        self._thread.gpu = device
+        self.opened.add(device)
+        self._thread.context = device + 1
+
+    def ctxGetCurrent(self):
+        return getattr(self._thread, "context", 0)
+
+    def ctxSetCurrent(self, ctx):
+        assert not ctx or ctx - 1 in self.opened
+        self._thread.context = ctx
 
     def getDeviceProperties(self, device):
-        return {"name": b"Emulated GPU", "multiProcessorCount": 4}
+        return {"name": b"Emulated GPU", "multiProcessorCount": self.processors}
 
     def memGetInfo(self):
         gpu = self.getDevice()
@@ -149,6 +162,7 @@ class Machine:
 
     def moduleLoadData(self, image):
         self._not_capturing()
+        assert self.ctxGetCurrent(), "unlike the runtime, the driver opens no GPU by itself"
         number = next(self._numbers)
         self.functions[number] = toolchain.load(image), self.getDevice()
         return number
@@ -176,15 +190,11 @@ class Machine:
         extra,
     ):
         name, entry, gpu = self.functions[f]
-        assert gpu == self.getDevice(), "a module belongs to the GPU that it was loaded on"
+        assert gpu + 1 == self.ctxGetCurrent(), "a module belongs to the GPU that it was loaded on"
         assert {grid_dim_y, grid_dim_z, block_dim_y, block_dim_z} == {1} and shared_mem_bytes == extra == 0
         blocks, threads = grid_dim_x, block_dim_x
-        assert (
-            0 < blocks < 2**31
-            and 0 < threads <= entry.max_threads
-            and threads % 32 == 0
-            and entry.bytes <= 4096
-        )
+        assert 0 < blocks < 2**31 and 0 < threads <= entry.max_threads and threads % 32 == 0
+        assert entry.bytes <= 4096
         argument = ctypes.string_at(ctypes.c_size_t.from_address(kernel_params).value, entry.bytes)
         if (captured := self._own(stream).captured) is None:
             self._run(name, entry, blocks, threads, argument)

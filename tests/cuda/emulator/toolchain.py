@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import platform
 import re
 import subprocess
 import tempfile
@@ -14,15 +15,13 @@ from refllm.machine import cache_dir
 
 HERE = Path(__file__).parent
 GXX = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-exceptions"]
-# A misaligned access is fatal on a GPU, and an index beyond a shared array is silent.
-KERNEL_FLAGS = ["-O1", "-fsanitize=alignment,bounds-strict", "-fsanitize-undefined-trap-on-error"]
-KERNEL_FLAGS += [
-    "-fno-math-errno",
-    "-fno-semantic-interposition",
-    "-Wl,-Bsymbolic",
-    "-nostdlib",
-    "-lm",
-    "-lgcc",
+KERNEL_FLAGS = [
+    *("-O1", "-fno-math-errno", "-fno-semantic-interposition", "-Wl,-Bsymbolic", "-nostdlib", "-lm", "-lgcc"),
+    # On a GPU a misaligned access is fatal, a bad index of a shared array silent, and shifts don't wrap.
+    *("-fsanitize=alignment,bounds-strict,shift-exponent", "-fsanitize-undefined-trap-on-error"),
+    # NVRTC fuses a * b + c where it can, and our tolerances must bear that.
+    *("-ffp-contract=fast", "-fexpensive-optimizations"),
+    *(("-mfma", "-mf16c") if platform.machine() == "x86_64" else ()),
 ]
 
 
