@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+from typing import Any
 
 from refllm.cli.bench_flags import add_common_arguments, counts, load_options, models, open_peer
 from refllm.cli.parser import flag
@@ -10,7 +11,7 @@ from refllm.cli.parser import flag
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser, "llama-batched-bench", repetitions=1)
     g = parser.add_argument_group("tests")
-    lists = {"type": counts, "action": "extend", "metavar": "N,..."}
+    lists: dict[str, Any] = {"type": counts, "action": "extend", "metavar": "N,..."}
     flag(g, "-npp", "tokens in each sequence's prompt (default: 128)", **lists)
     flag(g, "-ntg", "tokens that each sequence generates (default: 128)", **lists)
     flag(g, "-npl", "sequences at once (default: 1,2,4,8)", **lists)

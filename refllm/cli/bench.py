@@ -13,7 +13,7 @@ from refllm.errors import InvalidInputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser, "llama-bench", repetitions=5)
     g = parser.add_argument_group("tests")
-    lists = {"type": numbers, "action": "extend", "metavar": "N,..."}
+    lists: dict[str, Any] = {"type": numbers, "action": "extend", "metavar": "N,..."}
     flag(g, "-p --n-prompt", "tokens of prompt to read (default: 512)", **lists)
     flag(g, "-n --n-gen", "tokens to generate (default: 128)", **lists)
     flag(g, "-d --n-depth", "tokens in the cache before each test (default: 0)", **lists)
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from refllm.tools.bench.workload import Workload
 
     sizes = [(n, 0) for n in args.n_prompt or [512]] + [(0, n) for n in args.n_gen or [128]] + args.pg
-    workloads = [Workload(*size, depth) for depth in args.n_depth or [0] for size in sizes if any(size)]
+    workloads = [Workload(pp, tg, depth) for depth in args.n_depth or [0] for pp, tg in sizes if pp or tg]
     if not workloads:
         raise InvalidInputError("there is nothing to measure: -p and -n are both 0")
     if args.profile and args.output == "csv":

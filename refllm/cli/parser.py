@@ -112,9 +112,9 @@ class Parser(argparse.ArgumentParser):
         actions = self._option_string_actions
         taken = {actions[name].dest for item in given if (name := item.partition("=")[0]) in actions}
         taken |= _MODEL_SOURCES if taken & {"model", "hf_repo"} else set()
-        for variable, name in REFUSED_VARIABLES.items() if self._knows_foreign_flags else ():
-            if os.environ.get(variable) and name not in actions:
-                self.error(f"{variable} is set, but {name} is not supported: {FOREIGN[name].refusal}")
+        for refused, name in REFUSED_VARIABLES.items() if self._knows_foreign_flags else ():
+            if os.environ.get(refused) and name not in actions:
+                self.error(f"{refused} is set, but {name} is not supported: {FOREIGN[name].refusal}")
         for action in self._actions:
             variable = next(filter(os.environ.get, _variables(action)), None)
             if action.dest in taken or variable is None:
