@@ -54,8 +54,8 @@ class Engine:
     def run_until(self, done: Callable[[], object]) -> None:
         """Run steps, or wait while another thread does, until `done()` is true or the engine is closed."""
         me = self._outside_a_step()
-        while True:
-            try:
+        try:
+            while True:
                 with self._changed:
                     while not (done() or self._closed) and (
                         self._owner is not None or self._n_pausing or not self.scheduler.busy
@@ -65,8 +65,9 @@ class Engine:
                         return
                     self._owner = me
                 self.scheduler.step()
-            finally:
                 self._give_up(me)
+        finally:  # also after a Ctrl+C in the line above
+            self._give_up(me)
 
     def start(self) -> None:
         """Run steps in a thread of the engine's own from now on, whenever there is a job."""

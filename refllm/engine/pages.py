@@ -2,7 +2,8 @@
 
 import heapq
 import itertools
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from refllm.backends.batch import pages_for
@@ -59,6 +60,12 @@ class Numbers:
         self._n_owners[number] -= 1
         if not self._n_owners[number]:
             heapq.heappush(self._returned, number)
+
+    def recount(self, owned: Iterable[int]) -> None:
+        """`owned` lists each number once for every owner that it has."""
+        counts = Counter(owned)
+        self._n_owners = [counts[number] for number in range(len(self._n_owners))]
+        self._returned = [number for number, count in enumerate(self._n_owners) if not count]
 
 
 class Pool:

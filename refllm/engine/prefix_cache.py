@@ -140,6 +140,12 @@ class PrefixCache:
         while self.idle:
             self._evict()
 
+    def recover(self) -> None:
+        """Ctrl+C can land while a page or state is changing hands. Free all that no finished sequence has."""
+        self.active.clear()
+        self.pool.pages.recount(page for history in self.idle for page in history.pages)
+        self.pool.states.recount(state for history in self.idle for state in history.states.values())
+
     def _evict(self, index: int = 0) -> None:
         self.pool.truncate(self.idle.pop(index), 0)
 

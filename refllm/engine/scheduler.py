@@ -99,6 +99,7 @@ class Scheduler:
         except BaseException:  # Ctrl+C or the like
             for job in list(self.running):
                 self.finish(job, "cancelled")
+            self.cache.recover()
             raise
 
     def finish(self, job: Job, reason: str, error: Exception | None = None) -> None:
