@@ -171,6 +171,6 @@ def _checked(what: str, values: ArrayLike, limit: int = 2**31) -> np.ndarray:
 
 
 def _frozen(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
-    array = np.array(values, dtype, order="C")
+    array: np.ndarray = np.array(values, dtype, order="C")
     array.flags.writeable = False
     return array

@@ -110,7 +110,12 @@ def cache_dir(name: str) -> Path:
 @cache
 def _private_folder() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="refllm-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a forked child leaves it to its parent
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

@@ -24,7 +24,7 @@ def ranked(name: str) -> tuple[np.ndarray, np.ndarray]:
     """A grid's runs as packed ranks, and the value of each rank."""
     values, ranks = np.unique(grid(name), return_inverse=True)
     ranks = ranks.reshape(grid(name).shape)
-    shifts = np.arange(0, 16, 16 // ranks.shape[1])
+    shifts = np.arange(0, 16, 16 // grid(name).shape[1])
     return (ranks << shifts).sum(axis=1).astype(np.uint16), values.astype(int)
 
 

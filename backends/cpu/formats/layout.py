@@ -48,6 +48,10 @@ class Layout:
         return f"{self.name}_{self.block_size}"
 
     @property
+    def fields(self) -> dict[str, tuple]:
+        return dict(self.block.fields or ())
+
+    @property
     def is_float(self) -> bool:
         return self.top == 0
 
@@ -77,7 +81,7 @@ class Layout:
 
     def units(self) -> Iterator[tuple[int, np.dtype]]:
         """The offset and type of each piece of a block that stays together."""
-        for kind, offset, *_ in (self.block.fields or {}).values():
+        for kind, offset, *_ in self.fields.values():
             size = kind.base.itemsize if self.is_float else min(kind.itemsize, 4)
             for start in range(offset, offset + kind.itemsize, size):
                 yield start, np.dtype(f"u{size}")
@@ -110,7 +114,7 @@ class Block:
         self._layout, self._data = layout, data
 
     def __getattr__(self, name: str) -> Any:
-        kind, offset, *_ = (self._layout.block.fields or {})[name]
+        kind, offset, *_ = self._layout.fields[name]
         if self._layout.is_float or kind.itemsize >= 4:
             unit = np.dtype(f"u{kind.base.itemsize if self._layout.is_float else 4}")
             return Words(self._data.view(unit, LANES * offset), kind.itemsize // unit.itemsize)

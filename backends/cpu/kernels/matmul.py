@@ -47,7 +47,8 @@ SOURCE, TARGET = range(2)
 @simd
 def tile_starts(array: Array, rows: Array, side: int, count: int) -> Vec:
     """Where the first `count` of these rows start. A tile that overhangs them repeats the last."""
-    chosen = [rows[minimum(rows.shape[0] - 1, offset)].scalar(side) for offset in range(count)]
+    last = full(1, rows.shape[0] - 1, np.int64, lanes=0)
+    chosen = [rows[minimum(last, offset)].scalar(side) for offset in range(count)]
     return stack(chosen).astype(np.int64) * array.shape[1]
 
 

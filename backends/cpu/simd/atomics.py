@@ -42,5 +42,5 @@ def call_address(address: Vec, *arguments: Operand) -> None:
     BUILDER.get().call(BUILDER.get().inttoptr(address.rows[0], ir.PointerType(kind)), words)
 
 
-def _word(value: Operand) -> object:
+def _word(value: Operand) -> ir.Value:
     return full(1, value, np.int64, lanes=0).rows[0]

@@ -34,7 +34,7 @@ def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
     if HAS_SDOT:
         return reduce(lambda total, step: _on_arm("sdot", total, *step), steps, total)
     room = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
-    while pair_sums := [_pair_products(*step, signed) for step in itertools.islice(steps, room)]:
+    while pair_sums := [_pair_products(a, b, signed) for a, b in itertools.islice(steps, room)]:
         total += _widen_pairs(reduce(operator.add, pair_sums))
         if room < 4:  # or the compiler puts the additions off, and runs out of registers
             total = pin(total)

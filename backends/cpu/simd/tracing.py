@@ -9,7 +9,7 @@ its `if`s choose which code exists, and all of Python is available to it at no c
 import operator
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -22,8 +22,6 @@ from numba.np.numpy_support import as_dtype
 
 from refllm.backends.cpu.simd.array import Array
 from refllm.backends.cpu.simd.vector import BUILDER, Vec, llvm_type
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class VecType(types.Type):
@@ -78,8 +76,11 @@ def _static_attribute(context: Any, builder: Any, static: Static, _: Any, name: 
     return context.get_dummy_value()
 
 
-def simd(function: Function) -> Function:
-    """Make `function` callable from Numba code, with positional arguments. Python calls it as before."""
+def simd(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `function` callable from Numba code, with positional arguments. Python calls it as before.
+
+    Numba code passes arrays and numbers, which `function` sees as `Array`s and `Vec`s.
+    """
     _expose(function, lambda kinds: True, [(types.VarArg(types.Any),)])
     return function
 
