@@ -28,7 +28,7 @@ class Slots:
         device.zero(memory_of(self.buffer), nbytes)
 
     def __getitem__(self, slots: Any) -> np.ndarray:
-        values = np.empty((np.size(slots), *self._shape[1:]), self._dtype)
+        values: np.ndarray = np.empty((np.size(slots), *self._shape[1:]), self._dtype)
         for rows, memory in self._runs(slots):
             self._device.download(values[rows], memory)
         return values.reshape(*np.shape(slots), *self._shape[1:])

@@ -33,7 +33,7 @@ class Launch:
     def __init__(self, kernel: Kernel, blocks: int, threads: int, /, **fields: Any) -> None:
         assert set(kernel.job.fields).issuperset(fields), (kernel.name, fields)
         self.kernel, self.blocks, self.threads = kernel, blocks, threads
-        self.fields = {
+        self.fields: dict[str, Any] = {
             name: value.buffer if isinstance(value, TapeTensor) else value
             for name, value in fields.items()
             if value is not None

@@ -57,7 +57,7 @@ class Recording(CudaOps):
 
     def __init__(self, eager: CudaOps, tokens: int, outputs: int) -> None:
         self.device, self._eager = eager.device, eager
-        self._counts = {n_tokens: Count(n_tokens, tokens), n_outputs: Count(n_outputs, outputs)}
+        self._counts = {count.of: count for count in (Count(n_tokens, tokens), Count(n_outputs, outputs))}
         self._remembered: dict[Hashable, Any] = {}
         self.launches: list[Launch] = []
         self.inputs: list[Input] = []
@@ -151,9 +151,9 @@ class Tape:
         self._device.upload(self._workspace, staging[:stop], wait=False)
         if self._graph:
             self._device.replay(self._graph)
-        for buffer, (rows, *rest), into in self._results:
+        for result, (rows, *rest), into in self._results:
             found = np.empty((rows.of(batch) if isinstance(rows, Count) else rows, *rest), np.float32)
-            self._device.download(found, self._place(buffer))
+            self._device.download(found, self._place(result))
             if into is not None:
                 into[: len(found)] = found
         return found
