@@ -39,6 +39,7 @@ COLUMNS = {
     "llama.cpp": "{peer_decode:.1f}",
     "Ratio": "{decode_ratio:.2f}",
     "Of bandwidth": "{share:.0%}",
+    "Rounds": "{rounds}",
 }
 
 
@@ -87,7 +88,7 @@ if __name__ == "__main__":
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     for name in ROWS:
         if re.search(args.pattern, name):
-            results[name] = measure(name, args.peer, args.repetitions)
+            results[name] = {**measure(name, args.peer, args.repetitions), "rounds": args.repetitions}
             args.results.write_text(json.dumps(results))
     rows = [{"name": name, **results[name]} for name in ROWS if name in results]
     print(markdown(rows, COLUMNS))
