@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from refllm.api import LoadOptions
 from refllm.api.loading import load_runner, open_file
+from refllm.cluster.actor import start_actor
 from refllm.cluster.nodes import usable_nodes
 from refllm.machine import cache_dir, reset_peak_memory
 from refllm.tools.bench.workload import Sequences, Workload
@@ -58,7 +58,6 @@ def compare(path: Path, address: str, n_prompt: int, rounds: int) -> None:
             print(f"of a worker: {peak / 1e6:.0f} MB, {idle / 1e6:.0f} of them before it loaded anything")
 
 
-@ray.remote(num_cpus=0)
 class Relay:
     def run(self, x: np.ndarray) -> np.ndarray:
         return x
@@ -67,8 +66,7 @@ class Relay:
 def time_hops(n_hops: int = 8) -> None:
     """Activations go back and forth between two nodes, in a chain of calls like that of a pass."""
     nodes = usable_nodes()
-    places = [NodeAffinitySchedulingStrategy(node.id, soft=False) for node in (nodes[0], nodes[-1])]
-    relays = [Relay.options(scheduling_strategy=place).remote() for place in places]
+    relays = [start_actor(Relay, node) for node in (nodes[0], nodes[-1])]
     for n_tokens, repetitions in ((1, 60), (64, 10)):
         seconds = []
         for _ in range(repetitions):

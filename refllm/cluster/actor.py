@@ -16,6 +16,9 @@ from refllm.errors import BackendError, InvalidInputError, RefllmError
 
 START_S = 300
 DEFAULT_PATIENCE_S = 300
+# A result up to this size comes in the reply, and a larger one through Ray's object store. With Ray's own
+# limit of 100 kB, a token's logits go the long way, which takes 12 ms more of CPU time.
+REPLY_BYTES = 1_100_000
 
 
 class WorkerLost(BackendError):
@@ -32,11 +35,7 @@ class Actor:
     def __init__(self, node: Node, gpus: float) -> None:
         check_connected()
         self.node, self.gpus = node, gpus
-        here = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        # It reserves no cores, so it never waits for a place behind other work.
-        self._handle: Any = (
-            ray.remote(Worker).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=here).remote()
-        )
+        self._handle = start_actor(Worker, node, gpus)
 
     def call(self, method: str, *arguments: object) -> ray.ObjectRef:
         """Returns at once. An argument may be another call's result, which Ray then delivers."""
@@ -75,6 +74,17 @@ class Actor:
         if ray.is_initialized():
             with suppress(RayError, ValueError):  # the connection that it belonged to may be gone
                 ray.kill(self._handle)
+
+
+def start_actor(actor_class: type, node: Node, gpus: float = 0) -> Any:
+    options = {
+        "num_cpus": 0,  # so it never waits for a place behind other work
+        "num_gpus": gpus,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=False),
+        "runtime_env": {"env_vars": {"RAY_max_direct_call_object_size": str(REPLY_BYTES)}},
+        "enable_task_events": False,  # or every call is reported to the head
+    }
+    return ray.remote(actor_class).options(**options).remote()
 
 
 def result_of(call: ray.ObjectRef, timeout: float | None = None) -> Any:

@@ -85,9 +85,10 @@ class Crew:
                 try:
                     self.actors[index] = self._successor(actor)
                 except RefllmError as error:
-                    if self.problem is None and not self._closed.is_set():
-                        log.error("%s died, and cannot be replaced: %s", name, error)
+                    is_news = self.problem is None and not self._closed.is_set()
                     self.problem = f"{name} died, and cannot be replaced: {error}"
+                    if is_news:
+                        log.error("%s", self.problem)
                     return
                 log.warning("%s died; a new one on %s has taken over", name, self.actors[index].node.address)
             self.problem = None

@@ -9,11 +9,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 
 from refllm.cluster import AUTO, LOCAL, check_address
 from refllm.errors import BackendError, InvalidInputError
+
+log = logging.getLogger(__name__)
 
 CONNECT_S = 10
 
@@ -46,6 +49,8 @@ def connect(address: str) -> None:
             raise BackendError(f"there is no Ray cluster at {address}: {error}") from None
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # each stage repeats the error before it
+    # Ray would print a worker's death on stdout, in the middle of the text, and has no setting against it.
+    ray._private.worker.print_to_stdstream = _log_report
     try:
         with _sigterm_kept():
             own = {"include_dashboard": False} if address == LOCAL else {}
@@ -76,6 +81,10 @@ def one_line(error: BaseException) -> str:
     """Ray's messages run to many lines, and may end in a traceback."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1] if any(line.startswith(("Traceback", "  File ")) for line in lines) else lines[0]
+
+
+def _log_report(data: dict[str, Any], ignore_prefix: bool) -> None:
+    log.debug("Ray reports: %s", " ".join(data["lines"]))
 
 
 def _amounts(resources: dict[str, float]) -> list[int]:

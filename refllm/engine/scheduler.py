@@ -246,7 +246,8 @@ class Scheduler:
     def _fail(self, jobs: list[Job], error: Exception) -> None:
         """After a lost cache or a cancelled pass, the next step carries on with the jobs that are left."""
         if isinstance(error, CacheLost):
-            logger.warning("%s; computing the running sequences again", error)
+            # As text: a handler that kept the error would keep its frames, and so the model, alive.
+            logger.warning("%s; computing the running sequences again", str(error))
             self._lose_cache()
             for job in list(self.running):
                 job.n_losses += 1

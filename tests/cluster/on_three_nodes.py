@@ -118,7 +118,7 @@ def observe(model):
 
 @pytest.mark.parametrize("n_stages", [2, 3])
 @pytest.mark.parametrize("like", ["llama", "qwen35"])
-def test_logits_are_those_of_one_process_even_if_workers_are_killed(paths, like, n_stages, caplog):
+def test_logits_are_those_of_one_process_even_if_workers_are_killed(paths, like, n_stages, caplog, capfd):
     with load(paths[like]) as alone:
         expected, texts = observe(alone), interrupted(alone, {})
     with load(paths[like], **TWO if n_stages == 2 else {"ray": ADDRESS}) as model:
@@ -139,6 +139,7 @@ def test_logits_are_those_of_one_process_even_if_workers_are_killed(paths, like,
         assert successor.facts.pid != victim.facts.pid and "has taken over" in caplog.text
         pids = pids_in(model.summary()["backend"])
     wait_until_gone(pids)
+    assert capfd.readouterr().out == ""  # a command's text goes there
 
 
 def test_two_batches_are_worked_on_at_once(paths):
