@@ -67,7 +67,10 @@ def test_against_measures_the_weights_and_not_the_kernels(model, tmp_path):
     )
     assert (max(same.kl) < 1e-9, all(same.same_top)) == (True, True)
     assert (np.mean(lossy.kl) > 0.01, 0.3 < np.mean(lossy.same_top) < 1) == (True, True)
-    assert lossy.base_surprise == measure_perplexity(model, TEXT, n_ctx=32, chunks=2, options=FLOAT).surprise
+    in_float = LoadOptions(backend="reference")  # as many threads as above, since they order NumPy's sums
+    assert (
+        lossy.base_surprise == measure_perplexity(model, TEXT, n_ctx=32, chunks=2, options=in_float).surprise
+    )
 
 
 def test_a_file_against_itself_measures_a_quantized_cache(model):
