@@ -41,7 +41,8 @@ def anchors(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.md")]:
+    notebooks = [*ROOT.glob("notebooks/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *notebooks]:
         prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
         for link, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
             target = page.parent / link if link else page

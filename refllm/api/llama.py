@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -283,7 +284,8 @@ class Llama(LlamaTokens):
             self.close()
 
     def __repr__(self) -> str:
-        return f"Llama({self.model_path!r}, {f'n_ctx={self.n_ctx()}' if self._text_model else 'closed'})"
+        state = f"n_ctx={self.n_ctx()}" if self._text_model else "closed"
+        return f"Llama({Path(self.model_path).name!r}, {state})"
 
     def _repr_html_(self) -> str | None:
         return self._text_model._repr_html_() if self._text_model else None

@@ -273,6 +273,7 @@ def test_a_notebook_shows_a_table_and_names_stay_text(load, tmp_path):
     llm = load(tiny_model(tmp_path / "a&b.gguf"))
     html = llm._repr_html_()
     assert html.startswith("<table>") and "a&amp;b.gguf" in html and "2 layers" in html
+    assert tmp_path.name not in html + repr(llm)  # notebooks get shared
     llm.close()
     assert llm._repr_html_() is None and "closed" in repr(llm)
 
