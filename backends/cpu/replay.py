@@ -25,6 +25,7 @@ CLOSED = 0  # what JOB holds when it is not the number of the running job
 SPINS = 2000  # before a waiting thread starts to offer its core to others
 IDLE_SPINS = SPINS + 10_000  # a few milliseconds; enough to stay awake from one token to the next
 CLAIM_PADDING = 16
+LARGEST_BITE = 8  # items claimed at once; a cancelled job waits for them
 
 
 @intrinsic
@@ -69,9 +70,13 @@ def _work(control: np.ndarray, job: int, me: int, first: int, last: int) -> bool
             owner = (me + turn) % threads
             # Rounding up gives a lone item to thread 0.
             start, stop = -(-stage[ITEMS] * owner // threads), -(-stage[ITEMS] * (owner + 1) // threads)
-            while start + atomic_load(claims[owner], number) < stop and atomic_load(control, JOB) == job:
-                item = start + atomic_add(claims[owner], number, 1)
-                if item < stop:
+            while atomic_load(control, JOB) == job:
+                left = stop - start - atomic_load(claims[owner], number)
+                if left <= 0:
+                    break
+                bite = min(1 + left // 8, LARGEST_BITE)  # ever smaller, so that threads finish together
+                mine = start + atomic_add(claims[owner], number, bite)
+                for item in range(mine, min(mine + bite, stop)):
                     for call in range(stage[FIRST_CALL], stage[LAST_CALL]):
                         call_address(calls[2 * call], calls[2 * call + 1], item, me)
                     done += 1

@@ -32,6 +32,7 @@ class Launch:
     chained: bool = False  # each item continues the same item of the launch before, on the same thread
     name: str = ""  # for profiles, with the bytes of weights that an item reads
     item_bytes: int = 0
+    needed: Size = 1  # if 0, the last launch of a chain is left out
 
     def buffers(self, written: bool) -> set[Buffer]:
         return {
@@ -96,7 +97,7 @@ class Tape:
         self._offsets, nbytes = place_buffers([temporaries(phase) for phase in phases])
         self._memory = lazy_zeros((nbytes,), np.uint8)
 
-        # One array holds every call's words, and then each stage's number of rows.
+        # One array holds every call's words, and then each stage's rows and whether it needs its last call.
         words: list[Any] = []
         starts, addresses = [], []
         for launch in launches:
@@ -104,7 +105,7 @@ class Tape:
             caller, kernel = addresses_of(launch.kernel, tuple(map(_numba_type, launch.arguments)))
             addresses.append(caller)
             words += [kernel, *(word for argument in launch.arguments for word in self._words(argument))]
-        words += [stage.launches[0].rows for stage in stages]
+        words += [size for stage in stages for size in (stage.launches[0].rows, stage.launches[-1].needed)]
 
         self._patched = np.array([i for i, word in enumerate(words) if isinstance(word, Count | Buffer)], int)
         variables = {word: None for word in words if isinstance(word, Count | Buffer)}
@@ -114,8 +115,8 @@ class Tape:
 
         self._calls = np.column_stack([addresses, self._values.ctypes.data + 8 * np.array(starts, np.int64)])
         self._table = np.zeros((len(stages), STAGE_WORDS), np.int64)
-        self._table[:, LAST_CALL] = np.cumsum([len(stage.launches) for stage in stages])
-        self._table[1:, FIRST_CALL] = self._table[:-1, LAST_CALL]
+        self._ends = np.cumsum([len(stage.launches) for stage in stages])
+        self._table[1:, FIRST_CALL] = self._ends[:-1]
         self._parts = np.array([stage.launches[0].parts for stage in stages])
         lengths = [len(phase) for phase in phases]
         self._phase_start = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
@@ -130,7 +131,9 @@ class Tape:
                 filled[variable] = np.ascontiguousarray(variable.fill(batch))
                 values.append(filled[variable].ctypes.data)
         self._values[self._patched] = np.array(values, np.int64)[self._sources]
-        items = self._table[:, ITEMS] = self._values[-len(self._table) :] * self._parts
+        rows, needed = self._values[-2 * len(self._table) :].reshape(-1, 2).T
+        self._table[:, LAST_CALL] = self._ends - (needed == 0)
+        items = self._table[:, ITEMS] = rows * self._parts
         self._table[:, WAIT_FOR] = (items.cumsum() - items)[self._phase_start]
         return Job(self._table, self._calls, self, filled), filled
 

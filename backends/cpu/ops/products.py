@@ -105,7 +105,8 @@ class ProductOps(Launcher):
         steps.append((matmul.multiply_many, (layout.expanded, *source, panels, fewest, *operands)))
         name = f"matmul {stack.tensor.name.removesuffix('.weight').rpartition('.')[2]} {layout.name}"
         items = shares.shape[0], stack.n_panels
-        self.launch(*(Launch(*step, *items, i > 0, name, panel_bytes) for i, step in enumerate(steps)))
+        *first, last = (Launch(*step, *items, i > 0, name, panel_bytes) for i, step in enumerate(steps))
+        self.launch(*first, replace(last, needed=self.derive(pairs.shape[0], operator.floordiv, fewest)))
 
     def _scratch(self, nbytes: int) -> TapeTensor:
         """A panel for each thread."""
