@@ -16,9 +16,25 @@ pytestmark = pytest.mark.peer
 
 GENERATE = """
 import json, sys
+import numpy as np
 from refllm import Llama, machine
-with Llama(sys.argv[1], n_ctx=4096, verbose=False) as model:
-    prompt = [3 + index % 256 for index in range(int(sys.argv[2]))]
+from refllm.backends import CacheSpec
+from refllm.engine.stage import LocalStage
+path, n_prompt, n_filled, run = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), LocalStage.run
+
+def run_or_fill(stage, work, x):
+    span = work.batch.spans[0]
+    if span.start + span.length > n_filled:
+        return run(stage, work, x)
+    for cache in stage.cache.values():
+        if isinstance(cache.spec, CacheSpec):
+            ones = np.ones((span.length, cache.spec.n_kv_heads, cache.spec.head_dim), np.float32)
+            cache.write(work.batch.slots, ones, ones)
+    return np.empty((0, stage.model.config.n_vocab), np.float32)
+
+LocalStage.run = run_or_fill
+with Llama(path, n_ctx=4096, verbose=False) as model:
+    prompt = [3 + index % 256 for index in range(n_prompt)]
     reply = model(prompt, max_tokens=4, temperature=0, logprobs=1)
 print(json.dumps([reply["choices"][0]["logprobs"]["token_logprobs"], machine.peak_memory()]))
 """
@@ -37,9 +53,12 @@ def random_model(folder, name, type_name):
     return path
 
 
-def generate(path, n_prompt=8):
-    """Returns the peak memory, once four tokens have come from distributions that are far from flat."""
-    result = run_python("-c", GENERATE, path, n_prompt, timeout=7200)
+def generate(path, n_prompt=8, n_filled=0):
+    """Returns the peak memory, once four tokens have come from distributions that are far from flat.
+
+    The first `n_filled` tokens' keys and values are written into the cache instead of being computed.
+    """
+    result = run_python("-c", GENERATE, path, n_prompt, n_filled, timeout=7200)
     assert result.returncode == 0, result.stderr
     log_probs, peak = json.loads(result.stdout)
     assert len(log_probs) == 4 and all(-8 < value <= 0 for value in log_probs)
@@ -75,10 +94,11 @@ def test_llama_2_generates_from_a_ggjt_file(folder):
     generate(folder / "model.bin")
 
 
-def test_bonsai_27b_in_one_bit_fills_a_4k_context_within_5_2_gb(folder):
+@pytest.mark.parametrize("n_filled", [3584, 0], ids=["last_batch", "every_batch"])
+def test_bonsai_27b_in_one_bit_fills_a_4k_context_within_5_2_gb(folder, n_filled):
     path = random_model(folder, "bonsai-27b", "Q1_0")
     assert sum(len(tensor.data) for tensor in open_model(path).tensors.values()) == 3_792_459_776
-    assert generate(path, n_prompt=4090) <= 5.2e9
+    assert generate(path, 4090, n_filled) <= 5.2e9
 
 
 @pytest.mark.parametrize(("type_name", "nbytes"), [("Q2_0", 7_574_337_536), ("Q2_0_G128", 7_154_128_896)])
