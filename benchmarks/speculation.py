@@ -1,4 +1,4 @@
-"""What n-gram speculation gains on copied code and loses on prose, and what checking a draft costs.
+"""What n-gram speculation gains on code and loses on prose, and what checking a draft costs.
 
     python benchmarks/speculation.py                  # SmolLM2-135M-Instruct at Q8_0
     python benchmarks/speculation.py --verify MODEL   # passes of 1 to 16 tokens, each with all its logits
@@ -19,22 +19,34 @@ from refllm.convert import resolve_model
 from refllm.engine.pages import History
 from refllm.engine.runner import Chunk
 
-SOURCE = Path(__file__).with_name("inventory.py.txt")
+SOURCE = Path(__file__).with_name("inventory.py.txt").read_text(encoding="utf-8")
+REWRITE = "Rewrite this file, keeping all of its code, and rename the class Inventory to Warehouse."
+# A prompt, the sampling, and the most tokens. Asked in a chat, so small a model rewrites loosely, and how
+# loosely depends on the processor's rounding. Given the first line again as raw text, it copies the rest.
 TASKS = {
     "copying": (
-        f"```python\n{SOURCE.read_text(encoding='utf-8')}```\n\n"
-        "Rewrite this file, keeping all of its code, and rename the class Inventory to Warehouse.",
+        f"{SOURCE}```\n\nThe same file again, unchanged:\n\n```python\n{SOURCE.splitlines()[0]}",
+        Sampling(temperature=0),
+        441,  # the rest of the file
+    ),
+    "rewriting": (
+        [{"role": "user", "content": f"```python\n{SOURCE}```\n\n{REWRITE}"}],
         Sampling(temperature=0),
         700,
     ),
-    "prose": ("Write a long story about a lighthouse keeper.", Sampling(seed=1, ignore_eos=True), 400),
+    "prose": (
+        [{"role": "user", "content": "Write a long story about a lighthouse keeper."}],
+        Sampling(seed=1, ignore_eos=True),
+        400,
+    ),
 }
 
 
 def compare(path: Path, threads: int | None, rounds: int) -> None:
+    lines = [line for line in SOURCE.splitlines() if line]
     with TextModel(path, LoadOptions(threads=threads, drafting=Drafting(ngram=True))) as model:
         for name, (request, sampling, limit) in TASKS.items():
-            prompt, ratios = model.chat_prompt([{"role": "user", "content": request}]), []
+            prompt, ratios = request if isinstance(request, str) else model.chat_prompt(request), []
             for _ in range(rounds):
                 plain, drafted = (
                     model.generate(
@@ -51,7 +63,8 @@ def compare(path: Path, threads: int | None, rounds: int) -> None:
                     f"{name}: {n} tokens, {n / before.generation_s:.0f} -> {n / after.generation_s:.0f} /s; "
                     f"{after.n_accepted} of {after.n_drafted} guesses accepted"
                 )
-            print(f"{name}: {statistics.median(ratios):.2f}x")
+            copied = f"{sum(line in plain.text for line in lines)} of the file's {len(lines)} lines of code"
+            print(f"{name}: {statistics.median(ratios):.2f}x, with {copied}", flush=True)
 
 
 def time_passes(path: Path, threads: int | None, rounds: int) -> None:
