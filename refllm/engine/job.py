@@ -62,7 +62,6 @@ class Timings:
     n_drafts: int = 0
     n_drafted: int = 0  # the guesses in them, which the model checked
     n_accepted: int = 0  # those that were right
-    queue_s: float = 0.0
     prompt_s: float = 0.0
     generation_s: float = 0.0  # from the end of the prompt to the last token, sampling included
     sampling_s: float = 0.0

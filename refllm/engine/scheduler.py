@@ -127,7 +127,7 @@ class Scheduler:
                 continue
             self.waiting.remove(job)
             self.running.append(job)
-            job.timings.queue_s = job.lap()
+            job.lap()  # time in the queue counts towards nothing
             min_run = 0 if request.images else request.cache_reuse or MIN_RUN_AFTER_CUT * job.truncated
             try:
                 n_seen = self.cache.n_seen(reusable) if self.runner.state_bytes else 0
