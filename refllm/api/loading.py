@@ -190,7 +190,7 @@ def fingerprint(file: ModelFile, runner: Runner, replaced: Collection[str]) -> b
         if key.startswith(file.get("general.architecture", str) + "."):
             digest.update(f"{key}={value.tolist() if isinstance(value, np.ndarray) else value!a}".encode())
     if rope := runner.model.config.rope_of(0):  # some models choose their frequencies by the context's size
-        digest.update(rope.frequencies.tobytes())
+        digest.update(rope.frequencies.astype("<f4").tobytes())  # the last bits of a float64 power vary
     for name, tensor in sorted(runner.tensors.items()):
         digest.update(f"{name} {tensor.format.name} {tensor.shape}".encode())
         data, n = tensor.data, _SAMPLE_BYTES

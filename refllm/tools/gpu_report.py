@@ -28,8 +28,6 @@ from refllm.tools.divergence import kl_divergence
 from refllm.tools.doctor import Finding, check_conformance, describe_machine
 from refllm.tools.synthetic import SHAPES, TINY_SHAPES, Shape, write_random_model
 
-__all__ = ["examine_gpu"]
-
 Step = Callable[[Path], Iterator[Finding]]  # given a file name that it may write
 
 BENCHMARKS = {"llama-2-7b": "Q4_0", "bonsai-27b": "Q1_0"}

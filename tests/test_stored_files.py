@@ -1,0 +1,64 @@
+"""What users stored with an earlier version still opens. Never write these files again; add a new folder.
+
+python -m tests.test_stored_files tests/data/stored_N
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from refllm import Llama
+from refllm.tools.diff import diff, record
+from refllm.tools.synthetic import TINY_SHAPES
+from tests.tiny_models import tiny_model
+
+FOLDERS = sorted((Path(__file__).parent / "data").glob("stored_*"))
+PROMPT, NEXT = [5, 6, 7, 8, 9], 10
+
+
+def load(folder):
+    return Llama(folder / "model.gguf", n_ctx=64, backend="reference", verbose=False)
+
+
+def write(folder):
+    """The model has one recurrent layer and one of attention, so a state holds both kinds."""
+    folder.mkdir()
+    settings = {"full_attention_interval": 2, "ssm.time_step_rank": 2, "ssm.inner_size": 64}
+    sizes = {"n_layers": 2, "width": 64, "ffn_width": 64, "n_heads": 2, "n_kv_heads": 1}
+    settings = TINY_SHAPES["qwen35"].settings | settings
+    model = tiny_model(folder / "model.gguf", "Q4_0", like="qwen35", settings=settings, **sizes)
+    record(model, "reference", tokens=PROMPT[:2], steps=1).save(folder / "trace.safetensors")
+    with load(folder) as llm:
+        llm.eval(PROMPT)
+        llm.save_prompt_cache(folder / "prompt.cache")
+        (folder / "state.pickle").write_bytes(pickle.dumps(llm.save_state()))
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+def test_a_prompt_cache_opens(folder):
+    with load(folder) as llm:
+        assert llm.load_prompt_cache(folder / "prompt.cache") == PROMPT
+
+
+def test_a_pickled_state_goes_on_as_a_fresh_run_does(folder):
+    with load(folder) as restored, load(folder) as fresh:
+        restored.load_state(pickle.loads((folder / "state.pickle").read_bytes()))
+        restored.eval([NEXT])
+        fresh.eval([*PROMPT, NEXT])
+        np.testing.assert_allclose(restored.scores[len(PROMPT)], fresh.scores[len(PROMPT)], atol=0.02)
+
+
+def test_a_trace_still_agrees_with_its_model(folder):
+    report = diff(folder / "model.gguf", folder / "trace.safetensors")
+    assert report.agrees and len(report.checks) > 20
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
