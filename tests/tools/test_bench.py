@@ -58,7 +58,9 @@ def test_every_combination_of_the_lists_is_measured(bench):
 @pytest.mark.slow
 def test_decoding_reports_bytes_and_a_profile(bench):
     (record,) = json.loads(bench("-p 0 -n 200 --profile -o json"))
-    assert 1 < record["gb_per_s"] * 1e9 / record["avg_ts"] / record["model_size"] < 1.5
+    embeddings, cache = 384 * 256 * 34 / 32, 100 * 512  # only looked up; 100 tokens of 512 bytes on average
+    expected = record["model_size"] - embeddings + cache
+    assert record["gb_per_s"] * 1e9 / record["avg_ts"] == pytest.approx(expected, rel=1e-3)
     assert record["bandwidth_share"] == pytest.approx(record["gb_per_s"] / record["read_bandwidth_gb_per_s"])
     assert sum(op["share"] for op in record["profile"]) == pytest.approx(1)
     assert any(op["op"].startswith("matmul") and op["gb_per_s"] for op in record["profile"])
