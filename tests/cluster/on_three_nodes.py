@@ -340,9 +340,14 @@ def test_a_stuck_worker_and_then_a_whole_node_are_replaced(paths, monkeypatch):
             assert interrupted(model, {5: lambda: os.kill(victim.facts.pid, signal.SIGSTOP)}) == texts
         assert workers(model)[1] is not victim
 
-        raylet = psutil.Process(workers(model)[1].facts.pid).parent()
-        assert raylet.name() == "raylet"
-        assert interrupted(model, {5: raylet.kill}) == texts
+        worker = psutil.Process(workers(model)[1].facts.pid)
+        assert worker.parent().name() == "raylet"
+
+        def lose_node():
+            worker.parent().kill()
+            worker.wait(120)  # it outlives its node for a moment, in which a short text could finish
+
+        assert interrupted(model, {5: lose_node}) == texts
         assert [worker.node.address for worker in workers(model)] == ["127.0.0.2", "127.0.0.4"]
         wait_until_gone([victim.facts.pid])
         runner = model.engine.runner
