@@ -339,6 +339,7 @@ def test_a_stuck_worker_and_then_a_whole_node_are_replaced(paths, monkeypatch):
             patch.setenv("REFLLM_RAY_TIMEOUT", "3")
             assert interrupted(model, {5: lambda: os.kill(victim.facts.pid, signal.SIGSTOP)}) == texts
         assert workers(model)[1] is not victim
+        wait_until_gone([victim.facts.pid])  # its node kills it, so that must still be there
 
         worker = psutil.Process(workers(model)[1].facts.pid)
         assert worker.parent().name() == "raylet"
@@ -349,7 +350,6 @@ def test_a_stuck_worker_and_then_a_whole_node_are_replaced(paths, monkeypatch):
 
         assert interrupted(model, {5: lose_node}) == texts
         assert [worker.node.address for worker in workers(model)] == ["127.0.0.2", "127.0.0.4"]
-        wait_until_gone([victim.facts.pid])
         runner = model.engine.runner
     with pytest.raises(BackendError, match="closed"):
         runner.logits(TOKENS)
