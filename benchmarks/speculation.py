@@ -16,7 +16,7 @@ from refllm.api import GenerationOptions, LoadOptions, Sampling, TextModel
 from refllm.api.drafting import Drafting
 from refllm.api.loading import load_runner, open_file
 from refllm.convert import resolve_model
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
 
 SOURCE = Path(__file__).with_name("inventory.py.txt").read_text(encoding="utf-8")
@@ -68,16 +68,16 @@ def compare(path: Path, threads: int | None, rounds: int) -> None:
 
 
 def time_passes(path: Path, threads: int | None, rounds: int) -> None:
-    options, history, depth = LoadOptions(threads=threads, n_ctx=256), History(), 128
+    options, sequence, depth = LoadOptions(threads=threads, n_ctx=256), CachedSequence(), 128
     seconds: dict[int, list[float]] = {n_tokens: [] for n_tokens in (1, 2, 4, 8, 16)}
     with load_runner(open_file(path, options), options) as runner:
-        runner.step([Chunk(history, range(depth))])
+        runner.step([Chunk(sequence, range(depth))])
         for _ in range(10 * rounds):
             for n_tokens, times in seconds.items():
                 started = time.perf_counter()
-                runner.step([Chunk(history, range(n_tokens), n_tokens)])
+                runner.step([Chunk(sequence, range(n_tokens), n_tokens)])
                 times.append(time.perf_counter() - started)
-                runner.pool.truncate(history, depth)
+                runner.page_manager.truncate(sequence, depth)
     for n_tokens, times in seconds.items():
         median, single = statistics.median(times), statistics.median(seconds[1])
         print(f"{n_tokens:3} tokens: {median * 1000:6.1f} ms, {median / single:.2f} steps")

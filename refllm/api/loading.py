@@ -13,8 +13,8 @@ from refllm.api.drafting import Drafting, load_drafters
 from refllm.api.images import ImageReader
 from refllm.cluster import check_address
 from refllm.engine.engine import Engine
-from refllm.engine.hardware import Hardware, Sizes
-from refllm.engine.placement import Plan, load_stages
+from refllm.engine.hardware import ContextParams, Hardware
+from refllm.engine.placement import Placement, load_stages
 from refllm.engine.runner import Runner
 from refllm.engine.sampling import Sampling, check_number, samplers_by_name
 from refllm.errors import InvalidInputError
@@ -162,10 +162,10 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
     adapters = [(open_model(path), scale) for path, scale in options.lora]
-    sizes = Sizes(n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v)
+    sizes = ContextParams(n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v)
     hardware = Hardware(options.backend, options.threads, options.n_gpu_layers, options.tensor_split)
 
-    def build(plan: Plan) -> T:
+    def build(plan: Placement) -> T:
         stages = load_stages(file, plan, adapters, n_ctx)
         return finish(Runner(stages[0].model, *sizes, stages=stages))
 

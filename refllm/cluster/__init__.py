@@ -1,7 +1,7 @@
 """A model spread over a Ray cluster, one actor for each range of layers. Counterpart: llama.cpp's RPC.
 
-Read `pipeline`, which the engine sees as one stage, then `worker`, which is what runs on each node. `crew`
-starts and replaces workers. Ray is imported only when a model is loaded on a cluster.
+Read `pipeline`, which the engine sees as one stage, then `worker`, which is what runs on each node.
+`worker_group` starts and replaces workers. Ray is imported only when a model is loaded on a cluster.
 """
 
 import re

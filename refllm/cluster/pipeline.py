@@ -13,18 +13,18 @@ import ray
 from refllm.backends import Batch, open_backend
 from refllm.cluster import LOCAL
 from refllm.cluster.actor import Actor, WorkerLost, patience, result_of
-from refllm.cluster.crew import Crew
 from refllm.cluster.nodes import Node, connect, usable_nodes
 from refllm.cluster.source import Source
 from refllm.cluster.worker import Order
-from refllm.engine.hardware import Hardware, Sizes
-from refllm.engine.stage import CacheLost, LocalStage, Pass, Place, Room, Stage
+from refllm.cluster.worker_group import WorkerGroup
+from refllm.engine.hardware import ContextParams, Hardware
+from refllm.engine.stage import CacheCapacity, CacheLost, ForwardPass, LocalStage, Place, Stage
 from refllm.errors import BackendError, InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models import architecture_of
 from refllm.models.loading import tensors_of
 from refllm.models.lora import apply_adapters
-from refllm.models.weights import Survey
+from refllm.models.weights import DryRunWeights
 from refllm.quant import PackedTensor
 
 LOCAL_SHARES = (1, 1)
@@ -38,12 +38,12 @@ class Pipeline(Stage):
         address: str,
         file: ModelFile,
         adapters: Sequence[tuple[ModelFile, float]],
-        sizes: Sizes,
+        sizes: ContextParams,
         hardware: Hardware,
     ) -> None:
         architecture = architecture_of(file)
         config = architecture.read_config(file).for_context(sizes.n_ctx)
-        self.model = architecture(config, Survey(tensors_of(file)))
+        self.model = architecture(config, DryRunWeights(tensors_of(file)))
         if adapters:
             apply_adapters(self.model, file, adapters)
         # Called only for their errors, which should not wait for a cluster.
@@ -52,29 +52,29 @@ class Pipeline(Stage):
         connect(address)
         nodes, shares = choose_nodes(usable_nodes(), hardware.tensor_split, address == LOCAL)
         sources = [(Source.of(adapter), scale) for adapter, scale in adapters]
-        self.crew = Crew(Order(Source.of(file), sources, sizes, hardware._replace(tensor_split=())))
+        self.workers = WorkerGroup(Order(Source.of(file), sources, sizes, hardware._replace(tensor_split=())))
         self._unconfirmed: list[ray.ObjectRef] = []  # edits of the cache, which the next pass counts on
         try:
-            self.crew.hire(file, nodes, shares)
+            self.workers.hire(file, nodes, shares)
             self.model.weights.backend = open_backend(hardware.host_backend, hardware.threads)
         except BaseException:
             self.close()
             raise
-        self.depth = len(self.crew.actors)
+        self.depth = len(self.workers.actors)
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, room: CacheCapacity) -> None:
         self.specs = self.model.cache_specs(self.model.config, room.type_k, room.type_v)
         self._unconfirmed = []
-        self.crew.allocate(room)
+        self.workers.allocate(room)
 
-    def run(self, work: Pass, x: Any) -> list[ray.ObjectRef]:
+    def run(self, work: ForwardPass, x: Any) -> list[ray.ObjectRef]:
         if work.hooks:
             raise UnsupportedError("hooks need the model in this process, and its layers are on Ray")
-        with self.crew.lock:
-            if self.crew.cache_lost:
+        with self.workers.lock:
+            if self.workers.cache_lost:
                 raise self._report_loss("a worker was replaced")
-            self.crew.check()
-            for actor in self.crew.actors:
+            self.workers.check()
+            for actor in self.workers.actors:
                 x = actor.call("run", work, x)
             calls, self._unconfirmed = [*self._unconfirmed, x], []
         return calls
@@ -83,21 +83,21 @@ class Pipeline(Stage):
         try:
             *_, rows = [result_of(call, patience()) for call in x]
         except WorkerLost as error:
-            with self.crew.lock:
-                if not self.crew.problem:
-                    self.crew.mend()
+            with self.workers.lock:
+                if not self.workers.problem:
+                    self.workers.mend()
                 raise self._report_loss(f"a pass was lost ({error})") from None
         return np.array(rows)  # out of Ray's object store, where it is read-only
 
     def copy(self, source: Place, target: Place) -> None:
-        self._edit_cache(self.crew.actors, "copy", source, target)
+        self._edit_cache(self.workers.actors, "copy", source, target)
 
     def move_back(self, source: np.ndarray, target: Batch) -> None:
-        self._edit_cache(self.crew.actors, "move_back", source, target)
+        self._edit_cache(self.workers.actors, "move_back", source, target)
 
     def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
-        with self.crew.lock:
-            if self.crew.cache_lost:
+        with self.workers.lock:
+            if self.workers.cache_lost:
                 raise BackendError("the cache cannot be saved: part of it was lost with a worker")
             actor = self._actor_of(index)
             return actor.expect(actor.call("read", index, place), patience())
@@ -111,38 +111,38 @@ class Pipeline(Stage):
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
         self.model.replace_tensor(name, tensor)  # checks its shape
-        self.crew.replace_tensor(name, tensor)
+        self.workers.replace_tensor(name, tensor)
 
     def describe(self) -> str:
         return "; ".join(
             f"{actor.loaded.backends} ({actor.weight_bytes / 2**20:.1f} MiB, "
             f"process {actor.facts.pid} on {actor.node.address})"
-            for actor in self.crew.actors
+            for actor in self.workers.actors
         )
 
     @property
     def problem(self) -> str | None:
-        return self.crew.problem
+        return self.workers.problem
 
     def peak_memory(self) -> int:
-        return max(actor.expect(actor.call("facts"), patience()).peak_bytes for actor in self.crew.actors)
+        return max(actor.expect(actor.call("facts"), patience()).peak_bytes for actor in self.workers.actors)
 
     def close(self) -> None:
-        self.crew.close()
+        self.workers.close()
         self.model.weights.backend.close()
 
     def _actor_of(self, layer: int) -> Actor:
-        return next(actor for actor in self.crew.actors if layer in actor.layers)
+        return next(actor for actor in self.workers.actors if layer in actor.layers)
 
     def _edit_cache(self, actors: Sequence[Actor], method: str, *arguments: object) -> None:
-        with self.crew.lock:
-            if not self.crew.cache_lost:
+        with self.workers.lock:
+            if not self.workers.cache_lost:
                 self._unconfirmed += [actor.call(method, *arguments) for actor in actors]
 
     def _report_loss(self, reason: str) -> CacheLost:
         """The engine is told once all workers are there again, and then starts afresh."""
-        self.crew.check()
-        self.crew.cache_lost, self._unconfirmed = False, []
+        self.workers.check()
+        self.workers.cache_lost, self._unconfirmed = False, []
         return CacheLost(reason)
 
 

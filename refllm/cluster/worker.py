@@ -12,9 +12,9 @@ import numpy as np
 from refllm import __version__
 from refllm.backends import Batch
 from refllm.cluster.source import Source
-from refllm.engine.hardware import Hardware, Sizes
-from refllm.engine.placement import Plan, load_stages
-from refllm.engine.stage import LocalStage, Pass, Place, Room
+from refllm.engine.hardware import ContextParams, Hardware
+from refllm.engine.placement import Placement, load_stages
+from refllm.engine.stage import CacheCapacity, ForwardPass, LocalStage, Place
 from refllm.machine import free_memory, peak_memory, usable_cores
 from refllm.models.loading import tensors_of
 from refllm.quant import PackedTensor, get_format
@@ -28,7 +28,7 @@ class Order:
 
     model: Source
     adapters: Sequence[tuple[Source, float]]
-    sizes: Sizes
+    sizes: ContextParams
     hardware: Hardware
 
 
@@ -58,7 +58,7 @@ class Worker:
     def facts(self) -> Facts:
         return Facts(__version__, os.getpid(), usable_cores(), free_memory(), peak_memory())
 
-    def load(self, order: Order, layers: range, threads: int, room: Room) -> Loaded:
+    def load(self, order: Order, layers: range, threads: int, room: CacheCapacity) -> Loaded:
         warnings = BufferingHandler(MAX_WARNINGS)  # they belong in the driver's log
         warnings.setLevel(logging.WARNING)
         file, adapters = order.model.open(), []
@@ -68,7 +68,7 @@ class Worker:
             source.check(adapter, adapter.tensors)
         logging.getLogger("refllm").addHandler(warnings)
 
-        def build(plan: Plan) -> None:
+        def build(plan: Placement) -> None:
             self.stages = load_stages(file, plan, adapters, order.sizes.n_ctx, layers)
             self.allocate(room)
 
@@ -79,11 +79,11 @@ class Worker:
             [record.getMessage() for record in warnings.buffer],
         )
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, room: CacheCapacity) -> None:
         for stage in self.stages:
             stage.allocate(room)
 
-    def run(self, work: Pass, x: Any) -> np.ndarray:
+    def run(self, work: ForwardPass, x: Any) -> np.ndarray:
         for stage in self.stages:
             x = stage.run(work, x)
         return x

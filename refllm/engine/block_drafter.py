@@ -16,7 +16,7 @@ from refllm.backends.batch import pages_for
 from refllm.engine.job import Job
 from refllm.engine.runner import Runner
 from refllm.engine.speculation import Drafter
-from refllm.engine.stage import LocalStage, Pass, Room, with_embeddings
+from refllm.engine.stage import CacheCapacity, ForwardPass, LocalStage, with_embeddings
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.dspark import DSparkModel
@@ -26,14 +26,14 @@ from refllm.quant import PackedTensor
 class BlockStage(LocalStage):
     model: DSparkModel
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, room: CacheCapacity) -> None:
         model, record = self.model, partial(self.backend.record, max_tokens=room.n_batch)
         self._taps = [room.taps[layer] for layer in model.tapped_layers]
         super().allocate(replace(room, taps={}))
         self._remember = record(partial(model.remember, cache=self.cache))
         self._scores, self._markov_scores = record(model.scores), record(model.markov_scores)
 
-    def run(self, work: Pass, x: np.ndarray | None) -> np.ndarray:
+    def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         assert x is not None
         self._remember(with_embeddings(work.batch, np.hstack([tap[: work.batch.size] for tap in self._taps])))
         return x
@@ -96,14 +96,14 @@ class BlockDrafter(Drafter):
     def propose(self, wanted: Mapping[Job, int]) -> dict[Job, list[int]]:
         """A whole block is computed even if less is wanted, since that is how the drafter was trained."""
         n_batch, jobs, drafts = self.stage.room.n_batch, list(wanted), {}
-        room = min(len(job.history.pages) * PAGE_SIZE - len(job.history.tokens) for job in jobs)
+        room = min(len(job.sequence.pages) * PAGE_SIZE - len(job.sequence.tokens) for job in jobs)
         size = min(self.max_tokens + self.stage.model.first_guess, n_batch, room)
         for start in range(0, len(jobs), n_batch // size):
             group = jobs[start : start + n_batch // size]
             logits, confidence = self.stage.guess(
-                [Span(len(job.history.tokens), size, job.history.pages) for job in group],
+                [Span(len(job.sequence.tokens), size, job.sequence.pages) for job in group],
                 [job.tokens[-1] for job in group],
-                [job.position_of(len(job.history.tokens)) for job in group],
+                [job.position_of(len(job.sequence.tokens)) for job in group],
             )
             n_confident = np.cumprod(confidence >= self.min_probability, axis=1).sum(axis=1)
             for job, tokens, n in zip(group, logits.argmax(axis=-1).tolist(), n_confident, strict=True):

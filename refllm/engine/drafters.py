@@ -7,7 +7,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from refllm.engine.job import Job
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.prefix_cache import PrefixCache, common_prefix
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.speculation import Drafter
@@ -72,7 +72,7 @@ class ModelDrafter(Drafter):
         own.n_sequences, own.n_rollback = runner.n_sequences, self.max_tokens
         own.allocate()
         self.cache = PrefixCache(own)
-        self._histories: dict[Job, History] = {}
+        self._sequences: dict[Job, CachedSequence] = {}
 
     def propose(self, wanted: Mapping[Job, int]) -> dict[Job, list[int]]:
         last = self.runner.model.config.n_vocab - 1  # two models may pad a vocabulary differently
@@ -83,11 +83,11 @@ class ModelDrafter(Drafter):
         while unfinished:
             chunks, room = {}, self.runner.n_batch
             for job in unfinished:
-                start = len(self._histories[job].tokens)
+                start = len(self._sequences[job].tokens)
                 if tokens := [min(token, last) for token in texts[job][start : start + room]]:
                     snapshots = [start] if start >= len(job.tokens) else job.snapshots
                     n_outputs = int(start + len(tokens) == len(texts[job]))
-                    chunks[job] = Chunk(self._histories[job], tokens, n_outputs, snapshots)
+                    chunks[job] = Chunk(self._sequences[job], tokens, n_outputs, snapshots)
                     room -= len(tokens)
             self.cache.make_room(list(chunks.values()))
             rows = self.runner.step(list(chunks.values()))
@@ -103,16 +103,16 @@ class ModelDrafter(Drafter):
         return {job: text[len(job.tokens) :] for job, text in texts.items()}
 
     def release(self, job: Job) -> None:
-        if history := self._histories.pop(job, None):
-            self.cache.close(history)
+        if sequence := self._sequences.pop(job, None):
+            self.cache.close(sequence)
 
     def _resume(self, job: Job) -> list[int]:
         """Take back the wrong part of the last draft."""
-        if job not in self._histories:
-            self._histories[job] = self.cache.open(job.tokens[:-1])
-        history = self._histories[job]
-        self.cache.rewind(history, min(common_prefix(history.tokens, job.tokens), len(job.tokens) - 1))
-        self.runner.pool.drop_states(
-            history, [n for n in history.states if job.n_prompt <= n < len(history.tokens)]
+        if job not in self._sequences:
+            self._sequences[job] = self.cache.open(job.tokens[:-1])
+        sequence = self._sequences[job]
+        self.cache.rewind(sequence, min(common_prefix(sequence.tokens, job.tokens), len(job.tokens) - 1))
+        self.runner.page_manager.drop_states(
+            sequence, [n for n in sequence.states if job.n_prompt <= n < len(sequence.tokens)]
         )
         return list(job.tokens)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from refllm import machine
 from refllm.backends import open_backend
-from refllm.engine.placement import Plan
+from refllm.engine.placement import Placement
 from refllm.files import ModelFile
 
 logger = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Sizes(NamedTuple):
+class ContextParams(NamedTuple):
     """In the order of `Runner`'s arguments."""
 
     n_ctx: int
@@ -41,13 +41,18 @@ class Hardware(NamedTuple):
         return self._insists or (bool(self.n_gpu_layers) and (self._asks or not self.backend))
 
     def load(
-        self, build: Callable[[Plan], T], file: ModelFile, sizes: Sizes, layers: range, reserved: int = 0
+        self,
+        build: Callable[[Placement], T],
+        file: ModelFile,
+        sizes: ContextParams,
+        layers: range,
+        reserved: int = 0,
     ) -> T:
         """Find these layers a place and return `build(plan)`, whose result must close the backends."""
         if self.wants_gpus and (self._insists or machine.probe_gpus()[1]):
-            from refllm.engine.offload import Demand, place
+            from refllm.engine.offload import MemoryEstimate, place
 
-            return place(build, Demand(file, *sizes, layers, reserved), *self)
+            return place(build, MemoryEstimate(file, *sizes, layers, reserved), *self)
         if self.wants_gpus and self._asks:
             logger.warning("GPU layers were asked for, but %s; running on the CPU", machine.NO_GPU)
         backend = open_backend(self.backend, self.threads)

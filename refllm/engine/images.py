@@ -67,7 +67,7 @@ class ImageRuns:
 
     def complete(self, chunk: Chunk, width: int) -> Chunk:
         """Give a chunk its positions and, if it is part of an image, its embeddings."""
-        start = len(chunk.history.tokens)
+        start = len(chunk.sequence.tokens)
         for run, image in self._runs:
             if start in run:
                 if (shape := image.embeddings.shape) != (len(run), width):

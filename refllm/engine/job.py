@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refllm.engine.images import Image, ImageRuns
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.sampler import Sampler
 from refllm.errors import ContextOverflowError, InvalidInputError, NumericalError, UnsupportedError
@@ -92,7 +92,9 @@ class Job:
         self.truncated = self.n_prompt < len(request.prompt)  # whether any token was dropped
         self._images = ImageRuns(request.images, self.n_prompt) if request.images else None
         self.names = self._images.names(self.tokens) if self._images else list(self.tokens)  # see images.py
-        self.history = History()  # the start of `names` that is in the cache, and perhaps a draft after it
+        self.sequence = (
+            CachedSequence()
+        )  # the start of `names` that is in the cache, and perhaps a draft after it
         self.snapshots = {self.n_prompt - n for n in SNAPSHOTS_BEFORE_END if n < self.n_prompt}
         self.snapshots.update(self._images.ends if self._images else ())  # for another question about one
         # The first token whose output is still needed. Those before it may come from the cache.
@@ -110,7 +112,7 @@ class Job:
     @property
     def n_pending(self) -> int:
         """The tokens that have yet to be sent through the model."""
-        return max(0, len(self.tokens) - len(self.history.tokens))
+        return max(0, len(self.tokens) - len(self.sequence.tokens))
 
     @property
     def in_prompt(self) -> bool:
@@ -128,13 +130,13 @@ class Job:
 
     def next_chunk(self, limit: int, draft: Sequence[int] = ()) -> Chunk:
         """Up to `limit` pending tokens, and then a draft of those that may follow."""
-        start = len(self.history.tokens)
+        start = len(self.sequence.tokens)
         stop = min(len(self.tokens), start + limit)
         if self._images:
             stop = self._images.boundary(start, stop)
         n_outputs = max(0, stop - max(start, self.next_row)) + len(draft)
         snapshots = range(stop, stop + len(draft)) if draft else self.snapshots
-        chunk = Chunk(self.history, [*self.names[start:stop], *draft], n_outputs, snapshots)
+        chunk = Chunk(self.sequence, [*self.names[start:stop], *draft], n_outputs, snapshots)
         return self._images.complete(chunk, self._width) if self._images else chunk
 
     def advance(self, n_done: int, rows: np.ndarray, draft: Sequence[int] = ()) -> str | None:

@@ -17,7 +17,7 @@ from refllm.backends.cuda import CudaBackend, OutOfGpuMemory, SelfCheckFailed
 from refllm.backends.cuda.device import size_text
 from refllm.backends.cuda.installation import UnusableGpu, gpu_architectures
 from refllm.backends.cuda.weights import bytes_on_gpu
-from refllm.engine.placement import Plan, split_sizes, tensors_by_layer
+from refllm.engine.placement import Placement, split_sizes, tensors_by_layer
 from refllm.engine.runner import state_slots
 from refllm.errors import BackendError, InvalidInputError
 from refllm.files import ModelFile
@@ -33,7 +33,7 @@ CONTEXT_STEP = 256  # of the sizes that are suggested
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryEstimate:
     """The GPU memory that a model's layers take. `layers` are those to place, by default all."""
 
     file: ModelFile
@@ -112,8 +112,8 @@ class Demand:
 
 
 def place(
-    build: Callable[[Plan], T],
-    demand: Demand,
+    build: Callable[[Placement], T],
+    demand: MemoryEstimate,
     backend: str | None,
     threads: int | None,
     n_gpu_layers: int | str,
@@ -169,7 +169,7 @@ def place(
 
 
 def _open_gpus(
-    opened: ExitStack, demand: Demand, count: int, shares: Sequence[float], threads: int | None
+    opened: ExitStack, demand: MemoryEstimate, count: int, shares: Sequence[float], threads: int | None
 ) -> tuple[dict[int, CudaBackend], list[int]]:
     """Those that may be needed, and each one's free bytes. Merely opening a GPU takes some of its memory."""
     n_gpus = len(gpu_architectures())
@@ -190,13 +190,13 @@ def _open_gpus(
     return gpus, free
 
 
-def _close_unused(gpus: Iterable[Backend], plan: Plan) -> None:
+def _close_unused(gpus: Iterable[Backend], plan: Placement) -> None:
     for gpu in gpus:
         if all(gpu is not backend for backend, _ in plan):
             gpu.close()
 
 
-def _refuse_hopeless(demand: Demand, parts: Sequence[range], free: Sequence[int]) -> None:
+def _refuse_hopeless(demand: MemoryEstimate, parts: Sequence[range], free: Sequence[int]) -> None:
     """Before any weight is read."""
     for gpu, (part, nbytes) in enumerate(zip(parts, free, strict=True)):
         if (held := demand.held(part)) > nbytes:
@@ -207,7 +207,9 @@ def _refuse_hopeless(demand: Demand, parts: Sequence[range], free: Sequence[int]
             )
 
 
-def _advice(demand: Demand, count: int, limit: int, free: Sequence[int], shares: Sequence[float]) -> str:
+def _advice(
+    demand: MemoryEstimate, count: int, limit: int, free: Sequence[int], shares: Sequence[float]
+) -> str:
     advice = f"try -ngl {demand.most_layers(limit, free, shares)}"
     if not demand.fits(count, free, shares) and (n_ctx := demand.longest_context(count, free, shares)):
         advice += f", or -c {n_ctx}"

@@ -11,7 +11,7 @@ from refllm.errors import ContextOverflowError
 
 
 @dataclass(eq=False)
-class History:
+class CachedSequence:
     """The tokens of one sequence that are in the cache, and where they are."""
 
     tokens: list[int] = field(default_factory=list)
@@ -28,7 +28,7 @@ class History:
         return len(self.tokens) if self.altered_from is None else self.altered_from
 
 
-class Numbers:
+class RefCountedAllocator:
     """Hands out the lowest free number first, so a cache takes only as much memory as was ever in use."""
 
     def __init__(self, size: int) -> None:
@@ -68,11 +68,11 @@ class Numbers:
         self._returned = [number for number, count in enumerate(self._n_owners) if not count]
 
 
-class Pool:
+class PageManager:
     """Sequences that start alike may share pages, which are then read-only. A state has one owner."""
 
     def __init__(self, n_pages: int, n_states: int = 0) -> None:
-        self.pages, self.states = Numbers(n_pages), Numbers(n_states)
+        self.pages, self.states = RefCountedAllocator(n_pages), RefCountedAllocator(n_states)
         self.recurrent = n_states > 0
         self.last_used: dict[int, int] = {}  # of each state
         self._clock = itertools.count()
@@ -85,53 +85,53 @@ class Pool:
     def n_free(self) -> int:
         return self.pages.n_free
 
-    def grow(self, history: History, n_tokens: int) -> None:
+    def grow(self, sequence: CachedSequence, n_tokens: int) -> None:
         """Give the sequence room for `n_tokens` in all."""
-        missing = pages_for(n_tokens) - len(history.pages)
+        missing = pages_for(n_tokens) - len(sequence.pages)
         if missing > self.n_free:
             raise ContextOverflowError(f"the cache has {self.n_free} free pages, and {missing} are needed")
-        if self.recurrent and not history.states:
+        if self.recurrent and not sequence.states:
             if not self.states.n_free:
                 raise ContextOverflowError("the cache has no room for another sequence's recurrent state")
-            history.states[0] = self.touch(self.states.take())
+            sequence.states[0] = self.touch(self.states.take())
         for _ in range(missing):
-            history.pages.append(self.pages.take())
+            sequence.pages.append(self.pages.take())
 
-    def resumable(self, history: History, n_tokens: int) -> int:
+    def resumable(self, sequence: CachedSequence, n_tokens: int) -> int:
         """The most tokens, up to `n_tokens`, from which the sequence can go on."""
         if self.recurrent:
-            return max((n for n in history.states if n <= n_tokens), default=0)
-        return min(n_tokens, len(history.tokens))
+            return max((n for n in sequence.states if n <= n_tokens), default=0)
+        return min(n_tokens, len(sequence.tokens))
 
-    def truncate(self, history: History, n_tokens: int) -> None:
+    def truncate(self, sequence: CachedSequence, n_tokens: int) -> None:
         """Forget all but the first `n_tokens`. A recurrent sequence may lose more, back to a snapshot."""
-        n_tokens = self.resumable(history, n_tokens)
-        del history.tokens[n_tokens:]
-        if history.n_exact >= n_tokens:
-            history.altered_from = None
-        while len(history.pages) > pages_for(n_tokens):
-            self.pages.release(history.pages.pop())
-        self.drop_states(history, [n for n in history.states if n > n_tokens or not n])
+        n_tokens = self.resumable(sequence, n_tokens)
+        del sequence.tokens[n_tokens:]
+        if sequence.n_exact >= n_tokens:
+            sequence.altered_from = None
+        while len(sequence.pages) > pages_for(n_tokens):
+            self.pages.release(sequence.pages.pop())
+        self.drop_states(sequence, [n for n in sequence.states if n > n_tokens or not n])
 
-    def drop_states(self, history: History, lengths: Collection[int]) -> None:
+    def drop_states(self, sequence: CachedSequence, lengths: Collection[int]) -> None:
         for n in lengths:
-            if n in history.states:
-                self.states.release(history.states.pop(n))
+            if n in sequence.states:
+                self.states.release(sequence.states.pop(n))
 
-    def share(self, source: History, n_tokens: int) -> History:
+    def share(self, source: CachedSequence, n_tokens: int) -> CachedSequence:
         """A new sequence whose first `n_tokens` are in the same pages as the source's. It has no state."""
         assert n_tokens <= source.n_exact
         pages = [self.pages.share(page) for page in source.pages[: pages_for(n_tokens)]]
-        return History(source.tokens[:n_tokens], pages)
+        return CachedSequence(source.tokens[:n_tokens], pages)
 
     def advance_state(
-        self, history: History, length: int, snapshots: Collection[int]
+        self, sequence: CachedSequence, length: int, snapshots: Collection[int]
     ) -> tuple[int, list[int]]:
         """The slot that the next `length` tokens start from, and the one for each one's state, or -1.
 
         The current state is overwritten, unless it is to be a snapshot. Snapshots are taken while slots last.
         """
-        start, states = len(history.tokens), history.states
+        start, states = len(sequence.tokens), sequence.states
         source, targets = states[start], [-1] * length
         for n in sorted(snapshots):
             if start < n < start + length and self.states.n_free:

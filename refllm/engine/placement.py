@@ -13,12 +13,12 @@ from refllm.models.loading import tensors_of
 from refllm.models.lora import apply_adapters
 from refllm.quant import PackedTensor
 
-Plan = Sequence[tuple[Backend, range]]
+Placement = Sequence[tuple[Backend, range]]
 
 
 def load_stages(
     file: ModelFile,
-    plan: Plan,
+    plan: Placement,
     adapters: Sequence[tuple[ModelFile, float]] = (),
     n_ctx: int | None = None,
     wanted: range | None = None,

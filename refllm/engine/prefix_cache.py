@@ -8,7 +8,7 @@ give way, least recently used first. Counterpart: llama-server's slots, prompt c
 from collections.abc import Sequence
 
 from refllm.backends.batch import PAGE_SIZE, cache_slots, pages_for
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
 
 MAX_IDLE = 256  # finished sequences that are kept; each new prompt is compared with all of them
@@ -26,11 +26,11 @@ def common_prefix(a: list[int], b: list[int]) -> int:
 
 class PrefixCache:
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.pool = runner, runner.pool
-        self.active: list[History] = []
-        self.idle: list[History] = []  # least recently used first
+        self.runner, self.page_manager = runner, runner.page_manager
+        self.active: list[CachedSequence] = []
+        self.idle: list[CachedSequence] = []  # least recently used first
 
-    def open(self, tokens: list[int], approximate: bool = False, min_run: int = 0) -> History:
+    def open(self, tokens: list[int], approximate: bool = False, min_run: int = 0) -> CachedSequence:
         """A sequence that already holds as many of these tokens as the cache can supply.
 
         With `approximate` it may continue a finished sequence whose keys were moved. With `min_run`, runs of
@@ -47,30 +47,30 @@ class PrefixCache:
 
         if source in self.idle and (runs or n_common > source.n_exact or n_common == len(source.tokens)):
             self.idle.remove(source)  # nothing to gain from sharing it, or it may not be shared
-            history = source
+            sequence = source
         else:
-            history = self.pool.share(source, n_common)
+            sequence = self.page_manager.share(source, n_common)
             if n_common and source in self.idle:
                 self.idle.sort(key=lambda idle: idle is source)
-        self.active.append(history)
+        self.active.append(sequence)
         try:
-            if history is not source and n_common in source.states and n_common:
-                self._copy_state(source, history, n_common)
-            self._splice(history, n_common, runs)
+            if sequence is not source and n_common in source.states and n_common:
+                self._copy_state(source, sequence, n_common)
+            self._splice(sequence, n_common, runs)
         except BaseException:
-            self.close(history, keep=False)
+            self.close(sequence, keep=False)
             raise
-        return history
+        return sequence
 
-    def best_match(self, tokens: list[int], approximate: bool = False) -> tuple[History, int]:
+    def best_match(self, tokens: list[int], approximate: bool = False) -> tuple[CachedSequence, int]:
         """The sequence that can supply the longest start of `tokens`, and that length."""
-        best, n_best = History(), 0
-        for history in (*reversed(self.idle), *self.active):
-            n = common_prefix(history.tokens, tokens)
-            if not approximate or history in self.active:
-                n = min(n, history.n_exact)
-            if n > n_best and (n := self.pool.resumable(history, n)) > n_best:
-                best, n_best = history, n
+        best, n_best = CachedSequence(), 0
+        for sequence in (*reversed(self.idle), *self.active):
+            n = common_prefix(sequence.tokens, tokens)
+            if not approximate or sequence in self.active:
+                n = min(n, sequence.n_exact)
+            if n > n_best and (n := self.page_manager.resumable(sequence, n)) > n_best:
+                best, n_best = sequence, n
         return best, n_best
 
     def n_seen(self, tokens: list[int]) -> int:
@@ -81,57 +81,57 @@ class PrefixCache:
         """For a batch. Only finished sequences and snapshots ever have to give way."""
         n_states = 0
         for chunk in chunks:
-            start = len(chunk.history.tokens)
-            self.grow(chunk.history, start + len(chunk.tokens))
+            start = len(chunk.sequence.tokens)
+            self.grow(chunk.sequence, start + len(chunk.tokens))
             n_states += sum(start <= n < start + len(chunk.tokens) for n in chunk.snapshots)
         self.free_states(n_states)
 
-    def grow(self, history: History, n_tokens: int) -> None:
-        while self.idle and pages_for(n_tokens) - len(history.pages) > self.pool.n_free:
+    def grow(self, sequence: CachedSequence, n_tokens: int) -> None:
+        while self.idle and pages_for(n_tokens) - len(sequence.pages) > self.page_manager.n_free:
             self._evict()
-        if self.pool.recurrent and not history.states:
+        if self.page_manager.recurrent and not sequence.states:
             self.free_states(1)
-        self.pool.grow(history, n_tokens)
+        self.page_manager.grow(sequence, n_tokens)
 
     def free_states(self, count: int) -> None:
         """As far as that can be done without a running sequence's current state."""
-        while self.pool.recurrent and self.pool.states.n_free < count:
-            spare = [(history, n) for history in self.idle for n in history.states]
+        while self.page_manager.recurrent and self.page_manager.states.n_free < count:
+            spare = [(sequence, n) for sequence in self.idle for n in sequence.states]
             spare += [
-                (history, n) for history in self.active for n in history.states if n < len(history.tokens)
+                (sequence, n) for sequence in self.active for n in sequence.states if n < len(sequence.tokens)
             ]
             if not spare:
                 return
-            history, n = min(spare, key=lambda found: self.pool.last_used[found[0].states[found[1]]])
-            self.pool.drop_states(history, [n])
-            if history in self.idle:
-                self.pool.truncate(history, len(history.tokens))
-                if not history.tokens:
-                    self.idle.remove(history)
+            sequence, n = min(spare, key=lambda found: self.page_manager.last_used[found[0].states[found[1]]])
+            self.page_manager.drop_states(sequence, [n])
+            if sequence in self.idle:
+                self.page_manager.truncate(sequence, len(sequence.tokens))
+                if not sequence.tokens:
+                    self.idle.remove(sequence)
 
-    def shift(self, history: History, keep: int, discard: int) -> None:
+    def shift(self, sequence: CachedSequence, keep: int, discard: int) -> None:
         """Forget `discard` tokens after the first `keep`, and close the gap.
 
         Where keys cannot be moved, all the later tokens are forgotten, and have to be computed again.
         """
-        self._splice(history, keep, [(keep + discard, len(history.tokens))] * self.runner.can_move_keys)
+        self._splice(sequence, keep, [(keep + discard, len(sequence.tokens))] * self.runner.can_move_keys)
 
-    def rewind(self, history: History, n_tokens: int) -> None:
+    def rewind(self, sequence: CachedSequence, n_tokens: int) -> None:
         """Go back to at most `n_tokens`, ready to be added to."""
-        self._splice(history, self.pool.resumable(history, n_tokens), [])
+        self._splice(sequence, self.page_manager.resumable(sequence, n_tokens), [])
 
-    def close(self, history: History, keep: bool = True) -> None:
+    def close(self, sequence: CachedSequence, keep: bool = True) -> None:
         """The sequence is finished. With `keep`, later ones may use what it computed."""
-        self.active.remove(history)
-        self.pool.truncate(history, len(history.tokens) if keep and not history.hooked else 0)
+        self.active.remove(sequence)
+        self.page_manager.truncate(sequence, len(sequence.tokens) if keep and not sequence.hooked else 0)
         for other in list(self.idle):
             n = len(other.tokens)
-            if n <= history.n_exact and common_prefix(other.tokens, history.tokens) == n:
-                for length in other.states.keys() - history.states.keys():
-                    history.states[length] = other.states.pop(length)
+            if n <= sequence.n_exact and common_prefix(other.tokens, sequence.tokens) == n:
+                for length in other.states.keys() - sequence.states.keys():
+                    sequence.states[length] = other.states.pop(length)
                 self._evict(self.idle.index(other))  # the new one holds all that it does
-        if history.tokens:
-            self.idle.append(history)
+        if sequence.tokens:
+            self.idle.append(sequence)
         if len(self.idle) > MAX_IDLE:
             self._evict()
 
@@ -143,47 +143,51 @@ class PrefixCache:
     def recover(self) -> None:
         """Ctrl+C can land while a page or state is changing hands. Free all that no finished sequence has."""
         self.active.clear()
-        self.pool.pages.recount(page for history in self.idle for page in history.pages)
-        self.pool.states.recount(state for history in self.idle for state in history.states.values())
+        self.page_manager.pages.recount(page for sequence in self.idle for page in sequence.pages)
+        self.page_manager.states.recount(
+            state for sequence in self.idle for state in sequence.states.values()
+        )
 
     def _evict(self, index: int = 0) -> None:
-        self.pool.truncate(self.idle.pop(index), 0)
+        self.page_manager.truncate(self.idle.pop(index), 0)
 
-    def _copy_state(self, source: History, history: History, n_tokens: int) -> None:
-        state = self.pool.touch(source.states[n_tokens])  # the most recently used, so another gives way
+    def _copy_state(self, source: CachedSequence, sequence: CachedSequence, n_tokens: int) -> None:
+        state = self.page_manager.touch(
+            source.states[n_tokens]
+        )  # the most recently used, so another gives way
         self.free_states(1)
-        copy = history.states[n_tokens] = self.pool.touch(self.pool.states.take())
+        copy = sequence.states[n_tokens] = self.page_manager.touch(self.page_manager.states.take())
         if copy != state:
             self.runner.copy(state, copy)
 
-    def _splice(self, history: History, n_kept: int, runs: Sequence[tuple[int, int]]) -> None:
+    def _splice(self, sequence: CachedSequence, n_kept: int, runs: Sequence[tuple[int, int]]) -> None:
         """Keep the first `n_kept` tokens and then these runs of later ones, ready to be added to."""
-        tokens = history.tokens[:n_kept]
+        tokens = sequence.tokens[:n_kept]
         n_total = n_kept + sum(stop - start for start, stop in runs)
         try:
-            self.pool.truncate(history, runs[-1][1] if runs else n_kept)
+            self.page_manager.truncate(sequence, runs[-1][1] if runs else n_kept)
             for index in range(n_kept // PAGE_SIZE, pages_for(n_total)):
-                self._make_private(history, index)
+                self._make_private(sequence, index)
             if runs:
-                history.altered_from = min(n_kept, history.n_exact)
+                sequence.altered_from = min(n_kept, sequence.n_exact)
             for start, stop in runs:
-                self.runner.move_back(history, start, stop, start - len(tokens))
-                tokens += history.tokens[start:stop]
-            history.tokens[:] = tokens
+                self.runner.move_back(sequence, start, stop, start - len(tokens))
+                tokens += sequence.tokens[start:stop]
+            sequence.tokens[:] = tokens
         except BaseException:
             n_total = n_kept - n_kept % PAGE_SIZE  # the pages after that may be half copied
             raise
         finally:
-            self.pool.truncate(history, n_total)
+            self.page_manager.truncate(sequence, n_total)
 
-    def _make_private(self, history: History, index: int) -> None:
-        page, pages = history.pages[index], self.pool.pages
+    def _make_private(self, sequence: CachedSequence, index: int) -> None:
+        page, pages = sequence.pages[index], self.page_manager.pages
         while pages.is_shared(page) and not pages.n_free:
             self._evict()
         if pages.is_shared(page):
-            copy = history.pages[index] = pages.take()
+            copy = sequence.pages[index] = pages.take()
             pages.release(page)
-            used = min(PAGE_SIZE, len(history.tokens) - index * PAGE_SIZE)
+            used = min(PAGE_SIZE, len(sequence.tokens) - index * PAGE_SIZE)
             self.runner.copy(cache_slots([page], 0, used), cache_slots([copy], 0, used))
 
 

@@ -12,8 +12,8 @@ from refllm.backends.batch import cache_slots, pages_for
 from refllm.backends.memory import lazy_zeros
 from refllm.backends.state import StateSpec
 from refllm.engine.hooks import Hook
-from refllm.engine.pages import History, Pool
-from refllm.engine.stage import LocalStage, Pass, Place, Room, Spec, Stage
+from refllm.engine.pages import CachedSequence, PageManager
+from refllm.engine.stage import CacheCapacity, ForwardPass, LocalStage, Place, Spec, Stage
 from refllm.errors import ContextOverflowError, InvalidInputError
 from refllm.models import Model
 from refllm.quant import PackedTensor
@@ -36,7 +36,7 @@ def state_slots(state_bytes: int, n_sequences: int, n_rollback: int = 0) -> int:
 class Chunk:
     """Tokens to add to a sequence. Logits are wanted for the last `n_outputs` of them."""
 
-    history: History
+    sequence: CachedSequence
     tokens: Sequence[int]
     n_outputs: int = 1
     snapshots: Collection[int] = ()  # lengths of the sequence at which recurrent state should be kept
@@ -90,8 +90,8 @@ class Runner:
             layer: lazy_zeros((self.n_batch, self.model.config.width), np.float32)
             for layer in self.tapped_layers
         }
-        self.pool = Pool(n_pages, n_states)
-        self.room = Room(self.n_batch, n_pages, n_states, self.type_k, self.type_v, taps)
+        self.page_manager = PageManager(n_pages, n_states)
+        self.room = CacheCapacity(self.n_batch, n_pages, n_states, self.type_k, self.type_v, taps)
         for stage in self.stages:
             stage.allocate(self.room)
 
@@ -101,22 +101,22 @@ class Runner:
         On an error nothing is added, and a recurrent sequence, whose state is then half written, goes back
         to a snapshot.
         """
-        starts, spans = [len(chunk.history.tokens) for chunk in chunks], []
+        starts, spans = [len(chunk.sequence.tokens) for chunk in chunks], []
         try:
             for chunk, start in zip(chunks, starts, strict=True):
-                self._make_room(chunk.history, start + len(chunk.tokens))
+                self._make_room(chunk.sequence, start + len(chunk.tokens))
                 # A copy of the pages: the job may end while an asynchronous stage still has the batch.
-                spans.append(Span(start, len(chunk.tokens), tuple(chunk.history.pages)))
-            work, x = Pass(self._batch(chunks, spans), hidden, self.hooks), None
+                spans.append(Span(start, len(chunk.tokens), tuple(chunk.sequence.pages)))
+            work, x = ForwardPass(self._batch(chunks, spans), hidden, self.hooks), None
             for stage in self.stages:
                 x = stage.run(work, x)
             for chunk in chunks:
                 if self.hooks:
-                    chunk.history.altered_from, chunk.history.hooked = chunk.history.n_exact, True
-                chunk.history.tokens.extend(map(int, chunk.tokens))
+                    chunk.sequence.altered_from, chunk.sequence.hooked = chunk.sequence.n_exact, True
+                chunk.sequence.tokens.extend(map(int, chunk.tokens))
         except BaseException:
             for chunk, start in zip(chunks, starts, strict=True):
-                self.pool.truncate(chunk.history, start)
+                self.page_manager.truncate(chunk.sequence, start)
             raise
         return partial(self.stages[-1].wait, x)
 
@@ -130,25 +130,27 @@ class Runner:
             return self.n_batch
         return min(self.n_batch, max(MIN_CHUNK, n_tokens // (CHUNKS_PER_STAGE * (self.depth - 1))))
 
-    def feed(self, history: History, tokens: Sequence[int], n_outputs: int = 1) -> Iterator[np.ndarray]:
+    def feed(
+        self, sequence: CachedSequence, tokens: Sequence[int], n_outputs: int = 1
+    ) -> Iterator[np.ndarray]:
         """Add any number of tokens, a batch at a time, and yield each batch's share of the wanted logits."""
-        self._make_room(history, len(history.tokens) + len(tokens))
+        self._make_room(sequence, len(sequence.tokens) + len(tokens))
         under_way, size = [], self.chunk_size(len(tokens))
         for start in range(0, len(tokens), size):
             part = tokens[start : start + size]
             later = len(tokens) - start - len(part)
-            under_way.append(self.start([Chunk(history, part, max(0, min(len(part), n_outputs - later)))]))
+            under_way.append(self.start([Chunk(sequence, part, max(0, min(len(part), n_outputs - later)))]))
             while len(under_way) >= (self.depth if later else 1):
                 yield under_way.pop(0)()
 
     def logits(self, tokens: Sequence[int], n_outputs: int | None = None) -> np.ndarray:
         """Logits for a text on its own: after every token, or after the last `n_outputs`."""
-        history = History()
+        sequence = CachedSequence()
         try:
             wanted = len(tokens) if n_outputs is None else n_outputs
-            return np.concatenate(list(self.feed(history, tokens, wanted)))
+            return np.concatenate(list(self.feed(sequence, tokens, wanted)))
         finally:
-            self.pool.truncate(history, 0)
+            self.page_manager.truncate(sequence, 0)
 
     @property
     def specs(self) -> list[Spec]:
@@ -170,16 +172,16 @@ class Runner:
         for stage in self.stages:
             stage.copy(source, target)
 
-    def move_back(self, history: History, start: int, stop: int, distance: int) -> None:
+    def move_back(self, sequence: CachedSequence, start: int, stop: int, distance: int) -> None:
         """Move the cached tokens [start, stop) to earlier positions. Counterpart: llama.cpp's K-shift.
 
         Keys are cached already rotated, and rotations add up, so turning them back by `distance` positions
         is enough. What they absorbed from the tokens that are now gone stays in them.
         """
-        span = Span(start - distance, stop - start, history.pages)
-        target = Batch([span], history.tokens[start:stop], positions=np.full(span.length, distance))
+        span = Span(start - distance, stop - start, sequence.pages)
+        target = Batch([span], sequence.tokens[start:stop], positions=np.full(span.length, distance))
         for stage in self.stages:
-            stage.move_back(cache_slots(history.pages, start, stop), target)
+            stage.move_back(cache_slots(sequence.pages, start, stop), target)
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
         """Swap a weight. What is in the cache came from the old one, so the caller should drop it."""
@@ -212,10 +214,10 @@ class Runner:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _make_room(self, history: History, n_tokens: int) -> None:
+    def _make_room(self, sequence: CachedSequence, n_tokens: int) -> None:
         if n_tokens > self.n_ctx:
             raise ContextOverflowError(f"{n_tokens} tokens do not fit a context of {self.n_ctx}")
-        self.pool.grow(history, n_tokens)
+        self.page_manager.grow(sequence, n_tokens)
 
     def _batch(self, chunks: Sequence[Chunk], spans: list[Span]) -> Batch:
         tokens, outputs = list[int](), list[int]()
@@ -235,8 +237,8 @@ class Runner:
             given["positions"] = np.hstack(
                 [np.broadcast_to(part, (n_axes, part.shape[-1])) for part in parts]
             )
-        if self.pool.recurrent:
-            slots = [self.pool.advance_state(c.history, len(c.tokens), c.snapshots) for c in chunks]
+        if self.page_manager.recurrent:
+            slots = [self.page_manager.advance_state(c.sequence, len(c.tokens), c.snapshots) for c in chunks]
             given["state_in"] = [source for source, _ in slots]
             given["state_out"] = [target for _, targets in slots for target in targets]
         return Batch(spans, outputs=outputs, causal=self.model.config.causal, **given)

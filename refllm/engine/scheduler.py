@@ -29,7 +29,7 @@ MAX_LOSSES = 3  # of the cache, with no new token in between
 
 
 @dataclass(slots=True)
-class Share:
+class ScheduledChunk:
     """A job's part of a batch. The chunk takes it to `stop` tokens, and then goes on with the draft."""
 
     job: Job
@@ -39,14 +39,14 @@ class Share:
 
     @property
     def is_current(self) -> bool:
-        return len(self.job.history.tokens) + len(self.chunk.tokens) == self.stop + len(self.draft)
+        return len(self.job.sequence.tokens) + len(self.chunk.tokens) == self.stop + len(self.draft)
 
 
 @dataclass(slots=True)
 class Flight:
     """A batch that has been started."""
 
-    shares: list[Share]
+    shares: list[ScheduledChunk]
     result: Callable[[], np.ndarray]
     started: float
 
@@ -81,7 +81,9 @@ class Scheduler:
                 if job.cancelled:
                     self.finish(job, "cancelled")
             self._admit()
-            passes: dict[tuple[bool, bool], list[Share]] = {}  # a pass has one kind of input and of output
+            passes: dict[
+                tuple[bool, bool], list[ScheduledChunk]
+            ] = {}  # a pass has one kind of input and of output
             for share in self._plan():
                 passes.setdefault((share.job.request.hidden, share.chunk.embeddings is None), []).append(
                     share
@@ -106,8 +108,8 @@ class Scheduler:
         if job in self.running:
             self.running.remove(job)
             self.speculation.release(job)
-            if job.history in self.cache.active:
-                self.cache.close(job.history, keep=error is None and self.runner.model.config.causal)
+            if job.sequence in self.cache.active:
+                self.cache.close(job.sequence, keep=error is None and self.runner.model.config.causal)
         else:
             self.waiting.remove(job)
         job.error, job.finish_reason = error, reason
@@ -131,8 +133,8 @@ class Scheduler:
             min_run = 0 if request.images else request.cache_reuse or MIN_RUN_AFTER_CUT * job.truncated
             try:
                 n_seen = self.cache.n_seen(reusable) if self.runner.state_bytes else 0
-                job.history = self.cache.open(reusable, job.keep is not None or min_run > 0, min_run)
-                job.timings.n_cached = len(job.history.tokens)
+                job.sequence = self.cache.open(reusable, job.keep is not None or min_run > 0, min_run)
+                job.timings.n_cached = len(job.sequence.tokens)
                 if n_seen >= job.timings.n_cached + PAGE_SIZE:
                     job.snapshots.add(n_seen)  # prompts part here, as after a system prompt; more will
                 job.listener.on_progress(job.timings.n_cached, job.n_prompt)
@@ -142,14 +144,14 @@ class Scheduler:
     def _soon_cached(self, names: list[int]) -> bool:
         """Whether a running job is about to compute a page or more of these tokens."""
         for job in self.running:
-            if job.in_prompt and job.history.altered_from is None:
+            if job.in_prompt and job.sequence.altered_from is None:
                 n_common = common_prefix(job.names, names)
-                if n_common > len(job.history.tokens) and n_common >= job.timings.n_cached + PAGE_SIZE:
+                if n_common > len(job.sequence.tokens) and n_common >= job.timings.n_cached + PAGE_SIZE:
                     job.snapshots.add(n_common)
                     return True
         return False
 
-    def _plan(self) -> list[Share]:
+    def _plan(self) -> list[ScheduledChunk]:
         """Streams come first, then the shortest prompt, but one that has had to wait moves forward."""
         runner, room, shares = self.runner, self.runner.n_batch, []
         ready = sorted((job for job in self.running if job.n_pending), key=_urgency)
@@ -174,7 +176,9 @@ class Scheduler:
                 self.computing = []
             room -= len(chunk.tokens)
             prompt_room -= 0 if job in streams else len(chunk.tokens)
-            shares.append(Share(job, chunk, len(job.history.tokens) + len(chunk.tokens) - len(draft), draft))
+            shares.append(
+                ScheduledChunk(job, chunk, len(job.sequence.tokens) + len(chunk.tokens) - len(draft), draft)
+            )
         return shares
 
     def _draft(self, streams: list[Job], limit: int) -> dict[Job, list[int]]:
@@ -184,7 +188,7 @@ class Scheduler:
             self._fail(streams, error)
             return {}
 
-    def _start(self, shares: list[Share]) -> None:
+    def _start(self, shares: list[ScheduledChunk]) -> None:
         if any(share.job.finish_reason or not share.is_current for share in shares):
             return  # the cache was lost since they were planned
         started, chunks = time.perf_counter(), [share.chunk for share in shares]
@@ -194,7 +198,7 @@ class Scheduler:
             self._flights.append(Flight(shares, self.runner.start(chunks, jobs[0].request.hidden), started))
         except Exception as error:
             for chunk in chunks:  # it may have gone back to a page that it shares
-                self.cache.rewind(chunk.history, len(chunk.history.tokens))
+                self.cache.rewind(chunk.sequence, len(chunk.sequence.tokens))
             self._fail(jobs, error)
         finally:
             self.computing = []
@@ -221,25 +225,25 @@ class Scheduler:
             except Exception as error:
                 self.finish(share.job, "error", error)
 
-    def _advance(self, share: Share, rows: np.ndarray) -> None:
+    def _advance(self, share: ScheduledChunk, rows: np.ndarray) -> None:
         job = share.job
         n_accepted = job.timings.n_accepted
         reason = job.advance(share.stop, rows, share.draft)
         if share.draft:
             self.speculation.score(job, len(share.draft), job.timings.n_accepted - n_accepted)
-            self.cache.rewind(job.history, len(job.tokens) - 1)
-            self.runner.pool.drop_states(job.history, range(share.stop, len(job.history.tokens)))
+            self.cache.rewind(job.sequence, len(job.tokens) - 1)
+            self.runner.page_manager.drop_states(job.sequence, range(share.stop, len(job.sequence.tokens)))
         if reason:
             self.finish(job, reason)
         elif job.keep is not None and len(job.tokens) > self.runner.n_ctx:
             discard = (self.runner.n_ctx - job.keep) // 2
-            self.cache.shift(job.history, job.keep, discard)
+            self.cache.shift(job.sequence, job.keep, discard)
             job.forget(job.keep, discard)
 
     def _non_finite(self, job: Job, error: NonFiniteOutput) -> None:
         if not job.request.images:  # ids alone would not give the same input
             self.cache.clear()  # makes room, and what is kept may hold NaN too
-            self.cache.rewind(job.history, 0)
+            self.cache.rewind(job.sequence, 0)
             error = NonFiniteOutput(explain_non_finite(self.runner, job.tokens))
         self.finish(job, "error", error)
 
@@ -262,8 +266,8 @@ class Scheduler:
         """Every token of every running job is pending again."""
         self._flights.clear()
         self.cache.clear()
-        for history in self.cache.active:
-            self.cache.rewind(history, 0)
+        for sequence in self.cache.active:
+            self.cache.rewind(sequence, 0)
 
 
 def _is_stream(job: Job) -> bool:

@@ -31,13 +31,13 @@ Layout = list[tuple[str, tuple[int, ...]]]  # the type and shape of each array
 
 def save_snapshot(cache: PrefixCache, tokens: list[int], fingerprint: bytes) -> bytes:
     """As many of these tokens as are in the cache."""
-    history, n_tokens = cache.best_match(tokens, approximate=True)
-    lengths = sorted(n for n in history.states if 0 < n <= n_tokens)[-MAX_STATES:]
+    sequence, n_tokens = cache.best_match(tokens, approximate=True)
+    lengths = sorted(n for n in sequence.states if 0 < n <= n_tokens)[-MAX_STATES:]
     data = bytearray(
-        _HEADER.pack(MAGIC, VERSION, fingerprint, n_tokens, min(n_tokens, history.n_exact), len(lengths))
+        _HEADER.pack(MAGIC, VERSION, fingerprint, n_tokens, min(n_tokens, sequence.n_exact), len(lengths))
     )
     data += np.array(tokens[:n_tokens] + lengths, "<i4").tobytes()
-    slots, states = cache_slots(history.pages, 0, n_tokens), [history.states[n] for n in lengths]
+    slots, states = cache_slots(sequence.pages, 0, n_tokens), [sequence.states[n] for n in lengths]
     for stage, index, place, layout in _parts(cache.runner, slots, states):
         for array, (dtype, _) in zip(stage.read(index, place), layout, strict=True):
             data += array.astype(dtype).tobytes()
@@ -47,7 +47,7 @@ def save_snapshot(cache: PrefixCache, tokens: list[int], fingerprint: bytes) -> 
 
 def load_snapshot(cache: PrefixCache, data: bytes, fingerprint: bytes, name: str) -> list[int]:
     """Add the sequence to the cache and return its tokens. `name` is what an error calls the data."""
-    runner, pool = cache.runner, cache.pool
+    runner, page_manager = cache.runner, cache.page_manager
     n_tokens, n_exact, n_states = _check_header(data, fingerprint, name)
     if n_tokens > runner.n_ctx:
         raise ContextOverflowError(
@@ -64,26 +64,26 @@ def load_snapshot(cache: PrefixCache, data: bytes, fingerprint: bytes, name: str
 
     tokens = check_tokens(read("<i4", (n_tokens,)).tolist(), runner.model.config.n_vocab)
     lengths = read("<i4", (n_states,)).tolist()
-    last = [n_tokens] if pool.recurrent and n_tokens else []
+    last = [n_tokens] if page_manager.recurrent and n_tokens else []
     if lengths[-1:] != last or lengths != sorted({n for n in lengths if n > 0})[-MAX_STATES:]:
         raise InvalidInputError(f"{name} is damaged: its recurrent states do not fit its tokens")
     if not tokens:
         return tokens
-    history = cache.open([])
+    sequence = cache.open([])
     try:
-        cache.grow(history, n_tokens)
-        pool.drop_states(history, [0])
+        cache.grow(sequence, n_tokens)
+        page_manager.drop_states(sequence, [0])
         cache.free_states(n_states)
-        if pool.states.n_free < n_states:
+        if page_manager.states.n_free < n_states:
             raise ContextOverflowError(f"running requests leave no room for the recurrent states of {name}")
-        history.states = {n: pool.touch(pool.states.take()) for n in lengths}
-        slots = cache_slots(history.pages, 0, n_tokens)
-        for stage, index, place, layout in _parts(runner, slots, list(history.states.values())):
+        sequence.states = {n: page_manager.touch(page_manager.states.take()) for n in lengths}
+        slots = cache_slots(sequence.pages, 0, n_tokens)
+        for stage, index, place, layout in _parts(runner, slots, list(sequence.states.values())):
             stage.write(index, place, [read(*kind) for kind in layout])
-        history.tokens += tokens
-        history.altered_from = n_exact if n_exact < n_tokens else None
+        sequence.tokens += tokens
+        sequence.altered_from = n_exact if n_exact < n_tokens else None
     finally:
-        cache.close(history)
+        cache.close(sequence)
     return tokens
 
 

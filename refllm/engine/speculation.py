@@ -70,7 +70,7 @@ class Speculation:
                 if most > 0 and (length := self._length(drafter, job, most, len(jobs))):
                     wanted[job] = length
                     # A drafter may use the job's own pages for its work.
-                    cache.grow(job.history, min(len(job.tokens) + drafter.max_tokens, self.runner.n_ctx))
+                    cache.grow(job.sequence, min(len(job.tokens) + drafter.max_tokens, self.runner.n_ctx))
             if wanted:
                 drafts |= self._ask(drafter, wanted)
         return drafts

@@ -32,7 +32,7 @@ class CacheLost(BackendError):
 
 
 @dataclass(frozen=True)
-class Room:
+class CacheCapacity:
     """What every stage sets memory aside for."""
 
     n_batch: int
@@ -44,7 +44,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     batch: Batch
     hidden: bool = False  # the last stage gives final hidden states, not logits
     hooks: Sequence[Hook] = ()
@@ -57,11 +57,11 @@ class Stage(ABC):
     specs: Sequence[Spec] = ()  # what each of its layers caches; set by `allocate`
 
     @abstractmethod
-    def allocate(self, room: Room) -> None:
+    def allocate(self, room: CacheCapacity) -> None:
         """Start with an empty cache."""
 
     @abstractmethod
-    def run(self, work: Pass, x: Any) -> Any:
+    def run(self, work: ForwardPass, x: Any) -> Any:
         """Given what the stage before returned, or None in the first, compute this stage's layers."""
 
     def wait(self, x: Any) -> np.ndarray:
@@ -116,7 +116,7 @@ class LocalStage(Stage):
     def __init__(self, model: Model) -> None:
         self.model, self.backend, self.layers = model, model.weights.backend, model.layer_range
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, room: CacheCapacity) -> None:
         backend, specs = self.backend, self.model.cache_specs(self.model.config, room.type_k, room.type_v)
         self.room, self.specs = room, specs[self.layers.start : self.layers.stop]
         self.cache: dict[int, Any] = {}  # the old one goes first
@@ -128,7 +128,7 @@ class LocalStage(Stage):
                 self.cache[layer] = backend.new_cache(spec, room.n_pages)
         self._program(hidden=not self.model.config.causal)  # compiles now, not in the first request
 
-    def run(self, work: Pass, x: np.ndarray | None) -> np.ndarray:
+    def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         batch = work.batch if x is None else with_embeddings(work.batch, x)
         if work.hooks:
             return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch)

@@ -7,7 +7,7 @@ import difflib
 import logging
 import math
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, MutableSet
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,8 @@ class ModelFile:
     tensors: dict[str, PackedTensor] = field(default_factory=dict)
     directory: dict[str, TensorEntry] = field(default_factory=dict)
     assumed: list[str] = field(default_factory=list)  # keys that a legacy file lacks, so we guessed
+    # Those that `get` was asked for, so that a loader can name the ones that nothing read.
+    keys_read: MutableSet[str] = field(default_factory=set, compare=False, kw_only=True)
 
     @property
     def path(self) -> Path:
@@ -83,6 +85,7 @@ class ModelFile:
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
         """A metadata value of the given kind: int, float, bool, str, list (of strings) or np.ndarray."""
+        self.keys_read.add(key)
         if key not in self.metadata:
             if default is REQUIRED:
                 raise ModelFileError(f"{self.path} lacks the key {key}")

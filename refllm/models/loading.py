@@ -19,7 +19,7 @@ from refllm.models.phi3 import Phi3Model
 from refllm.models.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel
 from refllm.models.qwen35 import Qwen35Model
 from refllm.models.settings import Settings
-from refllm.models.weights import Survey, Weights
+from refllm.models.weights import DryRunWeights, Weights
 from refllm.quant import PackedTensor
 
 GROUP = "refllm.architectures"
@@ -82,9 +82,9 @@ def tensors_of(file: ModelFile, layers: range | None = None) -> dict[str, Packed
         raise ModelFileError(f"{file.path} holds no weights; a vocabulary alone can only tokenize")
     config = architecture.read_config(file)
     tensors = {name: tensor for name, tensor in file.tensors.items() if not _drafts_only(name, config)}
-    survey = architecture(config, Survey(tensors)).weights
+    survey = architecture(config, DryRunWeights(tensors)).weights
     survey.refuse_unused()
-    used = (survey if layers is None else architecture(config, Survey(tensors), layers).weights).used()
+    used = (survey if layers is None else architecture(config, DryRunWeights(tensors), layers).weights).used()
     return {name: tensor for name, tensor in tensors.items() if name in used}
 
 

@@ -19,7 +19,7 @@ from refllm.models.config import Config
 from refllm.models.pictures import read_pixels
 from refllm.models.settings import Settings
 from refllm.models.vision import MERGE, VisionConfig, VisionEncoder, for_still_images
-from refllm.models.weights import Survey, Weights
+from refllm.models.weights import DryRunWeights, Weights
 
 # In a prompt, an image is the first, one PAD for each of its tokens, and the last.
 IMAGE_START, IMAGE_PAD, IMAGE_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
@@ -44,7 +44,7 @@ class Projector:
             raise ModelFileError(
                 f"{file.path} is for a qwen35 model of width {self.config.out_width}, which this model is not"
             )
-        survey = Survey(for_still_images(self.config, file, read=False))
+        survey = DryRunWeights(for_still_images(self.config, file, read=False))
         VisionEncoder(self.config, survey)
         survey.refuse_unused()
 

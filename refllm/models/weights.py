@@ -177,7 +177,7 @@ class Weights:
         return load(tensor)
 
 
-class Survey(Weights):
+class DryRunWeights(Weights):
     """Checks names and shapes and reads nothing, so a bad file is refused before gigabytes are loaded."""
 
     def __init__(self, tensors: Mapping[str, PackedTensor]) -> None:

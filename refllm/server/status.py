@@ -162,7 +162,11 @@ def _busy_slot(job: Job) -> Json:
 async def metrics(request: Request) -> Response:
     """Under llama-server's names, so that its dashboards work. A request counts once it ends."""
     service = service_of(request)
-    total, scheduler, pool = service.totals, service.model.engine.scheduler, service.model.engine.runner.pool
+    total, scheduler, page_manager = (
+        service.totals,
+        service.model.engine.scheduler,
+        service.model.engine.runner.page_manager,
+    )
 
     def ratio(amount: float, per: float) -> float:
         return amount / per if per else 0.0
@@ -194,8 +198,11 @@ async def metrics(request: Request) -> Response:
         "llamacpp:requests_processing": (len(scheduler.running), "Sequences in the batch"),
         "llamacpp:requests_deferred": (len(scheduler.waiting), "Sequences waiting for a place in it"),
         "llamacpp:n_busy_slots_per_decode": (ratio(scheduler.n_shares, scheduler.n_steps), "Mean batch size"),
-        "refllm:cache_pages": (pool.n_pages, "Pages that the cache may grow to"),
-        "refllm:cache_pages_used": (pool.n_pages - pool.n_free, "Pages of running and remembered sequences"),
+        "refllm:cache_pages": (page_manager.n_pages, "Pages that the cache may grow to"),
+        "refllm:cache_pages_used": (
+            page_manager.n_pages - page_manager.n_free,
+            "Pages of running and remembered sequences",
+        ),
     }
     text = "".join(
         f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n{name} {value}\n"

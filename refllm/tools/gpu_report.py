@@ -17,7 +17,7 @@ from refllm import machine
 from refllm.api.loading import LoadOptions, load_runner
 from refllm.backends.cuda import CudaBackend
 from refllm.backends.cuda.device import size_text
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
 from refllm.files import ModelFile, open_model
 from refllm.tools.bench.measure import measure
@@ -116,10 +116,10 @@ def _logits(file: ModelFile, options: LoadOptions, cache_type: str, steps: int) 
     """For the same tokens every time, the last `steps` of them fed singly. An encoder gives hidden states."""
     options = replace(options, n_ctx=PROMPT + STEPS, type_k=cache_type, type_v=cache_type)
     with load_runner(file, options) as runner:
-        config, history = runner.model.config, History()
+        config, sequence = runner.model.config, CachedSequence()
         tokens = np.random.default_rng(0).integers(config.n_vocab, size=PROMPT + STEPS).tolist()
         first = len(tokens) - steps * config.causal
         batches = [tokens[:first], *([token] for token in tokens[first:])]
         return np.concatenate(
-            [runner.step([Chunk(history, batch, len(batch))], not config.causal) for batch in batches]
+            [runner.step([Chunk(sequence, batch, len(batch))], not config.causal) for batch in batches]
         )

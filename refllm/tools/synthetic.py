@@ -18,7 +18,7 @@ from refllm.files import LazyTensor, ModelFile, write_gguf
 from refllm.models import architecture_of
 from refllm.models.rope import FREQUENCY_TENSORS
 from refllm.models.vision import FRAME_KERNELS, PROJECTOR_TYPE, VisionConfig, VisionEncoder
-from refllm.models.weights import Survey
+from refllm.models.weights import DryRunWeights
 from refllm.quant import Format, PackedTensor, get_format, quantize, random_tensor
 from refllm.tools.recipes import Recipe, choose_formats, get_recipe
 from refllm.tools.shapes import PROJECTOR_SHAPES, SHAPES, TINY_SHAPES, Shape, named_shape, tiny_shape
@@ -73,7 +73,7 @@ def write_random_projector(
     biased = ("v.patch_embd", "attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down", "mm.0", "mm.2")
     cfg, wanted = (
         VisionConfig.read(file),
-        _WishList(("attn_qkv.weight", *(f"{name}.bias" for name in biased))),
+        ShapeCollector(("attn_qkv.weight", *(f"{name}.bias" for name in biased))),
     )
     VisionEncoder(cfg, wanted)
     frames = dict.fromkeys(FRAME_KERNELS, (cfg.width, 3, cfg.patch_size, cfg.patch_size))
@@ -117,14 +117,14 @@ def _random_weights(name: str, size: tuple[int, ...], layout: Format, seed: int)
 
 def _tensor_shapes(file: ModelFile, shape: Shape) -> TensorShapes:
     """Whatever the architecture asks for when it loads, so that no second list of tensors is needed."""
-    architecture, wanted = architecture_of(file), _WishList(shape.optional)
+    architecture, wanted = architecture_of(file), ShapeCollector(shape.optional)
     config = architecture.read_config(file)
     architecture(config, wanted)
     factors = sorted(FREQUENCY_TENSORS.intersection(shape.optional))
     return wanted.shapes | dict.fromkeys(factors, config.rope.frequencies.shape)
 
 
-class _WishList(Survey):
+class ShapeCollector(DryRunWeights):
     """Notes the shape of each tensor that is asked for."""
 
     def __init__(self, optional: tuple[str, ...]) -> None:

@@ -67,7 +67,7 @@ def load(path, **options):
 
 
 def workers(model):
-    return model.engine.runner.stages[0].crew.actors
+    return model.engine.runner.stages[0].workers.actors
 
 
 def pids_in(log):

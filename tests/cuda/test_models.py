@@ -10,7 +10,7 @@ from refllm.api import Drafting, GenerationOptions, LoadOptions, Sampling, TextM
 from refllm.api.loading import load_runner
 from refllm.backends import open_backend
 from refllm.backends.cuda import CudaBackend
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
 from refllm.files import open_model
 from refllm.models import architecture_of
@@ -29,7 +29,7 @@ EXACT = LoadOptions(threads=1, n_ctx=64, n_sequences=2, type_k="f32", type_v="f3
 
 def two_sequences(runner):
     """A prompt, a step that a second prompt joins, a step for both, and one alone."""
-    first, second = History(), History()
+    first, second = CachedSequence(), CachedSequence()
     if not runner.model.config.causal:
         chunks = [Chunk(first, TOKENS, len(TOKENS)), Chunk(second, OTHER, len(OTHER))]
         return np.split(runner.step(chunks, hidden=True), [len(TOKENS)])
@@ -86,11 +86,11 @@ def test_a_split_with_the_cpu_backend_on_a_t4(emulate, tiny):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35"])
 def test_a_step_is_one_upload_one_graph_and_one_download(emulate, tiny, name):
-    machine, history = emulate(), History()
+    machine, sequence = emulate(), CachedSequence()
     with load_runner(open_model(tiny("Q4_0", like=name)), LoadOptions(n_ctx=64)) as runner:
-        runner.step([Chunk(history, [1])])
+        runner.step([Chunk(sequence, [1])])
         calls = machine.listen()
-        runner.step([Chunk(history, [2])])
+        runner.step([Chunk(sequence, [2])])
         names = [name for name, *_ in calls if name != "setDevice"]
         assert names == ["memcpyAsync", "graphLaunch", "memcpyAsync", "streamSynchronize"]
 

@@ -174,8 +174,8 @@ def complete(scheduler, *args, **options):
 def assert_all_freed(cache):
     cache.clear()
     assert not cache.active
-    assert cache.pool.n_free == cache.pool.n_pages
-    assert cache.pool.states.n_free == cache.pool.states.size
+    assert cache.page_manager.n_free == cache.page_manager.n_pages
+    assert cache.page_manager.states.n_free == cache.page_manager.states.size
 
 
 def text(n, seed=0, n_vocab=V):

@@ -8,7 +8,7 @@ import pytest
 
 from refllm.backends import Span, open_backend
 from refllm.engine.block_drafter import BlockDrafter
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.placement import load_stages
 from refllm.engine.runner import Runner
 from refllm.engine.scheduler import Scheduler
@@ -42,9 +42,9 @@ def from_llama_cpp(folder, case):
 
 def guess(runner, path, tokens=TOKENS):
     """The block's logits, with the confidence as a last column."""
-    drafter, history = BlockDrafter(open_model(path), runner), History()
-    list(runner.feed(history, tokens[:-1]))
-    span = Span(len(tokens) - 1, BLOCK, history.pages)
+    drafter, sequence = BlockDrafter(open_model(path), runner), CachedSequence()
+    list(runner.feed(sequence, tokens[:-1]))
+    span = Span(len(tokens) - 1, BLOCK, sequence.pages)
     logits, confidence = drafter.stage.guess([span], tokens[-1:], [span.start])
     return np.column_stack([logits[0], confidence[0]])
 

@@ -226,7 +226,7 @@ def test_an_encoder_gets_each_text_whole_and_from_no_cache():
     spans = [[(span.start, span.length) for span in batch.spans] for batch in batches(scheduler)]
     assert sorted(span for batch in spans for span in batch) == [(0, 30), (0, 40), (0, 80), (0, 80)]
     assert len(spans) == 3 and not any(batch.causal for batch in batches(scheduler))
-    assert scheduler.runner.pool.n_free == scheduler.runner.pool.n_pages
+    assert scheduler.runner.page_manager.n_free == scheduler.runner.page_manager.n_pages
     with pytest.raises(UnsupportedError, match="encoder"):
         scheduler.submit(Request([1], Greedy()), Recorder())
 

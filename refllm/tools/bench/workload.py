@@ -8,7 +8,7 @@ import numpy as np
 
 from refllm.backends import PAGE_SIZE, CacheSpec
 from refllm.backends.batch import cache_slots
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.stage import Spec
 from refllm.files import ModelFile
@@ -40,44 +40,44 @@ class Sequences:
 
     def __init__(self, runner: Runner, workload: Workload) -> None:
         self.runner, self.workload = runner, workload
-        self._histories = [History() for _ in range(workload.n_sequences)]
+        self._sequences = [CachedSequence() for _ in range(workload.n_sequences)]
         self._random = np.random.default_rng(0)
 
     def rewind(self, n_tokens: int) -> None:
         """Leave exactly this many tokens in each sequence. A recurrent model has to compute them again."""
-        for history in self._histories:
-            if len(history.tokens) > n_tokens:
-                self.runner.pool.truncate(history, 0 if self.runner.state_bytes else n_tokens)
-        self.read_prompts(n_tokens - len(self._histories[0].tokens))
+        for sequence in self._sequences:
+            if len(sequence.tokens) > n_tokens:
+                self.runner.page_manager.truncate(sequence, 0 if self.runner.state_bytes else n_tokens)
+        self.read_prompts(n_tokens - len(self._sequences[0].tokens))
 
     def invent(self, n_tokens: int) -> None:
         """Fill empty sequences with random keys and values, which is far quicker than reading a prompt."""
         runner = self.runner
-        for history in self._histories:
-            runner.pool.grow(history, n_tokens)
-            history.tokens += self._tokens(n_tokens)
-            if history.states:
-                history.states[n_tokens] = history.states.pop(0)
+        for sequence in self._sequences:
+            runner.page_manager.grow(sequence, n_tokens)
+            sequence.tokens += self._tokens(n_tokens)
+            if sequence.states:
+                sequence.states[n_tokens] = sequence.states.pop(0)
             for stage in runner.stages:
                 for index, spec in enumerate(stage.specs):
                     if isinstance(spec, CacheSpec):
                         x = self._random.normal(size=(PAGE_SIZE, spec.n_kv_heads, spec.head_dim))
                         page = spec.keys.encode(x), spec.values.encode(x)
                         for start in range(0, n_tokens, PAGE_SIZE):
-                            stage.write(index, cache_slots(history.pages, start, start + PAGE_SIZE), page)
+                            stage.write(index, cache_slots(sequence.pages, start, start + PAGE_SIZE), page)
 
     def read_prompts(self, n_tokens: int) -> float:
         """Returns the seconds that it took."""
         started = time.perf_counter()
-        for history in self._histories if n_tokens else ():
-            for _ in self.runner.feed(history, self._tokens(n_tokens)):
+        for sequence in self._sequences if n_tokens else ():
+            for _ in self.runner.feed(sequence, self._tokens(n_tokens)):
                 pass
         return time.perf_counter() - started
 
     def generate(self, n_tokens: int) -> float:
         tokens, started = self._tokens(n_tokens), time.perf_counter()
         for token in tokens:
-            self.runner.step([Chunk(history, [token]) for history in self._histories])
+            self.runner.step([Chunk(sequence, [token]) for sequence in self._sequences])
         return time.perf_counter() - started
 
     def _tokens(self, count: int) -> list[int]:

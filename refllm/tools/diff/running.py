@@ -7,7 +7,7 @@ import numpy as np
 
 from refllm.backends import Backend
 from refllm.engine.hooks import Hook, Intermediate
-from refllm.engine.pages import History
+from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
 from refllm.files import ModelFile
 from refllm.models import load_model
@@ -50,10 +50,10 @@ def record_backend(runner: Runner, prompt: Sequence[int], steps: int) -> Trace:
 
 @contextmanager
 def _sequence(runner: Runner, watch: Watch | None) -> Iterator[Callable[[list[int]], np.ndarray]]:
-    history, hidden = History(), not runner.model.config.causal
+    sequence, hidden = CachedSequence(), not runner.model.config.causal
     runner.hooks = [Hook("*", watch)] if watch else []
     try:
-        yield lambda tokens: runner.step([Chunk(history, tokens, len(tokens))], hidden)
+        yield lambda tokens: runner.step([Chunk(sequence, tokens, len(tokens))], hidden)
     finally:
         runner.hooks = []
-        runner.pool.truncate(history, 0)
+        runner.page_manager.truncate(sequence, 0)

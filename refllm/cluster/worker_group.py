@@ -14,7 +14,7 @@ from refllm.cluster.actor import Actor, WorkerLost, patience, result_of
 from refllm.cluster.nodes import Node, usable_nodes
 from refllm.cluster.worker import Order
 from refllm.engine.placement import split_layers
-from refllm.engine.stage import Room
+from refllm.engine.stage import CacheCapacity
 from refllm.errors import BackendError, RefllmError
 from refllm.files import ModelFile
 from refllm.quant import PackedTensor
@@ -26,7 +26,7 @@ LONGEST_PAUSE_S = 30.0  # between two attempts to replace one
 LOAD_PATIENCE = 10  # a replacement may take this many times as long to load as a batch may to pass
 
 
-class Crew:
+class WorkerGroup:
     """Whoever calls the actors holds `lock`, so that none is replaced meanwhile."""
 
     def __init__(self, order: Order) -> None:
@@ -34,12 +34,12 @@ class Crew:
         self.actors: list[Actor] = []  # in the order of their layers
         self.cache_lost = False  # a worker has died, and the engine has yet to be told
         self.problem: str | None = None  # why it cannot be replaced
-        self._room: Room | None = None
+        self._room: CacheCapacity | None = None
         self._edits: dict[str, PackedTensor] = {}  # which a replacement needs too
         self._started: list[Actor] = []  # with those that are still loading
         self._closed = threading.Event()
         self._watcher = threading.Thread(
-            target=_watch, args=(weakref.ref(self), self._closed), name="refllm-crew", daemon=True
+            target=_watch, args=(weakref.ref(self), self._closed), name="refllm-workers", daemon=True
         )
 
     def hire(self, file: ModelFile, nodes: Sequence[Node], shares: Sequence[float]) -> None:
@@ -54,7 +54,7 @@ class Crew:
                 self._dismiss(actor)
         self.actors = list(self._started)
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, room: CacheCapacity) -> None:
         """Start with empty caches. The first call also loads the weights, on all nodes at once."""
         with self.lock:
             is_first, self._room = self._room is None, room
@@ -183,12 +183,12 @@ def _send(actor: Actor, name: str, tensor: PackedTensor) -> ray.ObjectRef:
     return actor.call("replace_tensor", name, tensor.format.name, tensor.shape, tensor.data)
 
 
-def _watch(crew: "weakref.ref[Crew]", closed: threading.Event) -> None:
-    """Mend an idle crew too, so that `problem` is up to date. A weak reference lets an unclosed model go."""
+def _watch(group: "weakref.ref[WorkerGroup]", closed: threading.Event) -> None:
+    """Mend an idle group too, so that `problem` is up to date. A weak reference lets an unclosed model go."""
     atexit.register(closed.set)  # runs before Ray's own shutdown
     pings: list[ray.ObjectRef] = []
     pause = WATCH_S
-    while not closed.wait(pause) and ray.is_initialized() and (watched := crew()):
+    while not closed.wait(pause) and ray.is_initialized() and (watched := group()):
         with suppress(BackendError):  # Ray has been shut down meanwhile
             pings = _look_at(watched, pings)
         pause = min(2 * pause, LONGEST_PAUSE_S) if watched.problem else WATCH_S
@@ -196,13 +196,13 @@ def _watch(crew: "weakref.ref[Crew]", closed: threading.Event) -> None:
     atexit.unregister(closed.set)
 
 
-def _look_at(crew: Crew, pings: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
+def _look_at(group: WorkerGroup, pings: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
     """Returns the pings that are under way. A busy worker answers late, and that is no fault."""
     answered, waiting = ray.wait(pings, num_returns=len(pings), timeout=0) if pings else ([], [])
     try:
         for ping in answered:
             result_of(ping, patience())
     except WorkerLost:
-        crew.mend()
+        group.mend()
         waiting = []
-    return waiting or [actor.call("ping") for actor in crew.actors]
+    return waiting or [actor.call("ping") for actor in group.actors]
