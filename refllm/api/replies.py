@@ -6,7 +6,7 @@ A reply's choices are its generations, in order. Counterpart: llama-server's `to
 import codecs
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,18 @@ Json = dict[str, Any]
 
 
 class _Reply:
+    _extended = False  # whether to follow llama-server, which adds token ids and cached tokens
+
     def __init__(self, prefix: str, model: TextModel, name: str, generations: Sequence[Generation]) -> None:
-        self.generations, self._piece = generations, model.vocabulary.piece
-        self.id, self.created, self.name = f"{prefix}-{uuid.uuid4()}", int(time.time()), name
+        self.generations = generations
+        self._piece = model.vocabulary.piece
+        self.id = f"{prefix}-{uuid.uuid4()}"
+        self.created = int(time.time())
+        self.name = name
 
     def usage(self, n_per_prompt: int = 1) -> Json:
         """Where each prompt has several choices, it counts once."""
-        prompt = sum(len(generation.prompt) for generation in self.generations[::n_per_prompt])
-        completion = sum(len(generation.tokens) for generation in self.generations)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return token_usage(self.generations, n_per_prompt, self._extended)
 
     def _wrap(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -103,7 +106,9 @@ class CompletionReply(_Reply):
                 self._row(entry, self._cursors[index].advance(b"" if hidden else self._piece(entry.token)))
             )
         names = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
-        table = {name: [row[column] for row in rows] for column, name in enumerate(names)}
+        table: Json = {name: [row[column] for row in rows] for column, name in enumerate(names)}
+        if self._extended:
+            table["content"] = logprob_entries(self._piece, logprobs, with_ids=True)
         wanted = generation.options.logprobs is not None
         return {
             "text": text,
@@ -152,7 +157,7 @@ class ChatReply(_Reply):
         super().__init__("chatcmpl", model, name, generations)
         self._started: set[int] = set()
 
-    def whole(self) -> Json:
+    def whole(self, n_per_prompt: int | None = None) -> Json:
         """Waits for every generation."""
         choices = [
             {
@@ -165,7 +170,7 @@ class ChatReply(_Reply):
             }
             for index, generation in enumerate(self.generations)
         ]
-        return self._wrap("chat.completion", choices) | {"usage": self.usage(len(choices))}
+        return self._wrap("chat.completion", choices) | {"usage": self.usage(n_per_prompt or len(choices))}
 
     def chunks(self, index: int, piece: Piece) -> list[Json]:
         """What to send for one piece of the generation at `index`: the role first, the finish reason last."""
@@ -185,18 +190,42 @@ class ChatReply(_Reply):
             choices.append(choice({}, None, piece.finish_reason))
         return [self._wrap("chat.completion.chunk", [choice]) for choice in choices]
 
-    def usage_chunk(self) -> Json:
-        return self._wrap("chat.completion.chunk", []) | {"usage": self.usage(len(self.generations))}
+    def usage_chunk(self, n_per_prompt: int | None = None) -> Json:
+        usage = self.usage(n_per_prompt or len(self.generations))
+        return self._wrap("chat.completion.chunk", []) | {"usage": usage}
 
     def _logprobs(self, entries: Sequence[Logprobs]) -> Json:
-        def describe(token: int, logprob: float) -> Json:
-            return {"token": self._text(token), "bytes": list(self._piece(token)), "logprob": logprob}
+        return {"content": logprob_entries(self._piece, entries, self._extended), "refusal": None}
 
-        content = [
-            describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*other) for other in entry.top]}
-            for entry in entries
-        ]
-        return {"content": content, "refusal": None}
+
+def token_usage(generations: Sequence[Generation], n_per_prompt: int, extended: bool) -> Json:
+    """llama-server (`extended`) also counts the token that ended a reply; llama-cpp-python does not."""
+    firsts = generations[::n_per_prompt]
+    prompt = sum(first.job.n_prompt if extended else len(first.prompt) for first in firsts)
+    completion = sum(each.timings.n_generated if extended else len(each.tokens) for each in generations)
+    usage: Json = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if extended:
+        usage["prompt_tokens_details"] = {"cached_tokens": sum(first.timings.n_cached for first in firsts)}
+    return usage
+
+
+def logprob_entries(piece: Callable[[int], bytes], entries: Sequence[Logprobs], with_ids: bool) -> list[Json]:
+    def describe(token: int, logprob: float) -> Json:
+        entry = {
+            "token": piece(token).decode(errors="ignore"),
+            "bytes": list(piece(token)),
+            "logprob": logprob,
+        }
+        return {"id": token} | entry if with_ids else entry
+
+    return [
+        describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*other) for other in entry.top]}
+        for entry in entries
+    ]
 
 
 def embedding_reply(name: str, vectors: Sequence[np.ndarray], n_tokens: int) -> Json:

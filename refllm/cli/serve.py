@@ -25,7 +25,7 @@ from refllm.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from refllm.api import GenerationOptions, TextModel
-    from refllm.server.settings import Settings
+    from refllm.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "-np --parallel", f"sequences generated at once (default: {DEFAULT_PARALLEL})", "N_PARALLEL",
          type=int, default=-1)  # fmt: skip
     flag(g, "-a --alias", "the model's name in replies", "ALIAS", default="", metavar="NAME,...")
-    flag(g, "--cache-prompt", "reuse what earlier requests computed", "CACHE_PROMPT", **toggle)
+    flag(g, "--cache-prompt", "prefix caching: reuse earlier requests' KV cache", "CACHE_PROMPT", **toggle)
     flag(g, "--cache-reuse", "also reuse runs of N tokens that an edit has moved; approximate", "CACHE_REUSE",
          type=int, default=0)  # fmt: skip
     flag(g, "--prefill-assistant", "continue a last message that is the assistant's", "PREFILL_ASSISTANT",
@@ -99,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
         warm_up(model, replace(settings, generation=defaults))
         if signals:
             return
-        gc.freeze()  # or the collector would stall every stream to walk the vocabulary again
+        gc.freeze()  # otherwise each full collection walks the vocabulary and stalls every stream
         with suppress(KeyboardInterrupt):
             server.serve(model, defaults)
             logger.info("ready at %s", server.url)
@@ -108,9 +108,9 @@ def run(args: argparse.Namespace) -> None:
         server.drain()
 
 
-def server_settings(args: argparse.Namespace) -> "Settings":
+def server_settings(args: argparse.Namespace) -> "ServerSettings":
     from refllm.engine.sampling import check_number
-    from refllm.server.settings import Settings
+    from refllm.server.settings import ServerSettings
 
     check_number("--port", args.port, low=0, high=65535)
     check_number("-np", 1 if args.parallel == -1 else args.parallel, low=1)
@@ -121,7 +121,7 @@ def server_settings(args: argparse.Namespace) -> "Settings":
     check_number("--drain-timeout", args.drain_timeout, low=0, high=10**6)
     if args.ssl_key_file and not args.ssl_cert_file:
         raise InvalidInputError("--ssl-key-file needs --ssl-cert-file")
-    return Settings(
+    return ServerSettings(
         host=args.host,
         port=args.port,
         ssl_key_file=args.ssl_key_file,
@@ -185,9 +185,9 @@ def _items(text: str) -> list[str]:
 
 @contextmanager
 def _server_process() -> Iterator[list[int]]:
-    """SIGTERM acts as Ctrl+C does, and the engine soon gets the GIL back from a thread that parses.
+    """Treat SIGTERM as Ctrl+C, and shorten the GIL's switch interval so that parsing cannot stall the engine.
 
-    The signals are also listed, because an exception that is raised inside the compiler's callbacks is lost.
+    Yields the signals received, because an exception raised inside one of Numba's callbacks is swallowed.
     """
     received: list[int] = []
 

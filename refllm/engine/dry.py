@@ -1,7 +1,7 @@
 """DRY ("don't repeat yourself"): penalize a token that would make a repeated phrase one token longer.
 
-The penalty grows exponentially with the phrase. A breaker, such as a line end, is where phrases stop
-counting. Counterpart: `llama_sampler_dry`.
+The penalty grows exponentially with the phrase. A sequence breaker, such as a line end, ends a
+phrase. Counterpart: `llama_sampler_dry`.
 """
 
 import math
@@ -12,7 +12,7 @@ from refllm.engine.vocabulary import TokenBytes
 MAX_BREAKER_BYTES = 40
 MAX_BREAKER_TOKENS = 20
 
-# For each token in which a breaker starts: the tokens that must follow it, () if it holds all of one.
+# For each token in which a breaker starts: the tokens that complete it; () if none are needed.
 Breakers = Mapping[int, set[tuple[int, ...]]]
 
 
@@ -37,7 +37,8 @@ def dry_bias(
     limit = _tokens_since_breaker(recent, breakers)
     longest: dict[int, int] = {}
     for distance, length in enumerate(_self_overlaps(recent[::-1])):
-        follower, length = recent[-distance], min(length, limit)
+        follower = recent[-distance]  # the token that came next the last time
+        length = min(length, limit)
         if distance and length >= allowed_length and () not in breakers.get(follower, ()):
             longest[follower] = max(length, longest.get(follower, 0))
     max_exponent = int(88.72 / math.log(base)) if base > 1 else 0  # e^88.72 is the largest float32
@@ -55,7 +56,7 @@ def _tokens_since_breaker(recent: Sequence[int], breakers: Breakers) -> int:
 
 
 def _self_overlaps(tokens: Sequence[int]) -> list[int]:
-    """For each i > 0, the common prefix's length of tokens[i:] and tokens. The Z-algorithm: linear time."""
+    """For each i > 0, the length of the common prefix of tokens[i:] and tokens (the Z-algorithm)."""
     overlaps = [0] * len(tokens)
     left = right = 0  # tokens[left:right] is the known match that reaches furthest
     for i in range(1, len(tokens)):

@@ -1,4 +1,4 @@
-"""How likely the model itself found a token, before any sampler had its say."""
+"""Log-probabilities (logprobs) from the model's raw logits, before any sampler changes them."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from refllm.engine.samplers import Candidates, top_k
 class Logprobs:
     token: int
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens in its place, best first
+    top: list[tuple[int, float]]  # the likeliest tokens at this position, best first
 
 
 def log_softmax(logits: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -25,6 +25,5 @@ def logprobs_of(token: int, logits: np.ndarray, n_top: int) -> Logprobs:
     if not n_top:
         return Logprobs(token, float(logprobs[token]), [])
     best = top_k(Candidates(all_ids(len(logits)), logprobs), n_top)
-    return Logprobs(
-        token, float(logprobs[token]), list(zip(best.ids.tolist(), best.logits.tolist(), strict=True))
-    )
+    top = zip(best.ids.tolist(), best.logits.tolist(), strict=True)
+    return Logprobs(token, float(logprobs[token]), list(top))

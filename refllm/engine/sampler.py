@@ -19,7 +19,7 @@ from refllm.errors import InvalidInputError
 LogitsProcessor = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (tokens so far, logits [V]) -> logits [V]
 
 RANDOM_SEEDS = (None, -1, 2**32 - 1)
-_CUTS = {"top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc"}
+_TRUNCATIONS = {"top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc"}
 _last_breakers: WeakKeyDictionary[TokenBytes, tuple[tuple[str, ...], Breakers]] = WeakKeyDictionary()
 
 
@@ -36,14 +36,16 @@ class Sampler:
         grammar: Grammar | None = None,
         processors: Sequence[LogitsProcessor] = (),
     ) -> None:
-        self.settings, self.n_vocab, self.processors = settings, vocabulary.n_vocab, processors
+        self.settings = settings
+        self.n_vocab = vocabulary.n_vocab
+        self.processors = processors
         self._vocabulary = vocabulary
         self.seed = resolve_seed(settings.seed)
         self._random = random.Random(self.seed % 2**64)
         self._matcher = None if grammar is None else matcher_for(grammar, vocabulary)
         self.grammar_waits = False  # while set, tokens are free and the grammar does not see them
         self._n_sampled = 0
-        self._mu = 2.0 * settings.mirostat_tau  # the surprise that mirostat allows, in bits
+        self._mu = 2.0 * settings.mirostat_tau  # the surprisal that mirostat allows, in bits
         self._bias = dict(settings.logit_bias)
         if self._bias and max(self._bias) >= self.n_vocab:
             raise InvalidInputError(
@@ -53,13 +55,15 @@ class Sampler:
         if settings.ignore_eos:
             self._bias.update(dict.fromkeys(vocabulary.ends, -math.inf))
         self._breakers = _breakers(settings, vocabulary) if settings.dry_multiplier else {}
-        # Mirostat does its own cutting, and a greedy choice is the same after any cut that keeps the best.
+        # Mirostat truncates by itself, and greedy decoding is unchanged by truncation that keeps the best.
         greedy = settings.temperature <= 0 and settings.dynatemp_range <= 0
         keeps_best = (
             settings.typical_p >= 1 and settings.xtc_probability <= 0 and "infill" not in settings.samplers
         )
-        skip_cuts = settings.mirostat or (greedy and keeps_best and "temperature" in settings.samplers[-1:])
-        self._stages = [name for name in settings.samplers if not (skip_cuts and name in _CUTS)]
+        skip_truncation = settings.mirostat or (
+            greedy and keeps_best and "temperature" in settings.samplers[-1:]
+        )
+        self._stages = [name for name in settings.samplers if not (skip_truncation and name in _TRUNCATIONS)]
 
     def sample(self, logits: np.ndarray, tokens: list[int]) -> int:
         """Choose the token that follows `tokens`, given the model's logits [V], and remember the choice."""
@@ -72,7 +76,7 @@ class Sampler:
         everything = Candidates(all_ids(self.n_vocab), logits)
         token, probability = self._choose(everything, tokens)
         if self._matcher is not None and not self.grammar_waits:
-            # As in llama.cpp, the grammar is asked about all tokens only if it rejects the first choice.
+            # As in llama.cpp, the costly mask of all tokens is made only if the first choice is rejected.
             if not self._matcher.allows(token):
                 token, probability = self._choose(everything.take(self._matcher.allowed()), tokens)
             self._matcher.accept(token)
@@ -81,11 +85,12 @@ class Sampler:
         return token
 
     def narrow(self, c: Candidates, tokens: list[int]) -> Candidates:
-        """Run the chain: what is left is drawn from."""
+        """Apply the sampler chain. The token is drawn from the candidates that it returns."""
         with np.errstate(all="ignore"):  # a banned token's logit is -inf, and extreme settings make more
             if self._bias:
                 c = samplers.add_bias(c, self._bias)
-            if not len(c.ids) or c.logits[-1] == -np.inf == c.logits.max():  # one look saves a whole pass
+            # Testing one logit first avoids a pass over all of them in the usual case.
+            if not len(c.ids) or c.logits[-1] == -np.inf == c.logits.max():
                 raise InvalidInputError("no token is left: the grammar, biases and processors rule out all")
             for name in self._stages:
                 c = self._apply(name, c, tokens)
@@ -101,13 +106,13 @@ class Sampler:
 
     def _apply(self, name: str, c: Candidates, tokens: list[int]) -> Candidates:
         """One stage, if its setting turns it on."""
-        s, min_keep = self.settings, max(1, self.settings.min_keep)
+        s = self.settings
+        min_keep = max(1, s.min_keep)
         match name:
             case "penalties" if s.repeat_penalty != 1 or s.frequency_penalty or s.presence_penalty:
                 recent = self._recent(tokens, s.repeat_last_n)
-                return samplers.penalties(
-                    c, recent, s.repeat_penalty, s.frequency_penalty, s.presence_penalty
-                )
+                strengths = (s.repeat_penalty, s.frequency_penalty, s.presence_penalty)
+                return samplers.penalties(c, recent, *strengths)
             case "dry" if s.dry_multiplier and s.dry_base >= 1:
                 recent = self._recent(tokens, s.dry_penalty_last_n)
                 bias = dry_bias(recent, s.dry_multiplier, s.dry_base, s.dry_allowed_length, self._breakers)
@@ -146,7 +151,7 @@ def all_ids(n_vocab: int) -> np.ndarray:
 
 
 def _breakers(settings: Sampling, vocabulary: TokenBytes) -> Breakers:
-    """Finding them reads the whole vocabulary, and requests nearly always name the same ones."""
+    """DRY's sequence breakers. Cached, because finding them scans the vocabulary and they rarely change."""
     texts = tuple(settings.dry_sequence_breakers)
     last = _last_breakers.get(vocabulary)
     if last is None or last[0] != texts:

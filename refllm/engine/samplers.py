@@ -1,4 +1,4 @@
-"""The steps from logits to a token, each a small function from candidates to candidates.
+"""The samplers (temperature, top-k, top-p and others), each a function from candidates to candidates.
 
 `sampler.py` chains them. Counterpart: llama.cpp's `llama-sampler.cpp`.
 """
@@ -15,7 +15,7 @@ from refllm.engine.vocabulary import TokenBytes
 
 
 class Candidates(NamedTuple):
-    """The tokens still in the running. No function here changes the arrays that it is given."""
+    """The tokens that can still be sampled. No function here changes the arrays that it is given."""
 
     ids: np.ndarray
     logits: np.ndarray
@@ -31,15 +31,16 @@ class Candidates(NamedTuple):
         return weights / weights.sum()
 
     def find(self, tokens: Sequence[int]) -> np.ndarray:
-        """The indices at which these tokens are, if they are still here."""
+        """The indices of those of these tokens that are still candidates."""
         wanted = np.array(tokens, np.int64)
         if len(wanted) and wanted.max() < len(self.ids) and (self.ids[wanted] == wanted).all():
-            return wanted  # nothing has been cut or sorted yet, so there is no need to search
+            return wanted  # nothing is truncated or sorted yet, so a token's id is its index
         return np.flatnonzero(np.isin(self.ids, wanted))
 
 
 def add_bias(c: Candidates, bias: Mapping[int, float]) -> Candidates:
-    logits, at = c.logits.copy(), c.find(list(bias))
+    logits = c.logits.copy()
+    at = c.find(list(bias))
     logits[at] += [bias[token] for token in c.ids[at].tolist()]
     return Candidates(c.ids, logits)
 
@@ -47,10 +48,12 @@ def add_bias(c: Candidates, bias: Mapping[int, float]) -> Candidates:
 def penalties(
     c: Candidates, recent: Sequence[int], repeat: float, frequency: float, presence: float
 ) -> Candidates:
-    """Make tokens that were used lately less likely."""
+    """Repetition, frequency and presence penalties: make recently used tokens less likely."""
     counts = Counter(recent)
-    logits, at = c.logits.copy(), c.find(list(counts))
-    seen, times = logits[at], np.array([counts[token] for token in c.ids[at].tolist()])
+    logits = c.logits.copy()
+    at = c.find(list(counts))
+    seen = logits[at]
+    times = np.array([counts[token] for token in c.ids[at].tolist()])
     # Dividing a negative logit would make the token more likely.
     logits[at] = np.where(seen > 0, seen / repeat, seen * repeat) - times * frequency - presence
     return Candidates(c.ids, logits)
@@ -62,35 +65,36 @@ def top_n_sigma(c: Candidates, n: float) -> Candidates:
 
 
 def top_k(c: Candidates, k: int) -> Candidates:
-    """Keep the k best."""
+    """Top-k: keep the k likeliest tokens, best first."""
     if (n := len(c.ids)) > k + 64:
-        # Lay the logits out as a table. At least k reach the kth best of the columns' maxima, and few more.
-        n_rows = min(64, n // (8 * k)) or 1
-        maxima = c.logits[: n - n % n_rows].reshape(n_rows, -1).max(0)
+        # Avoid sorting the vocabulary. Split the logits into groups and take each group's maximum. At least
+        # k logits reach the kth largest maximum, and seldom many more, so only those need sorting.
+        group_size = min(64, n // (8 * k)) or 1
+        maxima = c.logits[: n - n % group_size].reshape(group_size, -1).max(0)
         maxima.partition(-k)
         c = c.take((c.logits >= maxima[-k]).nonzero()[0])
     return c.take((-c.logits).argsort(kind="stable")[:k])
 
 
 def tail_free(c: Candidates, z: float, min_keep: int = 1) -> Candidates:
-    """Cut where the curve of sorted probabilities has done a share z of all its bending."""
+    """Tail-free sampling: cut where the sorted probabilities' second differences reach z of their total."""
     c = c.best_first()
-    bends = np.abs(np.diff(c.probabilities(), 2))
-    if not bends.any():
+    curvature = np.abs(np.diff(c.probabilities(), 2))
+    if not curvature.any():
         return c
-    return c.take(slice(max(min_keep, np.searchsorted(np.cumsum(bends / bends.sum()), z, "right"))))
+    return c.take(slice(max(min_keep, np.searchsorted(np.cumsum(curvature / curvature.sum()), z, "right"))))
 
 
 def typical(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
-    """Keep the tokens whose surprise is nearest to the expected surprise, up to a total probability p."""
+    """Typical sampling: keep the tokens whose surprisal is nearest the entropy, up to probability p."""
     probabilities = c.probabilities()
-    surprise = _surprise(probabilities)
-    order = np.argsort(np.abs(surprise - probabilities @ surprise), kind="stable")
+    surprisal = _surprisal(probabilities)
+    order = np.argsort(np.abs(surprisal - probabilities @ surprisal), kind="stable")
     return c.take(order[: max(min_keep, np.searchsorted(np.cumsum(probabilities[order]), p, "right") + 1)])
 
 
 def top_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
-    """Keep the fewest tokens whose probabilities add up to p."""
+    """Top-p (nucleus) sampling: keep the fewest tokens whose probabilities add up to p."""
     probabilities = c.probabilities()
     # Those below this bound add up to less than 1 - p, so they need no sorting.
     ranked = np.sort(probabilities[probabilities >= (1 - p) / len(probabilities)])[::-1]
@@ -98,7 +102,7 @@ def top_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
 
 
 def min_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
-    """Keep the tokens that are at least p times as likely as the best."""
+    """Min-p: keep the tokens that are at least p times as likely as the best."""
     kept = c.take(c.logits >= c.logits.max() + math.log(p))
     return kept if len(kept.ids) >= min_keep else top_k(c, min_keep)
 
@@ -111,24 +115,24 @@ def exclude_top_choices(c: Candidates, threshold: float, min_keep: int = 1) -> C
 
 
 def temperature(c: Candidates, t: float) -> Candidates:
-    """Below 1 favours the likely tokens, and 0 leaves only the best."""
+    """Divide the logits by t. Below 1 favours the likely tokens, and 0 is greedy decoding."""
     if t <= 0:
         return c.take(np.array([c.logits.argmax()]))
     return Candidates(c.ids, (c.logits - c.logits.max()) / np.float64(t))
 
 
 def dynamic_temperature(c: Candidates, t: float, spread: float, exponent: float) -> Candidates:
-    """A temperature from t - spread when the model is sure, to t + spread when it has no idea."""
+    """Dynamic temperature: from t - spread at zero entropy to t + spread at the largest possible."""
     if len(c.ids) < 2:
         return c
     probabilities = c.probabilities()
-    doubt = min(1.0, abs(probabilities @ _surprise(probabilities)) / math.log(len(c.ids)))
+    scaled_entropy = min(1.0, abs(probabilities @ _surprisal(probabilities)) / math.log(len(c.ids)))
     low = max(0.0, t - spread)
-    return temperature(c, low + (t + spread - low) * doubt**exponent)
+    return temperature(c, low + (t + spread - low) * scaled_entropy**exponent)
 
 
 def mirostat_1(c: Candidates, mu: float, n_vocab: int) -> Candidates:
-    """Fit Zipf's law to the 100 best, and keep as many tokens as should give a surprise of mu bits."""
+    """Mirostat: fit Zipf's law to the 100 best, and choose top-k's k for a surprisal of mu bits."""
     logits = top_k(c, 100).logits.astype(np.float64)
     drops = -np.diff(logits[logits > -np.inf])
     steps = np.diff(np.log(np.arange(1, len(drops) + 2)))
@@ -138,25 +142,26 @@ def mirostat_1(c: Candidates, mu: float, n_vocab: int) -> Candidates:
 
 
 def mirostat_2(c: Candidates, mu: float) -> Candidates:
-    """Keep the tokens whose surprise is at most mu bits."""
+    """Mirostat 2: keep the tokens whose surprisal is at most mu bits."""
     return top_k(c, max(1, int(np.count_nonzero(c.probabilities() >= np.exp2(-mu)))))
 
 
 def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
-    """For code completion: go on only with a token that the model is sure of, and otherwise end."""
+    """For fill-in-the-middle: continue only with a confident token, and otherwise end the text."""
     c = c.best_first()
-    p, ends = c.probabilities(), np.isin(c.ids, list(vocabulary.ends))
+    p = c.probabilities()
+    ends = np.isin(c.ids, list(vocabulary.ends))
     if 3 * len(p) * p[ends].sum() > p[~ends].sum():
         return c.take(ends)
-    # Tokens that start alike are one choice, and the likelier gets the other's share. The tail is too light
-    # to matter, and pairs are many.
-    texts = [
-        b"" if token in vocabulary.control else vocabulary.piece(token) for token in c.ids[:128].tolist()
-    ]
+    # Where one token's text is a prefix of another's, the likelier takes the probability of both. This is
+    # quadratic, so only the 128 best are compared.
+    best = c.ids[:128].tolist()
+    texts = [b"" if token in vocabulary.control else vocabulary.piece(token) for token in best]
     for short, long in permutations(range(len(texts)), 2):
         if texts[short] and texts[long].startswith(texts[short]) and p[short] and p[long]:
             winner, loser = (long, short) if p[long] > p[short] else (short, long)
-            p[winner], p[loser] = p[winner] + p[loser], 0
+            p[winner] += p[loser]
+            p[loser] = 0
     sure = (p >= 0.2) & ~ends
     if not sure.any():
         return Candidates(np.array([min(vocabulary.ends)]), np.zeros(1, np.float32))
@@ -164,10 +169,11 @@ def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
 
 
 def draw(probabilities: np.ndarray, uniform: float) -> int:
-    """The index on whose stretch of [0, 1) the random number falls."""
-    ends = probabilities.cumsum()
-    return int(ends.searchsorted(uniform * ends[-1], "right"))
+    """Inverse transform sampling: the first index whose cumulative probability exceeds `uniform`."""
+    cumulative = probabilities.cumsum()
+    return int(cumulative.searchsorted(uniform * cumulative[-1], "right"))
 
 
-def _surprise(probabilities: np.ndarray) -> np.ndarray:
+def _surprisal(probabilities: np.ndarray) -> np.ndarray:
+    """-log p. Its expectation is the entropy."""
     return -np.log(np.maximum(probabilities, 1e-300))

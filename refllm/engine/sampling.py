@@ -89,7 +89,8 @@ class Sampling:
 
     def describe(self) -> str:
         """The settings that matter, for a log: the common four, and any other that is not at its default."""
-        default, common = Sampling(), ("temperature", "top_k", "top_p", "min_p")
+        default = Sampling()
+        common = ("temperature", "top_k", "top_p", "min_p")
         return ", ".join(
             f"{name} = {value}"
             for name, value in vars(self).items()
@@ -115,9 +116,8 @@ def check_number(
 ) -> None:
     value = value.item() if isinstance(value, np.generic) else value  # 1e300 would overflow a float32
     if not isinstance(value, Integral if whole else Real) or not abs(value) < 1e300:  # type: ignore[operator]
-        raise InvalidInputError(
-            f"{name} must be {'an integer' if whole else 'a finite number'}, not {value!r:.40}"
-        )
+        expected = "an integer" if whole else "a finite number"
+        raise InvalidInputError(f"{name} must be {expected}, not {value!r:.40}")
     if (number := float(value)) < low:
         raise InvalidInputError(f"{name} must be at least {low}, not {value}")
     if number > high:

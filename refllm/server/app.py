@@ -1,4 +1,4 @@
-"""Which path leads where."""
+"""The routes, and the Starlette application that serves them."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -16,22 +16,22 @@ from refllm.server import embeddings, llama_api, openai_api, schema, status
 from refllm.server.exchange import Endpoint
 from refllm.server.failures import HttpError
 from refllm.server.guard import Guard
-from refllm.server.settings import Settings
+from refllm.server.settings import ServerSettings
 
-Page = Callable[[Request], Awaitable[Response]]
+GetHandler = Callable[[Request], Awaitable[Response]]
 
 _POSTS = {
-    "/v1/chat/completions /chat/completions": Endpoint(schema.Chat, openai_api.chat_completions),
-    "/v1/completions": Endpoint(schema.Completion, openai_api.completions),
-    "/v1/embeddings": Endpoint(schema.Embed, embeddings.openai_embeddings),
-    "/embedding /embeddings": Endpoint(schema.Embed, embeddings.native_embeddings),
-    "/completion /completions": Endpoint(schema.NativeCompletion, llama_api.completion),
-    "/infill": Endpoint(schema.Infill, llama_api.infill),
-    "/tokenize": Endpoint(schema.Tokenize, llama_api.tokenize),
-    "/detokenize": Endpoint(schema.Detokenize, llama_api.detokenize),
-    "/apply-template": Endpoint(schema.Chat, llama_api.apply_template),
+    "/v1/chat/completions /chat/completions": Endpoint(schema.ChatRequest, openai_api.chat_completions),
+    "/v1/completions": Endpoint(schema.CompletionRequest, openai_api.completions),
+    "/v1/embeddings": Endpoint(schema.EmbeddingRequest, embeddings.openai_embeddings),
+    "/embedding /embeddings": Endpoint(schema.EmbeddingRequest, embeddings.native_embeddings),
+    "/completion /completions": Endpoint(schema.NativeCompletionRequest, llama_api.completion),
+    "/infill": Endpoint(schema.InfillRequest, llama_api.infill),
+    "/tokenize": Endpoint(schema.TokenizeRequest, llama_api.tokenize),
+    "/detokenize": Endpoint(schema.DetokenizeRequest, llama_api.detokenize),
+    "/apply-template": Endpoint(schema.ChatRequest, llama_api.apply_template),
 }
-_GETS: dict[str, Page] = {
+_GETS: dict[str, GetHandler] = {
     "/v1/models /models": status.models,
     "/v1/models/{name:path}": status.model,
     "/props": status.props,
@@ -49,9 +49,9 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(settings: Settings) -> Starlette:
-    """It answers 503 until `state.service` is set."""
-    public: dict[str, Page] = {"/health": status.health, "/v1/health": status.health}
+def create_app(settings: ServerSettings) -> Starlette:
+    """The app answers 503 until `state.service` is set."""
+    public: dict[str, GetHandler] = {"/health": status.health, "/v1/health": status.health}
     public |= _chat_page() if settings.page else {}
     routes = [Route(path, page) for paths, page in (public | _GETS).items() for path in paths.split()]
     routes += [
@@ -63,13 +63,13 @@ def create_app(settings: Settings) -> Starlette:
         middleware.insert(
             0, Middleware(CORSMiddleware, settings.cors_origins, expose_headers=["Retry-After"], **allowed)
         )
-    handlers = dict.fromkeys((HttpError, HTTPException), _refuse)
+    handlers = dict.fromkeys((HttpError, HTTPException), _error_response)
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
     app.state.service = None
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HttpError):
         return error.response()
     assert isinstance(error, HTTPException)
@@ -79,8 +79,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return response
 
 
-def _chat_page() -> dict[str, Page]:
-    def serving(content: bytes, media_type: str) -> Page:
+def _chat_page() -> dict[str, GetHandler]:
+    def serving(content: bytes, media_type: str) -> GetHandler:
         async def page(request: Request) -> Response:
             return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 

@@ -1,4 +1,4 @@
-"""One POST: take a place in the queue, read the body, answer, and stop if the client leaves."""
+"""One POST: admit it, read the body, answer with JSON or SSE, and cancel if the client disconnects."""
 
 import asyncio
 import contextlib
@@ -16,20 +16,20 @@ from starlette.types import Message, Receive, Scope, Send
 from refllm.server.failures import HttpError, http_error
 from refllm.server.schema import Json
 from refllm.server.service import Service, Ticket
-from refllm.server.settings import MAX_NESTING, MAX_VALUES, Settings
+from refllm.server.settings import MAX_NESTING, MAX_VALUES, ServerSettings
 
 logger = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+    (b"x-accel-buffering", b"no"),  # stops nginx from buffering the stream
 ]
 
 
 @dataclass(frozen=True)
-class Events:
-    """A streamed answer. Each list goes out in one write."""
+class EventStream:
+    """Server-sent events (SSE). Each batch goes out in one write."""
 
     batches: AsyncIterator[list[Json]]
     ending: bytes = b""
@@ -48,7 +48,7 @@ def encode(content: Any) -> bytes:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """An ASGI application that gives `handler` a checked body, and sends the JSON or `Events` it returns."""
+    """An ASGI application that gives `handler` a checked body, and sends the JSON or SSE it returns."""
 
     schema: type[BaseModel]
     handler: Callable[[Ticket, Any], Awaitable[Any]]
@@ -57,7 +57,7 @@ class Endpoint:
         request = Request(scope, receive)
         service = service_of(request)
 
-        async def send_in_time(message: Message) -> None:
+        async def send_or_time_out(message: Message) -> None:
             try:
                 async with asyncio.timeout(service.settings.timeout_s):
                     await send(message)
@@ -68,36 +68,36 @@ class Endpoint:
         with Ticket(service) as ticket, contextlib.suppress(ClientDisconnect):
             ticket.reserve(1)
             data = await _read_body(request, service.settings)
-            answering = asyncio.create_task(self._answer(ticket, data, scope, receive, send_in_time))
-            leaving = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
+            answering = asyncio.create_task(self._answer(ticket, data, scope, receive, send_or_time_out))
+            disconnect = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
             try:
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 answering.cancel()
-                leaving.cancel()
+                disconnect.cancel()
             if answering.done():
                 answering.result()
 
     async def _answer(self, ticket: Ticket, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await ticket.off_loop(lambda: self.schema.model_validate(parse_json(data)))
+            body = await ticket.in_thread(lambda: self.schema.model_validate(parse_json(data)))
             answer = await self.handler(ticket, body)
-            if not isinstance(answer, Events):
+            if not isinstance(answer, EventStream):
                 answer = Response(encode(answer), media_type="application/json")
         except Exception as error:
             answer = http_error(error).response()
-        if isinstance(answer, Events):
+        if isinstance(answer, EventStream):
             await _stream(answer, send, ticket.settings.ping_s)
         else:
             await answer(scope, receive, send)
 
 
-async def _stream(events: Events, send: Send, ping_s: float) -> None:
+async def _stream(events: EventStream, send: Send, ping_s: float) -> None:
     async def write(data: bytes) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def next_batch() -> list[Json] | None:
-        """Proxies drop a silent stream, as it is in the queue, in a long prompt and during a tool call."""
+        """Send keep-alive comments while waiting: proxies drop a stream that is silent, as in prefill."""
         coming = asyncio.ensure_future(anext(events.batches, None))
         try:
             while not coming.done():
@@ -124,7 +124,7 @@ def _event(content: Json) -> bytes:
     return b"data: " + encode(content) + b"\n\n"
 
 
-async def _read_body(request: Request, settings: Settings) -> bytes:
+async def _read_body(request: Request, settings: ServerSettings) -> bytes:
     too_large = f"the body is larger than {settings.max_body_bytes} bytes; see --max-body-size"
     if int(request.headers.get("content-length", 0)) > settings.max_body_bytes:
         raise HttpError(413, too_large)
@@ -141,7 +141,7 @@ async def _read_body(request: Request, settings: Settings) -> bytes:
 
 
 def parse_json(data: bytes) -> Json:
-    """The body's object. A null field is left out, which asks for its default."""
+    """The body's object. A null field is left out, so that it takes its default."""
     if sum(map(data.count, b",[{")) > MAX_VALUES:  # before parsing, which would hold the GIL for long
         raise HttpError(400, f"the body has too many values: over {MAX_VALUES} commas and opening brackets")
     try:

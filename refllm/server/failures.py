@@ -21,14 +21,15 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 5
 
 
 def printable(text: str) -> str:
-    """JSON cannot carry the lone surrogates that stand for the odd bytes of a file's name."""
+    """Replace lone surrogates, which a file name that is not UTF-8 has and JSON cannot carry."""
     return text.encode(errors="replace").decode()
 
 
 class HttpError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, kind: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.param = param
         self.details: dict[str, Any] = {}
         self.kind = kind or _TYPES.get(status, "invalid_request_error")
 
@@ -42,7 +43,7 @@ class HttpError(Exception):
 
 
 def http_error(error: Exception) -> HttpError:
-    """Whose fault it was, and what to tell the client."""
+    """Map an exception to 4xx if the request caused it, and to 5xx if the server did."""
     match error:
         case HttpError():
             return error

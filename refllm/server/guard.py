@@ -1,4 +1,4 @@
-"""Who may use the server: the API key, and the rules that keep strangers' web pages out.
+"""Access control: the API key, and protection from cross-site requests (CSRF) and DNS rebinding.
 
 Withholding CORS headers is not enough, since a browser sends a plain POST from any page without asking first.
 So a foreign `Origin` is refused outright. A page can also point its own domain at this machine and become
@@ -14,14 +14,15 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from refllm.server.failures import HttpError
-from refllm.server.settings import Settings
+from refllm.server.settings import ServerSettings
 
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".lan", ".home.arpa")  # nobody can register these
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings, public_paths: Collection[str]) -> None:
-        self._app, self._public_paths = app, public_paths
+    def __init__(self, app: ASGIApp, settings: ServerSettings, public_paths: Collection[str]) -> None:
+        self._app = app
+        self._public_paths = public_paths
         self._keys = [key.encode() for key in settings.api_keys]
         self._origins = settings.cors_origins
         self._listed_hosts = {_host_name(origin) for origin in self._origins}
@@ -29,12 +30,12 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        error = self._foreign(headers)
+        error = self._check_origin(headers)
         if not error and scope["path"] not in self._public_paths and not self._has_key(headers):
             error = HttpError(401, "Invalid API Key")
         await (error.response() if error else self._app)(scope, receive, send)
 
-    def _foreign(self, headers: Headers) -> HttpError | None:
+    def _check_origin(self, headers: Headers) -> HttpError | None:
         origin, host = headers.get("origin", "").lower(), headers.get("host", "").lower()
         if "*" in self._origins or origin in self._origins:
             return None
@@ -71,7 +72,7 @@ def _host_name(url: str) -> str:
 
 
 def _is_private(name: str) -> bool:
-    """Whether no stranger's DNS server can decide where this name leads."""
+    """Whether the name is outside public DNS, so that no third party can rebind it."""
     try:
         ipaddress.ip_address(name)
     except ValueError:

@@ -1,4 +1,4 @@
-"""How an editor keeps a suggestion short: it ends with its block, or with a line once time is up."""
+"""Limits on code completions: stop where the indented block ends, or at a line end after a timeout."""
 
 import time
 from dataclasses import replace
@@ -10,10 +10,12 @@ class LineLimits:
     """`n_indent` and `t_max_predict_ms`. It edits each piece, and says when the generation should stop."""
 
     def __init__(self, n_indent: int, max_ms: float) -> None:
-        self._n_indent, self._max_s = n_indent, max_ms / 1000
+        self._n_indent = n_indent
+        self._max_s = max_ms / 1000
         self._started: float | None = None
-        self._indent: int | None = None  # of the new line, while it has nothing but blanks
-        self.text, self.reached = "", False
+        self._indent: int | None = None  # the current line's indentation, until its first non-blank
+        self.text = ""
+        self.reached = False
 
     def __call__(self, piece: Piece) -> Piece:
         if piece.progress:

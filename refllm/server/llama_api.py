@@ -5,44 +5,46 @@ from dataclasses import replace
 from typing import Any
 
 from refllm.api import GenerationOptions, Piece
-from refllm.server import prompts, reports
-from refllm.server.exchange import Events
+from refllm.server import prompts, reports, schema
+from refllm.server.exchange import EventStream
 from refllm.server.line_limits import LineLimits
 from refllm.server.options import choice_options
-from refllm.server.schema import Chat, Detokenize, Infill, Json, NativeCompletion, Tokenize
+from refllm.server.schema import Json
 from refllm.server.service import Ticket
 from refllm.server.settings import MAX_CHOICES
 
-ANY_SLOT = -1  # all requests share one cache, so none has a slot of its own
+ANY_SLOT = -1  # all requests share one KV cache, so none has a slot of its own
 
 
-async def completion(ticket: Ticket, body: NativeCompletion) -> Any:
+async def completion(ticket: Ticket, body: schema.NativeCompletionRequest) -> Any:
     given = prompts.split_prompts(body.prompt, f"prompt, with n = {body.n},", MAX_CHOICES // body.n)
     ticket.reserve(len(given) * body.n)
-    return await _Completion(ticket, body).answer(
+    return await _NativeCompletion(ticket, body).answer(
         lambda options: [prompts.completion_prompt(ticket.model, prompt) for prompt in given]
     )
 
 
-async def infill(ticket: Ticket, body: Infill) -> Any:
+async def infill(ticket: Ticket, body: schema.InfillRequest) -> Any:
+    def encode(options: GenerationOptions) -> list[list[int]]:
+        return [prompts.infill_prompt(ticket.model, body, options.max_tokens, ticket.settings.suffix_first)]
+
     ticket.reserve(body.n)
-    model, suffix_first = ticket.model, ticket.settings.suffix_first
-    return await _Completion(ticket, body).answer(
-        lambda options: [prompts.infill_prompt(model, body, options.max_tokens, suffix_first)]
-    )
+    return await _NativeCompletion(ticket, body).answer(encode)
 
 
-class _Completion:
-    def __init__(self, ticket: Ticket, body: NativeCompletion) -> None:
-        self._ticket, self._model, self._body = ticket, ticket.model, body
+class _NativeCompletion:
+    def __init__(self, ticket: Ticket, body: schema.NativeCompletionRequest) -> None:
+        self._ticket = ticket
+        self._model = ticket.model
+        self._body = body
         self._limits: list[LineLimits | None] = []
 
     async def answer(self, encode: Callable[[GenerationOptions], list[list[int]]]) -> Any:
-        await self._ticket.off_loop(self._start, encode)
+        await self._ticket.in_thread(self._start, encode)
         if self._body.stream:
-            return Events(self._chunks())
+            return EventStream(self._chunks())
         await self._ticket.finished()
-        results = await self._ticket.off_loop(lambda: list(map(self._result, range(len(self._limits)))))
+        results = await self._ticket.in_thread(lambda: list(map(self._result, range(len(self._limits)))))
         return results if len(results) > 1 else results[0]
 
     def _start(self, encode: Callable[[GenerationOptions], list[list[int]]]) -> None:
@@ -52,7 +54,8 @@ class _Completion:
                 self._generate(tokens, options)
 
     def _generate(self, tokens: list[int], options: GenerationOptions) -> None:
-        body, limits = self._body, None
+        body = self._body
+        limits = None
         if body.n_indent or body.t_max_predict_ms > 0:
             limits = watched = LineLimits(body.n_indent, body.t_max_predict_ms)
             options = replace(options, stop_when=lambda tokens, logits: watched.reached)
@@ -91,12 +94,16 @@ class _Completion:
         return chunk | reports.stream_extras(self._body, generation, piece)
 
     def _result(self, index: int) -> Json:
-        """All of a finished generation, less what a stream has already carried."""
-        generation, limits, body = self._ticket.generations[index], self._limits[index], self._body
-        text, job, options = limits.text if limits else generation.text, generation.job, generation.options
+        """A finished generation's final message, without what a stream has already sent."""
+        generation = self._ticket.generations[index]
+        limits = self._limits[index]
+        body = self._body
+        text = limits.text if limits else generation.text
+        job = generation.job
+        options = generation.options
         ended = [] if generation.end_token is None else [generation.end_token]
         stop_type = "eos" if ended else "limit" if generation.stopped_by is None else "word"
-        used_up = generation.finish_reason == "length" and job.timings.n_generated != options.max_tokens
+        context_full = generation.finish_reason == "length" and job.timings.n_generated != options.max_tokens
         result = {
             "index": index,
             "content": "" if body.stream else text,
@@ -109,18 +116,18 @@ class _Completion:
             "generation_settings": reports.generation_settings(options, body) | {"seed": generation.seed},
             "prompt": b"".join(map(self._model.vocabulary.piece, generation.prompt)).decode(errors="replace"),
             "has_new_line": "\n" in text,
-            "truncated": job.truncated or used_up,
+            "truncated": job.truncated or context_full,
             "stop_type": "limit" if limits and limits.reached else stop_type,
             "stopping_word": generation.stopped_by or "",
-            "tokens_cached": len(job.tokens) - bool(job.timings.n_generated),
+            "tokens_cached": len(job.tokens) - 1 if job.timings.n_generated else len(job.tokens),
             "timings": reports.timings(generation),
         }
         if generation.logprobs and not body.stream:
             result["completion_probabilities"] = reports.probabilities(self._model, generation.logprobs)
-        return _picked(result, body.response_fields) if body.response_fields else result
+        return _select_fields(result, body.response_fields) if body.response_fields else result
 
 
-def _picked(result: Json, paths: list[str]) -> Json:
+def _select_fields(result: Json, paths: list[str]) -> Json:
     """The values at paths such as "timings/prompt_n", each under its path."""
     picked = {}
     for path in paths:
@@ -132,7 +139,7 @@ def _picked(result: Json, paths: list[str]) -> Json:
     return picked
 
 
-async def tokenize(ticket: Ticket, body: Tokenize) -> Json:
+async def tokenize(ticket: Ticket, body: schema.TokenizeRequest) -> Json:
     def spelled(token: int) -> Json:
         piece = ticket.model.vocabulary.piece(token)
         try:
@@ -144,13 +151,13 @@ async def tokenize(ticket: Ticket, body: Tokenize) -> Json:
         tokens = prompts.encode(ticket.model, body.content, body.add_special, body.parse_special)
         return {"tokens": list(map(spelled, tokens)) if body.with_pieces else tokens}
 
-    return await ticket.off_loop(work)
+    return await ticket.in_thread(work)
 
 
-async def detokenize(ticket: Ticket, body: Detokenize) -> Json:
-    text = await ticket.off_loop(ticket.model.tokenizer.decode, body.tokens, True)
+async def detokenize(ticket: Ticket, body: schema.DetokenizeRequest) -> Json:
+    text = await ticket.in_thread(ticket.model.tokenizer.decode, body.tokens, True)
     return {"content": text.decode(errors="replace")}
 
 
-async def apply_template(ticket: Ticket, body: Chat) -> Json:
-    return {"prompt": await ticket.off_loop(prompts.chat_text, ticket.model, body, ticket.settings)}
+async def apply_template(ticket: Ticket, body: schema.ChatRequest) -> Json:
+    return {"prompt": await ticket.in_thread(prompts.chat_text, ticket.model, body, ticket.settings)}

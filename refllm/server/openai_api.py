@@ -1,42 +1,53 @@
 """`/v1/chat/completions` and `/v1/completions`: the API's own replies, with llama-server's additions."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from refllm.api import ChatReply, CompletionReply, Piece
-from refllm.engine.logprobs import Logprobs
+from refllm.api.replies import token_usage
 from refllm.server import prompts, reports
-from refllm.server.exchange import Events
+from refllm.server.exchange import EventStream
 from refllm.server.options import choice_options
-from refllm.server.schema import Chat, Completion, Generate, Json
+from refllm.server.schema import ChatRequest, CompletionRequest, GenerateRequest, Json
 from refllm.server.service import Ticket
 from refllm.server.settings import MAX_CHOICES
 from refllm.text.messages import checked_messages
 
+
+class _ChatReply(ChatReply):
+    _extended = True
+
+
+class _CompletionReply(CompletionReply):
+    _extended = True
+
+
 Reply = ChatReply | CompletionReply
 
 
-async def chat_completions(ticket: Ticket, body: Chat) -> Json | Events:
-    model, settings = ticket.model, ticket.settings
+async def chat_completions(ticket: Ticket, body: ChatRequest) -> Json | EventStream:
+    model = ticket.model
+    settings = ticket.settings
 
     def start() -> Reply:
         choices = choice_options(model, body, settings.generation)
         prompt = prompts.chat_prompt(model, body, settings)
         for options in choices:
             ticket.generate(prompt, options, body.stream)
-        return ChatReply(model, ticket.service.name, ticket.generations)
+        return _ChatReply(model, ticket.service.name, ticket.generations)
 
     ticket.reserve(body.n)
-    answer = await _answer(ticket, body, await ticket.off_loop(start))
-    if not isinstance(answer, Events) and prompts.continues(body, settings):
-        (begun,) = checked_messages(body.messages[-1:])  # a whole message has its start; a stream does not
+    answer = await _answer(ticket, body, await ticket.in_thread(start))
+    if not isinstance(answer, EventStream) and prompts.prefills_assistant(body, settings):
+        (prefill,) = checked_messages(body.messages[-1:])  # only a non-streamed reply repeats the prefill
         for choice in answer["choices"]:
-            choice["message"]["content"] = begun["content"] + (choice["message"]["content"] or "")
+            choice["message"]["content"] = prefill["content"] + (choice["message"]["content"] or "")
     return answer
 
 
-async def completions(ticket: Ticket, body: Completion) -> Json | Events:
-    model, settings = ticket.model, ticket.settings
+async def completions(ticket: Ticket, body: CompletionRequest) -> Json | EventStream:
+    model = ticket.model
+    settings = ticket.settings
     given = prompts.split_prompts(body.prompt, f"prompt, with n = {body.n},", MAX_CHOICES // body.n)
 
     def encode(prompt: object) -> list[int]:
@@ -47,32 +58,25 @@ async def completions(ticket: Ticket, body: Completion) -> Json | Events:
 
     def start() -> Reply:
         choices = choice_options(model, body, settings.generation)
-        scored = body.echo and body.alternatives is not None
+        scored = body.echo and body.n_top_logprobs is not None
         for tokens in map(encode, given):
             for options in choices:
                 ticket.generate(tokens, replace(options, prompt_logprobs=scored), body.stream)
         texts = [prompt if isinstance(prompt, str) else None for prompt in given for _ in choices]
-        return CompletionReply(model, ticket.service.name, ticket.generations, body.echo, texts)
+        return _CompletionReply(model, ticket.service.name, ticket.generations, body.echo, texts)
 
     ticket.reserve(len(given) * body.n)
-    return await _answer(ticket, body, await ticket.off_loop(start))
+    return await _answer(ticket, body, await ticket.in_thread(start))
 
 
-async def _answer(ticket: Ticket, body: Generate, reply: Reply) -> Json | Events:
+async def _answer(ticket: Ticket, body: GenerateRequest, reply: Reply) -> Json | EventStream:
     if body.stream:
-        return Events(_chunks(ticket, body, reply), ending=b"data: [DONE]\n\n")
+        return EventStream(_chunks(ticket, body, reply), ending=b"data: [DONE]\n\n")
     await ticket.finished()
-    return await ticket.off_loop(_whole, ticket, body, reply)
+    return await ticket.in_thread(reply.whole, body.n) | _extras(ticket)
 
 
-def _whole(ticket: Ticket, body: Generate, reply: Reply) -> Json:
-    answer = reply.whole()
-    for choice, generation in zip(answer["choices"], ticket.generations, strict=True):
-        _add_probabilities(ticket, choice, generation.logprobs)
-    return answer | _totals(ticket, body)
-
-
-async def _chunks(ticket: Ticket, body: Generate, reply: Reply) -> AsyncIterator[list[Json]]:
+async def _chunks(ticket: Ticket, body: GenerateRequest, reply: Reply) -> AsyncIterator[list[Json]]:
     async for arrived in ticket.pieces():
         chunks = [
             chunk for index, piece in arrived for chunk in _chunks_of(ticket, body, reply, index, piece)
@@ -80,10 +84,10 @@ async def _chunks(ticket: Ticket, body: Generate, reply: Reply) -> AsyncIterator
         if chunks:
             yield chunks
     if body.stream_options.include_usage:
-        yield [reply.usage_chunk() | _totals(ticket, body)]
+        yield [reply.usage_chunk(body.n) | _extras(ticket)]
 
 
-def _chunks_of(ticket: Ticket, body: Generate, reply: Reply, index: int, piece: Piece) -> list[Json]:
+def _chunks_of(ticket: Ticket, body: GenerateRequest, reply: Reply, index: int, piece: Piece) -> list[Json]:
     generation = ticket.generations[index]
     if not piece.progress:
         chunks = reply.chunks(index, piece)
@@ -95,7 +99,6 @@ def _chunks_of(ticket: Ticket, body: Generate, reply: Reply, index: int, piece: 
         return []
     for chunk in chunks:
         chunk["system_fingerprint"] = reports.BUILD
-        _add_probabilities(ticket, chunk["choices"][0], piece.logprobs)
         if body.stream_options.include_usage:
             chunk["usage"] = None
     if chunks:
@@ -103,19 +106,9 @@ def _chunks_of(ticket: Ticket, body: Generate, reply: Reply, index: int, piece: 
     if piece.finish_reason:
         chunks[-1]["timings"] = reports.timings(generation)
         if isinstance(reply, CompletionReply) and not body.stream_options.include_usage:
-            chunks[-1]["usage"] = reports.usage([generation], 1)
+            chunks[-1]["usage"] = token_usage([generation], 1, extended=True)
     return chunks
 
 
-def _totals(ticket: Ticket, body: Generate) -> Json:
-    return {
-        "system_fingerprint": reports.BUILD,
-        "usage": reports.usage(ticket.generations, body.n),
-        "timings": reports.timings(ticket.generations[0]),
-    }
-
-
-def _add_probabilities(ticket: Ticket, choice: Json, entries: Sequence[Logprobs]) -> None:
-    """llama-server's list has token ids, and stands in plain completions too, beside OpenAI's table."""
-    if choice["logprobs"]:
-        choice["logprobs"]["content"] = reports.probabilities(ticket.model, entries)
+def _extras(ticket: Ticket) -> Json:
+    return {"system_fingerprint": reports.BUILD, "timings": reports.timings(ticket.generations[0])}

@@ -1,4 +1,4 @@
-"""A request's fields, laid over the server's defaults, as the options of its generations."""
+"""Merge a request's fields with the server's defaults into `GenerationOptions`."""
 
 import math
 from dataclasses import replace
@@ -10,18 +10,20 @@ from refllm.engine.sampler import RANDOM_SEEDS
 from refllm.engine.sampling import samplers_by_name
 from refllm.errors import InvalidInputError
 from refllm.server.prompts import check_length
-from refllm.server.schema import Chat, Generate
+from refllm.server.schema import ChatRequest, GenerateRequest
 
 
-def choice_options(model: TextModel, body: Generate, default: GenerationOptions) -> list[GenerationOptions]:
-    """One for each of the `n` choices. They count up from a given seed, or they would all be the same."""
+def choice_options(
+    model: TextModel, body: GenerateRequest, default: GenerationOptions
+) -> list[GenerationOptions]:
+    """One for each of the `n` choices. Choice i gets seed + i, or all would be the same."""
     options = replace(
         default,
         sampling=_sampling(model, body, default.sampling),
         max_tokens=default.max_tokens if body.n_predict == -1 else body.n_predict,
         stop=[text for text in body.stop if text] or default.stop,
         grammar=_grammar(body, default.grammar),
-        logprobs=body.alternatives,
+        logprobs=body.n_top_logprobs,
         keep=_keep(model, body, default.keep),
         **_given(cache_prompt=body.cache_prompt, cache_reuse=body.n_cache_reuse, max_draft=body.max_draft),
     )
@@ -31,7 +33,7 @@ def choice_options(model: TextModel, body: Generate, default: GenerationOptions)
     return [replace(options, sampling=replace(options.sampling, seed=seed + i)) for i in range(body.n)]
 
 
-def _sampling(model: TextModel, body: Generate, default: Sampling) -> Sampling:
+def _sampling(model: TextModel, body: GenerateRequest, default: Sampling) -> Sampling:
     check_length(model, (target for target, _ in body.logit_bias))
     bias: dict[int, float] = {}
     for target, amount in body.logit_bias:
@@ -48,11 +50,11 @@ def _sampling(model: TextModel, body: Generate, default: Sampling) -> Sampling:
     return replace(default, **body.sampling, **others)
 
 
-def _grammar(body: Generate, default: Grammar | None) -> Grammar | None:
+def _grammar(body: GenerateRequest, default: Grammar | None) -> Grammar | None:
     asked = [Grammar.from_text(body.grammar)] if body.grammar else []
     if body.json_schema is not None:
         asked.append(Grammar.from_json_schema(body.json_schema or {"type": "object"}))
-    if isinstance(body, Chat):  # its prompt sees to `response_format`, and to forced calls
+    if isinstance(body, ChatRequest):  # ChatPrompt builds the grammar for response_format and tools
         if body.response_format or body.tools:
             default = None
     elif grammar := response_grammar(body.response_format):
@@ -62,12 +64,12 @@ def _grammar(body: Generate, default: Grammar | None) -> Grammar | None:
     return asked[0] if asked else default
 
 
-def _keep(model: TextModel, body: Generate, default: int | None) -> int | None:
-    """`n_keep` says what a context shift spares. Only the server's flags can turn shifting on."""
+def _keep(model: TextModel, body: GenerateRequest, default: int | None) -> int | None:
+    """`n_keep` leading tokens survive a context shift. Only the server's flags can turn shifting on."""
     if default is None:
         return None
     keep = default if body.n_keep is None else body.n_keep
-    return keep if keep < 0 else keep + model.tokenizer.add_bos
+    return keep + 1 if keep >= 0 and model.tokenizer.add_bos else keep
 
 
 def _given(**values: Any) -> dict[str, Any]:

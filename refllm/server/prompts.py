@@ -1,4 +1,4 @@
-"""The many forms in which a request can give its prompt, as token ids."""
+"""Turn each form of prompt (text, ids, chat, fill-in-the-middle) into token ids."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,8 +6,8 @@ from typing import Any
 
 from refllm.api import ChatOptions, ChatPrompt, TextModel
 from refllm.errors import ContextOverflowError, InvalidInputError
-from refllm.server.schema import Chat, Infill
-from refllm.server.settings import MAX_TEXTS, Settings, max_characters
+from refllm.server.schema import ChatRequest, InfillRequest
+from refllm.server.settings import MAX_TEXTS, ServerSettings, max_characters
 
 _SNIPPET_RULE = "\n\n--- snippet ---\n\n"  # between files, for a model with no token for that
 
@@ -22,7 +22,7 @@ def split_prompts(prompt: Any, name: str, limit: int) -> list[Any]:
 
 
 def encode(model: TextModel, prompt: Any, add_special: bool = True, parse_special: bool = True) -> list[int]:
-    """Of a text, or of a list of texts and ids. Only a text at the very start gets BOS."""
+    """Tokenize a text, or a list of texts and ids. Only a text at the very start gets BOS."""
     parts = prompt if isinstance(prompt, list) else [prompt]
     if not all(type(part) in (str, int) for part in parts):
         raise InvalidInputError("a prompt must be a string, or a list of strings and token ids")
@@ -43,14 +43,15 @@ def completion_prompt(model: TextModel, prompt: Any) -> list[int]:
 
 
 def check_length(model: TextModel, parts: Iterable[Any]) -> None:
-    length, limit = sum(len(part) for part in parts if isinstance(part, str)), max_characters(model.n_ctx)
+    length = sum(len(part) for part in parts if isinstance(part, str))
+    limit = max_characters(model.n_ctx)
     if length > limit:
         raise ContextOverflowError(
             f"the text has {length} characters; the limit is {limit}, for a context of {model.n_ctx} tokens"
         )
 
 
-def continues(body: Chat, settings: Settings) -> bool:
+def prefills_assistant(body: ChatRequest, settings: ServerSettings) -> bool:
     """Whether the last message is the start of the reply."""
     if body.continue_final_message is not None:
         return body.continue_final_message
@@ -59,7 +60,7 @@ def continues(body: Chat, settings: Settings) -> bool:
     return begun and settings.prefill_assistant and body.add_generation_prompt is None
 
 
-def chat_options(body: Chat, settings: Settings) -> ChatOptions:
+def chat_options(body: ChatRequest, settings: ServerSettings) -> ChatOptions:
     default = settings.chat
     variables = {**default.template_variables, **body.chat_template_kwargs}
     if not isinstance(variables.get("enable_thinking", True), bool):
@@ -78,21 +79,23 @@ def chat_options(body: Chat, settings: Settings) -> ChatOptions:
         reasoning_budget=default.reasoning_budget if body.reasoning_budget < 0 else body.reasoning_budget,
         reasoning_budget_message=body.reasoning_budget_message or default.reasoning_budget_message,
         reasoning_format=body.reasoning_format or default.reasoning_format,
-        continue_final_message=continues(body, settings),
+        continue_final_message=prefills_assistant(body, settings),
     )
 
 
-def chat_prompt(model: TextModel, body: Chat, settings: Settings) -> ChatPrompt:
+def chat_prompt(model: TextModel, body: ChatRequest, settings: ServerSettings) -> ChatPrompt:
     check_length(model, _texts(body.messages))
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise InvalidInputError("add_generation_prompt can be false only with continue_final_message")
     return model.chat_prompt(body.messages, chat_options(body, settings))
 
 
-def chat_text(model: TextModel, body: Chat, settings: Settings) -> str:
+def chat_text(model: TextModel, body: ChatRequest, settings: ServerSettings) -> str:
     """The prompt as text to send to `/completion`, and so without a BOS that tokenizing will add."""
     check_length(model, _texts(body.messages))
-    options, tokenizer, template = chat_options(body, settings), model.tokenizer, model.template
+    options = chat_options(body, settings)
+    tokenizer = model.tokenizer
+    template = model.template
     messages = body.messages[:-1] if options.continue_final_message else body.messages
     opened = options.continue_final_message or body.add_generation_prompt is not False
     text = template.render(messages, opened, options.tools, **options.variables)
@@ -116,7 +119,9 @@ def _texts(value: Any) -> Iterable[str]:
         yield value
 
 
-def infill_prompt(model: TextModel, body: Infill, max_tokens: int | None, suffix_first: bool) -> list[int]:
+def infill_prompt(
+    model: TextModel, body: InfillRequest, max_tokens: int | None, suffix_first: bool
+) -> list[int]:
     """Other files first, then the text around the cursor, cut to fit. Counterpart: `format_prompt_infill`."""
     tokenizer = model.tokenizer
 
@@ -126,22 +131,22 @@ def infill_prompt(model: TextModel, body: Infill, max_tokens: int | None, suffix
     def heading(marker: int | None, name: str) -> list[int]:
         return [] if marker is None else [marker, *plain(name + "\n")]
 
-    # What surrounds the cursor changes with every key, so it is kept short: a quarter goes to the suffix.
-    near = min(model.options.n_batch, model.n_ctx // 2) // 4
+    # Text near the cursor is prefilled again at every keystroke, so keep it short: 3/4 prefix, 1/4 suffix.
+    quarter = min(model.options.n_batch, model.n_ctx // 2) // 4
     line = encode(model, body.prompt, add_special=False)
-    prefix = _last(plain(body.input_prefix), 3 * near) + line
-    suffix = plain(body.input_suffix)[: max(0, near - 2 - len(line))]
+    prefix = _last(plain(body.input_prefix), 3 * quarter) + line
+    suffix = plain(body.input_suffix)[: max(0, quarter - 2 - len(line))]
     middle = model.infill_prompt(prefix, suffix, suffix_first)
 
     check_length(model, (text for chunk in body.input_extra for text in (chunk.text, chunk.filename)))
     extra = heading(tokenizer.fim_repo, "myproject")
     for chunk in body.input_extra:
-        extra += (heading(tokenizer.fim_separator, chunk.filename) or plain(_SNIPPET_RULE)) + plain(
-            chunk.text
-        )
+        extra += heading(tokenizer.fim_separator, chunk.filename) or plain(_SNIPPET_RULE)
+        extra += plain(chunk.text)
     extra += heading(tokenizer.fim_separator, "filename")
-    # The cut does not depend on this request's sizes if it can help it, or the cached start would be lost.
-    room = model.n_ctx - max(4 * near + 2, len(middle)) - max(near, min(max_tokens or 0, model.n_ctx // 4))
+    # Cut at the same place in every request where possible, so that the prefix cache keeps hitting.
+    for_reply = max(quarter, min(max_tokens or 0, model.n_ctx // 4))
+    room = model.n_ctx - max(4 * quarter + 2, len(middle)) - for_reply
     return _last(extra, room) + middle
 
 

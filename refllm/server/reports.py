@@ -5,9 +5,10 @@ from dataclasses import fields
 
 from refllm import __version__
 from refllm.api import Generation, GenerationOptions, Piece, TextModel
+from refllm.api.replies import logprob_entries
 from refllm.engine.logprobs import Logprobs
 from refllm.engine.sampler import RANDOM_SEEDS
-from refllm.server.schema import Generate, Json
+from refllm.server.schema import GenerateRequest, Json
 
 BUILD = f"refllm-{__version__}"
 
@@ -32,7 +33,7 @@ _ALWAYS = {
 
 def timings(generation: Generation) -> Json:
     t = generation.timings
-    n_steps = max(0, t.n_generated - 1)  # the first token comes with the prompt
+    n_steps = max(0, t.n_generated - 1)  # the first token comes from prefill, not from a decode step
     return {
         "cache_n": t.n_cached,
         **_speed("prompt", t.n_prompt, t.n_prompt, t.prompt_s),
@@ -50,43 +51,25 @@ def _speed(name: str, n_tokens: int, n_timed: int, seconds: float) -> Json:
     }
 
 
-def usage(generations: Sequence[Generation], n_per_prompt: int) -> Json:
-    """A prompt with several choices counts once. The token that ended a reply counts, as in `timings`."""
-    firsts = generations[::n_per_prompt]
-    prompt = sum(generation.job.n_prompt for generation in firsts)
-    completion = sum(generation.timings.n_generated for generation in generations)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(first.timings.n_cached for first in firsts)},
-    }
-
-
-def stream_extras(body: Generate, generation: Generation, piece: Piece) -> Json:
+def stream_extras(body: GenerateRequest, generation: Generation, piece: Piece) -> Json:
     """What a request can ask to have on the chunks before the last."""
     extras = {"timings": timings(generation)} if body.timings_per_token else {}
     if piece.progress:
-        (n_done, n_prompt), t = piece.progress, generation.timings
+        n_done, n_prompt = piece.progress
+        t = generation.timings
         progress = {"total": n_prompt, "cache": t.n_cached, "processed": n_done}
         extras["prompt_progress"] = progress | {"time_ms": round(1000 * t.prompt_s)}
     return extras
 
 
 def probabilities(model: TextModel, entries: Sequence[Logprobs]) -> list[Json]:
-    def describe(token: int, logprob: float) -> Json:
-        piece = model.vocabulary.piece(token)
-        return {"id": token, "token": piece.decode(errors="ignore"), "bytes": list(piece), "logprob": logprob}
-
-    return [
-        describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*other) for other in entry.top]}
-        for entry in entries
-    ]
+    return logprob_entries(model.vocabulary.piece, entries, with_ids=True)
 
 
-def generation_settings(options: GenerationOptions, body: Generate | None = None) -> Json:
-    """Without a request, only the settings that hold nobody's text."""
-    sampling, n_predict = options.sampling, -1 if options.max_tokens is None else options.max_tokens
+def generation_settings(options: GenerationOptions, body: GenerateRequest | None = None) -> Json:
+    """Without a request, omit the settings that could reveal a client's text."""
+    sampling = options.sampling
+    n_predict = -1 if options.max_tokens is None else options.max_tokens
     settings = _ALWAYS | {setting.name: getattr(sampling, setting.name) for setting in fields(sampling)}
     del settings["logit_bias"], settings["dry_sequence_breakers"]
     settings |= {

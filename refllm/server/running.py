@@ -1,6 +1,6 @@
-"""The server's life: listen at once, serve when the model is ready, and let requests finish before stopping.
+"""Start-up and graceful shutdown: listen at once, serve when the model is ready, drain before stopping.
 
-HTTP runs in a thread of its own, so that the main thread can load the model, and hear signals while it does.
+HTTP runs in a thread of its own, so that the main thread can load the model, and handle signals meanwhile.
 """
 
 import asyncio
@@ -15,14 +15,15 @@ from refllm.api import GenerationOptions, TextModel
 from refllm.errors import InvalidInputError
 from refllm.server.app import create_app
 from refllm.server.service import Service
-from refllm.server.settings import Settings
+from refllm.server.settings import ServerSettings
 
-LAST_WORDS_S = 2.0  # for cancelled requests to tell their clients
+CANCEL_GRACE_S = 2.0  # for cancelled requests to tell their clients
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self._app = settings, create_app(settings)
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self._app = create_app(settings)
         config = uvicorn.Config(
             self._app,
             lifespan="off",
@@ -40,11 +41,11 @@ class Server:
             config.load()
         except OSError as error:
             raise InvalidInputError(f"cannot use the TLS certificate and key: {error}") from None
-        self._uvicorn, self._socket = uvicorn.Server(config), _listen(settings.host, settings.port)
+        self._uvicorn = uvicorn.Server(config)
+        self._socket = _listen(settings.host, settings.port)
         host, self.port = self._socket.getsockname()[:2]
-        self.url = (
-            f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
-        )
+        host = f"[{host}]" if ":" in host else host  # IPv6
+        self.url = f"{'https' if config.is_ssl else 'http'}://{host}:{self.port}"
         self._loop = asyncio.new_event_loop()
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="refllm-http", daemon=True).start()
@@ -81,9 +82,9 @@ class Server:
         self._uvicorn.should_exit = True
         if self.service and not self._stopped.is_set():
             self.service.model.engine.cancel_all()
-        if not self._stopped.wait(LAST_WORDS_S):
+        if not self._stopped.wait(CANCEL_GRACE_S):
             self._uvicorn.force_exit = True
-            self._stopped.wait(LAST_WORDS_S)
+            self._stopped.wait(CANCEL_GRACE_S)
         if self.service:
             self.service.workers.shutdown(wait=False, cancel_futures=True)
 

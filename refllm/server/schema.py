@@ -1,4 +1,4 @@
-"""What a request may say: field names, types and sizes. Counterpart: llama-server's `server-schema.cpp`.
+"""Request validation: field names, types and sizes. Counterpart: llama-server's `server-schema.cpp`.
 
 Clients send many fields that mean nothing here, such as `user` or `store`, so unknown ones pass. A field that
 would change the answer, and that we do not implement, is refused.
@@ -52,15 +52,15 @@ def _at_most(length: int) -> Any:
     return Field(max_length=length, fail_fast=True)
 
 
-def _named(*names: str) -> Any:
+def _aliases(*names: str) -> Any:
     return Field(validation_alias=AliasChoices(*names))
 
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 CountOrAll = Annotated[int, Field(ge=-1, lt=2**31)]
-Alternatives = Annotated[int, Field(ge=0, le=limits.MAX_ALTERNATIVES)]
-Word = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
-Words = Annotated[list[Word], _at_most(limits.MAX_STOPS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+ShortText = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
+ShortTexts = Annotated[list[ShortText], _at_most(limits.MAX_STOPS)]
 Sized = AfterValidator(_small_enough)
 
 _CONFIG = ConfigDict(allow_inf_nan=False)
@@ -70,15 +70,15 @@ _SAMPLING_FIELDS: dict[str, Any] = {
 SamplingFields = create_model("SamplingFields", __config__=_CONFIG, **_SAMPLING_FIELDS)
 
 
-class Body(BaseModel):
+class RequestBody(BaseModel):
     model_config = _CONFIG
 
 
-class StreamOptions(Body):
+class StreamOptions(RequestBody):
     include_usage: bool | None = False
 
 
-class Generate(Body):
+class GenerateRequest(RequestBody):
     """The fields of every request that generates. None asks for the server's default."""
 
     # Each of these is accepted only with a value that turns it off.
@@ -101,19 +101,19 @@ class Generate(Body):
     stream_options: StreamOptions = StreamOptions()
     timings_per_token: bool = False
     return_progress: bool = False
-    n: Annotated[int, _named("n_cmpl", "n"), Field(ge=1, le=limits.MAX_CHOICES)] = 1
-    n_predict: Annotated[CountOrAll, _named("n_predict", "max_completion_tokens", "max_tokens")] = -1
-    stop: Annotated[Words, BeforeValidator(_listed)] = []
-    n_probs: Alternatives = 0
+    n: Annotated[int, _aliases("n_cmpl", "n"), Field(ge=1, le=limits.MAX_CHOICES)] = 1
+    n_predict: Annotated[CountOrAll, _aliases("n_predict", "max_completion_tokens", "max_tokens")] = -1
+    stop: Annotated[ShortTexts, BeforeValidator(_listed)] = []
+    n_probs: TopLogprobs = 0
     n_keep: CountOrAll | None = None
     cache_prompt: bool | None = None
     n_cache_reuse: Count | None = None
-    max_draft: Annotated[Count | None, _named("speculative.n_max")] = None
+    max_draft: Annotated[Count | None, _aliases("speculative.n_max")] = None
 
     sampling: Json  # the plain numbers and switches of `Sampling`, gathered from the top level
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    samplers: Annotated[Words, BeforeValidator(_sampler_letters)] | None = None
-    dry_sequence_breakers: Words | None = None
+    samplers: Annotated[ShortTexts, BeforeValidator(_sampler_letters)] | None = None
+    dry_sequence_breakers: ShortTexts | None = None
     logit_bias: Annotated[list[tuple[Any, Any]], _at_most(limits.MAX_BIASES), BeforeValidator(_pairs)] = []
     grammar: Annotated[str, Sized] = ""
     json_schema: Annotated[Json, Sized] | None = None
@@ -128,35 +128,35 @@ class Generate(Body):
         return body | {"sampling": SamplingFields.model_validate(body).model_dump(exclude_unset=True)}
 
     @property
-    def alternatives(self) -> int | None:
-        """How many to list beside each token's log-probability; None if that is not wanted."""
+    def n_top_logprobs(self) -> int | None:
+        """How many alternatives to list for each token; None if no log-probabilities are wanted."""
         return self.n_probs or None
 
 
-class OpenAiGenerate(Generate):
-    UNSUPPORTED = Generate.UNSUPPORTED | {
+class OpenAiRequest(GenerateRequest):
+    UNSUPPORTED = GenerateRequest.UNSUPPORTED | {
         "n_indent": bool,
         "t_max_predict_ms": lambda value: value not in (0, -1),
     }
 
 
-class Chat(OpenAiGenerate):
-    UNSUPPORTED = OpenAiGenerate.UNSUPPORTED | {"echo": bool}
+class ChatRequest(OpenAiRequest):
+    UNSUPPORTED = OpenAiRequest.UNSUPPORTED | {"echo": bool}
 
     messages: Annotated[list[Json], _at_most(limits.MAX_MESSAGES)]
     tools: Annotated[list[Json], Field(fail_fast=True), Sized] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
     chat_template_kwargs: Annotated[Json, Sized] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: Word | None = None
-    reasoning_format: Word | None = None
-    reasoning_budget_message: Word | None = None
+    reasoning_effort: ShortText | None = None
+    reasoning_format: ShortText | None = None
+    reasoning_budget_message: ShortText | None = None
     reasoning_budget: Annotated[
-        CountOrAll, _named("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget")
+        CountOrAll, _aliases("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget")
     ] = -1
 
     @model_validator(mode="after")
@@ -166,56 +166,56 @@ class Chat(OpenAiGenerate):
         return self
 
     @property
-    def alternatives(self) -> int | None:
-        return self.top_logprobs or 0 if self.logprobs else super().alternatives
+    def n_top_logprobs(self) -> int | None:
+        return self.top_logprobs or 0 if self.logprobs else super().n_top_logprobs
 
 
-class Completion(OpenAiGenerate):
+class CompletionRequest(OpenAiRequest):
     prompt: Any
     suffix: str = ""
     echo: bool = False
-    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda n: None if n is False else n)] = None
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda n: None if n is False else n)] = None
 
     @property
-    def alternatives(self) -> int | None:
-        return super().alternatives if self.logprobs is None else self.logprobs
+    def n_top_logprobs(self) -> int | None:
+        return super().n_top_logprobs if self.logprobs is None else self.logprobs
 
 
-class NativeCompletion(Generate):
+class NativeCompletionRequest(GenerateRequest):
     prompt: Any
-    n_probs: Annotated[Alternatives, _named("n_probs", "logprobs")] = 0
+    n_probs: Annotated[TopLogprobs, _aliases("n_probs", "logprobs")] = 0
     return_tokens: bool = False
-    response_fields: Words = []
+    response_fields: ShortTexts = []
     n_indent: Count = 0
     t_max_predict_ms: float = -1
 
 
-class Extra(Body):
+class InfillFile(RequestBody):
     text: str
     filename: str = "tmp"
 
 
-class Infill(NativeCompletion):
+class InfillRequest(NativeCompletionRequest):
     prompt: str = ""  # the start of the line, which follows the prefix
     input_prefix: Any
     input_suffix: Any
-    input_extra: Annotated[list[Extra], _at_most(1024)] = []
+    input_extra: Annotated[list[InfillFile], _at_most(1024)] = []
 
 
-class Embed(Body):
-    input: Annotated[Any, _named("input", "content")]
+class EmbeddingRequest(RequestBody):
+    input: Annotated[Any, _aliases("input", "content")]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
     embd_normalize: Literal[-1, 2] = 2  # none, or to length 1
     model: str | None = None
 
 
-class Tokenize(Body):
+class TokenizeRequest(RequestBody):
     content: Any = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
-class Detokenize(Body):
+class DetokenizeRequest(RequestBody):
     tokens: Annotated[list[int], Field(fail_fast=True)] = []

@@ -1,4 +1,4 @@
-"""The loaded model as requests share it: its queue, its totals, and one request's part in them."""
+"""Admission control: a `Service` is a loaded model with a bounded queue; each request holds a `Ticket`."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from refllm.api.task import Task
 from refllm.errors import Cancelled, ContextOverflowError
 from refllm.server.failures import HttpError, http_error, printable
 from refllm.server.mailbox import Mailbox
-from refllm.server.settings import Settings
+from refllm.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -24,48 +24,53 @@ AnyTask = TypeVar("AnyTask", bound=Task)
 
 
 class Service:
-    """Only the event loop changes it."""
+    """State that all requests share. Only the event loop changes it."""
 
-    def __init__(self, model: TextModel, settings: Settings, loop: asyncio.AbstractEventLoop) -> None:
-        self.model, self.settings = model, settings
+    def __init__(self, model: TextModel, settings: ServerSettings, loop: asyncio.AbstractEventLoop) -> None:
+        self.model = model
+        self.settings = settings
         self.name = printable(settings.aliases[0] if settings.aliases else model.path.name)
         self.started = int(time.time())
         self.mailbox = Mailbox(loop)
         self.workers = ThreadPoolExecutor(4, "refllm-http")  # parse, render templates and tokenize
         self.capacity = model.engine.runner.n_sequences + settings.max_queue
-        self.n_places_taken = 0
+        self.n_admitted = 0  # sequences running or waiting
         self.totals: dict[str, float] = defaultdict(int)  # the fields of finished tasks' timings
         self.longest = 0  # tokens in one sequence
 
 
 class Ticket:
-    """A request's places in the queue and its tasks in the engine. Leaving the `with` block gives both up."""
+    """A request's share of the queue and its tasks in the engine. Leaving the `with` block frees both."""
 
     def __init__(self, service: Service) -> None:
-        self.service, self.model, self.settings = service, service.model, service.settings
+        self.service = service
+        self.model = service.model
+        self.settings = service.settings
         self.generations: list[Generation] = []
         self._tasks: list[Task] = []
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
-        self._n_places, self._closed = 0, False
+        self._n_reserved = 0
+        self._closed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._closed = True
-        self.service.n_places_taken -= self._n_places
-        self._settle()
+        self.service.n_admitted -= self._n_reserved
+        self._release_tasks()
         for generation in self.generations:
             logger.info("%s (%s)", generation.timings, generation.finish_reason or "cancelled")
 
-    def reserve(self, n_places: int) -> None:
-        """Hold this many places in all. A request that is alone gets any number."""
-        others = self.service.n_places_taken - self._n_places
-        if others and others + n_places > self.service.capacity:
+    def reserve(self, n_sequences: int) -> None:
+        """Reserve room for this many sequences in all. A request that is alone has no limit."""
+        others = self.service.n_admitted - self._n_reserved
+        if others and others + n_sequences > self.service.capacity:
             raise HttpError(503, f"the queue is full: {others} sequences are running or waiting")
-        self.service.n_places_taken, self._n_places = others + n_places, n_places
+        self.service.n_admitted = others + n_sequences
+        self._n_reserved = n_sequences
 
-    async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
+    async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self.service.workers, work, *args)
 
     def generate(
@@ -76,21 +81,22 @@ class Ticket:
         edit: Callable[[Piece], Piece] | None = None,
     ) -> None:
         """Queue a generation, from a worker. `edit` sees each piece in the engine's thread."""
-        index, started = len(self.generations), False
+        index = len(self.generations)
+        started = False
 
         def on_piece(piece: Piece) -> None:
             nonlocal started
             piece = edit(piece) if edit else piece
             if stream or piece.finish_reason:
-                self.service.mailbox.post(
-                    self._inbox, (index, piece), not started or bool(piece.finish_reason)
-                )
+                first_or_last = not started or bool(piece.finish_reason)
+                self.service.mailbox.post(self._inbox, (index, piece), urgent=first_or_last)
                 started |= not piece.progress
 
         try:
-            self.generations.append(self._keep(self.model.generate(prompt, options, on_piece)))
+            self.generations.append(self._track(self.model.generate(prompt, options, on_piece)))
         except ContextOverflowError as error:
-            tokens, refusal = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt, http_error(error)
+            tokens = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
+            refusal = http_error(error)
             refusal.details = {"n_prompt_tokens": len(tokens), "n_ctx": self.model.n_ctx}
             raise refusal from None
 
@@ -113,7 +119,8 @@ class Ticket:
 
     async def embed(self, texts: list[list[int]]) -> list[np.ndarray]:
         """A few texts at a time, so that a large batch does not keep later requests waiting."""
-        window, vectors = min(len(texts), self.model.engine.runner.n_sequences), []
+        window = min(len(texts), self.model.engine.runner.n_sequences)
+        vectors = []
         self.reserve(window)
 
         def on_done(task: Task) -> None:
@@ -121,17 +128,17 @@ class Ticket:
 
         for start in range(0, len(texts), window):
             tasks = [
-                self._keep(self.model.embed(tokens, self.settings.pooling, normalize=False, on_done=on_done))
+                self._track(self.model.embed(tokens, self.settings.pooling, normalize=False, on_done=on_done))
                 for tokens in texts[start : start + window]
             ]
             for _ in tasks:
                 await self._inbox.get()
             vectors += [task.result() for task in tasks]
-            self._settle()
+            self._release_tasks()
         return vectors
 
-    def _settle(self) -> None:
-        """Stop the tasks, count what they did, and let go of them."""
+    def _release_tasks(self) -> None:
+        """Cancel the tasks and add their timings to the metrics."""
         while self._tasks:
             task = self._tasks.pop()
             task.cancel()
@@ -139,7 +146,7 @@ class Ticket:
                 self.service.totals[name] += value
             self.service.longest = max(self.service.longest, len(task.job.tokens))
 
-    def _keep(self, task: AnyTask) -> AnyTask:
+    def _track(self, task: AnyTask) -> AnyTask:
         self._tasks.append(task)
         if self._closed:  # the client left while a worker was preparing this
             task.cancel()

@@ -1,4 +1,4 @@
-"""What the server is told at start, and the limits that it holds every request to."""
+"""The server's configuration, and the fixed limits on every request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,18 +12,18 @@ MAX_CHOICES = 128  # prompts times n
 MAX_EMBEDDINGS = 2048
 MAX_MESSAGES = 10_000
 MAX_SCHEMA_CHARACTERS = 2**19  # of a grammar, a schema, or all the tools
-MAX_ALTERNATIVES = 100
+MAX_TOP_LOGPROBS = 100
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 MAX_BIASES = 2**14
 
 
 def max_characters(n_ctx: int) -> int:
-    """Of one prompt. No such text fits the context, and tokenizing it to find that out would be slow."""
+    """A prompt's limit. Longer text cannot fit the context, and tokenizing it to find out would be slow."""
     return max(2**20, 32 * n_ctx)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8080
     ssl_key_file: str | None = None
@@ -33,7 +33,7 @@ class Settings:
     max_body_bytes: int = 16 * 2**20
     max_queue: int = 128  # sequences that may wait, beyond those being generated
     timeout_s: float = 600.0  # for a client that stops sending or reading
-    ping_s: float = 30.0  # between the comments that keep a silent stream open
+    ping_s: float = 30.0  # between SSE keep-alive comments
     drain_s: float = 30.0
     page: bool = True
     slots: bool = True

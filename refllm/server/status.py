@@ -16,7 +16,7 @@ from refllm.server.service import Service
 
 _VOCABULARY_TYPES = {"llama": 1, "gpt2": 2, "gemma4": 2, "bert": 3}  # llama.cpp's numbers
 
-# What a client can count on whatever the template, because `ChatTemplate` makes up for what that lacks.
+# What a client can count on with any template: `ChatTemplate` emulates what the template lacks.
 _TEMPLATE_CAPABILITIES = {
     "supports_string_content": True,
     "supports_typed_content": True,
@@ -59,7 +59,8 @@ async def model(request: Request) -> Response:
 
 def _model_entry(service: Service) -> Json:
     model = service.model
-    config, tensors = model.engine.runner.model.config, model.file.tensors.values()
+    config = model.engine.runner.model.config
+    tensors = model.file.tensors.values()
     return {
         "id": service.name,
         "object": "model",
@@ -91,7 +92,8 @@ def _main_format(model: TextModel) -> str:
 
 async def props(request: Request) -> Response:
     service = service_of(request)
-    model, settings = service.model, service.settings
+    model = service.model
+    settings = service.settings
     bos, eos = (
         "" if token is None else model.vocabulary.piece(token).decode(errors="replace")
         for token in (model.tokenizer.bos, model.tokenizer.eos)
@@ -125,12 +127,13 @@ async def props(request: Request) -> Response:
 
 
 async def slots(request: Request) -> Response:
-    """A slot is a place in the batch: the running jobs come first. Nobody's text is shown."""
+    """A slot is a place in the batch: the running jobs come first. No client's text is shown."""
     service = service_of(request)
     if not service.settings.slots:
         raise HttpError(404, "/slots was turned off by --no-slots")
     engine = service.model.engine
-    running, n_slots = list(engine.scheduler.running), engine.runner.n_sequences
+    running = list(engine.scheduler.running)
+    n_slots = engine.runner.n_sequences
     if len(running) >= n_slots and request.query_params.get("fail_on_no_slot"):
         raise HttpError(503, "no slot available")
     idle = {"n_ctx": service.model.n_ctx, "speculative": bool(engine.drafters), "is_processing": False}
@@ -140,10 +143,11 @@ async def slots(request: Request) -> Response:
 
 
 def _busy_slot(job: Job) -> Json:
-    task, timings, limit = job.listener, job.timings, job.request.max_tokens
-    generates = isinstance(task, Generation)
+    task = job.listener
+    timings = job.timings
+    limit = job.request.max_tokens
     next_token = {
-        "has_next_token": generates,
+        "has_next_token": isinstance(task, Generation),
         "has_new_line": isinstance(task, Generation) and "\n" in task.text,
         "n_remain": -1 if limit is None else limit - timings.n_generated,
         "n_decoded": timings.n_generated,
@@ -162,24 +166,19 @@ def _busy_slot(job: Job) -> Json:
 async def metrics(request: Request) -> Response:
     """Under llama-server's names, so that its dashboards work. A request counts once it ends."""
     service = service_of(request)
-    total, scheduler, page_manager = (
-        service.totals,
-        service.model.engine.scheduler,
-        service.model.engine.runner.page_manager,
-    )
+    total = service.totals
+    scheduler = service.model.engine.scheduler
+    page_manager = service.model.engine.runner.page_manager
 
     def ratio(amount: float, per: float) -> float:
         return amount / per if per else 0.0
 
     counters = {
         "llamacpp:prompt_tokens_total": (total["n_prompt"], "Prompt tokens computed"),
-        "llamacpp:prompt_tokens_cached_total": (total["n_cached"], "Prompt tokens found in the cache"),
-        "llamacpp:prompt_seconds_total": (total["prompt_s"], "Time on prompts, summed over sequences"),
+        "llamacpp:prompt_tokens_cached_total": (total["n_cached"], "Prompt tokens from the prefix cache"),
+        "llamacpp:prompt_seconds_total": (total["prompt_s"], "Prefill time, summed over sequences"),
         "llamacpp:tokens_predicted_total": (total["n_generated"], "Tokens generated"),
-        "llamacpp:tokens_predicted_seconds_total": (
-            total["generation_s"],
-            "Time generating, summed likewise",
-        ),
+        "llamacpp:tokens_predicted_seconds_total": (total["generation_s"], "Decode time, summed likewise"),
         "llamacpp:n_decode_total": (scheduler.n_steps, "Forward passes"),
         "llamacpp:spec_decode_num_draft_tokens_total": (total["n_drafted"], "Tokens drafted"),
         "llamacpp:spec_decode_num_accepted_tokens_total": (total["n_accepted"], "Drafted tokens accepted"),
@@ -189,19 +188,19 @@ async def metrics(request: Request) -> Response:
     gauges = {
         "llamacpp:prompt_tokens_seconds": (
             ratio(total["n_prompt"], total["prompt_s"]),
-            "A sequence's mean prompt speed",
+            "A sequence's mean prefill speed",
         ),
         "llamacpp:predicted_tokens_seconds": (
             ratio(total["n_generated"], total["generation_s"]),
-            "A sequence's mean generation speed",
+            "A sequence's mean decode speed",
         ),
         "llamacpp:requests_processing": (len(scheduler.running), "Sequences in the batch"),
         "llamacpp:requests_deferred": (len(scheduler.waiting), "Sequences waiting for a place in it"),
         "llamacpp:n_busy_slots_per_decode": (ratio(scheduler.n_shares, scheduler.n_steps), "Mean batch size"),
-        "refllm:cache_pages": (page_manager.n_pages, "Pages that the cache may grow to"),
+        "refllm:cache_pages": (page_manager.n_pages, "Pages that the KV cache may grow to"),
         "refllm:cache_pages_used": (
             page_manager.n_pages - page_manager.n_free,
-            "Pages of running and remembered sequences",
+            "Pages of running and prefix-cached sequences",
         ),
     }
     text = "".join(

@@ -97,7 +97,7 @@ def test_a_dropped_request_is_cancelled(coder, stream, in_prompt):
             connection.close()
             assert client.complete(n_predict=1)["tokens_predicted"] == 1
         assert job.finish_reason == "cancelled" and job.in_prompt == in_prompt
-        until(lambda: client.server.service.n_places_taken == 0)
+        until(lambda: client.server.service.n_admitted == 0)
 
 
 def test_a_request_that_fails_midway_harms_no_other(client):
@@ -122,7 +122,7 @@ def test_a_client_that_stops_reading_is_dropped(coder, caplog):
         body = {"prompt": "Hi", "stream": True, "n_probs": 100, "n": 4, "ignore_eos": True}
         connection = client.send("/completion", body)
         until(lambda: "has read nothing" in caplog.text)
-        until(lambda: not client.model.engine.jobs and not client.server.service.n_places_taken)
+        until(lambda: not client.model.engine.jobs and not client.server.service.n_admitted)
         connection.close()
 
 

@@ -127,7 +127,7 @@ def test_text_streams_in_and_stop_cancels_it(chat, client):
 
 
 def test_settings_and_earlier_turns_are_sent_and_survive_a_reload(chat):
-    chat.page.get_by_role("button", name="Settings").click()
+    chat.page.get_by_role("button", name="ServerSettings").click()
     chat.page.get_by_label("System prompt").fill("Be brief.")
     chat.page.get_by_label("Temperature").fill("0")
     chat.say("One", grammar=saying("Two"))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from refllm.server import schema
 from refllm.server.running import Server
-from refllm.server.settings import Settings
+from refllm.server.settings import ServerSettings
 from tests.server.serving import CHAT, HELLO, WEATHER, Client, answer_on, serving, until
 
 GOOD = {
@@ -87,7 +87,7 @@ def test_a_bad_field(client, path, fields, cause):
     assert cause in refusal(client.ask(path, GOOD[path] | fields))
 
 
-_SCHEMAS = (schema.Chat, schema.Completion, schema.Infill, schema.Embed, schema.Tokenize, schema.Detokenize)
+_SCHEMAS = [body for name, body in vars(schema).items() if name.endswith("Request")]
 FIELDS = sorted(
     {name for body in (*_SCHEMAS, schema.SamplingFields) for name in body.model_fields} - {"n_predict"}
 )
@@ -144,7 +144,7 @@ def test_the_size_of_a_body_its_time_and_the_queue_are_limited(coder):
         with client.model.engine.paused():
             waiting = client.send(CHAT, GOOD[CHAT])
             stalled = client.send(CHAT, b"{", {"Content-Length": "100"})
-            until(lambda: client.server.service.n_places_taken == 2)
+            until(lambda: client.server.service.n_admitted == 2)
             full = client.ask(CHAT, GOOD[CHAT])
             assert "queue" in refusal(full, 503) and full.headers["Retry-After"] == "1"
             assert client.is_ready()
@@ -154,7 +154,7 @@ def test_the_size_of_a_body_its_time_and_the_queue_are_limited(coder):
 
 
 def test_while_loading_only_the_page_is_served():
-    with Server(Settings(port=0)) as server:
+    with Server(ServerSettings(port=0)) as server:
         client = Client(server.port)
         for answer in (client.ask("/health"), client.ask("/v1/models"), client.ask(CHAT, GOOD[CHAT])):
             assert refusal(answer, 503) == "Loading model" and answer.headers["Retry-After"]

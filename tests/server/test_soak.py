@@ -63,7 +63,7 @@ def test_the_server_stays_up_and_gives_everything_back(tmp_path, caplog, like):
         engine, expected = client.model.engine, client.chat()["choices"]
         for start in range(0, 2000, 500):
             outcomes.update(pool.map(lambda number: one_request(client, number), range(start, start + 500)))
-            until(lambda: not engine.jobs and not client.server.service.n_places_taken)
+            until(lambda: not engine.jobs and not client.server.service.n_admitted)
             memory.append(psutil.Process().memory_info().rss / 2**20)
         print(dict(outcomes), [round(mib) for mib in memory], "MiB")
 
