@@ -1,4 +1,4 @@
-"""The formats that GGUF files store weights in, each described once: bytes, formula, decode, encode.
+"""GGUF's quantization formats (ggml types), each described once: bytes, formula, decode, encode.
 
 Read `linear`, then `k_quants`; `nonlinear`, `codebooks`, `ternary` and `floats` stand alone.
 Counterpart: ggml-common.h and ggml-quants.c.

@@ -1,4 +1,4 @@
-"""The few moves that every format is made of: naming a block's bytes, and packing small integers."""
+"""Helpers that all formats share: block layouts, bit packing, and rounding as llama.cpp rounds."""
 
 from typing import Any
 
@@ -30,8 +30,8 @@ def column(field: np.ndarray) -> np.ndarray:
 def unpack(data: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
     """Split bytes [N, B] into codes of `bits` bits, lowest bits first: uint8 [N, B * 8 / bits].
 
-    Formats interleave their codes so that one shift and one mask free a whole SIMD register of
-    neighbours. Of every `run` bytes, the lowest bits hold `run` consecutive codes, the next bits the
+    Formats interleave their codes so that one shift and one mask extract a SIMD register of consecutive
+    codes. Of every `run` bytes, the lowest bits hold `run` consecutive codes, the next bits the
     following `run`, and so on. With bits=4 and run=2, the bytes 0xCA 0xDB hold A, B, C, D.
     """
     runs = data.reshape(len(data), -1, run)
@@ -55,7 +55,7 @@ def bit_fields(words: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def signed(codes: np.ndarray, zero: int) -> np.ndarray:
-    """Codes as int8, counted from the one that stands for zero."""
+    """Subtract the zero point, the code that stands for a weight of 0. The result is int8."""
     return codes.astype(np.int8) - np.int8(zero)
 
 
@@ -68,18 +68,18 @@ def per_group(values: np.ndarray, scales: np.ndarray, mins: np.ndarray | None = 
     return weights.reshape(len(values), -1)
 
 
-def pick(weights: np.ndarray, index: np.ndarray) -> np.ndarray:
+def weight_at(weights: np.ndarray, index: np.ndarray) -> np.ndarray:
     """Weight `index[n]` of each block n: [N, 1]."""
     return np.take_along_axis(weights, index[:, None], axis=1)
 
 
-def peak(weights: np.ndarray) -> np.ndarray:
+def signed_absmax(weights: np.ndarray) -> np.ndarray:
     """Each block's first weight of the largest magnitude, with its sign: [N, 1]."""
-    return pick(weights, np.abs(weights).argmax(axis=1)) + np.float32(0)  # adding 0 turns -0 into 0
+    return weight_at(weights, np.abs(weights).argmax(axis=1)) + np.float32(0)  # adding 0 turns -0 into 0
 
 
 def reciprocal(scales: np.ndarray) -> np.ndarray:
-    """1 / scale, or 0 if there is none. Multiplying by it rounds as llama.cpp does; dividing would not."""
+    """1 / scale, or 0 for a zero scale. llama.cpp multiplies by this; dividing would round differently."""
     usable = np.abs(scales) >= np.finfo(np.float32).tiny
     return np.divide(np.float32(1), scales, out=np.zeros_like(scales), where=usable)
 

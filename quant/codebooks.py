@@ -1,7 +1,7 @@
-"""IQ1, IQ2 and IQ3: below four bits, it pays to quantize several weights as one vector.
+"""The i-quants IQ1, IQ2 and IQ3: vector quantization, which beats rounding each weight below four bits.
 
-A code is an index into a fixed grid of runs of 8 (or 4) weights. The IQ2 and IQ3 grids hold
-magnitudes, and signs are stored apart. Every block has 256 weights, in groups with a small integer
+A code is an index into a fixed codebook (ggml's "grid") of runs of 8 or 4 weights. The IQ2 and IQ3 grids
+hold magnitudes, and signs are stored apart. Every block has 256 weights, in groups with a small integer
 scale `s`. refllm reads these formats and does not write them.
 Counterpart: `dequantize_row_iq2_xxs` and its neighbours in ggml-quants.c.
 """
@@ -33,7 +33,7 @@ def _complete_signs(seven_bits: np.ndarray) -> np.ndarray:
 
 
 def _odd_scales(d: np.ndarray, s: np.ndarray, divisor: int = 1) -> np.ndarray:
-    """d * (2s + 1) / divisor. Counting in odd numbers wastes no value of s on zero."""
+    """d * (2s + 1) / divisor. With odd multipliers, no value of s is wasted on a scale of zero."""
     return column(d) * (2 * s + 1).astype(np.float32) / np.float32(divisor)
 
 
@@ -47,7 +47,8 @@ def _view(field: np.ndarray, word: str) -> np.ndarray:
 
 def _decode_iq2_xxs(blocks: np.ndarray) -> np.ndarray:
     words = _view(blocks["qs"], "<u4")
-    indices, signs_and_s = _view(words[:, 0::2], "u1"), words[:, 1::2]
+    indices = _view(words[:, 0::2], "u1")
+    signs_and_s = words[:, 1::2]
     values = _with_signs(_look_up("IQ2_XXS", indices), _complete_signs(bit_fields(signs_and_s, 7, count=4)))
     return per_group(values, _odd_scales(blocks["d"], signs_and_s >> 28, 8))
 
@@ -85,7 +86,8 @@ IQ2_S = Format("IQ2_S", 22, 256, layout(d=HALF, qs=64, qh=8, scales=8), _decode_
 
 
 def _decode_iq3_xxs(blocks: np.ndarray) -> np.ndarray:
-    indices, signs_and_s = blocks["qs"][:, :64], _view(blocks["qs"][:, 64:], "<u4")
+    indices = blocks["qs"][:, :64]
+    signs_and_s = _view(blocks["qs"][:, 64:], "<u4")
     values = _with_signs(_look_up("IQ3_XXS", indices), _complete_signs(bit_fields(signs_and_s, 7, count=4)))
     return per_group(values, _odd_scales(blocks["d"], signs_and_s >> 28, 4))
 
@@ -130,19 +132,20 @@ IQ1_S = Format("IQ1_S", 19, 256, layout(d=HALF, qs=32, qh=("<u2", 8)), _decode_i
 #   qh      4 bits per run, in order: the high 3 bits of its index, and 1 bit for "minus 1/8"
 #   scales  four 16-bit words, each with four s of 3 bits. Their spare top 4 bits together are d
 
-_QUARTERS = np.array([0, 4, 8, 12], np.uint16)
+_NIBBLE_SHIFTS = np.array([0, 4, 8, 12], np.uint16)
 
 
 def _decode_iq1_m(blocks: np.ndarray) -> np.ndarray:
-    words, qh = _view(blocks["scales"], "<u2"), unpack(blocks["qh"], 4)
-    d = (words >> 12 << _QUARTERS).sum(axis=1, dtype=np.uint16).view(np.float16)
+    words = _view(blocks["scales"], "<u2")
+    qh = unpack(blocks["qh"], 4)
+    d = (words >> 12 << _NIBBLE_SHIFTS).sum(axis=1, dtype=np.uint16).view(np.float16)
     values = _shifted(_look_up("IQ1_M", blocks["qs"], qh & 7), qh >> 3)
     return per_group(values, _odd_scales(d, bit_fields(words, 3, count=4)))
 
 
 def _set_iq1_m_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
     d = scales.astype(np.float16).view(np.uint16)[:, None]
-    blocks["scales"] = (_view(blocks["scales"], "<u2") & 0xFFF | d >> _QUARTERS << 12).view(np.uint8)
+    blocks["scales"] = (_view(blocks["scales"], "<u2") & 0xFFF | d >> _NIBBLE_SHIFTS << 12).view(np.uint8)
 
 
 IQ1_M = Format("IQ1_M", 29, 256, layout(qs=32, qh=16, scales=8), _decode_iq1_m, set_scale=_set_iq1_m_scale)

@@ -11,8 +11,8 @@ from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.quant.format import Format, PackedTensor
 from refllm.quant.registry import get_format
 
-_CHUNK = 2**17  # weights
-_NO_SCALE_OVERFLOWS_BELOW = 256
+_CHUNK = 2**17  # weights encoded or decoded at a time
+_NO_SCALE_OVERFLOWS_BELOW = 256  # so smaller weights skip the overflow check
 
 
 def quantize(
@@ -20,11 +20,13 @@ def quantize(
 ) -> PackedTensor:
     """Store `array` in a format. Blocks run along its last axis.
 
-    `importance` says how much an error in each column costs: usually the mean square of the input that
-    the column multiplies. It is [in], or any shape that broadcasts to the array's, such as
-    [experts, 1, in]. Formats with no `encode_weighted` have no use for it. `name` appears in errors.
+    `importance` (from an imatrix) weights each column's error: usually by the mean square of the input
+    that the column multiplies. It is [in], or any shape that broadcasts to the array's, such as
+    [experts, 1, in]. Formats with no `encode_weighted` ignore it. `name` appears in errors.
     """
-    format, weights, label = get_format(format), np.asarray(array), name or "the tensor"
+    format = get_format(format)
+    weights = np.asarray(array)
+    label = name or "the tensor"
     if format.encode is None:
         raise UnsupportedError(f"refllm reads {format.name} but cannot write it")
     if weights.dtype.kind not in "fiub":
@@ -48,7 +50,8 @@ def quantize(
 
 def dequantize(packed: PackedTensor) -> np.ndarray:
     """The weights that a packed tensor stands for, as a new float32 array of its shape."""
-    format, blocks = packed.format, packed.blocks.reshape(-1)
+    format = packed.format
+    blocks = packed.blocks.reshape(-1)
     weights = np.empty((len(blocks), format.block_size), np.float32)
     step = max(1, _CHUNK // format.block_size)
     with np.errstate(invalid="ignore", over="ignore"):  # a damaged scale gives NaN, not a warning

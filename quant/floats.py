@@ -1,6 +1,6 @@
 """Formats with no blocks: each weight is a floating-point number with an exponent of its own.
 
-They differ in how they split their bits between range (exponent) and precision (fraction).
+They differ in how they split their bits between range (exponent) and precision (fraction, or mantissa).
 Counterpart: the conversions in ggml-impl.h.
 """
 
@@ -40,7 +40,7 @@ def _decode_bf16(blocks: np.ndarray) -> np.ndarray:
 def _encode_bf16(weights: np.ndarray) -> np.ndarray:
     bits = weights[:, 0].view(np.uint32)
     is_odd = (bits >> 16) & 1
-    return ((bits + 0x7FFF + is_odd) >> 16).astype("<u2")  # to the nearest, and a tie to the even one
+    return ((bits + 0x7FFF + is_odd) >> 16).astype("<u2")  # round to nearest, ties to even
 
 
 BF16 = Format(
@@ -71,7 +71,7 @@ def e4m3_codes(values: np.ndarray) -> np.ndarray:
     """The nearest E4M3 numbers, or NaN for what is too large."""
     magnitudes = np.abs(values)
     exponent = np.frexp(np.maximum(magnitudes, np.float32(2**-6)))[1] - 1
-    eighths = np.rint(np.ldexp(magnitudes, 3 - exponent))  # 16 of them rightly carry into the exponent
+    eighths = np.rint(np.ldexp(magnitudes, 3 - exponent))  # 16 eighths carry into the next exponent
     codes = np.minimum(8 * (exponent + 6) + eighths, _E4M3_NAN).astype(np.uint8)
     return codes | (np.signbit(values).astype(np.uint8) << 7)
 

@@ -23,11 +23,11 @@ class Format:
     _: KW_ONLY
     # Like `encode`, given also how much each weight matters: float32 [N, block_size], never negative.
     encode_weighted: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
-    # The most that `encode` may miss by: a block's RMS error over its largest magnitude.
+    # Upper bound on a block's RMS error after `encode`, as a fraction of its largest magnitude.
     error_bound: float = 1.0
     # Magnitudes below this fall under the smallest normal scale, and may be lost.
     underflow: float = 2.0**-14
-    # Whether `encode` searches. If not, encoding what was decoded changes nothing.
+    # Whether `encode` searches for scales. If not, encoding what was decoded gives the same weights.
     searches: bool = False
     aliases: tuple[str, ...] = ()
     # Stores scales [N] in blocks [N], for formats whose scale is not a float field. See `random_tensor`.
@@ -60,13 +60,15 @@ class PackedTensor:
     release: Callable[[int, int], None] = field(default=lambda start, stop: None, repr=False)
 
     def __post_init__(self) -> None:
-        label, block_size = self.name or "the tensor", self.format.block_size
+        label = self.name or "the tensor"
+        block_size = self.format.block_size
         if not self.shape or min(self.shape) < 0 or self.shape[-1] % block_size:
             raise InvalidInputError(
                 f"{label} has shape {self.shape}; {self.format.name} needs rows that are a multiple of "
                 f"{block_size} long"
             )
-        data, nbytes = self.data, self.format.nbytes(self.shape)
+        data = self.data
+        nbytes = self.format.nbytes(self.shape)
         if data.dtype != np.uint8 or data.shape != (nbytes,) or not data.flags.c_contiguous:
             raise InvalidInputError(
                 f"{label} needs {nbytes} contiguous uint8 values for shape {self.shape} in "
@@ -79,7 +81,8 @@ class PackedTensor:
     @property
     def blocks(self) -> np.ndarray:
         """The same bytes as records with named fields: [rows, blocks per row]."""
-        rows, per_row = math.prod(self.shape[:-1]), self.shape[-1] // self.format.block_size
+        rows = math.prod(self.shape[:-1])
+        per_row = self.shape[-1] // self.format.block_size
         return self.data.view(self.format.block).reshape(rows, per_row)
 
     def take_rows(self, rows: slice | np.ndarray) -> "PackedTensor":

@@ -1,4 +1,4 @@
-"""The tables that some formats' codes point into. Counterpart: the tables of ggml-common.h."""
+"""Codebooks: the lookup tables that some formats' codes index. Counterpart: the tables of ggml-common.h."""
 
 from functools import cache
 

@@ -1,8 +1,8 @@
-"""K-quants: scales are cheap enough for small groups once the scales are themselves quantized.
+"""K-quants: the scales are quantized too, which makes a scale for every 16 or 32 weights affordable.
 
-A block of 256 weights is cut into groups of 16 or 32. Each group has a small integer scale `s`, and
-the block has one F16 `d` that multiplies them all. Q2_K, Q4_K and Q5_K give each group a minimum `m`
-too, times `dmin`. Start reading at Q2_K, whose fields are the plainest. `search` chooses the scales.
+A block (ggml's super-block) of 256 weights is cut into groups (sub-blocks). Each group has a small integer
+scale `s`, and the block has one F16 `d` that multiplies them all. Q2_K, Q4_K and Q5_K give each group a
+minimum `m` too, times `dmin`. Start reading at Q2_K, the plainest. search.py chooses the scales.
 Counterpart: `dequantize_row_q4_K` and its neighbours in ggml-quants.c.
 """
 
@@ -13,7 +13,7 @@ from refllm.quant.format import Format
 from refllm.quant.search import Fit, Levels, fit_groups
 
 # Q2_K, 2.625 bits per weight, 16 groups of 16: weight = d * s * q - dmin * m, with q in 0..3.
-#   scales  a byte per group: s in the low half, m in the high half
+#   scales  a byte per group: s in the low nibble, m in the high nibble
 #   qs      2-bit codes in runs of 32
 
 
@@ -55,7 +55,8 @@ def _decode_q3_k(blocks: np.ndarray) -> np.ndarray:
 def _encode_q3_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(-4, 3), group_size=16, scale_levels=Levels(-32, 31))
     scales = np.hstack([pack(fit.s + 32, 4, run=8), pack((fit.s + 32) >> 4, 2, run=4)])
-    hmask, qs = pack(fit.codes >> 2, 1, run=32), pack(fit.codes, 2, run=32)
+    hmask = pack(fit.codes >> 2, 1, run=32)
+    qs = pack(fit.codes, 2, run=32)
     return make_blocks(Q3_K.block, hmask=hmask, qs=qs, scales=scales, d=fit.d)
 
 
@@ -126,7 +127,8 @@ def _decode_q5_k(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_q5_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(0, 31), group_size=32, scale_levels=Levels(0, 63))
-    qh, qs = pack(fit.codes >> 4, 1, run=32), pack(fit.codes, 4, run=32)
+    qh = pack(fit.codes >> 4, 1, run=32)
+    qs = pack(fit.codes, 4, run=32)
     return make_blocks(Q5_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit), qh=qh, qs=qs)
 
 
@@ -155,7 +157,8 @@ def _decode_q6_k(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_q6_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(-32, 31), group_size=16, scale_levels=Levels(-128, 127))
-    ql, qh = pack(fit.codes, 4, run=64), pack(fit.codes >> 4, 2, run=32)
+    ql = pack(fit.codes, 4, run=64)
+    qh = pack(fit.codes >> 4, 2, run=32)
     return make_blocks(Q6_K.block, ql=ql, qh=qh, scales=fit.s, d=fit.d)
 
 

@@ -1,8 +1,8 @@
-"""The first block formats: 32 weights share a scale `d`, and each keeps a small integer code `q`.
+"""Linear block quantization: 32 weights share a scale `d`, and each keeps a small integer code `q`.
 
-The codes are evenly spaced. In the "_0" formats they lie around zero; the "_1" formats spend 16 more
-bits on `m`, the block's smallest weight, and count up from there. Start reading at Q8_0.
-Plain rounding gives llama.cpp's bytes; given importances, the 4- and 5-bit encoders `search` instead.
+The "_0" formats are symmetric around zero. The "_1" formats are asymmetric: they also store `m`, the
+block's smallest weight, and count up from there. Start reading at Q8_0. Round-to-nearest gives llama.cpp's
+bytes; with an importance matrix (imatrix), the 4- and 5-bit encoders look for better scales in search.py.
 Counterpart: `quantize_row_q4_0_ref` and its neighbours in ggml-quants.c.
 """
 
@@ -14,12 +14,12 @@ from refllm.quant.bits import (
     layout,
     make_blocks,
     pack,
-    peak,
-    pick,
     reciprocal,
     round_half_away,
     signed,
+    signed_absmax,
     unpack,
+    weight_at,
 )
 from refllm.quant.format import Format
 from refllm.quant.search import Levels, fit_blocks
@@ -32,39 +32,39 @@ def _decode_q8_0(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q8_0(weights: np.ndarray) -> np.ndarray:
-    d = np.abs(peak(weights)) / np.float32(127)
+    d = np.abs(signed_absmax(weights)) / np.float32(127)
     return make_blocks(Q8_0.block, d=d, qs=round_half_away(weights * reciprocal(d)))
 
 
 Q8_0 = Format("Q8_0", 8, 32, layout(d=HALF, qs=("i1", 32)), _decode_q8_0, _encode_q8_0, error_bound=0.0045)
 
 
-def _around_zero(
+def _quantize_symmetric(
     weights: np.ndarray, importance: np.ndarray | None, zero: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Scales and codes. There is one more code below zero than above, so the peak goes to that side."""
+    """Scales and codes. The lowest code has no positive twin, so the weight of largest magnitude gets it."""
     if importance is not None:
         fit = fit_blocks(weights, importance, Levels(-zero, zero - 1))
         return fit.d, fit.codes
-    d = peak(weights) / np.float32(-zero)
+    d = signed_absmax(weights) / np.float32(-zero)
     codes = (weights * reciprocal(d) + np.float32(zero + 0.5)).astype(np.uint8)
     return d, np.minimum(codes, 2 * zero - 1)
 
 
-def _from_minimum(
+def _quantize_asymmetric(
     weights: np.ndarray, importance: np.ndarray | None, top: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Scales, minimums and codes, such that code 0 is the smallest weight and code `top` the largest."""
     if importance is not None:
         fit = fit_blocks(weights, importance, Levels(0, top))
         return fit.d, -fit.dmin, fit.codes
-    m = pick(weights, weights.argmin(axis=1))
-    d = (pick(weights, weights.argmax(axis=1)) - m) / np.float32(top)
+    m = weight_at(weights, weights.argmin(axis=1))
+    d = (weight_at(weights, weights.argmax(axis=1)) - m) / np.float32(top)
     return d, m, ((weights - m) * reciprocal(d) + np.float32(0.5)).astype(np.uint8)
 
 
 # Q4_0, 4.5 bits per weight: weight = d * (q - 8), with q in 0..15.
-#   qs  weights 0-15 in the low halves of the bytes, weights 16-31 in the high halves
+#   qs  weights 0-15 in the low nibbles, weights 16-31 in the high nibbles
 
 
 def _decode_q4_0(blocks: np.ndarray) -> np.ndarray:
@@ -72,7 +72,7 @@ def _decode_q4_0(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q4_0(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, codes = _around_zero(weights, importance, zero=8)
+    d, codes = _quantize_symmetric(weights, importance, zero=8)
     return make_blocks(Q4_0.block, d=d, qs=pack(codes, 4, run=16))
 
 
@@ -95,7 +95,7 @@ def _decode_q4_1(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q4_1(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, m, codes = _from_minimum(weights, importance, top=15)
+    d, m, codes = _quantize_asymmetric(weights, importance, top=15)
     return make_blocks(Q4_1.block, d=d, m=m, qs=pack(codes, 4, run=16))
 
 
@@ -124,7 +124,7 @@ def _decode_q5_0(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q5_0(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, codes = _around_zero(weights, importance, zero=16)
+    d, codes = _quantize_symmetric(weights, importance, zero=16)
     return make_blocks(Q5_0.block, d=d, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 
@@ -147,7 +147,7 @@ def _decode_q5_1(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q5_1(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    d, m, codes = _from_minimum(weights, importance, top=31)
+    d, m, codes = _quantize_asymmetric(weights, importance, top=31)
     return make_blocks(Q5_1.block, d=d, m=m, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 

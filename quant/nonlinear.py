@@ -1,4 +1,4 @@
-"""Four-bit formats whose 16 values are unevenly spaced, to suit weights that crowd around zero.
+"""Non-linear four-bit formats: the 16 values are closer together near zero, where most weights are.
 
 A code is an index into a table, which one byte-shuffle instruction can look up.
 Counterpart: the IQ4 and FP4 routines of ggml-quants.c.
@@ -13,9 +13,9 @@ from refllm.quant.bits import (
     layout,
     make_blocks,
     pack,
-    peak,
     per_group,
     signed,
+    signed_absmax,
     unpack,
 )
 from refllm.quant.floats import E4M3_VALUES, e4m3_codes
@@ -60,7 +60,8 @@ def _decode_iq4_xs(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_iq4_xs(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, IQ4_LEVELS, group_size=32, scale_levels=Levels(-32, 31))
-    scales_h, scales_l = pack((fit.s + 32) >> 4, 2).view("<u2"), pack(fit.s + 32, 4)
+    scales_h = pack((fit.s + 32) >> 4, 2).view("<u2")
+    scales_l = pack(fit.s + 32, 4)
     qs = pack(fit.codes, 4, run=16)
     return make_blocks(IQ4_XS.block, d=fit.d, scales_h=scales_h, scales_l=scales_l, qs=qs)
 
@@ -91,8 +92,8 @@ def _decode_mxfp4(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_mxfp4(weights: np.ndarray) -> np.ndarray:
-    # This scale puts the peak between 8 and 16. The logarithm is rounded to F32 first, as llama.cpp's is.
-    largest = np.maximum(np.abs(peak(weights)).astype(np.float64), 2.0**-125)
+    # This scales the largest magnitude to between 8 and 16. llama.cpp rounds the logarithm to F32 first.
+    largest = np.maximum(np.abs(signed_absmax(weights)).astype(np.float64), 2.0**-125)
     e = np.floor(np.log2(largest).astype(np.float32)) + 125
     magnitudes = np.abs(weights) / _power_of_two(e)
     codes = np.zeros(weights.shape, np.uint8)
@@ -131,7 +132,7 @@ def _decode_nvfp4(blocks: np.ndarray) -> np.ndarray:
 
 
 def _set_nvfp4_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
-    variety = 0.75 + blocks["d"] / 512  # the bytes that were there keep the four groups different
+    variety = 0.75 + blocks["d"] / 512  # the random bytes give the four groups different scales
     blocks["d"] = e4m3_codes(np.clip(2 * np.abs(column(scales)) * variety, 2**-9, 448))
 
 

@@ -1,4 +1,4 @@
-"""What every format must do, as a check that a format of your own can run too. It needs `hypothesis`.
+"""Property tests that every format must pass, including one of your own. They need `hypothesis`.
 
 Each property is a short function over weights that hypothesis chooses.
 Counterpart: llama.cpp's tests/test-quantize-fns.cpp.
@@ -48,7 +48,8 @@ def _run(check: Callable[[Format, Draw], None], format: Format, examples: int) -
 
 
 def _sizes_are_exact(format: Format, draw: Draw) -> None:
-    rows, blocks = draw(st.integers(1, 5)), draw(st.integers(1, 5))
+    rows = draw(st.integers(1, 5))
+    blocks = draw(st.integers(1, 5))
     packed = random_tensor(format, (rows, blocks * format.block_size), _rng(draw))
     weights = format.decode(packed.blocks.reshape(-1))
     _require(weights.shape == (rows * blocks, format.block_size), format, f"decodes to shape {weights.shape}")
@@ -60,11 +61,11 @@ def _sizes_are_exact(format: Format, draw: Draw) -> None:
 
 def _error_is_bounded(format: Format, draw: Draw) -> None:
     any_block = arrays(np.float32, (1, format.block_size), elements=st.floats(-64, 64, width=32))
-    _require_close(format, np.vstack([draw(any_block), _bell(format, draw, draw(st.integers(-30, 2)))]))
+    _require_close(format, np.vstack([draw(any_block), _typical(format, draw, draw(st.integers(-30, 2)))]))
 
 
 def _zeros_stay_zero(format: Format, draw: Draw) -> None:
-    weights = _bell(format, draw, 0)
+    weights = _typical(format, draw, 0)
     weights[::2] = draw(st.sampled_from([0.0, -0.0]))
     for decoded in _round_trips(format, weights):
         _require(not decoded[::2].any(), format, "turns a block of zeros into something else")
@@ -77,11 +78,11 @@ def _constant_blocks_stay_constant(format: Format, draw: Draw) -> None:
 
 
 def _denormals_do_no_harm(format: Format, draw: Draw) -> None:
-    _require_close(format, _bell(format, draw, draw(st.integers(-149, -120))))
+    _require_close(format, _typical(format, draw, draw(st.integers(-149, -120))))
 
 
 def _requantizing_changes_little(format: Format, draw: Draw) -> None:
-    weights = _bell(format, draw, draw(st.integers(-1, 2)), count=2**14)  # every scale is a normal F16
+    weights = _typical(format, draw, draw(st.integers(-1, 2)), count=2**14)  # every scale is a normal F16
     once = dequantize(quantize(weights, format))
     drift = np.linalg.norm(dequantize(quantize(once, format)) - once)
     allowed = MAX_DRIFT * np.linalg.norm(once - weights) if format.searches else 0
@@ -89,26 +90,26 @@ def _requantizing_changes_little(format: Format, draw: Draw) -> None:
 
 
 def _any_importance_is_safe(format: Format, draw: Draw) -> None:
-    weights = _bell(format, draw, 0)
+    weights = _typical(format, draw, 0)
     importance = draw(arrays(np.float32, format.block_size, elements=st.floats(0, 2.0**100, width=32)))
     error = np.abs(dequantize(quantize(weights, format, importance)) - weights)
-    _require(error.max() <= 2 * np.abs(weights).max(), format, "goes wild under an uneven importance")
+    _require(error.max() <= 2 * np.abs(weights).max(), format, "has huge errors under an uneven importance")
 
 
 def _bad_weights_are_refused_by_name(format: Format, draw: Draw) -> None:
-    weights = _bell(format, draw, 0)
+    weights = _typical(format, draw, 0)
     weights.flat[draw(st.integers(0, weights.size - 1))] = draw(st.sampled_from([np.nan, np.inf, -np.inf]))
     _require("probe" in _refusal(format, weights), format, "accepts NaN or infinity")
 
 
 def _huge_weights_are_stored_or_refused(format: Format, draw: Draw) -> None:
-    weights = _bell(format, draw, draw(st.integers(4, 30) | st.integers(30, 123)))
+    weights = _typical(format, draw, draw(st.integers(4, 30) | st.integers(30, 123)))
     if "probe" not in _refusal(format, weights):
         _require_close(format, weights, weighted=False)
 
 
 def _refuses_to_encode(format: Format, draw: Draw) -> None:
-    _require(format.name in _refusal(format, _bell(format, draw, 0)), format, "is not refused by name")
+    _require(format.name in _refusal(format, _typical(format, draw, 0)), format, "is not refused by name")
 
 
 _DECODING = (_sizes_are_exact,)
@@ -128,9 +129,10 @@ def _rng(draw: Draw) -> np.random.Generator:
     return np.random.default_rng(draw(st.integers(0, 2**32)))
 
 
-def _bell(format: Format, draw: Draw, exponent: int, count: int = 1024) -> np.ndarray:
+def _typical(format: Format, draw: Draw, exponent: int, count: int = 1024) -> np.ndarray:
     """Blocks of weights like a real model's, about 2^exponent in size."""
-    rng, shape = _rng(draw), (max(2, count // format.block_size), format.block_size)
+    rng = _rng(draw)
+    shape = (max(2, count // format.block_size), format.block_size)
     distribution = draw(st.sampled_from([rng.normal, rng.laplace]))
     return np.ldexp(distribution(size=shape), exponent).astype(np.float32)
 
@@ -142,7 +144,8 @@ def _round_trips(format: Format, weights: np.ndarray, weighted: bool = True) -> 
 
 
 def _require_close(format: Format, weights: np.ndarray, weighted: bool = True) -> list[np.ndarray]:
-    exact, results = weights.astype(np.float64), _round_trips(format, weights, weighted)
+    exact = weights.astype(np.float64)
+    results = _round_trips(format, weights, weighted)
     allowed = format.error_bound * np.abs(exact).max(axis=1) + format.underflow
     for decoded in results:
         error = np.sqrt(np.square(decoded - exact).mean(axis=1))

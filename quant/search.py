@@ -1,6 +1,6 @@
-"""How the searching encoders choose scales.
+"""Scale search: how the K-quant and IQ4 encoders, and any encoder with an imatrix, choose scales.
 
-The obvious scale puts a group's extreme weight on the last level. A slightly different one often does
+The absmax scale puts a group's largest weight on the last level. A slightly different one often does
 better, because the other weights happen to fall nearer their levels. So:
 
 1. Try a spread of scales. Round with each, refit it to that rounding by least squares, keep the best.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refllm.quant.bits import peak, reciprocal
+from refllm.quant.bits import reciprocal, signed_absmax
 from refllm.quant.grids import IQ4_NL_MIDPOINTS, IQ4_NL_VALUES
 
 
@@ -54,7 +54,7 @@ class Fit(NamedTuple):
 def fit_blocks(weights: np.ndarray, importance: np.ndarray | None, levels: Levels) -> Fit:
     """One F16 scale for each block, and an F16 minimum too if the levels start at 0."""
     groups = _Groups(weights, importance, weights.shape[1], levels)
-    scales, offsets = (_to_half(ideal) for ideal in groups.ideal_lines(offset_limit=np.inf))
+    scales, offsets = (_to_half(ideal) for ideal in groups.ideal_scales(offset_limit=np.inf))
     ones = np.ones(scales.shape, np.int8)
     return Fit(groups.codes(scales, offsets), scales, -offsets, ones, ones)
 
@@ -64,41 +64,43 @@ def fit_groups(
 ) -> Fit:
     """An integer scale for each group, and an integer minimum too if the levels start at 0."""
     groups = _Groups(weights, importance, group_size, levels)
-    scales, offsets = groups.ideal_lines(offset_limit=0)  # m has no sign
+    scales, offsets = groups.ideal_scales(offset_limit=0)  # m is unsigned, so offsets cannot be positive
     # One weight can carry most of a group's importance, and more candidates bring a level closer to it:
-    # on the worst of GPT-2's matrices, a reach of 3 cut Q5_K's weighted error by 7%.
-    reach = (1 if importance is None else 3) if groups.has_offset else 2
-    d, s = _integers_around(scales, scale_levels, reach)
-    dmin, m = _integers_around(-offsets, scale_levels, reach if groups.has_offset else 0)
+    # on the worst of GPT-2's matrices, a radius of 3 cut Q5_K's weighted error by 7%.
+    radius = (1 if importance is None else 3) if groups.has_offset else 2
+    d, s = _integers_around(scales, scale_levels, radius)
+    dmin, m = _integers_around(-offsets, scale_levels, radius if groups.has_offset else 0)
     scales, offsets = groups.best(d * s[:, None], -dmin * m[None, :])  # every s with every m
     s, m = np.rint(scales * reciprocal(d)), np.rint(-offsets * reciprocal(dmin))
     return Fit(groups.codes(d * s, -dmin * m), d, dmin, s.astype(np.int8), m.astype(np.int8))
 
 
-def _integers_around(ideal: np.ndarray, levels: Levels, reach: int) -> tuple[np.ndarray, np.ndarray]:
-    """An F16 unit [N, 1] for values [N, groups], and multiples near each: [2 * reach + 1, N, groups]."""
-    largest = peak(ideal)
+def _integers_around(ideal: np.ndarray, levels: Levels, radius: int) -> tuple[np.ndarray, np.ndarray]:
+    """An F16 unit [N, 1] for values [N, groups], and multiples near each: [2 * radius + 1, N, groups]."""
+    largest = signed_absmax(ideal)
     unit = _to_half(largest / np.float32(levels.lowest or levels.highest))
-    steps = np.array(sorted(range(-reach, reach + 1), key=abs), np.float32)[:, None, None]
+    steps = np.array(sorted(range(-radius, radius + 1), key=abs), np.float32)[:, None, None]
     # The largest stays on the last level, so that encoding the decoded weights finds the same unit again.
     integers = np.rint(ideal * reciprocal(unit)) + steps * (ideal != largest)
     return unit, integers.clip(levels.lowest, levels.highest)
 
 
 def _to_half(values: np.ndarray) -> np.ndarray:
-    """Round to F16. Among its tiniest numbers, which are coarse, round up so as to clip no weight."""
-    tiniest = np.float32(2**-24)
-    coarse = np.copysign(np.ceil(np.abs(values) / tiniest - np.float32(0.01)) * tiniest, values)
+    """Round to F16. Subnormals are coarse, so round those away from zero, which clips no weight."""
+    smallest = np.float32(2**-24)
+    coarse = np.copysign(np.ceil(np.abs(values) / smallest - np.float32(0.01)) * smallest, values)
     return np.where(np.abs(values) < 2**-14, coarse, values).astype(np.float16).astype(np.float32)
 
 
 class _Groups:
-    """Blocks [N, block size], cut into groups and laid out for `trials`. Lines are [N, groups]."""
+    """Blocks [N, block size] cut into groups, in trials.py's layout. Scales and offsets are [N, groups]."""
 
     def __init__(self, weights: np.ndarray, importance: np.ndarray | None, size: int, levels: Levels) -> None:
         from refllm.quant import trials  # loads Numba
 
-        self.trials, self.levels, self.has_offset = trials, levels, levels.lowest == 0
+        self.trials = trials
+        self.levels = levels
+        self.has_offset = levels.lowest == 0
         self.weights = weights.reshape(len(weights), -1, size)
         self.shape = self.weights.shape[:2]
         tiles = self._tiled(weights.reshape(-1, size))
@@ -107,18 +109,18 @@ class _Groups:
         self.magnitude = np.maximum(self.high, -self.low)
         self.tiles = tiles * reciprocal(self.magnitude)[:, None]
 
-        # Large weights count a little more. With 0.1 for the 2, SmolLM2's KL in IQ4_XS was 15% worse.
+        # Errors in large weights cost a little more. With 0.1 for the 2, SmolLM2's KL in IQ4_XS is 15% worse.
         squares = np.square(self.tiles)
         self.costs = np.sqrt(squares + 2 * squares.mean(axis=1, keepdims=True))
         if importance is not None:
             importance = self._tiled(importance.reshape(-1, size))
             relative = importance * reciprocal(importance.max(axis=1, keepdims=True))
-            # No weight is given up altogether: the sample text may just have missed its input.
+            # Keep every cost above zero: the calibration text may just not have activated that input.
             self.costs *= (
                 relative + np.float32(0.02) * relative.mean(axis=1, keepdims=True) + np.float32(1e-6)
             )
 
-    def ideal_lines(self, offset_limit: float) -> tuple[np.ndarray, np.ndarray]:
+    def ideal_scales(self, offset_limit: float) -> tuple[np.ndarray, np.ndarray]:
         """Step 1: each group's best scale and offset, as if both could be stored exactly."""
         low, high = (self._untiled(end) for end in (self.low, self.high))
         if self.has_offset:
@@ -127,14 +129,14 @@ class _Groups:
             scales = (high - low) / (last - first)
             return self.best(scales, low - scales * first, offset_limit)
         largest = np.where(high > -low, high, low)
-        return self.best(largest / _peak_levels(self.levels), np.zeros_like(largest), -np.inf)
+        return self.best(largest / _absmax_levels(self.levels), np.zeros_like(largest), -np.inf)
 
     def best(
         self, scales: np.ndarray, offsets: np.ndarray, offset_limit: float | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The best of the candidates [..., N, groups]; refitted, if there is a limit for the new offset."""
+        """The best of the candidates [..., N, groups]. With `offset_limit`, each is first refitted."""
         shrink = reciprocal(self.magnitude)
-        scales, offsets = (self._lanes(lines) * shrink for lines in np.broadcast_arrays(scales, offsets))
+        scales, offsets = (self._lanes(values) * shrink for values in np.broadcast_arrays(scales, offsets))
         best = np.full((3, *shrink.shape), np.inf, np.float32)
         lowest, highest, limit = np.array(
             [self.levels.lowest, self.levels.highest, offset_limit or 0], np.float32
@@ -149,9 +151,9 @@ class _Groups:
         scaled = (self.weights - offsets[:, :, None]) * reciprocal(scales)[:, :, None]
         return self.levels.codes(scaled).reshape(len(scaled), -1)
 
-    def _lanes(self, lines: np.ndarray) -> np.ndarray:
-        """[..., N, groups] -> [candidates, tiles, LANES], filled up with zeros."""
-        flat = lines.reshape(-1, self.shape[0] * self.shape[1])
+    def _lanes(self, values: np.ndarray) -> np.ndarray:
+        """[..., N, groups] -> [candidates, tiles, LANES], padded with zeros."""
+        flat = values.reshape(-1, self.shape[0] * self.shape[1])
         if spare := -flat.shape[1] % self.trials.LANES:
             flat = np.pad(flat, ((0, 0), (0, spare)))
         return flat.reshape(len(flat), -1, self.trials.LANES)
@@ -164,7 +166,7 @@ class _Groups:
         return lanes.reshape(-1)[: self.shape[0] * self.shape[1]].reshape(self.shape)
 
 
-def _peak_levels(levels: Levels) -> np.ndarray:
+def _absmax_levels(levels: Levels) -> np.ndarray:
     """Where a group's largest weight might land: near either end, since a scale may be negative.
 
     The last few levels are themselves candidates, so weights that are already quantized stay as they are.

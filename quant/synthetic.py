@@ -1,7 +1,7 @@
 """Random tensors in any format, for tests and benchmarks, without needing an encoder.
 
-Any bytes make a valid block once its scales are sane. So draw random bytes, which reach every code,
-then choose the scales that give the wanted spread. llama.cpp has no counterpart.
+Any bytes make a valid block if its scales are finite. So draw random bytes, which cover every code, then
+set the scales that give the wanted standard deviation. llama.cpp has no counterpart.
 """
 
 import math
@@ -14,7 +14,7 @@ from refllm.quant.registry import get_format
 
 _POOL = 2**20  # weights; a larger tensor is made of pieces drawn from this many
 _PIECE = 64  # weights, at least
-_SAMPLE = 2**14  # weights from which the spread is measured
+_SAMPLE = 2**14  # weights from which the deviation is measured
 
 
 def random_tensor(
@@ -25,8 +25,10 @@ def random_tensor(
     name: str = "",
 ) -> PackedTensor:
     """Random weights with a mean near zero and a standard deviation near `deviation`."""
-    format, shape = get_format(format), tuple(shape)
-    size, piece = math.prod(shape), math.lcm(format.block_size, _PIECE)
+    format = get_format(format)
+    shape = tuple(shape)
+    size = math.prod(shape)
+    piece = math.lcm(format.block_size, _PIECE)
     pool_size = min(max(size, _SAMPLE), _POOL)
     data = _random_blocks(format, math.ceil(pool_size / piece) * piece, rng, deviation).view(np.uint8)
     if size > _POOL:
@@ -48,7 +50,7 @@ def _random_blocks(format: Format, size: int, rng: np.random.Generator, deviatio
     # Weights are linear in the scale and the offset, so two samples give the offset that centres them.
     offset = -sample(1, 0).mean() / sample(0, 1).mean() if len(_float_fields(format)) == 2 else 0.0
     unit = deviation / np.sqrt(np.square(sample(1, offset)).mean())
-    # Random signs centre the formats whose codes are lopsided.
+    # Random signs centre the formats whose codes have a non-zero mean.
     scales = unit * rng.uniform(0.6, 1.35, len(blocks)) * rng.choice([-1, 1], len(blocks))
     _set_scales(format, blocks, scales, scales * offset * rng.uniform(0.9, 1.1, len(blocks)))
     return blocks

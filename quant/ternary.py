@@ -1,6 +1,6 @@
-"""Formats for models that were trained to have weights of -1, 0 and 1 (or just -1 and 1) times a scale.
+"""Ternary and binary formats, for models trained to have weights of -1, 0 and 1 (or ±1) times a scale.
 
-They store such weights exactly. An ordinary model does not survive them.
+They store such weights exactly. An ordinary model quantized to them produces nonsense.
 Counterpart: the Q1_0, Q2_0, TQ1_0 and TQ2_0 routines of ggml-quants.c.
 """
 
@@ -12,10 +12,10 @@ from refllm.quant.bits import (
     layout,
     make_blocks,
     pack,
-    peak,
     reciprocal,
     round_half_away,
     signed,
+    signed_absmax,
     unpack,
 )
 from refllm.quant.format import Format
@@ -48,7 +48,7 @@ Q1_0 = Format(
 
 def _round_to_trits(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each block's largest magnitude, and codes 0, 1 and 2 for -1, 0 and 1 times that."""
-    d = np.abs(peak(weights))
+    d = np.abs(signed_absmax(weights))
     return d, (round_half_away(weights * reciprocal(d)) + 1).astype(np.uint8)
 
 
@@ -72,8 +72,8 @@ def _two_bit_format(
 # Q2_0, 2.25 bits per weight: 64 codes, in order.
 Q2_0 = _two_bit_format("Q2_0", 42, layout(d=HALF, qs=16), run=1, aliases=("Q2_0_g64", "Q2_g64"))
 
-# Q2_0_G128, 2.125 bits per weight: 128 codes, in order. It was published under Q2_0's id, so only the
-# size of its tensors gives it away. PQ2_0 is the same bytes under an id of their own.
+# Q2_0_G128, 2.125 bits per weight: 128 codes, in order. It was published under Q2_0's id, so the reader
+# tells the two apart by tensor size. PQ2_0 is the same layout with an id of its own.
 Q2_0_G128 = _two_bit_format("Q2_0_G128", 42, layout(d=HALF, qs=32), run=1)
 PQ2_0 = _two_bit_format("PQ2_0", 142, layout(d=HALF, qs=32), run=1)
 
@@ -103,7 +103,8 @@ def _pack_trits(codes: np.ndarray, digits: int) -> np.ndarray:
 
 
 def _decode_tq1_0(blocks: np.ndarray) -> np.ndarray:
-    qs, qh = blocks["qs"], blocks["qh"]
+    qs = blocks["qs"]
+    qh = blocks["qh"]
     codes = np.hstack([_unpack_trits(qs[:, :32], 5), _unpack_trits(qs[:, 32:], 5), _unpack_trits(qh, 4)])
     return column(blocks["d"]) * signed(codes, zero=1)
 

@@ -1,7 +1,7 @@
-"""The one hot loop of every searching encoder: try candidate scales on groups of weights, keep the best.
+"""The inner loop of the scale search: try candidate scales on groups of weights, and keep the best.
 
 Each SIMD lane works on a different group, so the innermost loops have no sums across lanes and no
-branches, and LLVM vectorizes them unaided. Arithmetic limits the speed: a tile stays in L1 throughout.
+branches, and LLVM auto-vectorizes them. The loop is compute-bound: a tile stays in L1 throughout.
 """
 
 import numpy as np
@@ -11,7 +11,9 @@ from refllm.quant.grids import IQ4_NL_MIDPOINTS, IQ4_NL_VALUES
 
 LANES = 128
 
-_ZERO, _ONE, _TINY = np.float32(0), np.float32(1), np.float32(1e-20)
+_ZERO = np.float32(0)
+_ONE = np.float32(1)
+_TINY = np.float32(1e-20)
 _IQ4_STEPS = np.diff(IQ4_NL_VALUES).astype(np.float32)
 _Q, _QQ, _R, _QR, _RR = range(5)  # rows of weighted sums, of levels q and residuals r
 
@@ -32,7 +34,7 @@ def best_candidates(
     """Round each group to scale * level + offset for each candidate, and measure the error.
 
     The levels are the integers from `lowest` to `highest`, or IQ4's values. With `refit`, a candidate
-    only decides the rounding, and is then replaced by the line that best fits the levels it chose.
+    only decides the rounding, and is then replaced by the least-squares fit to the levels it chose.
     """
     sums = np.empty((5, LANES), np.float32)
     total_cost = np.empty(LANES, np.float32)
@@ -65,13 +67,13 @@ def best_candidates(
                         _add(sums, lane, costs[tile, i, lane], q, x - scale[lane] * q)
 
             for lane in range(LANES):
-                stretch, shift = _least_squares(sums, lane, total_cost[lane], offset_limit - offset[lane])
+                d_scale, d_offset = _least_squares(sums, lane, total_cost[lane], offset_limit - offset[lane])
                 if not refit:
-                    stretch = shift = _ZERO
-                error = sums[_RR, lane] - stretch * sums[_QR, lane] - shift * sums[_R, lane]
+                    d_scale = d_offset = _ZERO
+                error = sums[_RR, lane] - d_scale * sums[_QR, lane] - d_offset * sums[_R, lane]
                 if error < best[2, tile, lane]:
-                    best[0, tile, lane] = scale[lane] + stretch
-                    best[1, tile, lane] = offset[lane] + shift
+                    best[0, tile, lane] = scale[lane] + d_scale
+                    best[1, tile, lane] = offset[lane] + d_offset
                     best[2, tile, lane] = error
 
 
@@ -100,14 +102,14 @@ def _add(sums: np.ndarray, lane: int, cost: np.float32, q: np.float32, r: np.flo
 
 @inline
 def _least_squares(
-    sums: np.ndarray, lane: int, total_cost: np.float32, shift_limit: np.float32
+    sums: np.ndarray, lane: int, total_cost: np.float32, limit: np.float32
 ) -> tuple[np.float32, np.float32]:
-    """Fit r = stretch * q + shift. If that shift is not allowed, or q hardly varies, only stretch."""
+    """Corrections that fit r = d_scale * q + d_offset. d_offset is 0 if over `limit` or if q is flat."""
     q, qq, r, qr = sums[_Q, lane], sums[_QQ, lane], sums[_R, lane], sums[_QR, lane]
     spread = total_cost * qq - q * q
-    shift = _divide(qq * r - q * qr, spread, spread > np.float32(1e-4) * total_cost * qq)
-    shift = shift if shift <= shift_limit else _ZERO
-    return _divide(qr - shift * q, qq, qq > _TINY), shift
+    d_offset = _divide(qq * r - q * qr, spread, spread > np.float32(1e-4) * total_cost * qq)
+    d_offset = d_offset if d_offset <= limit else _ZERO
+    return _divide(qr - d_offset * q, qq, qq > _TINY), d_offset
 
 
 @inline

@@ -12,7 +12,7 @@ from refllm.quant.display import Table
 
 __all__ = ["Comparison", "TensorError", "compare_tensors"]
 
-_RUN = 2**20  # weights decoded at a time
+_CHUNK = 2**20  # weights decoded at a time
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TensorError:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Shows itself as a table. `pandas.DataFrame(comparison.tensors.values())` takes it further."""
+    """Prints as a table. For more, use `pandas.DataFrame(comparison.tensors.values())`."""
 
     tensors: dict[str, TensorError]
     unmatched: list[str]  # in one file only, or with another shape in each
@@ -50,7 +50,8 @@ class Comparison:
 
 def compare_tensors(model: ModelSource, base: ModelSource) -> Comparison:
     """The error of each of `model`'s tensors, taking `base`'s tensor of that name as the truth."""
-    file, base_file = as_model_file(model), as_model_file(base)
+    file = as_model_file(model)
+    base_file = as_model_file(base)
     errors = {
         name: _error(name, tensor, base_file.tensors[name])
         for name, tensor in file.tensors.items()
@@ -64,8 +65,9 @@ def compare_tensors(model: ModelSource, base: ModelSource) -> Comparison:
 
 
 def _error(name: str, tensor: PackedTensor, base: PackedTensor) -> TensorError:
-    size, squared_error, squared_weight, worst = math.prod(tensor.shape), 0.0, 0.0, 0.0
-    step = max(1, _RUN // max(tensor.shape[-1], 1))
+    size = math.prod(tensor.shape)
+    squared_error = squared_weight = worst = 0.0
+    step = max(1, _CHUNK // max(tensor.shape[-1], 1))
     with np.errstate(all="ignore"):  # a damaged tensor shows as NaN
         for start in range(0, math.prod(tensor.shape[:-1]) if size else 0, step):
             weights, truth = (dequantize(t.take_rows(slice(start, start + step))) for t in (tensor, base))

@@ -12,8 +12,8 @@ from refllm.text import Tokenizer
 MIN_CONTEXT = 8
 
 
-def open_predictor(source: ModelSource, options: LoadOptions) -> ModelFile:
-    """A model that predicts text. A `ModelFile` is taken as it is, edited tensors and all."""
+def open_causal_model(source: ModelSource, options: LoadOptions) -> ModelFile:
+    """Open a causal language model. A `ModelFile` is taken as it is, edited tensors and all."""
     file = source if isinstance(source, ModelFile) else open_file(source, options)
     if not architecture_of(file).read_config(file).causal:
         raise UnsupportedError(f"{file.path} makes embeddings, and predicts no text")
@@ -23,7 +23,7 @@ def open_predictor(source: ModelSource, options: LoadOptions) -> ModelFile:
 def text_chunks(
     file: ModelFile, text: str, n_ctx: int, limit: int | None = None, parse_special: bool = False
 ) -> list[list[int]]:
-    """Up to `limit` runs of exactly `n_ctx` tokens. If the model wants BOS, it replaces each one's first."""
+    """Up to `limit` chunks of exactly `n_ctx` tokens. If the model adds BOS, each starts with it instead."""
     if n_ctx < MIN_CONTEXT:
         raise InvalidInputError(f"the context must be at least {MIN_CONTEXT} tokens, not {n_ctx}")
     if limit is not None and limit < 1:

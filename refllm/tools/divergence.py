@@ -1,4 +1,4 @@
-"""How far one model's predictions are from another's. All sums are in float64."""
+"""KL divergence: how far one model's predictions are from another's. All sums are in float64."""
 
 import numpy as np
 
@@ -13,6 +13,6 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def kl_divergence(truth: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """For each token, the nats lost by predicting with `other` when `truth` is right. [T, V] -> [T]"""
+    """KL(truth || other) in nats for each token, from two arrays of logits. [T, V] -> [T]"""
     rows = zip(map(log_softmax, truth), map(log_softmax, other), strict=True)  # one row in float64 at a time
     return np.array([np.exp(p) @ (p - q) for p, q in rows])

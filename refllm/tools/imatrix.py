@@ -1,6 +1,6 @@
-"""Measure an importance matrix: run a text through a model, and note what each weight matrix is given.
+"""Measure an importance matrix (imatrix): each weight matrix's mean squared inputs on calibration text.
 
-The forward pass is the usual one. It runs on a stand-in for the backend, which listens to the products.
+The forward pass is the usual one. It runs on a proxy for the backend, which sees each matmul's input.
 Counterpart: llama-imatrix.
 """
 
@@ -19,7 +19,7 @@ from refllm.errors import NumericalError, UnsupportedError
 from refllm.files.imatrix import ImportanceMatrix
 from refllm.files.opening import ModelSource
 from refllm.models import Weights
-from refllm.tools.corpus import open_predictor, text_chunks
+from refllm.tools.corpus import open_causal_model, text_chunks
 
 __all__ = ["measure_importance"]
 
@@ -42,13 +42,13 @@ def measure_importance(
     options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
     if options.ray is not None:
         raise UnsupportedError("an importance matrix is measured on one machine; leave out --ray")
-    file = open_predictor(model, options)
+    file = open_causal_model(model, options)
     parts = text_chunks(file, text, n_ctx, chunks, parse_special)
     matrix = ImportanceMatrix(chunk_count=len(parts), chunk_size=n_ctx)
     with load_runner(file, options) as runner:
         for stage in runner.stages:
             assert isinstance(stage, LocalStage)
-            stage.backend = cast(Backend, _Listener(stage.model.weights, matrix, process_output))
+            stage.backend = cast(Backend, _ActivationCollector(stage.model.weights, matrix, process_output))
         runner.allocate()  # records the forward pass again
         for done, tokens in enumerate(parts, 1):
             runner.logits(tokens, n_outputs=len(tokens) if process_output else 1)
@@ -57,11 +57,13 @@ def measure_importance(
     return matrix
 
 
-class _Listener:
-    """Passes everything on to the weights' backend, and adds the inputs of their products to a matrix."""
+class _ActivationCollector:
+    """Forwards every call to the weights' backend, and adds each matmul's input to the imatrix."""
 
     def __init__(self, weights: Weights, matrix: ImportanceMatrix, process_output: bool) -> None:
-        self._backend, self._tensors, self._matrix = weights.backend, weights.tensors, matrix
+        self._backend = weights.backend
+        self._tensors = weights.tensors
+        self._matrix = matrix
         self._names = {
             id(weight): weights.source(name).name
             for name, weight in weights.loaded.items()
@@ -73,7 +75,7 @@ class _Listener:
         return getattr(self._backend, name)
 
     def record(self, forward: Forward, max_tokens: int) -> Program:
-        return Backend.record(cast(Backend, self), forward, max_tokens)  # op by op: a replay shows nothing
+        return Backend.record(cast(Backend, self), forward, max_tokens)  # eager, so that `matmul` runs
 
     def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
         if name := self._names.get(id(weight)):
@@ -86,7 +88,8 @@ class _Listener:
         self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
     ) -> Tensor:
         """Each expert sees only the tokens that chose it."""
-        name, chosen = self._names[id(weights)], self._backend.to_numpy(routing)[:, 0].astype(int)  # [T, k]
+        name = self._names[id(weights)]
+        chosen = self._backend.to_numpy(routing)[:, 0].astype(int)  # [T, k]
         n_experts, _, n_in = self._tensors[name].shape
         inputs = np.broadcast_to(self._finite(name, x).reshape(len(chosen), -1, n_in), (*chosen.shape, n_in))
         for expert in np.unique(chosen):

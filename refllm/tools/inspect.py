@@ -23,7 +23,8 @@ from refllm.text import Tokenizer
 
 __all__ = ["Inspection", "Memory", "inspect_model"]
 
-_ITEMS_SHOWN, _CHARACTERS_SHOWN = 6, 72
+_ITEMS_SHOWN = 6
+_CHARACTERS_SHOWN = 72
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,18 @@ class Memory:
     n_ctx: int
     weight_bytes: int
     cache_bytes: int
-    is_estimate: bool  # we cannot run the model, so the cache is sized as if it had plain attention
+    is_estimate: bool  # we cannot run the model, so the KV cache is sized as if it had plain attention
 
     def __str__(self) -> str:
-        weights, cache = self.weight_bytes / 2**20, self.cache_bytes / 2**20
-        return (
-            f"{weights + cache:,.1f} MiB: weights {weights:,.1f} and cache {cache:,.1f} "
-            f"for {self.n_ctx} tokens" + ", assuming plain attention" * self.is_estimate
-        )
+        weights = self.weight_bytes / 2**20
+        cache = self.cache_bytes / 2**20
+        total = f"{weights + cache:,.1f} MiB: weights {weights:,.1f} and cache {cache:,.1f}"
+        return f"{total} for {self.n_ctx} tokens{', assuming plain attention' if self.is_estimate else ''}"
 
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """Shows itself as tables."""
+    """Prints as tables."""
 
     file: ModelFile
     problem: str | None  # why refllm cannot run the model
@@ -53,7 +53,8 @@ class Inspection:
 
     def as_dict(self) -> dict[str, Any]:
         """Everything, as JSON data. NaN and infinity, which JSON lacks, become strings."""
-        file, entries = self.file, list(self.file.directory.values())
+        file = self.file
+        entries = list(self.file.directory.values())
         return {
             "files": [str(path) for path in file.paths],
             "container": file.container,
@@ -79,9 +80,11 @@ class Inspection:
 
     def _tables(self) -> list[Table]:
         """The summary comes last, where a terminal leaves it in view."""
-        file, entries = self.file, list(self.file.directory.values())
+        file = self.file
+        entries = list(self.file.directory.values())
+        marks = dict.fromkeys(file.assumed, " (assumed)")
         metadata = [
-            (key, describe(file.metadata_types[key]), _brief(value) + " (assumed)" * (key in file.assumed))
+            (key, describe(file.metadata_types[key]), _brief(value) + marks.get(key, ""))
             for key, value in file.metadata.items()
         ]
         tensors = [(e.name, list(e.shape), e.type_name, f"{e.nbytes:,}") for e in entries]
@@ -125,7 +128,7 @@ def inspect_model(
 
 
 def _try_loading(file: ModelFile) -> tuple[Model | None, str | None]:
-    """The reference backend leaves matrices where they are, so this checks every name and shape for free."""
+    """Check every tensor's name and shape. This is cheap: the reference backend reads no matrix at load."""
     try:
         for name in file.directory:
             file.tensor(name)
@@ -170,7 +173,8 @@ def _by_format(entries: list[TensorEntry]) -> dict[str, list[TensorEntry]]:
 
 
 def _totals(entries: list[TensorEntry]) -> dict[str, Any]:
-    weights, nbytes = sum(math.prod(e.shape) for e in entries), sum(e.nbytes for e in entries)
+    weights = sum(math.prod(e.shape) for e in entries)
+    nbytes = sum(e.nbytes for e in entries)
     bits = 8 * nbytes / max(weights, 1)
     return {"n_tensors": len(entries), "n_weights": weights, "bytes": nbytes, "bits_per_weight": bits}
 

@@ -1,8 +1,8 @@
 """How well a model predicts a text, and how far its predictions are from a base model's.
 
 Each chunk of the text runs on its own, and only its second half is scored, so that every prediction has
-some context. Perplexity is e to the mean surprise. It barely moves under mild quantization, where errors
-in both directions cancel; KL divergence from the base counts them all. Counterpart: llama-perplexity.
+some context. Perplexity is exp(mean negative log-likelihood). Under mild quantization its errors in both
+directions cancel; KL divergence from the base counts them all. Counterpart: llama-perplexity.
 """
 
 import logging
@@ -18,7 +18,7 @@ from refllm.engine.runner import Runner
 from refllm.errors import InvalidInputError, NumericalError
 from refllm.files import ModelFile
 from refllm.files.opening import ModelSource
-from refllm.tools.corpus import open_predictor, text_chunks
+from refllm.tools.corpus import open_causal_model, text_chunks
 from refllm.tools.divergence import kl_divergence, log_softmax
 
 __all__ = ["Perplexity", "measure_perplexity"]
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Perplexity:
     """One entry per scored token. The last three lists are empty if there was no base."""
 
-    surprise: list[float] = field(default_factory=list, repr=False)  # -log p of the token that came
+    surprise: list[float] = field(default_factory=list, repr=False)  # NLL: -log p of the next token
     base_surprise: list[float] = field(default_factory=list, repr=False)
     kl: list[float] = field(default_factory=list, repr=False)
     same_top: list[bool] = field(default_factory=list, repr=False)
@@ -81,11 +81,13 @@ def measure_perplexity(
     options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
     if against is not None and not options.backend and options.n_gpu_layers in (0, "auto"):
         options = replace(options, backend="reference")
-    file = open_predictor(model, options)
-    parts, result = text_chunks(file, text, n_ctx, chunks), Perplexity()
-    base_file = None if against is None else open_predictor(against, options)
+    file = open_causal_model(model, options)
+    parts = text_chunks(file, text, n_ctx, chunks)
+    result = Perplexity()
+    base_file = None if against is None else open_causal_model(against, options)
     with ExitStack() as stack:
-        runner, base = stack.enter_context(load_runner(file, options)), None
+        runner = stack.enter_context(load_runner(file, options))
+        base = None
         if base_file:
             plain = replace(options, lora=(), type_k="f16", type_v="f16")
             base = stack.enter_context(load_runner(base_file, plain))
@@ -133,6 +135,6 @@ def _mean_and_error(values: list[float]) -> tuple[float, float]:
 
 def _exp_of_mean(values: list[float]) -> tuple[float, float]:
     mean, error = _mean_and_error(values)
-    with np.errstate(over="ignore"):  # a ruined model's perplexity is infinite
+    with np.errstate(over="ignore"):  # a broken model's perplexity is infinite
         value = float(np.exp(mean))
     return value, value * error

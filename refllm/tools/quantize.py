@@ -1,7 +1,7 @@
-"""Rewrite a model with its weights in other formats.
+"""Quantize a model: rewrite its file with the weights in other formats.
 
-`recipes` decides the formats before any work starts. Then runs of rows flow from the mapped input,
-through a pool of threads, into the output, so memory holds a few runs however large the model is.
+`recipes` decides the formats before any work starts. Then chunks of rows stream from the mapped input,
+through a thread pool, into the output, so memory holds a few chunks however large the model is.
 Counterpart: `llama_model_quantize` in llama-quant.cpp.
 """
 
@@ -33,7 +33,7 @@ __all__ = ["Report", "quantize_model"]
 
 log = logging.getLogger(__name__)
 
-_RUN = 2**20  # weights that a thread takes at a time
+_CHUNK = 2**20  # weights that a thread takes at a time
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,13 @@ class Report:
             part = Report(self.recipe, tuple(choice for choice in self.tensors if choice.format is format))
             share = part.weights / max(self.weights, 1)
             lines.append(f"{format.name:<10}{count:>8}{share:>9.1%}{part.nbytes / 2**20:>11.2f}")
-        misfits = Counter((c.wanted, c.format, c.shape[-1]) for c in self.tensors if c.wanted is not c.format)
+        fallbacks = Counter(
+            (c.wanted, c.format, c.shape[-1]) for c in self.tensors if c.wanted is not c.format
+        )
         lines += [
             f"{count} of {len(self.tensors)} tensors fell back from {wanted.name} to {format.name}: "
             f"rows of {width} are not a multiple of {wanted.block_size}"
-            for (wanted, format, width), count in misfits.most_common()
+            for (wanted, format, width), count in fallbacks.most_common()
         ]
         lines.append(
             f"{self.recipe}: {self.source_nbytes / 2**20:.2f} MiB -> {self.nbytes / 2**20:.2f} MiB, "
@@ -122,7 +124,7 @@ def quantize_model(
     changed = [choice for choice in choices if choice.format is not choice.source]
     importance = _importance(matrix, changed, model) if matrix else {}
     for choice in changed:
-        if problem := _obstacle(choice, recipe, allow_requantize, choice.name in importance):
+        if problem := _refusal(choice, recipe, allow_requantize, choice.name in importance):
             if not dry_run:
                 raise problem
             log.warning("a real run would stop: %s", problem)
@@ -131,13 +133,16 @@ def quantize_model(
     if dry_run or output is None:
         return report
 
-    done, total, threads = 0, report.weights, threads or usable_cores()
+    done = 0
+    total = report.weights
+    threads = threads or usable_cores()
 
     def produce(choice: Choice) -> Iterator[PackedTensor]:
         nonlocal done
-        for run in _converted(model.tensors[choice.name], choice, importance.get(choice.name), pool, threads):
-            yield run
-            done += math.prod(run.shape)
+        tensor = model.tensors[choice.name]
+        for chunk in _converted(tensor, choice, importance.get(choice.name), pool, threads):
+            yield chunk
+            done += math.prod(chunk.shape)
             if progress:
                 progress(done, total)
 
@@ -162,16 +167,17 @@ def _converted(
     pool: Executor,
     threads: int,
 ) -> Iterator[PackedTensor]:
-    """The tensor's rows in their new format, in order. Only a few runs per thread are under way."""
+    """The tensor's rows in their new format, in order. Only a few chunks per thread are in flight."""
     if not math.prod(choice.shape):
         return
-    step, first_row = max(1, _RUN // choice.shape[-1]), 0
+    step = max(1, _CHUNK // choice.shape[-1])
+    first_row = 0
     pending: deque[Future[PackedTensor]] = deque()
     for part in parts_of(tensor):
         rows = math.prod(part.shape[:-1])
         for start in range(0, rows, step):
             span = range(start, min(start + step, rows))
-            pending.append(pool.submit(_convert_run, part, span, first_row, choice, importance))
+            pending.append(pool.submit(_convert_chunk, part, span, first_row, choice, importance))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         first_row += rows
@@ -179,17 +185,17 @@ def _converted(
         yield pending.popleft().result()
 
 
-def _convert_run(
+def _convert_chunk(
     part: PackedTensor, rows: range, first_row: int, choice: Choice, importance: np.ndarray | None
 ) -> PackedTensor:
-    run = part.take_rows(slice(rows.start, rows.stop))
-    weights = dequantize(run)
+    chunk = part.take_rows(slice(rows.start, rows.stop))
+    weights = dequantize(chunk)
     if choice.format is not choice.source:
         if importance is not None and len(importance) > 1:
             importance = importance[(first_row + np.array(rows)) // choice.shape[-2]]  # each row's expert
         result = quantize(weights, choice.format, importance, choice.name)
     elif np.isfinite(weights).all():
-        result = replace(run, data=run.data.copy())
+        result = replace(chunk, data=chunk.data.copy())
     else:
         raise InvalidInputError(f"{choice.name} holds NaN or infinite weights")
     row_bytes = part.format.nbytes(part.shape[-1:])
@@ -197,7 +203,7 @@ def _convert_run(
     return result
 
 
-def _obstacle(
+def _refusal(
     choice: Choice, recipe: Recipe, allow_requantize: bool, has_importance: bool
 ) -> Exception | None:
     if choice.format.encode is None:
@@ -221,10 +227,12 @@ def _importance(matrix: ImportanceMatrix, changed: list[Choice], model: ModelFil
     """The importance [experts, in] of each tensor whose encoder can use it."""
     if not matrix.sums.keys() & model.tensors.keys():
         raise InvalidInputError("the importance matrix names none of this model's tensors")
-    wanting, found = [choice for choice in changed if choice.format.encode_weighted], {}
+    wanting = [choice for choice in changed if choice.format.encode_weighted]
+    found = {}
     for choice in wanting:
         if choice.name in matrix.sums:
-            values, shape = matrix.importance(choice.name), (math.prod(choice.shape[:-2]), choice.shape[-1])
+            values = matrix.importance(choice.name)
+            shape = (math.prod(choice.shape[:-2]), choice.shape[-1])
             if values.size == math.prod(shape):
                 found[choice.name] = values.reshape(shape)
             elif choice.name != "token_embd.weight":  # llama-imatrix may count its rows instead

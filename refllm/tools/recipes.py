@@ -1,5 +1,5 @@
-"""Which format each tensor gets. A name such as Q4_K_M is a recipe: one base format for most tensors,
-and more bits for the few that were found to suffer most (the output, `attn_v` and `ffn_down`).
+"""Which format each tensor gets. A name such as Q4_K_M is a recipe (llama.cpp's ftype, or quant mix):
+one base format for most tensors, and more bits for the most sensitive (output, `attn_v` and `ffn_down`).
 
 The choices are llama.cpp's, so that a name means the same file size in both programs.
 Counterpart: `llama_tensor_get_type` in llama-quant.cpp.
@@ -37,19 +37,20 @@ _TERNARY = ("TQ1_0", "TQ2_0", "Q2_0", "Q2_0_G128", "PQ2_0")
 _FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "IQ4_XS": "IQ4_NL"}
 _FALLBACKS |= dict.fromkeys(("Q3_K", "Q2_K", "Q1_0", *_TERNARY), "Q4_0")
 
-# Matrices that are tiny, that steer a choice, or that are not used in a matrix product.
-_LEFT_ALONE = re.compile(
+# Never quantized: matrices that are tiny, MoE routers, and those that no matmul uses.
+_NEVER_QUANTIZED = re.compile(
     r"_norm\.weight|ffn_gate_(inp|tid2eid)\.weight|^(position_embd|token_types)\.weight|attn_rel_b\.weight"
     r"|ssm_conv1d|shortconv\.conv\.weight|conv2d_spatial\.weight|conv_dw|^a\.conv1d\.|^a\.gen\.wav\.quant\."
     r"|altup|laurel|per_layer_model_proj|engram_gate\.weight|indexer\.[kq]_proj\.weight"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
     r"|\.position_embd|\.rel_pos|\.patch_(embd|merger)|sam\.(pos_embd|neck\.|net_)|a\.rvq\.codebook|mm\.a\.code_embd"
 )
-# For these architectures llama.cpp spares further tensors, by rules that are not repeated here.
+# For these architectures llama.cpp leaves more tensors unquantized, by rules that are not repeated here.
 _WITH_OWN_RULES = (
     "glm5-next", "inkling2", "inkling2_loop", "kimi-k31", "limite", "metis16", "muse-spark",
     "vllm-decision2", "xing4_0", "zaya1",
 )  # fmt: skip
+_LAYERS_OF_70B = {"qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 _ROLES = {
     "output": r"^output\.weight$",
     "embedding": r"^(per_layer_)?token_embd\.weight$",
@@ -123,8 +124,9 @@ def choose_formats(
         _override(_ROLES["embedding"], output_tensor_type if tied else None),
     ]
     rules = [rule for rule in overrides if rule]
-    mixer = _Mixer(model, recipe, has_imatrix, tied, Counter(roles.values())["attn_v"])
-    unused, choices = list(rules), []
+    mix = _MixRules(model, recipe, has_imatrix, tied, Counter(roles.values())["attn_v"])
+    unused = list(rules)
+    choices = []
     for name in names:
         tensor = model.tensors[name]
         if not _is_quantizable(name, tensor.shape):
@@ -133,7 +135,7 @@ def choose_formats(
             wanted = rule[1]
             unused = [other for other in unused if other is not rule]
         elif recipe.base and recipe.base.bits_per_weight < 16 and not pure:
-            wanted = get_format(mixer.format_for(name, roles[name]) or recipe.base)
+            wanted = get_format(mix.format_for(name, roles[name]) or recipe.base)
         else:
             wanted = recipe.base or tensor.format
         choices.append(Choice(name, tensor.shape, tensor.format, wanted, _fitting(wanted, tensor.shape[-1])))
@@ -142,7 +144,7 @@ def choose_formats(
     return choices
 
 
-class _Mixer:
+class _MixRules:
     """The exceptions to a recipe's base format. Each method gives a format's name, or None for the base."""
 
     def __init__(self, model: ModelFile, recipe: Recipe, has_imatrix: bool, tied: bool, v_count: int) -> None:
@@ -158,17 +160,16 @@ class _Mixer:
 
         heads = number("attention.head_count", 0)
         kv_heads = number("attention.head_count_kv", heads)
-        self.recipe, self.has_imatrix, self.tied, self.v_count = recipe.name, has_imatrix, tied, v_count
-        self.layers, self.experts = number("block_count", 0), number("expert_count", 0)
+        self.recipe = recipe.name
+        self.has_imatrix = has_imatrix
+        self.tied = tied
+        self.v_count = v_count
+        self.layers = number("block_count", 0)
+        self.experts = number("expert_count", 0)
         self.falcon = architecture == "falcon"
-        # When many heads share one KV head, `attn_v` is small, and more bits for it cost little.
+        # GQA: when many query heads share one KV head, `attn_v` is small, and more bits for it cost little.
         self.shares_kv = kv_heads > 0 and heads // kv_heads >= 4
-        self.is_70b = (architecture, self.layers) in (
-            ("qwen2", 80),
-            ("deci", 80),
-            ("olmo", 80),
-            ("jais2", 68),
-        )
+        self.is_70b = _LAYERS_OF_70B.get(architecture) == self.layers
         self.is_70b |= (architecture, self.layers) == ("llama", 80) and heads != kv_heads
         self.seen: Counter[str] = Counter()
 
@@ -181,7 +182,9 @@ class _Mixer:
             return "Q8_0" if self.falcon or self.recipe in ("Q8_0", "F8_E4M3") else "Q6_K"
         if role == "embedding":
             return "Q4_K" if self.recipe in _TERNARY else None
-        if role in ("attn_k", "attn_v") and self.experts == 8:  # in Mixtral, these are a sliver of the file
+        if (
+            role in ("attn_k", "attn_v") and self.experts == 8
+        ):  # in Mixtral, these are a tiny part of the file
             return "Q8_0"
         if role == "attn_v":
             chosen = self._attn_v(index)
@@ -209,7 +212,8 @@ class _Mixer:
         return None
 
     def _ffn_down(self, layer: int) -> str | None:
-        early, earliest = layer < self.layers // 8, layer < self.layers // 16
+        early = layer < self.layers // 8
+        earliest = layer < self.layers // 16
         more_bits = _gets_more_bits(layer, self.layers)
         match self.recipe:
             case "Q2_K":
@@ -247,7 +251,7 @@ def _gets_more_bits(layer: int, layers: int) -> bool:
 
 
 def _is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
-    return math.prod(shape[:-1]) > 1 and name.endswith("weight") and not _LEFT_ALONE.search(name)
+    return math.prod(shape[:-1]) > 1 and name.endswith("weight") and not _NEVER_QUANTIZED.search(name)
 
 
 def _fitting(wanted: Format, width: int) -> Format:

@@ -40,7 +40,8 @@ def vocabulary_for(architecture: str, n_vocab: int = N_VOCAB) -> dict[str, Any]:
 @cache
 def _learn_merges(space: str, count: int) -> list[tuple[str, str]]:
     """Join the commonest pair of neighbours, again and again."""
-    words, merges = [list(space + word) for word in _CORPUS.split()], list[tuple[str, str]]()
+    words = [list(space + word) for word in _CORPUS.split()]
+    merges = list[tuple[str, str]]()
     while len(merges) < count:
         ((left, right), _) = Counter(pair for word in words for pair in pairwise(word)).most_common(1)[0]
         merges.append((left, right))

@@ -47,7 +47,8 @@ def diff(
     `against` is "llama.cpp", a backend or its name, or a trace or its path. A trace has its own tokens, so a
     `prompt` or `tokens` given with one is only compared with them. The other options are those of `record`.
     """
-    file, allowed = as_model_file(model), Tolerances(tolerances, tolerance_scale)
+    file = as_model_file(model)
+    allowed = Tolerances(tolerances, tolerance_scale)
     if isinstance(against, Backend) or (isinstance(against, str) and _is_engine(against)):
         trace = record(
             file, against, prompt=prompt, tokens=tokens, steps=steps,
@@ -84,9 +85,12 @@ def record(
 
     `llama_cpp` is the folder of a build with shared libraries; by default llama-cpp-python's is used.
     """
-    file, cache_type = as_model_file(model), cache_type.lower()
-    ids, causal = _prompt_ids(file, prompt, tokens), architecture_of(file).read_config(file).causal
-    steps = DEFAULT_STEPS * causal if steps is None else steps
+    file = as_model_file(model)
+    cache_type = cache_type.lower()
+    ids = _prompt_ids(file, prompt, tokens)
+    causal = architecture_of(file).read_config(file).causal
+    if steps is None:
+        steps = DEFAULT_STEPS if causal else 0
     if steps < 0 or (steps and not causal):
         raise InvalidInputError(
             f"steps cannot be {steps}" + ("" if causal else ": this model does not generate")
@@ -128,7 +132,8 @@ def _prompt_ids(file: ModelFile, prompt: str | None, tokens: Sequence[int] | Non
 
 
 def _check_tokens(file: ModelFile, tokens: Sequence[int] | np.ndarray, steps: int) -> None:
-    config, size = architecture_of(file).read_config(file), len(tokens) + steps
+    config = architecture_of(file).read_config(file)
+    size = len(tokens) + steps
     if not len(tokens):
         raise InvalidInputError("the prompt has no tokens")
     for token in tokens:

@@ -1,11 +1,11 @@
 """Judge a trace, op by op.
 
 The reference runs all the tokens in one pass. After each op its result is compared with the trace's, and then
-replaced by it, so the next op starts from the other engine's own numbers, and so does the cache. What the
-other engine did in steps is thus held against maths that has no steps.
+replaced by it, so the next op and the KV cache start from the other engine's own numbers. Its incremental
+decoding is thus compared with a pass that has no decode steps.
 
-Where a trace leaves an intermediate out, the reference goes on with its own. That carries `noise`, the share
-by which the other engine may differ, and the next tensor that the trace does hold is allowed that much more.
+Where a trace leaves an intermediate out, the reference goes on with its own. That carries `noise`, the
+relative error that the other engine may have, and the next tensor in the trace is allowed that much more.
 """
 
 import difflib
@@ -21,7 +21,7 @@ from refllm.errors import InvalidInputError, NumericalError
 from refllm.quant import get_format
 from refllm.tools.diff.report import Check, Report
 from refllm.tools.diff.running import run_whole
-from refllm.tools.diff.tolerances import Tolerances, kind_of, row_size, yardstick
+from refllm.tools.diff.tolerances import Tolerances, error_scale, kind_of, row_size
 from refllm.tools.diff.trace import UNTRACED, Trace
 from refllm.tools.divergence import kl_divergence
 
@@ -48,8 +48,10 @@ def judge(reference: Runner, trace: Trace, tolerances: Tolerances) -> Report:
     run_whole(reference, trace.tokens, state.check)
     kl = agreement = None
     if "logits" in trace.tensors:
-        ours, theirs = logits[state.logit_rows], state.theirs("logits", logits)
-        kl, agreement = kl_divergence(ours, theirs), float(np.mean(ours.argmax(-1) == theirs.argmax(-1)))
+        ours = logits[state.logit_rows]
+        theirs = state.theirs("logits", logits)
+        kl = kl_divergence(ours, theirs)
+        agreement = float(np.mean(ours.argmax(-1) == theirs.argmax(-1)))
         if UNTRACED in trace.tensors:
             state.check_logits(UNTRACED, "replay", theirs, state.theirs(UNTRACED, logits), ())
     return Report(trace, tuple(state.checks), tuple(state.notes), kl, agreement)
@@ -57,7 +59,8 @@ def judge(reference: Runner, trace: Trace, tolerances: Tolerances) -> Report:
 
 class _Judge:
     def __init__(self, trace: Trace, tolerances: Tolerances) -> None:
-        self.trace, self.tolerances = trace, tolerances
+        self.trace = trace
+        self.tolerances = tolerances
         self.logit_rows = (
             np.arange(len(trace.tokens)) if trace.logit_rows is None else np.array(trace.logit_rows)
         )
@@ -86,7 +89,7 @@ class _Judge:
             self._drift[tensor.name] = float(gap / (np.linalg.norm(ours.astype(np.float64)) + 1e-30))
 
     def refuse_unknown_names(self) -> None:
-        """Else a misspelt name would pass unchecked."""
+        """A misspelt name would otherwise pass unchecked."""
         known = {*self._names, UNTRACED} if "logits" in self.trace.tensors else set(self._names)
         if unknown := [name for name in self.trace.tensors if name not in known]:
             close = difflib.get_close_matches(unknown[0], self._names, 1)
@@ -94,7 +97,8 @@ class _Judge:
             raise InvalidInputError(f"the trace has {unknown[0]!r}, which this model does not compute{hint}")
 
     def check(self, tensor: Intermediate) -> np.ndarray | None:
-        name, kind = tensor.name, kind_of(tensor, self.trace.cache_type)
+        name = tensor.name
+        kind = kind_of(tensor, self.trace.cache_type)
         tolerance = self.tolerances.of(tensor.op, kind)
         self._coarse |= Tolerances().of(tensor.op, kind) > COARSE
         sources = [self._unchecked.get(source, _Unchecked()) for source in tensor.inputs]
@@ -112,11 +116,12 @@ class _Judge:
         if name == "logits" and any(name.startswith("blk.") for name in covered):
             self.check_logits(name, "logits", tensor.values[self.logit_rows], theirs, covered)
             return None
-        rows, allowance = self.logit_rows if name == "logits" else tensor.positions, GROWTH * noise + rounding
+        rows = self.logit_rows if name == "logits" else tensor.positions
+        allowance = GROWTH * noise + rounding
         if tensor.op == "route":
             errors = self._routing_errors(tensor, theirs, tolerance + allowance) / (tolerance + allowance)
         else:
-            allowed = tolerance * yardstick(tensor) + allowance * row_size(tensor.values)
+            allowed = tolerance * error_scale(tensor) + allowance * row_size(tensor.values)
             errors = np.abs(theirs - tensor.values[rows]) / np.maximum(allowed[rows], 1e-37)
         errors = np.where(np.isnan(errors), np.inf, errors).reshape(len(rows), -1)
         self._excuse_near_ties(name, errors, rows)
@@ -133,7 +138,8 @@ class _Judge:
     ) -> None:
         """With whole layers unseen, all that is left to go by is how much the predictions differ."""
         kind = "quantized" if self._coarse else ""
-        limit, kl = self.tolerances.of("kl", kind), np.nan_to_num(kl_divergence(ours, theirs), nan=np.inf)
+        limit = self.tolerances.of("kl", kind)
+        kl = np.nan_to_num(kl_divergence(ours, theirs), nan=np.inf)
         tied = self._ever_tied[self.logit_rows] & np.isfinite(kl)
         errors = np.where(tied, 0, kl / KL_SPIKE)
         decoded = self.logit_rows >= len(self.trace.prompt)  # a cache's fault shows only here
@@ -141,7 +147,8 @@ class _Judge:
         for part, typical in ((np.ones_like(tied), np.median), (decoded & ~tied, np.median), (decoded, min)):
             if part.sum() >= MEDIAN_OF:
                 errors[part] = np.maximum(errors[part], np.minimum(kl[part], typical(kl[part])))
-        excused, error = tied & (kl > KL_SPIKE * limit) & (errors <= limit), errors.max()
+        excused = tied & (kl > KL_SPIKE * limit) & (errors <= limit)
+        error = errors.max()
         if excused.any() and len(kl) < MEDIAN_OF:
             raise InvalidInputError(
                 f"{name} differs where a near-tie between experts could explain it; "
@@ -150,7 +157,8 @@ class _Judge:
         self._note_ties(name, self.logit_rows[excused], "may explain why it differs there")
         first = np.argmax(errors > limit if error > limit else errors)
         detail = f"KL {kl[first]:.3g} there, and a median of {np.median(kl):.3g}"
-        position, drift = int(self.logit_rows[first]), self._drift.get(name)
+        position = int(self.logit_rows[first])
+        drift = self._drift.get(name)
         self.checks.append(Check(name, op, None, kind, float(error), limit, position, detail, covered, drift))
 
     def _add(
@@ -167,13 +175,16 @@ class _Judge:
         by_row = errors.max(axis=1)
         row = int(np.argmax(by_row > 1) if by_row.max() > 1 else by_row.argmax())
         at = np.unravel_index(errors[row].argmax(), theirs.shape[1:])
-        found, expected = theirs[row][at], tensor.values[rows[row]][at]
+        found = theirs[row][at]
+        expected = tensor.values[rows[row]][at]
         detail = (
             f"value {list(map(int, at))} is {found:.7g}, not {expected:.7g}; "
             f"{(errors[row] > 1).sum()} of {errors.shape[1]} values are off there, "
             f"and some are in {(by_row > 1).sum()} of {len(rows)} tokens"
         )
-        name, error, position = tensor.name, float(by_row.max()) * tolerance, int(rows[row])
+        name = tensor.name
+        error = float(by_row.max()) * tolerance
+        position = int(rows[row])
         check = Check(name, tensor.op, tensor.layer, kind, error, tolerance, position, detail, covered)
         self.checks.append(replace(check, drift=self._drift[name]))
 
@@ -206,7 +217,7 @@ class _Judge:
 
     def _note_ties(self, name: str, positions: np.ndarray, outcome: str) -> None:
         if len(positions):
-            listed = ", ".join(map(str, positions[:8])) + ", ..." * (len(positions) > 8)
+            listed = ", ".join(map(str, positions[:8])) + (", ..." if len(positions) > 8 else "")
             self.notes.append(f"{name}: a near-tie between experts at position {listed} {outcome}")
 
 

@@ -40,10 +40,11 @@ def record_llama_cpp(
     folder: str | os.PathLike[str] | None,
 ) -> Trace:
     """With a `prompt`, llama.cpp finds the tokens itself."""
-    library, plan = find_library(folder), list[Intermediate]()
-    runner = new_runner(file, _Skeleton(threads), 1, "f32")
-    run_whole(runner, [0], plan.append)
-    job = {
+    library = find_library(folder)
+    dry_run = list[Intermediate]()
+    runner = new_runner(file, _DryRunBackend(threads), 1, "f32")
+    run_whole(runner, [0], dry_run.append)
+    request = {
         "library": str(library),
         "weights": list(file.tensors),
         "prompt": prompt,
@@ -55,16 +56,17 @@ def record_llama_cpp(
         "causal": runner.model.config.causal,
     }
     with tempfile.TemporaryDirectory(prefix="refllm-") as scratch:
-        job["model"], output = str(_loadable_path(file, Path(scratch))), Path(scratch) / "found.npz"
+        request["model"] = str(_loadable_path(file, Path(scratch)))
+        output = Path(scratch) / "found.npz"
         command = [sys.executable, "-P", libllama.__file__, str(output)]
-        done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True)
+        done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
         if done.returncode:
             reason = "; ".join(done.stderr.decode(errors="replace").strip().splitlines()[:2])
             raise BackendError(f"llama.cpp could not run {file.path} (status {done.returncode}): {reason}")
         with np.load(output) as arrays:
             found = dict(arrays)
     ids = found.pop("tokens")
-    return Trace(ids, _rename(found, plan, runner.model), len(ids) - steps, "llama.cpp", cache_type)
+    return Trace(ids, _rename(found, dry_run, runner.model), len(ids) - steps, "llama.cpp", cache_type)
 
 
 def find_library(folder: str | os.PathLike[str] | None) -> Path:
@@ -83,8 +85,8 @@ def find_library(folder: str | os.PathLike[str] | None) -> Path:
     raise BackendError(f"{folder} holds no libllama; build llama.cpp with -DBUILD_SHARED_LIBS=ON")
 
 
-class _Skeleton(ReferenceBackend):
-    """Goes through a forward pass for its names and shapes, without the cost of the products."""
+class _DryRunBackend(ReferenceBackend):
+    """Goes through a forward pass for its names and shapes, and skips the matmuls."""
 
     def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
         return np.ones((len(x), weight.shape[0]), np.float32)
@@ -107,10 +109,11 @@ def _loadable_path(file: ModelFile, scratch: Path) -> Path:
     return file.path
 
 
-def _rename(found: dict[str, np.ndarray], plan: list[Intermediate], model: Model) -> dict[str, np.ndarray]:
+def _rename(found: dict[str, np.ndarray], dry_run: list[Intermediate], model: Model) -> dict[str, np.ndarray]:
     """From the keys that `libllama.Observer` describes to our names, in the order of our forward pass."""
-    by_name, named = {tensor.name: tensor for tensor in plan}, dict[str, np.ndarray]()
-    for tensor in plan:
+    by_name = {tensor.name: tensor for tensor in dry_run}
+    named = dict[str, np.ndarray]()
+    for tensor in dry_run:
         key, columns = _key(tensor, model)
         if key in found:
             named[tensor.name] = found[key][:, columns]
@@ -121,7 +124,9 @@ def _rename(found: dict[str, np.ndarray], plan: list[Intermediate], model: Model
             if found[f"{key}:input"].shape[1] == source.values.size:  # else it was only some columns
                 named.setdefault(source.name, found[f"{key}:input"])
     named |= {name: found[name] for name in ("logits", UNTRACED) if name in found}
-    shapes = {tensor.name: tensor.values.shape[1:] for tensor in plan} | {UNTRACED: (model.config.n_vocab,)}
+    shapes = {tensor.name: tensor.values.shape[1:] for tensor in dry_run} | {
+        UNTRACED: (model.config.n_vocab,)
+    }
     return {name: named[name].reshape(-1, *shape) for name, shape in shapes.items() if name in named}
 
 

@@ -38,7 +38,7 @@ class Check:
 
     @property
     def share(self) -> float:
-        """Of the tolerance, used up."""
+        """The error as a fraction of the tolerance."""
         return self.error / self.tolerance if self.tolerance else math.inf if self.error else 0.0
 
 
@@ -67,7 +67,8 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        engine, fault = printable(self.trace.engine), self.first_fault
+        engine = printable(self.trace.engine)
+        fault = self.first_fault
         if fault is None:
             return f"AGREE: {engine} passes all {len(self.checks)} checks"
         layer = "" if fault.layer is None else f" in layer {fault.layer}"
@@ -84,9 +85,11 @@ class Report:
     def table(self, everything: bool = False) -> Table:
         """The first faults; failing those, the worst tensor for each op and type."""
         if everything:
-            caption, shown = "Every tensor", list(self.checks)
+            caption = "Every tensor"
+            shown = list(self.checks)
         elif faults := self.faults:
-            caption, shown = f"{len(faults)} of {len(self.checks)} checks fail", faults[:FAULTS_SHOWN]
+            caption = f"{len(faults)} of {len(self.checks)} checks fail"
+            shown = faults[:FAULTS_SHOWN]
         else:
             worst = {(c.op, c.kind): c for c in sorted(self.checks, key=lambda c: c.share)}
             caption = "The worst tensor of each op"

@@ -1,4 +1,4 @@
-"""Run refllm with a hook on everything: all tokens at once, or as a prompt and then decode steps."""
+"""Run refllm with a hook on everything: all tokens in one pass, or as prefill and then decode steps."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from refllm.engine.hooks import Hook, Intermediate
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
 from refllm.files import ModelFile
+from refllm.files.mapped import round_up
 from refllm.models import load_model
 from refllm.tools.diff.trace import UNTRACED, Trace
 
@@ -18,7 +19,7 @@ Watch = Callable[[Intermediate], np.ndarray | None]
 
 def context_for(n_tokens: int) -> int:
     """llama.cpp rounds up like this, and a model may choose its RoPE factors by the context."""
-    return -(-n_tokens // 256) * 256
+    return round_up(n_tokens, 256)
 
 
 def new_runner(file: ModelFile, backend: Backend, n_tokens: int, cache_type: str) -> Runner:
@@ -50,7 +51,8 @@ def record_backend(runner: Runner, prompt: Sequence[int], steps: int) -> Trace:
 
 @contextmanager
 def _sequence(runner: Runner, watch: Watch | None) -> Iterator[Callable[[list[int]], np.ndarray]]:
-    sequence, hidden = CachedSequence(), not runner.model.config.causal
+    sequence = CachedSequence()
+    hidden = not runner.model.config.causal
     runner.hooks = [Hook("*", watch)] if watch else []
     try:
         yield lambda tokens: runner.step([Chunk(sequence, tokens, len(tokens))], hidden)

@@ -1,6 +1,6 @@
 """How far a sound engine's op may be from the float result.
 
-An error is measured against a yardstick, which says for each value how large the numbers were that went into
+An error is relative to `error_scale`, which says for each value how large the numbers were that went into
 it. Rounding errors grow with that, and not with the value itself, which may be the small difference of large
 terms. So one tolerance serves tiny random models, and real ones with activations a thousand times the rest.
 """
@@ -42,7 +42,8 @@ _SAME_AS = {"matmul_experts": "matmul", "swiglu": "glu"}
 class Tolerances:
     def __init__(self, changes: Mapping[str, float] | None = None, scale: float = 1.0) -> None:
         known = {key.lower() for key in (*TOLERANCES, "attend", *(f"matmul:{name}" for name in FORMATS))}
-        self._changes, self._scale = {key.lower(): value for key, value in (changes or {}).items()}, scale
+        self._changes = {key.lower(): value for key, value in (changes or {}).items()}
+        self._scale = scale
         for key, value in (*self._changes.items(), ("the scale", scale)):
             if key not in known | {"the scale"}:
                 raise InvalidInputError(f"there is no tolerance {key!r}; choose from {', '.join(TOLERANCES)}")
@@ -72,9 +73,10 @@ def row_size(values: np.ndarray) -> np.ndarray:
     return np.sqrt(squares + squares.mean(axis=tuple(range(1, values.ndim)), keepdims=True))
 
 
-def yardstick(tensor: Intermediate) -> np.ndarray:
+def error_scale(tensor: Intermediate) -> np.ndarray:
     """For an intermediate of the `reference` backend. It has the shape of the values."""
-    values, arguments = tensor.values, tensor._arguments
+    values = tensor.values
+    arguments = tensor._arguments
     if tensor.op == "matmul":
         return np.hypot(_product_terms(*arguments[:2]), values / 4)
     if tensor.op == "matmul_experts":
@@ -92,17 +94,20 @@ def yardstick(tensor: Intermediate) -> np.ndarray:
 
 def _product_terms(x: np.ndarray, weight: PackedTensor) -> np.ndarray:
     """The root of the summed squares of a product's terms, with x at the peak of its int8 group."""
-    (n_out, n_in), format = weight.shape, weight.format
+    (n_out, n_in) = weight.shape
+    format = weight.format
     group = 1 if format.name in FLOAT_TYPES else 256 if format.block_size == 256 else 32
     peaks = np.maximum.reduceat(np.abs(x), np.arange(0, n_in, group), axis=1).repeat(group, axis=1)[:, :n_in]
     unit = np.maximum(peaks.max(axis=1, keepdims=True), np.float32(1e-30))  # keeps the squares in range
-    squares, step = np.square(peaks / unit), max(1, WEIGHTS_AT_A_TIME // n_in)
+    squares = np.square(peaks / unit)
+    step = max(1, WEIGHTS_AT_A_TIME // n_in)
     parts = (np.square(dequantize(weight.take_rows(slice(row, row + step)))) for row in range(0, n_out, step))
     return unit * np.sqrt(np.hstack([squares @ part.T for part in parts]))
 
 
 def _expert_terms(x: np.ndarray, weights: PackedTensor, routing: np.ndarray) -> np.ndarray:
-    experts, (_, n_out, n_in) = routing[:, 0].astype(int), weights.shape
+    experts = routing[:, 0].astype(int)
+    (_, n_out, n_in) = weights.shape
     x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, n_in))
     terms = np.empty((*experts.shape, n_out))
     for expert in np.unique(experts):
@@ -115,7 +120,8 @@ def _attention_terms(
     heads: np.ndarray, q: np.ndarray, cache: LayerCache, batch: Batch, scale: float
 ) -> np.ndarray:
     """Rounding enters through the values, through the scores, and through a long sum kept in float16."""
-    terms, ranges = np.empty(heads.shape), batch.key_ranges(cache.spec.window)
+    terms = np.empty(heads.shape)
+    ranges = batch.key_ranges(cache.spec.window)
     for rows, head, k, v in each_head(cache, batch, q.shape[1]):
         weights = head_weights(q[rows, head], k, ranges[rows], scale, -np.inf)
         scores = scale**2 * np.square(q[rows, head]) @ np.square(row_size(k)).T  # [T, S]

@@ -63,7 +63,8 @@ class Trace:
                 f"{path} is a trace of version {metadata.get('version')}; refllm reads {VERSION}"
             )
         try:
-            tokens, rows = _read_integers(stored.pop("tokens")), stored.pop("logits.rows", None)
+            tokens = _read_integers(stored.pop("tokens"))
+            rows = stored.pop("logits.rows", None)
             return cls(
                 tokens,
                 {name: _read_floats(tensor) for name, tensor in stored.items()},
@@ -118,8 +119,6 @@ def _read_integers(tensor: StoredTensor) -> np.ndarray:
 
 def _read_floats(tensor: StoredTensor) -> np.ndarray:
     """F32 stays in the mapped file."""
-    return (
-        tensor.data.view("<f4").reshape(tensor.shape)
-        if tensor.dtype == "F32"
-        else dequantize(tensor.packed())
-    )
+    if tensor.dtype == "F32":
+        return tensor.data.view("<f4").reshape(tensor.shape)
+    return dequantize(tensor.packed())
