@@ -17,10 +17,10 @@ class ArceeWeights(AttentionWeights):
 
 class ArceeModel(LlamaModel):
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        cfg, w = self.config, self.layers[index]
+        cfg, w = self.config.layers[index], self.layers[index]
         x = x + attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         up = linear(ops, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps), w.ffn_up)  # [T, F]
         return x + linear(ops, ops.activate(up, "relu2"), w.ffn_down)
 
     def load_layer(self, weights: Weights, index: int) -> ArceeWeights:
-        return ArceeWeights(self.config, weights)
+        return ArceeWeights(self.config.layers[index], weights)

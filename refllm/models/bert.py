@@ -39,7 +39,7 @@ class BertModel(Model):
         return layer_norm(ops, x, self.token_embd_norm, self.config.norm_eps)
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        cfg, w = self.config, self.layers[index]
+        cfg, w = self.config.layers[index], self.layers[index]
         x = layer_norm(ops, x + attention(ops, cfg, w, x, batch, cache), w.attn_norm, cfg.norm_eps)
         return layer_norm(ops, x + feed_forward(ops, w, x, "gelu_erf"), w.ffn_norm, cfg.norm_eps)
 
@@ -57,7 +57,7 @@ class BertModel(Model):
         self.token_embd_norm = weights.layer_norm("token_embd_norm", cfg.width)
 
     def load_layer(self, weights: Weights, index: int) -> BlockWeights:
-        return BlockWeights(self.config, weights, "attn_output_norm", "layer_output_norm")
+        return BlockWeights(self.config.layers[index], weights, "attn_output_norm", "layer_output_norm")
 
     def load_output(self, weights: Weights) -> None:
         """The last layer's output is the result."""

@@ -1,8 +1,14 @@
-"""A model's sizes and constants, read from its metadata. Counterpart: `llama_hparams`."""
+"""A model's hyperparameters, read from its metadata. Counterpart: `llama_hparams`.
+
+Layers may differ in heads, window, RoPE, FFN or routing, so a forward pass reads `config.layers[index]`.
+An architecture with settings of its own adds them in a subclass.
+"""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 from refllm.backends import Rope
 from refllm.backends.state import StateSpec
@@ -31,22 +37,25 @@ class Config:
     rope: Rope
 
     # How other architectures differ from llama.
-    qk_norm: bool = False  # each query and key head is normalized before RoPE
-    long_rope: tuple[int, Rope] | None = None  # replaces `rope` in a context longer than this
-    max_positions: int | None = None  # a learned table of this many positions takes the place of RoPE
-    n_token_types: int = 0  # rows of a further table, which tells the texts of a pair apart
-    window: int = 0  # the keys that a token sees in a sliding layer, its own included
-    sliding_layers: frozenset[int] = frozenset()
+    qk_norm: bool = False  # QK norm: an RMSNorm on each query and key head, before RoPE
+    long_rope: tuple[int, Rope] | None = None  # LongRoPE: replaces `rope` in a context longer than this
+    max_positions: int | None = None  # learned position embeddings, this many, take the place of RoPE
+    n_token_types: int = 0  # BERT's segment embeddings
+    window: int = 0  # sliding-window attention (SWA): the keys that a token sees, its own included
+    sliding_layers: frozenset[int] = frozenset()  # those that have `window` and `sliding_rope`
     sliding_rope: Rope | None = None
-    state: StateSpec | None = None  # what a recurrent layer keeps in place of keys and values
-    recurrent_layers: frozenset[int] = frozenset()
+    state: StateSpec | None = None  # the recurrent state that a layer keeps in place of a KV cache
+    recurrent_layers: frozenset[int] = frozenset()  # those that have `state`
     n_state_key_heads: int = 0
     n_experts: int = 0  # E
     n_experts_used: int = 0  # k
-    logit_cap: float = 0.0
-    causal: bool = True  # if not, the model reads a whole text at once and gives embeddings, never logits
+    logit_cap: float = 0.0  # logit softcapping; an architecture that sets it applies it in its `head`
+    causal: bool = True  # if not, the model is an encoder: it reads a whole text and gives embeddings
     pooling: str = "none"  # how the hidden states of a text become one embedding
-    n_draft_layers: int = 0  # further blocks in the file, which predict later tokens and are not run
+    n_draft_layers: int = 0  # multi-token prediction (MTP) blocks after the last layer, which are not run
+    _: KW_ONLY
+    value_dim: int | None = None  # the width of a value head, if it is not `head_dim`
+    per_layer: Mapping[str, Sequence[Any]] = field(default_factory=dict, hash=False)  # see `with_layers`
 
     @classmethod
     def read(
@@ -55,25 +64,28 @@ class Config:
         """What all architectures share. `neox` is RoPE's pairing, which no key states."""
         settings = Settings(file)
         _refuse_unimplemented(settings, causal)
-        width, n_heads = settings.count("embedding_length"), settings.count("attention.head_count")
-        n_kv_heads = settings.count("attention.head_count_kv", n_heads)
-        if n_heads % n_kv_heads:
-            raise ModelFileError(f"{n_heads} query heads cannot share {n_kv_heads} KV heads evenly")
-        head_dim = settings.count("attention.key_length", width // n_heads, at_most=4096)
-        if settings.count("attention.value_length", head_dim) != head_dim:
-            raise UnsupportedError("keys and values of different widths are not supported")
         n_blocks = settings.count("block_count", at_most=MAX_LAYERS)
         n_draft_layers = settings.count("nextn_predict_layers", 0, at_least=0, at_most=n_blocks - 1)
+        width = settings.count("embedding_length")
+        n_heads = settings.counts("attention.head_count")
+        n_kv_heads = settings.counts("attention.head_count_kv", n_heads)
+        for heads, kv_heads in zip(n_heads, n_kv_heads, strict=True):
+            if heads % kv_heads:
+                raise ModelFileError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
+        head_dim = settings.count("attention.key_length", width // n_heads[0], at_most=4096)
+        if settings.count("attention.value_length", head_dim) != head_dim:
+            raise UnsupportedError("keys and values of different widths are not supported")
         long_rope = None
         if "rope_factors_long.weight" in file.tensors:
             long_rope = trained_context(settings), read_rope(settings, head_dim, neox, long=True)
+        ffn_width = settings.counts("feed_forward_length")
         return cls(
             n_vocab=_vocabulary_size(file, settings),
             n_layers=n_blocks - n_draft_layers,
             width=width,
-            ffn_width=settings.count("feed_forward_length"),
-            n_heads=n_heads,
-            n_kv_heads=n_kv_heads,
+            ffn_width=max(ffn_width),
+            n_heads=max(n_heads),
+            n_kv_heads=max(n_kv_heads),
             head_dim=head_dim,
             n_ctx_train=settings.count("context_length"),
             norm_eps=settings.number(eps_key),
@@ -83,21 +95,34 @@ class Config:
             causal=causal,
             pooling=_pooling(settings),
             n_draft_layers=n_draft_layers,
-        )
+        ).with_layers(ffn_width=ffn_width, n_heads=n_heads, n_kv_heads=n_kv_heads)
+
+    @cached_property
+    def layers(self) -> tuple[Self, ...]:
+        """A config for each layer, in which every field has that layer's value."""
+        return tuple(replace(self, **self._values_of(index)) for index in range(self.n_layers))
+
+    def with_layers(self, **values: Sequence[Any]) -> Self:
+        """Give fields a value for each layer. The model's own value of a size becomes the largest of them."""
+        per_layer = {**self.per_layer, **values}
+        sizes = {name: max(each) for name, each in values.items() if type(each[0]) is int}
+        for name in sizes.keys() - {"window"}:  # which only `sliding_layers` would inherit
+            if len(set(values[name])) == 1:
+                del per_layer[name]  # so that `replace` on the model's config still reaches the layers
+        return replace(self, per_layer=per_layer, **sizes)
 
     def with_experts(self, file: ModelFile) -> Self:
         settings = Settings(file)
         n_experts = settings.count("expert_count", at_most=2**16)
-        return replace(
-            self,
-            n_experts=n_experts,
-            n_experts_used=settings.count("expert_used_count", at_most=n_experts),
-            ffn_width=settings.count("expert_feed_forward_length", self.ffn_width),
+        return replace(self, n_experts=n_experts).with_layers(
+            n_experts_used=settings.counts("expert_used_count", at_most=n_experts),
+            ffn_width=settings.counts("expert_feed_forward_length", [cfg.ffn_width for cfg in self.layers]),
         )
 
     def with_window(self, file: ModelFile, period: int, rope: Rope) -> Self:
-        """All layers slide but the last of every `period`, unless the file has a pattern of its own."""
-        settings, key = Settings(file), "attention.sliding_window_pattern"
+        """SWA in all layers but the last of every `period`, unless the file has a pattern of its own."""
+        settings = Settings(file)
+        key = "attention.sliding_window_pattern"
         layers = settings.flagged_layers(key, self.n_layers)
         if layers is None:
             layers = all_but_every(settings.count(key, period, at_least=0), self.n_layers)
@@ -110,14 +135,23 @@ class Config:
         return self
 
     def for_layer(self, index: int) -> Self:
-        return replace(self, rope=self.sliding_rope or self.rope) if index in self.sliding_layers else self
+        return self.layers[index]
 
     def window_of(self, index: int) -> int:
-        return self.window if index in self.sliding_layers else 0
+        return self.layers[index].window
 
     def rope_of(self, index: int) -> Rope | None:
-        """What turned the keys that this layer has cached, if anything did."""
-        return None if self.max_positions or index in self.recurrent_layers else self.for_layer(index).rope
+        """The RoPE applied to this layer's cached keys, or None."""
+        return None if self.max_positions or self.layers[index].state else self.layers[index].rope
+
+    def _values_of(self, index: int) -> dict[str, Any]:
+        sliding = index in self.sliding_layers
+        return {
+            "window": self.window if sliding else 0,
+            "rope": self.sliding_rope if sliding and self.sliding_rope else self.rope,
+            "state": self.state if index in self.recurrent_layers else None,
+            **{name: values[index] for name, values in self.per_layer.items()},
+        }
 
 
 def all_but_every(period: int, n_layers: int) -> frozenset[int]:

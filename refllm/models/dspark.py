@@ -77,10 +77,10 @@ class DSparkModel(LlamaModel):
 
     def remember(self, ops: Ops, batch: Batch, cache: Mapping[int, Any]) -> Tensor:
         """Cache keys and values for the text so far, from the target's streams side by side [T, taps * D]."""
-        cfg = self.config
-        x = linear(ops, ops.given(batch, len(self.tapped_layers) * cfg.width), self.fc)  # [T, D]
-        x = ops.rms_norm(x, self.enc_output_norm, cfg.norm_eps)
+        x = linear(ops, ops.given(batch, len(self.tapped_layers) * self.config.width), self.fc)  # [T, D]
+        x = ops.rms_norm(x, self.enc_output_norm, self.config.norm_eps)
         for index, w in self.layers.items():
+            cfg = self.config.layers[index]
             k = linear(ops, x, w.attn_k).reshape(-1, cfg.n_kv_heads, cfg.head_dim)
             v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.head_dim)
             k = ops.rope(ops.rms_norm(k, w.attn_k_norm, cfg.norm_eps), batch, cfg.rope)

@@ -42,9 +42,9 @@ class MixtralModel(LlamaModel):
         return Config.read(file).with_experts(file)
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        cfg, w = self.config.for_layer(index), self.layers[index]
+        cfg, w = self.config.layers[index], self.layers[index]
         x = x + attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         return x + experts(ops, cfg, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps), self.gating)
 
     def load_layer(self, weights: Weights, index: int) -> ExpertWeights:
-        return ExpertWeights(self.config, weights)
+        return ExpertWeights(self.config.layers[index], weights)

@@ -44,16 +44,16 @@ class Gemma3Model(LlamaModel):
         return ops.scale(super().embed(ops, batch), math.sqrt(self.config.width))
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        cfg, w, eps = self.config.for_layer(index), self.layers[index], self.config.norm_eps
-        gathered = attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, eps), batch, cache)
-        x = x + ops.rms_norm(gathered, w.post_attention_norm, eps)
-        normed = ops.rms_norm(x, w.ffn_norm, eps)
+        cfg, w = self.config.layers[index], self.layers[index]
+        gathered = attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
+        x = x + ops.rms_norm(gathered, w.post_attention_norm, cfg.norm_eps)
+        normed = ops.rms_norm(x, w.ffn_norm, cfg.norm_eps)
         gated = ops.glu(linear(ops, normed, w.ffn_gate), linear(ops, normed, w.ffn_up), "gelu")  # [T, F]
-        return x + ops.rms_norm(linear(ops, gated, w.ffn_down), w.post_ffw_norm, eps)
+        return x + ops.rms_norm(linear(ops, gated, w.ffn_down), w.post_ffw_norm, cfg.norm_eps)
 
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         logits, cap = super().head(ops, x, batch), self.config.logit_cap
         return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
 
     def load_layer(self, weights: Weights, index: int) -> Gemma3Weights:
-        return Gemma3Weights(self.config, weights)
+        return Gemma3Weights(self.config.layers[index], weights)

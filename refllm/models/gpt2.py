@@ -66,7 +66,7 @@ class Gpt2Model(Model):
         return ops.embed(self.token_embd, batch) + ops.look_up(self.position_embd, batch, positions)
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        cfg, w = self.config, self.layers[index]
+        cfg, w = self.config.layers[index], self.layers[index]
         x = x + attention(ops, cfg, w, layer_norm(ops, x, w.attn_norm, cfg.norm_eps), batch, cache)
         return x + feed_forward(ops, w, layer_norm(ops, x, w.ffn_norm, cfg.norm_eps), "gelu")
 
@@ -82,7 +82,7 @@ class Gpt2Model(Model):
         self.position_embd = weights.matrix("position_embd", cfg.n_ctx_train, cfg.width)
 
     def load_layer(self, weights: Weights, index: int) -> BlockWeights:
-        return BlockWeights(self.config, weights, "attn_norm", "ffn_norm")
+        return BlockWeights(self.config.layers[index], weights, "attn_norm", "ffn_norm")
 
     def load_output(self, weights: Weights) -> None:
         cfg = self.config

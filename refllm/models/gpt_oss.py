@@ -24,6 +24,6 @@ class GptOssModel(MixtralModel):
         return config.with_window(file, period=2, rope=rope)
 
     def load_layer(self, weights: Weights, index: int) -> ExpertWeights:
-        layer = ExpertWeights(self.config, weights, norm_name="post_attention_norm")
-        layer.attn_sinks = weights.vector("attn_sinks", self.config.n_heads)
+        layer = ExpertWeights(self.config.layers[index], weights, norm_name="post_attention_norm")
+        layer.attn_sinks = weights.vector("attn_sinks", self.config.layers[index].n_heads)
         return layer

@@ -69,7 +69,7 @@ class LlamaModel(Model):
         return ops.embed(self.token_embd, batch)  # [T, D]
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        cfg, w = self.config, self.layers[index]
+        cfg, w = self.config.layers[index], self.layers[index]
         x = x + attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         return x + feed_forward(ops, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps))
 
@@ -83,7 +83,7 @@ class LlamaModel(Model):
         self.token_embd = weights.matrix("token_embd", self.config.n_vocab, self.config.width)
 
     def load_layer(self, weights: Weights, index: int) -> Any:
-        return LayerWeights(self.config, weights)
+        return LayerWeights(self.config.layers[index], weights)
 
     def load_output(self, weights: Weights) -> None:
         self.output_norm = weights.vector("output_norm", self.config.width)

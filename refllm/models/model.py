@@ -34,10 +34,8 @@ class Model(ABC):
     ) -> list[CacheSpec | StateSpec]:
         """What each layer keeps between steps."""
         return [
-            config.state
-            if config.state and index in config.recurrent_layers
-            else CacheSpec(config.n_kv_heads, config.head_dim, type_k, type_v, config.window_of(index))
-            for index in range(config.n_layers)
+            cfg.state or CacheSpec(cfg.n_kv_heads, cfg.head_dim, type_k, type_v, cfg.window)
+            for cfg in config.layers
         ]
 
     @abstractmethod

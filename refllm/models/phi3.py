@@ -15,5 +15,6 @@ class Phi3Model(LlamaModel):
         return Config.read(file, neox=True)
 
     def load_layer(self, weights: Weights, index: int) -> LayerWeights:
-        weights.unfuse("ffn_up", ffn_gate=self.config.ffn_width, ffn_up=self.config.ffn_width)
-        return LayerWeights(self.config, weights)
+        cfg = self.config.layers[index]
+        weights.unfuse("ffn_up", ffn_gate=cfg.ffn_width, ffn_up=cfg.ffn_width)
+        return LayerWeights(cfg, weights)

@@ -113,13 +113,11 @@ class Qwen35Model(LlamaModel):
         )
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: Any) -> Tensor:
-        cfg, w = self.config, self.layers[index]
-        gather = delta_net if index in cfg.recurrent_layers else gated_attention
+        cfg, w = self.config.layers[index], self.layers[index]
+        gather = delta_net if cfg.state else gated_attention
         x = x + gather(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         return x + feed_forward(ops, w, ops.rms_norm(x, w.post_attention_norm, cfg.norm_eps))
 
     def load_layer(self, weights: Weights, index: int) -> DeltaNetWeights | GatedAttentionWeights:
-        cfg = self.config
-        if cfg.state and index in cfg.recurrent_layers:
-            return DeltaNetWeights(cfg, weights, cfg.state)
-        return GatedAttentionWeights(cfg, weights)
+        cfg = self.config.layers[index]
+        return DeltaNetWeights(cfg, weights, cfg.state) if cfg.state else GatedAttentionWeights(cfg, weights)

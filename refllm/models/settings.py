@@ -1,12 +1,15 @@
 """The metadata keys under a file's architecture, such as `llama.block_count`, with range checks."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from refllm.errors import ModelFileError
 from refllm.files import ModelFile
+
+MAX_COUNT = 2**31 - 1
 
 
 class Settings:
@@ -18,13 +21,20 @@ class Settings:
         """The value, which must exist unless a default is given."""
         return self.file.get(self.prefix + key, kind, *default)
 
-    def count(self, key: str, *default: int, at_least: int = 1, at_most: int = 2**31 - 1) -> int:
-        value = self.get(key, int, *default)
-        if not at_least <= value <= at_most:
-            raise ModelFileError(
-                f"{self.prefix}{key} is {value}; it must be between {at_least} and {at_most}"
-            )
-        return int(value)
+    def count(self, key: str, *default: int, at_least: int = 1, at_most: int = MAX_COUNT) -> int:
+        return self._in_range(key, self.get(key, int, *default), at_least, at_most)
+
+    def counts(
+        self, key: str, *default: Sequence[int], at_least: int = 1, at_most: int = MAX_COUNT
+    ) -> Sequence[int]:
+        """A count for each layer, from a key that holds either one for all of them or an array."""
+        n_layers = self.count("block_count") - self.get("nextn_predict_layers", int, 0)
+        value = self.get(key, object, None)
+        if value is None and default:
+            return default[0]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+            return [self._in_range(key, n, at_least, at_most) for n in self._first(key, value, n_layers)]
+        return [self.count(key, at_least=at_least, at_most=at_most)] * n_layers
 
     def number(self, key: str, *default: float) -> float:
         value = self.get(key, float, *default)
@@ -34,11 +44,21 @@ class Settings:
 
     def flagged_layers(self, key: str, n_layers: int) -> frozenset[int] | None:
         """The layers for which the key is true, if it holds a flag for each."""
-        flags = self.file.metadata.get(self.prefix + key)
+        flags = self.get(key, object, None)
         if isinstance(flags, bool):
             flags = np.full(n_layers, flags)
         if not isinstance(flags, np.ndarray):
             return None
-        if len(flags) < n_layers:
-            raise ModelFileError(f"{self.prefix}{key} has {len(flags)} entries for {n_layers} layers")
-        return frozenset(np.flatnonzero(flags[:n_layers]).tolist())
+        return frozenset(np.flatnonzero(self._first(key, flags, n_layers)).tolist())
+
+    def _first(self, key: str, values: np.ndarray, n_layers: int) -> np.ndarray:
+        if len(values) < n_layers:
+            raise ModelFileError(f"{self.prefix}{key} has {len(values)} entries for {n_layers} layers")
+        return values[:n_layers]
+
+    def _in_range(self, key: str, value: int, at_least: int, at_most: int) -> int:
+        if not at_least <= value <= at_most:
+            raise ModelFileError(
+                f"{self.prefix}{key} is {value}; it must be between {at_least} and {at_most}"
+            )
+        return int(value)
