@@ -18,16 +18,8 @@ from refllm.text.messages import checked_messages
 Messages = Sequence[Mapping[str, Any]]
 
 REASONING_FORMATS = ("auto", "deepseek", "none")
-_RESERVED = {
-    "self",
-    "messages",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "add_generation_prompt",
-    "parse_special",
-    "placeholders",
-}
+_RESERVED = {"self", "messages", "tools", "tool_choice", "parallel_tool_calls", "add_generation_prompt"}
+_RESERVED |= {"parse_special", "placeholders"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +35,8 @@ class ChatOptions:
     reasoning_budget: int = -1  # tokens of thinking, after which it is closed; -1 is no limit
     reasoning_budget_message: str = ""  # the last words of thinking that the budget ends
     reasoning_format: str = "auto"  # "none" leaves the thinking in the content
-    continue_final_message: bool = False  # the last message is the start of the reply
-    parse_special: bool = False  # whether markers in the messages count as markers, as in llama.cpp
+    continue_final_message: bool = False  # assistant prefill: the last message starts the reply
+    parse_special: bool = False  # whether special tokens in the messages are parsed, as in llama.cpp
     image_sources: ImageSources = field(default_factory=ImageSources)
 
     def __post_init__(self) -> None:
@@ -59,9 +51,8 @@ class ChatOptions:
     @property
     def variables(self) -> dict[str, Any]:
         """What the template is given besides the messages and tools."""
-        return ({} if self.reasoning is None else {"enable_thinking": self.reasoning}) | dict(
-            self.template_variables
-        )
+        switch = {} if self.reasoning is None else {"enable_thinking": self.reasoning}
+        return {**switch, **self.template_variables}
 
 
 class ChatPrompt:
@@ -75,38 +66,46 @@ class ChatPrompt:
         options: ChatOptions,
         image_reader: ImageReader | None = None,
     ) -> None:
-        images, begun = ChatImages(image_reader, options.image_sources), ""
+        self.options = options
+        self.stop = template.stop
+        images = ChatImages(image_reader, options.image_sources)
         messages = images.take_out(messages)
+        prefill = ""
         if options.continue_final_message:
             *messages, last = checked_messages(messages)
             if last["role"] != "assistant" or "tool_calls" in last:
                 raise InvalidInputError("only an assistant's message without tool calls can be continued")
-            begun = last["content"]
-        self.options, self.stop = options, template.stop
-        tools, variables = options.tools, options.variables
-        reading: dict[str, Any] = {
+            prefill = last["content"]
+        tools = options.tools
+        parsing: dict[str, Any] = {
             "parse_special": options.parse_special,
             "placeholders": images.placeholders,
         }
-        encoded = template.encode(messages, True, tools, **reading, **variables)
-        self.tokens, self.images = images.put_back(encoded)
-        self.format = template.reply_format(
-            messages, tools, options.tool_choice, options.parallel_tool_calls, **variables
-        )
-        if begun:  # the answer has started, so any thinking is over
-            if self.format.reasoning and self.format.family != "harmony":
-                opening, closing = self.format.reasoning
-                empty = ("" if self.format.reasoning_open else opening + "\n") + f"\n{closing}"
-                self.tokens += tokenizer.encode(empty, add_special=False, parse_special=True)
-                begun = "\n\n" + begun
-            self.format.reasoning, self.format.reasoning_open = None, False
-            self.tokens += tokenizer.encode(begun, False, options.parse_special)
-        self.grammar, self.grammar_allows_thinking = response_grammar(options.response_format), False
-        if calls := self.format.grammar():
-            self.grammar, self.grammar_allows_thinking = Grammar(calls, "lark"), True
-        elif self.grammar and (calls := self.format.calls_grammar()):  # the format must not rule calls out
-            answer = Grammar(self.format.answer_grammar(self.grammar.text), "lark")
-            self.grammar, self.grammar_allows_thinking = Grammar(calls, "lark", answer), True
+        prompt = template.apply(messages, True, tools, **parsing | options.variables)
+        self.format = template.format_after(prompt, tools, options.tool_choice, options.parallel_tool_calls)
+        continuation = self._continuation(tokenizer, prefill) if prefill else []
+        self.text = prompt.text + tokenizer.decode(continuation, special=True).decode(errors="replace")
+        self.tokens, self.images = images.put_back(prompt.tokens + continuation)
+        self.grammar = response_grammar(options.response_format)
+        calls = self.format.calls_grammar() if self.grammar else self.format.grammar()
+        self.grammar_allows_thinking = calls is not None
+        if calls and self.grammar and not self.format.grammar():  # either a call or an answer in the format
+            self.grammar = Grammar(
+                calls, "lark", Grammar(self.format.answer_grammar(self.grammar.text), "lark")
+            )
+        elif calls:
+            self.grammar = Grammar(calls, "lark")
+
+    def _continuation(self, tokenizer: Tokenizer, prefill: str) -> list[int]:
+        """The tokens of a prefilled answer. The answer has begun, so any thinking is closed first."""
+        tokens = []
+        if self.format.reasoning and self.format.family != "harmony":
+            opening, closing = self.format.reasoning
+            empty = ("" if self.format.reasoning_open else opening + "\n") + f"\n{closing}"
+            tokens = tokenizer.encode(empty, add_special=False, parse_special=True)
+            prefill = "\n\n" + prefill
+        self.format.reasoning, self.format.reasoning_open = None, False
+        return tokens + tokenizer.encode(prefill, False, self.options.parse_special)
 
     def parser(self) -> ReplyParser:
         reply_format = copy.copy(self.format)
@@ -120,10 +119,9 @@ def response_grammar(response_format: Mapping[str, Any] | None) -> Grammar | Non
     match response_format:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": schema}} | {
-            "type": "json_schema",
-            "schema": schema,
-        }:
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return Grammar.from_json_schema(schema)
+        case {"type": "json_schema", "schema": schema}:
             return Grammar.from_json_schema(schema)
         case {"type": "json_object"}:
             return Grammar.from_json_schema(response_format.get("schema") or {"type": "object"})
@@ -132,8 +130,8 @@ def response_grammar(response_format: Mapping[str, Any] | None) -> Grammar | Non
     )
 
 
-class Thinking:
-    """Follows whether a reply is inside its thinking. As a logits processor, it ends that at a budget."""
+class ReasoningBudget:
+    """Tracks whether the model is thinking. As a logits processor, it forces the closing tag at a budget."""
 
     def __init__(self, reply_format: ReplyFormat, tokenizer: Tokenizer, options: ChatOptions) -> None:
         assert reply_format.reasoning is not None
@@ -142,8 +140,10 @@ class Thinking:
         self._closing_tokens += tokenizer.encode(self._closing, add_special=False, parse_special=True)
         # Some templates have no switch, and think whatever they are told.
         self.budget = 0 if options.reasoning is False else options.reasoning_budget
-        self._n_thought, self._recent = 0, b""
-        self.active, self._over = reply_format.reasoning_open, False
+        self._n_thought = 0
+        self._recent = b""
+        self.active = reply_format.reasoning_open
+        self._over = False
 
     def feed(self, piece: bytes) -> None:
         if self._over:

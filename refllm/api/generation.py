@@ -1,4 +1,4 @@
-"""One completion under way: the engine's tokens become pieces of text, and add up to a result."""
+"""One request's output: incremental detokenization, stop strings, logprobs and chat reply parsing."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from refllm.api.chat import ChatPrompt, Thinking
+from refllm.api.chat import ChatPrompt, ReasoningBudget
 from refllm.api.task import Task
 from refllm.engine.engine import Engine
 from refllm.engine.grammar import Grammar
@@ -41,13 +41,8 @@ class GenerationOptions:
     logits_from: int | None = None  # the first token that `on_logits` needs; by default the prompt's last
 
     def __post_init__(self) -> None:
-        for name, low in (
-            ("max_tokens", 0),
-            ("logprobs", 0),
-            ("keep", -1),
-            ("cache_reuse", 0),
-            ("max_draft", 0),
-        ):
+        minimums = {"max_tokens": 0, "logprobs": 0, "keep": -1, "cache_reuse": 0, "max_draft": 0}
+        for name, low in minimums.items():
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, whole=True, low=low)
 
@@ -60,7 +55,7 @@ class Piece:
     tokens: Sequence[int] = ()
     logprobs: Sequence[Logprobs] = ()
     deltas: Sequence[dict[str, Any]] = ()  # in a chat: the text sorted into content, thinking and tool calls
-    progress: tuple[int, int] | None = None  # while the prompt is read: tokens done, and tokens in all
+    progress: tuple[int, int] | None = None  # during prefill: tokens done, and tokens in all
     finish_reason: str | None = None  # on the last piece: stop, length, tool_calls, cancelled or error
 
 
@@ -82,7 +77,8 @@ class Generation(Task):
         super().__init__()
         chat = self._chat = prompt if isinstance(prompt, ChatPrompt) else None
         self.prompt = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
-        self.options, self._vocabulary = options, vocabulary
+        self.options = options
+        self._vocabulary = vocabulary
         self._ends = {*vocabulary.ends, *options.stop_tokens}
         self.tokens: list[int] = []  # those generated, without the one that ended the generation
         self.end_token: int | None = None
@@ -92,25 +88,29 @@ class Generation(Task):
         self._texts: list[str] = []
         self._n_sent = 0
         self._pieces: deque[Piece] = deque()
-        self._on_piece, self._send = on_piece, on_piece or self._pieces.append
+        self._on_piece = on_piece
+        self._send = on_piece or self._pieces.append
         stop = options.stop if isinstance(options.stop, list | tuple | set) else [options.stop]
         self._stream = TextStream([*stop, *(chat.stop if chat else ())])
         self._parser = chat.parser() if chat else None
 
         if chat and chat.grammar and options.grammar:
             raise InvalidInputError("a grammar cannot be combined with response_format or a forced tool call")
-        processors, self._thinking = list(options.logits_processors), None
+        processors = list(options.logits_processors)
+        self._thinking = None
         if chat and chat.format.reasoning:
-            self._thinking = Thinking(chat.format, tokenizer, chat.options)
-            processors += [self._thinking] * (self._thinking.budget >= 0)
+            self._thinking = ReasoningBudget(chat.format, tokenizer, chat.options)
+            if self._thinking.budget >= 0:
+                processors.append(self._thinking)
         grammar = options.grammar or (chat.grammar if chat else None)
         self._sampler = Sampler(options.sampling, vocabulary, grammar, processors)
-        if chat and chat.format.reasoning_open:  # thinking that the prompt opens is free
+        if chat and chat.format.reasoning_open:  # the grammar applies only after the thinking
             self._sampler.grammar_waits = not chat.grammar_allows_thinking
         self.seed = self._sampler.seed
 
     def start(self, engine: Engine) -> Self:
-        options, rows_from = self.options, None
+        options = self.options
+        rows_from = None
         if options.on_logits:
             rows_from = len(self.prompt) - 1 if options.logits_from is None else options.logits_from
         request = Request(
@@ -156,7 +156,7 @@ class Generation(Task):
 
     @property
     def context(self) -> list[int]:
-        """The prompt and all sampled tokens, less any that a shift dropped: what the cache holds."""
+        """The prompt and sampled tokens, less any that a context shift dropped: what the KV cache holds."""
         return list(self.job.tokens)
 
     def on_progress(self, n_done: int, n_prompt: int) -> None:
@@ -189,17 +189,20 @@ class Generation(Task):
         return self._stream.stopped_by is not None
 
     def on_finish(self, job: Job) -> None:
-        self.job, self.finish_reason = job, job.finish_reason
-        text, deltas = self._stream.finish(), []
+        self.job = job
+        self.finish_reason = job.finish_reason
+        text = self._stream.finish()
+        deltas = []
         self._texts.append(text)
         try:
             deltas = self._parser.feed(text) + self._parser.finish() if self._parser else []
         except Exception as error:  # whoever is waiting must still hear of the end
-            job.error, self.finish_reason = error, "error"
+            job.error = error
+            self.finish_reason = "error"
         if self.finish_reason == "stop" and "tool_calls" in self.message:
             self.finish_reason = "tool_calls"
         if self.stopped_by is not None:
-            self._n_sent = len(self.tokens)  # those left spell the stop string
+            self._n_sent = len(self.tokens)  # the unsent tokens are the stop string's
         last = self._piece(text, deltas)
         if self._on_piece is None:
             self._pieces.append(last)  # before `done`, which is where an iterating thread stops looking
@@ -218,5 +221,6 @@ class Generation(Task):
             self._send(self._piece(text, self._parser.feed(text) if self._parser else []))
 
     def _piece(self, text: str, deltas: list[dict[str, Any]]) -> Piece:
-        start, self._n_sent = self._n_sent, len(self.tokens)
+        start = self._n_sent
+        self._n_sent = len(self.tokens)
         return Piece(text, self.tokens[start:], self.logprobs[start:], deltas, None, self.finish_reason)

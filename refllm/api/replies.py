@@ -16,6 +16,7 @@ from refllm.api.text_model import TextModel
 from refllm.engine.logprobs import Logprobs
 
 Json = dict[str, Any]
+_LogprobRow = tuple[str, int, float | None, Json | None]  # token, text offset, logprob, top logprobs
 
 
 class _Reply:
@@ -33,13 +34,8 @@ class _Reply:
         return token_usage(self.generations, n_per_prompt, self._extended)
 
     def _wrap(self, kind: str, choices: list[Json]) -> Json:
-        return {
-            "id": self.id,
-            "object": kind,
-            "created": self.created,
-            "model": self.name,
-            "choices": choices,
-        }
+        header = {"id": self.id, "object": kind, "created": self.created, "model": self.name}
+        return header | {"choices": choices}
 
     def _text(self, token: int) -> str:
         return self._piece(token).decode(errors="ignore")
@@ -94,45 +90,37 @@ class CompletionReply(_Reply):
         return self._wrap("text_completion", []) | {"usage": self.usage(n_per_prompt)}
 
     def _choice(self, index: int, text: str, logprobs: Sequence[Logprobs], finish_reason: str | None) -> Json:
-        generation, prompt = self.generations[index], self._prompts[index]
-        rows: list[tuple[str, int, float | None, Json | None]] = []
+        generation = self.generations[index]
+        prompt = self._prompts[index]
+        rows: list[_LogprobRow] = []
         if index not in self._cursors:
             self._cursors[index] = _Cursor(len(prompt))
             if self._echo:
-                text, rows = prompt + text, self._prompt_rows(generation, prompt)
+                text = prompt + text
+                rows = self._prompt_rows(generation, prompt)
         for entry in logprobs:
             hidden = entry.token in self._control and not generation.options.special
-            rows.append(
-                self._row(entry, self._cursors[index].advance(b"" if hidden else self._piece(entry.token)))
-            )
+            offset = self._cursors[index].advance(b"" if hidden else self._piece(entry.token))
+            rows.append(self._row(entry, offset))
         names = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
         table: Json = {name: [row[column] for row in rows] for column, name in enumerate(names)}
         if self._extended:
             table["content"] = logprob_entries(self._piece, logprobs, with_ids=True)
-        wanted = generation.options.logprobs is not None
-        return {
-            "text": text,
-            "index": index,
-            "logprobs": table if wanted else None,
-            "finish_reason": finish_reason,
-        }
+        shown = None if generation.options.logprobs is None else table
+        return {"text": text, "index": index, "logprobs": shown, "finish_reason": finish_reason}
 
-    def _prompt_rows(
-        self, generation: Generation, text: str
-    ) -> list[tuple[str, int, float | None, Json | None]]:
+    def _prompt_rows(self, generation: Generation, text: str) -> list[_LogprobRow]:
         if not generation.options.prompt_logprobs:
             return []
         first = generation.prompt[0]
         added = first in self._control and not text.startswith(self._text(first))  # a BOS that the text lacks
         pieces = [b"" if added else self._piece(first), *map(self._piece, generation.prompt[1:])]
-        prefixed = (
-            b"".join(pieces[:2]).startswith(b" ") and b"".join(pieces).decode(errors="replace") == " " + text
-        )
-        cursor = _Cursor(-prefixed)
+        has_space_prefix = b"".join(pieces).decode(errors="replace") == " " + text  # SentencePiece adds one
+        cursor = _Cursor(-1 if has_space_prefix else 0)
         offsets = [max(0, cursor.advance(piece)) for piece in pieces]
         return [(self._text(first), 0, None, None), *map(self._row, generation.prompt_logprobs, offsets[1:])]
 
-    def _row(self, entry: Logprobs, offset: int) -> tuple[str, int, float | None, Json | None]:
+    def _row(self, entry: Logprobs, offset: int) -> _LogprobRow:
         top: Json = {}
         for token, logprob in entry.top:
             top.setdefault(self._text(token), logprob)
@@ -140,10 +128,11 @@ class CompletionReply(_Reply):
 
 
 class _Cursor:
-    """Counts characters in bytes that may end inside one."""
+    """Tracks `text_offset`, in characters, over tokens whose bytes may end inside a UTF-8 character."""
 
     def __init__(self, offset: int) -> None:
-        self._offset, self._decoder = offset, codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = offset
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def advance(self, piece: bytes) -> int:
         """The offset at which the piece starts."""
@@ -183,7 +172,7 @@ class ChatReply(_Reply):
         choices = [] if index in self._started else [choice({"role": "assistant"})]
         self._started.add(index)
         logprobs = self._logprobs(piece.logprobs) if piece.logprobs else None
-        for delta in piece.deltas or [{}] * bool(logprobs):
+        for delta in piece.deltas or ([{}] if logprobs else []):
             choices.append(choice(delta, logprobs))
             logprobs = None
         if piece.finish_reason:

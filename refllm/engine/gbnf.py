@@ -33,7 +33,9 @@ def gbnf_to_lark(text: str, token_id: Callable[[str], int]) -> str:
     text = text.removeprefix("\ufeff")
     numbers = {"root": 0}  # rules are numbered, because Lark gives a meaning to the case of a name
     rules: dict[str, str] = {}
-    rule, groups, at = None, [list[str]()], 0  # `groups` holds the items so far of each open parenthesis
+    rule = None
+    groups: list[list[str]] = [[]]  # the items so far in each open parenthesis
+    at = 0
     while at < len(text):
         symbol = _SYMBOL.match(text, at)
         try:
@@ -43,7 +45,8 @@ def gbnf_to_lark(text: str, token_id: Callable[[str], int]) -> str:
             if kind == "rule":
                 if rule is not None:
                     rules[rule] = _body(groups)
-                rule, groups = symbol[kind], [[]]
+                rule = symbol[kind]
+                groups = [[]]
                 numbers.setdefault(rule, len(numbers))
             elif kind == "name":
                 groups[-1].append(f"r{numbers.setdefault(symbol[kind], len(numbers))}")
@@ -69,11 +72,11 @@ def _add(groups: list[list[str]], kind: str, text: str, token_id: Callable[[str]
         case "set", _:
             ranges = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", text.removeprefix("^"), re.DOTALL)
             inside = "".join(f"{_code(first)}-{_code(last or first)}" for first, last in ranges)
-            items.append(f"/[{'^' * text.startswith('^')}{inside}]/")
+            items.append(f"/[^{inside}]/" if text.startswith("^") else f"/[{inside}]/")
         case "token", _:
             name = text.removeprefix("!")
             token = int(name[2:-2]) if re.fullmatch(r"<\[[0-9]{1,9}\]>", name) else token_id(name)
-            items.append(f"<[{'^' * (name != text)}{token}]>")
+            items.append(f"<[^{token}]>" if text.startswith("!") else f"<[{token}]>")
         case "repeat", _:
             if not items or items[-1] == "|":
                 raise InvalidInputError("there is nothing to repeat")

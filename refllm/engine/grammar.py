@@ -1,4 +1,4 @@
-"""Constrained output: at each step, which tokens keep the text within a grammar.
+"""Constrained decoding (structured output): at each step, the mask of tokens that a grammar allows.
 
 llguidance does the parsing, and is imported only when a grammar is used. Counterpart: `llama_grammar`.
 """
@@ -20,7 +20,7 @@ from refllm.errors import InvalidInputError
 
 # Left free, a small model can go on with white space for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,20}", "coerce_one_of": True}
-# Otherwise text that the grammar dictates could be written with only one choice of tokens.
+# No token forcing: text that the grammar dictates may be written in any tokenization.
 _ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
 
 # An ambiguous grammar gets slower with every token, and all requests wait for it. Others take milliseconds.
@@ -48,13 +48,15 @@ class Grammar:
             parsed = json.loads(schema) if isinstance(schema, str) else schema
             if parsed is not True and not isinstance(parsed, Mapping):
                 raise ValueError("it must be an object")
-            text = json.dumps({"x-guidance": _JSON_OPTIONS} | ({} if parsed is True else _as_meant(parsed)))
+            text = json.dumps(
+                {"x-guidance": _JSON_OPTIONS} | ({} if parsed is True else _close_objects(parsed))
+            )
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidInputError(f"the JSON schema is not valid: {error}") from None
         return cls(f"start: %json {text}\n", "lark")
 
 
-def _as_meant(schema: Mapping[str, Any]) -> dict[str, Any]:
+def _close_objects(schema: Mapping[str, Any]) -> dict[str, Any]:
     """As in llama.cpp, a schema that lists properties is an object with no others, unless it says so.
 
     Otherwise a model goes on inventing keys. Parts that add up to one object have to stay open.
@@ -86,10 +88,9 @@ def _as_meant(schema: Mapping[str, Any]) -> dict[str, Any]:
 def _extends(node: Mapping[str, Any]) -> bool:
     """Whether this part of a schema may add properties to a definition."""
     parts = node.get("allOf")
-    n_parts = (
-        len(parts) if isinstance(parts, list) else any(key in node for key in ("$ref", "anyOf", "oneOf"))
-    )
-    return n_parts + ("properties" in node) > 1
+    if not isinstance(parts, list):
+        return "properties" in node and any(key in node for key in ("$ref", "anyOf", "oneOf"))
+    return len(parts) > (0 if "properties" in node else 1)
 
 
 def _objects_in(value: Any) -> Iterator[Mapping[str, Any]]:
@@ -100,7 +101,7 @@ def _objects_in(value: Any) -> Iterator[Mapping[str, Any]]:
 
 
 class Matcher:
-    """How far one generation has got through its grammar."""
+    """One generation's parser state in a grammar."""
 
     def __init__(self, grammar: Grammar, vocabulary: TokenBytes) -> None:
         from llguidance import LLMatcher, LLParserLimits
@@ -176,29 +177,32 @@ class EitherMatcher:
 
 
 def matcher_for(grammar: Grammar, vocabulary: TokenBytes) -> Matcher | EitherMatcher:
-    matcher, other = Matcher(grammar, vocabulary), grammar.alternative
+    matcher = Matcher(grammar, vocabulary)
+    other = grammar.alternative
     return EitherMatcher(matcher, matcher_for(other, vocabulary)) if other else matcher
 
 
 def _tokenizer(vocabulary: TokenBytes) -> Any:
-    """llguidance's index of the vocabulary, built once."""
+    """llguidance's token trie, built once."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     if vocabulary not in _tokenizers:
         if not vocabulary.ends:
             raise InvalidInputError("a grammar needs a model that has an end-of-text token")
         _tokenizers[vocabulary] = LLTokenizer(
-            TokenizerWrapper(_Vocabulary(vocabulary)), eos_token=sorted(vocabulary.ends)
+            TokenizerWrapper(_TokenizerAdapter(vocabulary)), eos_token=sorted(vocabulary.ends)
         )
     return _tokenizers[vocabulary]
 
 
-class _Vocabulary:
+class _TokenizerAdapter:
     """The shape in which llguidance takes a tokenizer."""
 
     def __init__(self, vocabulary: TokenBytes) -> None:
-        self.eos_token_id, self.bos_token_id = min(vocabulary.ends), None
-        self.tokens, self._encode = vocabulary.pieces, vocabulary.encode
+        self.eos_token_id = min(vocabulary.ends)
+        self.bos_token_id = None
+        self.tokens = vocabulary.pieces
+        self._encode = vocabulary.encode
         self.special_token_ids = sorted({*vocabulary.control, *vocabulary.ends})
 
     def __call__(self, text: bytes) -> list[int]:

@@ -10,8 +10,8 @@ class TokenBytes:
     n_vocab: int
     piece: Callable[[int], bytes]  # a control token's piece is its name
     encode: Callable[[bytes], list[int]]
-    control: Collection[int] = ()  # these never count as text
-    ends: Collection[int] = ()  # these end a generation
+    control: Collection[int] = ()  # control tokens: a grammar never matches them as text
+    ends: Collection[int] = ()  # end-of-generation (EOG) tokens
     suppressed: Collection[int] = ()  # these are never sampled
 
     @cached_property

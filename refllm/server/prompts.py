@@ -8,6 +8,7 @@ from refllm.api import ChatOptions, ChatPrompt, TextModel
 from refllm.errors import ContextOverflowError, InvalidInputError
 from refllm.server.schema import ChatRequest, InfillRequest
 from refllm.server.settings import MAX_TEXTS, ServerSettings, max_characters
+from refllm.text.messages import checked_messages
 
 _SNIPPET_RULE = "\n\n--- snippet ---\n\n"  # between files, for a model with no token for that
 
@@ -93,16 +94,13 @@ def chat_prompt(model: TextModel, body: ChatRequest, settings: ServerSettings) -
 def chat_text(model: TextModel, body: ChatRequest, settings: ServerSettings) -> str:
     """The prompt as text to send to `/completion`, and so without a BOS that tokenizing will add."""
     check_length(model, _texts(body.messages))
+    checked_messages(body.messages)  # refuses images, which have no text
     options = chat_options(body, settings)
+    if options.continue_final_message or body.add_generation_prompt is not False:
+        text = model.chat_prompt(body.messages, options).text
+    else:
+        text = model.template.render(body.messages, False, options.tools, **options.variables)
     tokenizer = model.tokenizer
-    template = model.template
-    messages = body.messages[:-1] if options.continue_final_message else body.messages
-    opened = options.continue_final_message or body.add_generation_prompt is not False
-    text = template.render(messages, opened, options.tools, **options.variables)
-    if opened:  # a prompt can go on beyond the template's text, with the start of the reply
-        n_rendered = len(template.encode(messages, True, options.tools, **options.variables))
-        rest = model.chat_prompt(body.messages, options).tokens[n_rendered:]
-        text += tokenizer.decode(rest, special=True).decode(errors="replace")
     if tokenizer.add_bos and tokenizer.bos is not None:
         return text.removeprefix(tokenizer.piece(tokenizer.bos, special=True).decode(errors="replace"))
     return text

@@ -1,16 +1,16 @@
-"""Ranked byte-pair encoding (GPT-2, Llama 3, Qwen), run by the `tokenizers` package.
+"""Byte-level BPE, or byte-pair encoding (GPT-2, Llama 3, Qwen), run by the `tokenizers` package.
 
-Text is cut into words, each word into bytes, and neighbours are then joined in the order of the file's
-list of merges. llama.cpp's counterpart is `llm_tokenizer_bpe`.
+The pre-tokenizer splits text into words. Each word starts as bytes, and neighbours are merged in the order
+of the file's list of merges. llama.cpp's counterpart is `llm_tokenizer_bpe`.
 """
 
 import json
 from typing import Any
 
 from refllm.errors import ModelFileError
-from refllm.text.split_patterns import SplitRule
+from refllm.text.split_patterns import PreTokenizer
 
-# Tokens are stored as printable text: a printable byte is itself, and the rest are U+0100 onwards.
+# GPT-2's `bytes_to_unicode`: a printable byte is stored as itself, and the rest as U+0100 onwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {b: chr(256 + i) for i, b in enumerate(_OTHERS)}
@@ -22,8 +22,9 @@ def bytes_of_letters(token_text: str) -> bytes:
 
 
 class BpeEncoder:
-    def __init__(self, ids: dict[str, int], n_vocab: int, merges: list[str], rule: SplitRule) -> None:
-        self._n_vocab, self._byte_level = n_vocab, rule.byte_level
+    def __init__(self, ids: dict[str, int], n_vocab: int, merges: list[str], rule: PreTokenizer) -> None:
+        self._n_vocab = n_vocab
+        self._byte_level = rule.byte_level
         # Some vocabularies lack a few bytes. They get ids past the end, so that they still keep
         # their neighbours apart, and are dropped afterwards, as llama.cpp drops them.
         missing = [c for c in BYTE_LETTERS.values() if c not in ids and rule.byte_level]
@@ -49,8 +50,8 @@ def _usable_merges(merges: list[str], ids: dict[str, int]) -> list[str]:
     return list(filter(usable, dict.fromkeys(merges)))
 
 
-def _build(ids: dict[str, int], merges: list[str], rule: SplitRule) -> Any:
-    """A tokenizer.json text is the one way in that versions 0.2x and 1.x share."""
+def _build(ids: dict[str, int], merges: list[str], rule: PreTokenizer) -> Any:
+    """Built from tokenizer.json text, the only constructor that versions 0.2x and 1.x share."""
     import tokenizers
 
     steps: list[dict[str, Any]] = [

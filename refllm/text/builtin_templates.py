@@ -36,8 +36,8 @@ class ChatFormat:
     system: str
     user: str
     assistant: str
-    prompt: str  # asks for the next reply
-    stop: tuple[str, ...] = ()  # ends a reply, should the model spell it out instead of ending
+    prompt: str  # the generation prompt
+    stop: tuple[str, ...] = ()  # stop strings, for a model that writes the end of a turn as text
     system_in_user: bool = False  # the system turn goes inside the next user turn
     bos_between: bool = False
     trim: bool = False
@@ -134,7 +134,7 @@ _FORMATS = {
 }
 BUILTIN_FORMATS = {name: chat_format for names, chat_format in _FORMATS.items() for name in names.split()}
 
-# For a file with no template: a token that gives its format away. Otherwise it gets ChatML, as in llama.cpp.
+# For a file with no template: a token that identifies its format. Otherwise it gets ChatML, as in llama.cpp.
 FALLBACK_BY_MARKER = {
     "<|im_start|>": "chatml",
     "<|start_header_id|>": "llama3",

@@ -1,8 +1,8 @@
 """A list of messages to the prompt that a chat model was trained on.
 
-The model file carries a Jinja template that writes the prompt as text, markers and content alike. To keep a
-user's "<|im_end|>" from becoming a marker, `encode` breaks it before rendering, cuts out the markers that are
-left, and mends it again. llama.cpp's counterpart is `common_chat_templates_apply`, which tells neither apart.
+The model file carries a Jinja chat template, which writes special tokens and user content into one string.
+To prevent special token injection, `apply` puts a nonce inside any "<|im_end|>" that a message spells, and
+removes it once the template's own tokens are split off. Counterpart: `common_chat_templates_apply`.
 """
 
 import logging
@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from refllm.errors import ChatTemplateError, InvalidInputError
 from refllm.files import ModelFile
@@ -26,6 +26,12 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
 
 
+class RenderedPrompt(NamedTuple):
+    text: str
+    tokens: list[int]
+    source: str  # the Jinja that was used: a file may have a second template for tools
+
+
 class ChatTemplate:
     """`template` is Jinja source or a built-in name. Left out, it is the file's own, or else a fallback.
 
@@ -36,12 +42,7 @@ class ChatTemplate:
         self, model_file: ModelFile, tokenizer: Tokenizer | None = None, template: str | None = None
     ) -> None:
         self._tokenizer = tokenizer = tokenizer or Tokenizer(model_file)
-        if (
-            template is not None
-            and "{{" not in template
-            and "{%" not in template
-            and not find_format(template)
-        ):
+        if template is not None and not re.search("{[{%]", template) and not find_format(template):
             raise ChatTemplateError(
                 f"{template!r:.60} is neither Jinja nor a built-in template: {', '.join(BUILTIN_FORMATS)}"
             )
@@ -50,11 +51,9 @@ class ChatTemplate:
         source = template or own[0] or own[1]
         self.fallback: str | None = None  # the name of the built-in template, if the file has none
         if not source:
-            names = (
-                name for token, name in FALLBACK_BY_MARKER.items() if tokenizer.token_id(token) is not None
-            )
-            source = self.fallback = next(names, "chatml")
-        self._announce_fallback = self.fallback is not None
+            present = (marker for marker in FALLBACK_BY_MARKER if tokenizer.token_id(marker) is not None)
+            source = self.fallback = FALLBACK_BY_MARKER[next(present, "<|im_start|>")]
+        self._warn_of_fallback = self.fallback is not None
         builtin = find_format(source)
         self.source = builtin.source if builtin else source
         self.stop = builtin.stop if builtin else ()  # strings that end a reply
@@ -67,6 +66,12 @@ class ChatTemplate:
         return self._render(*self._prepare(messages, add_generation_prompt, tools, variables))
 
     def encode(
+        self, messages: Messages, add_generation_prompt: bool = True, tools: Tools = None, **options: Any
+    ) -> list[int]:
+        """The prompt as token ids. The keywords are those of `apply`."""
+        return self.apply(messages, add_generation_prompt, tools, **options).tokens
+
+    def apply(
         self,
         messages: Messages,
         add_generation_prompt: bool = True,
@@ -75,30 +80,31 @@ class ChatTemplate:
         parse_special: bool = False,
         placeholders: Mapping[str, int] | None = None,
         **variables: Any,
-    ) -> list[int]:
-        """The prompt as ids. With `parse_special`, markers in the messages count too, as in llama.cpp.
+    ) -> RenderedPrompt:
+        """Render once, and tokenize. With `parse_special`, special tokens in the messages count too.
 
         `placeholders` are texts in the messages that each become a given id.
         """
         tokenizer = self._tokenizer
         source, values = self._prepare(messages, add_generation_prompt, tools, variables)
-        wedge = f"{secrets.randbelow(10**24):024d}"  # digits come through tojson, upper and trim unchanged
+        nonce = f"{secrets.randbelow(10**24):024d}"  # digits come through tojson, upper and trim unchanged
 
         def break_markers(text: str) -> str:
             for marker in tokenizer.markers_in(text):
-                text = text.replace(marker, marker[0] + wedge + marker[1:])
+                text = text.replace(marker, marker[0] + nonce + marker[1:])
             return text
 
         try:
             values = values if parse_special else _map_strings(break_markers, values)
         except RecursionError:
             raise InvalidInputError("the messages or tools are nested too deeply") from None
-        parts = tokenizer.split_special(self._render(source, values), parse_special=True)
+        text = self._render(source, values)
+        parts = tokenizer.split_special(text, parse_special=True)
         parts = _with_ids(parts, placeholders) if placeholders else parts
-        tokens = tokenizer.encode_parts(p.replace(wedge, "") if isinstance(p, str) else p for p in parts)
+        tokens = tokenizer.encode_parts(p.replace(nonce, "") if isinstance(p, str) else p for p in parts)
         if tokenizer.bos is not None and tokenizer.add_bos and tokens[:1] != [tokenizer.bos]:
             tokens.insert(0, tokenizer.bos)
-        return tokens
+        return RenderedPrompt(text.replace(nonce, ""), tokens, source)
 
     def reply_format(
         self,
@@ -109,20 +115,25 @@ class ChatTemplate:
         **variables: Any,
     ) -> ReplyFormat:
         """How to read, and constrain, the reply to the prompt that the same arguments make."""
-        source, values = self._prepare(messages, True, tools, variables)
-        prompt, functions = self._render(source, values), tool_syntax.checked_tools(tools)
+        prompt = self.apply(messages, True, tools, **variables)
+        return self.format_after(prompt, tools, tool_choice, parallel_tool_calls)
+
+    def format_after(self, prompt: RenderedPrompt, tools: Tools, choice: Any, parallel: bool) -> ReplyFormat:
+        """`reply_format` for a prompt that is already rendered."""
+        functions = tool_syntax.checked_tools(tools)
         return ReplyFormat(
-            self._tokenizer, source, prompt, self._tool_syntax, functions, tool_choice, parallel_tool_calls
+            self._tokenizer, prompt.source, prompt.text, self._tool_syntax, functions, choice, parallel
         )
 
     def _prepare(
         self, messages: Messages, add_generation_prompt: bool, tools: Tools, variables: dict[str, Any]
     ) -> tuple[str, dict[str, Any]]:
         """The source to render and its variables, with the messages fitted to what it can express."""
-        if self._announce_fallback:
+        if self._warn_of_fallback:
             logger.warning("the model file has no chat template; using the built-in %r", self.fallback)
-            self._announce_fallback = False
-        turns, functions = checked_messages(messages), tool_syntax.checked_tools(tools)
+            self._warn_of_fallback = False
+        turns = checked_messages(messages)
+        functions = tool_syntax.checked_tools(tools)
         uses_tools = functions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
         native_tools = uses_tools and self._tool_syntax is not tool_syntax.GENERIC
         source = self._tool_source if native_tools and functions else self.source
@@ -144,7 +155,7 @@ class ChatTemplate:
         return sandbox.render(source, markers | values)
 
     def _probe(self, source: str, messages: list[Message], **variables: Any) -> str:
-        """What a template makes of made-up messages; nothing if it refuses them."""
+        """Render test messages, to learn what the template supports. Empty if it refuses them."""
         try:
             return self._render(source, {"messages": messages, "add_generation_prompt": True} | variables)
         except sandbox.LimitError:
@@ -154,10 +165,10 @@ class ChatTemplate:
 
     @cached_property
     def _has_system_role(self) -> bool:
-        system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say hello."}
-        if "Be brief." in self._probe(self.source, [system, user]):
+        user = {"role": "user", "content": "Say hello."}
+        if "Be brief." in self._probe(self.source, [{"role": "system", "content": "Be brief."}, user]):
             return True
-        return "Say hello." not in self._probe(self.source, [user])  # then the role wasn't the trouble
+        return "Say hello." not in self._probe(self.source, [user])  # it fails without the role too
 
     @cached_property
     def _tool_syntax(self) -> tool_syntax.ToolSyntax:

@@ -1,4 +1,4 @@
-"""Render a template that came with a model file, and so from anyone.
+"""Render an untrusted chat template: it came with a model file, which anyone may have written.
 
 Jinja's sandbox keeps a template away from Python's internals, but not from looping for ever or asking for a
 terabyte, and no thread can be stopped in the middle of that. A process can. So all templates run in one
@@ -27,9 +27,9 @@ class LimitError(ChatTemplateError):
 
 class _Worker:
     def __init__(self) -> None:
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -39,7 +39,9 @@ class _Worker:
             if self._process is None or self._process.poll() is not None:
                 self.stop()
                 self._process = _start()
-            process, done, reply = self._process, threading.Event(), b""
+            process = self._process
+            done = threading.Event()
+            reply = b""
             assert process.stdin and process.stdout
             threading.Thread(target=_watch_memory, args=(process.pid, done), daemon=True).start()
             try:
@@ -77,7 +79,7 @@ def _start() -> "subprocess.Popen[bytes]":
 
 
 def _watch_memory(pid: int, done: threading.Event) -> None:
-    """Polled, because only Linux enforces a limit for us."""
+    """Polled, because only Linux enforces a memory limit on a process."""
     while not done.wait(0.01):
         import psutil
 
@@ -92,7 +94,7 @@ def _watch_memory(pid: int, done: threading.Event) -> None:
 _worker = _Worker()
 atexit.register(_worker.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_worker.forget)
+    os.register_at_fork(after_in_child=_worker.reset)
 
 
 def render(source: str, variables: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-r"""How each family of BPE vocabularies cuts text into words before it merges their bytes.
+r"""Pre-tokenizers: the regular expressions that split text into words before BPE merges their bytes.
 
 A GGUF file only names its rule, in `tokenizer.ggml.pre`, so every engine keeps a table; llama.cpp's is in
 `llm_tokenizer_bpe`. A rule's patterns apply in turn. Each cuts the pieces left by the one before at
@@ -10,7 +10,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class SplitRule:
+class PreTokenizer:
     patterns: tuple[str, ...]
     ignore_merges: bool = False  # a word that is a token is that token, whatever the merges would make of it
     add_bos: bool = False  # for files that don't say
@@ -22,7 +22,8 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"  # a word takes one space or sign before it
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _CASED_LETTERS = (
     "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
@@ -40,11 +41,11 @@ _CASED_LETTERS = (
 
 
 def _words(number: str, letters: str = r"\p{L}") -> str:
-    """The pattern that Llama 3 and Qwen share, with their own ideas of a number and a letter."""
+    """The pattern that Llama 3 and Qwen share, each with its own patterns for numbers and letters."""
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _camel_case(number: str, ending: str, **options: bool) -> SplitRule:
+def _camel_case(number: str, ending: str, **options: bool) -> PreTokenizer:
     """A capital starts a new word. llama.cpp knows case only in ASCII, and we give its ids."""
 
     def pattern(upper: str, lower: str) -> str:
@@ -53,35 +54,34 @@ def _camel_case(number: str, ending: str, **options: bool) -> SplitRule:
 
     published = pattern(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
     ascii_case = pattern(r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]")
-    return SplitRule((ascii_case,), published=(published,), **options)
+    return PreTokenizer((ascii_case,), published=(published,), **options)
 
 
-def _deepseek(*patterns: str) -> SplitRule:
+def _deepseek(*patterns: str) -> PreTokenizer:
     """These ranges hold a few wide spaces, such as U+3000, which llama.cpp never matches as part of one."""
     narrowed = (p.removesuffix("]+") + r"&&\S]+" if p.endswith("]+") else p for p in patterns)
     # Tried from every space of a long run, "spaces at the end" would take quadratic time.
-    return SplitRule(tuple(p.replace(r"\s+$", r"(?<!\s)\s+$") for p in narrowed), published=patterns)
+    return PreTokenizer(tuple(p.replace(r"\s+$", r"(?<!\s)\s+$") for p in narrowed), published=patterns)
 
 
-_LLAMA3 = SplitRule((_words(_THREE_DIGITS),))
+_LLAMA3 = PreTokenizer((_words(_THREE_DIGITS),))
+_QWEN2 = PreTokenizer((_words(_DIGIT),))
 _GPT4O = _camel_case(_THREE_DIGITS, _CONTRACTION + "?")
 
 # The first name of each group is the one that `name_split_rule` gives.
 _FAMILIES = {
-    "default": SplitRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum modern-bert "
-    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe": SplitRule((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": SplitRule((_DIGIT, _GPT2)),
-    "falcon": SplitRule((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe": PreTokenizer((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2": replace(
         _LLAMA3, ignore_merges=True, add_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": _LLAMA3,
     "glm4 glm5": replace(_LLAMA3, ignore_merges=True),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2": SplitRule(
-        (_words(_DIGIT),)
-    ),
-    "qwen35": SplitRule((_words(_DIGIT, letters=r"\p{L}\p{M}"),)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2": _QWEN2,
+    "qwen35": PreTokenizer((_words(_DIGIT, letters=r"\p{L}\p{M}"),)),
     "tekken pixtral": _camel_case(_DIGIT, "", ignore_merges=True, add_bos=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": _GPT4O,
     "inkling2 granite-embed-multi-97m": replace(_GPT4O, ignore_merges=True),
@@ -94,7 +94,7 @@ _FAMILIES = {
         _CJK,
         r"\p{N}+",
     ),
-    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": SplitRule(
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer(
         (
             _THREE_DIGITS,
             "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -102,9 +102,9 @@ _FAMILIES = {
             r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
         )
     ),
-    "gemma4": SplitRule((r"[^\n]+|\n+",), add_bos=True, byte_level=False),
+    "gemma4": PreTokenizer((r"[^\n]+|\n+",), add_bos=True, byte_level=False),
 }
-SPLIT_RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
+PRE_TOKENIZERS = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
 
 
 def name_split_rule(tokenizer_json: dict[str, Any]) -> str | None:
@@ -114,10 +114,10 @@ def name_split_rule(tokenizer_json: dict[str, Any]) -> str | None:
         return None
     wanted = [_respell(pattern) for pattern in patterns]
     matches = [
-        n for n, rule in SPLIT_RULES.items() if wanted == [*map(_respell, rule.published or rule.patterns)]
+        n for n, rule in PRE_TOKENIZERS.items() if wanted == [*map(_respell, rule.published or rule.patterns)]
     ]
     ignore_merges = bool(tokenizer_json.get("model", {}).get("ignore_merges"))
-    return min(matches, key=lambda name: SPLIT_RULES[name].ignore_merges != ignore_merges, default=None)
+    return min(matches, key=lambda name: PRE_TOKENIZERS[name].ignore_merges != ignore_merges, default=None)
 
 
 def _patterns_of(step: dict[str, Any]) -> list[str] | None:

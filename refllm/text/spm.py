@@ -1,7 +1,7 @@
-"""Scored byte-pair encoding (Llama 2, Mistral, Gemma), run by the `sentencepiece` package.
+"""SentencePiece BPE (Llama 2, Mistral, Gemma), run by the `sentencepiece` package.
 
 Spaces become ▁, text is cut into characters, and the neighbours that make the best-scoring token are joined
-until none can be. A character with no token is spelled in byte tokens. llama.cpp's is `llm_tokenizer_spm`.
+until none can be. Byte fallback spells a character that has no token. Counterpart: `llm_tokenizer_spm`.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ class SpmEncoder:
         model.trainer_spec.model_type = messages.TrainerSpec.BPE
         model.trainer_spec.byte_fallback = True
         model.normalizer_spec.name = "identity"
-        model.normalizer_spec.add_dummy_prefix = False  # the caller knows whether a marker came before
+        model.normalizer_spec.add_dummy_prefix = False  # `Tokenizer` adds the space itself
         model.normalizer_spec.remove_extra_whitespaces = False
 
         # The package insists on one unknown piece and all 256 bytes, so its ids are its own.
@@ -36,7 +36,7 @@ class SpmEncoder:
         try:
             for text, token in vocabulary.ids.items():
                 spellable = len(text) < _MAX_PIECE and " " not in text and "\0" not in text
-                if spellable and token not in vocabulary.hidden and text not in reserved:
+                if spellable and token not in vocabulary.control_tokens and text not in reserved:
                     model.pieces.add(piece=text, score=scores[token])
                     self._tokens.append(token)
             self._processor = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())

@@ -1,4 +1,4 @@
-"""Token bytes in, text out, as soon as it is safe to show.
+"""Incremental detokenization with stop strings: token bytes in, text out as soon as it is safe to show.
 
 Two things make text wait: a token can end inside a character, and text can be the start of a stop string.
 llama.cpp's counterparts are `validate_utf8` and `string_find_partial_stop`.
@@ -44,7 +44,7 @@ class TextStream:
 
 
 def start_of_partial(text: str, markers: Iterable[str]) -> int:
-    """Where the longest end of `text` that begins one of the markers starts; `len(text)` if none does."""
+    """The index of the longest suffix of `text` that is a prefix of a marker, or else `len(text)`."""
     start = len(text)
     for marker in markers:
         at = text.find(marker[0], max(0, len(text) - len(marker)), start)

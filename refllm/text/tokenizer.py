@@ -1,11 +1,12 @@
 """Text to token ids and back, from a model file's metadata alone.
 
-Encoding has two steps. Special tokens are cut out of the text whole, and each stretch between them goes to
-one of three algorithms: `bpe`, `spm` or `wordpiece`. llama.cpp's counterpart is `llama_vocab`.
+Encoding has two steps. Special tokens are split out of the text whole, and each fragment between them goes to
+byte-level BPE (`bpe`), SentencePiece (`spm`) or WordPiece (`wordpiece`). Counterpart: `llama_vocab`.
 """
 
 import logging
 import operator
+import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
@@ -13,13 +14,14 @@ from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.files.values import HALF_CHARACTERS
 from refllm.text.bpe import BYTE_LETTERS, BpeEncoder, bytes_of_letters
-from refllm.text.split_patterns import SPLIT_RULES, SplitRule
+from refllm.text.split_patterns import PRE_TOKENIZERS, PreTokenizer
 from refllm.text.spm import BYTE_NAMES, SpmEncoder
 from refllm.text.vocabulary import RAW_BYTES, TokenType, Vocabulary, read_numbers, to_bytes
 from refllm.text.wordpiece import WordPieceEncoder
 
 logger = logging.getLogger(__name__)
 
+_BARRED_NAME = re.compile(r"<\|.*\|>", re.DOTALL)
 _SPACES = " \t\n\r\v\f"
 _NAMED_BYTES = {name: bytes([byte]) for byte, name in BYTE_NAMES.items()}
 
@@ -41,27 +43,32 @@ class Tokenizer:
             raise ModelFileError("tokenizer.ggml.tokens is empty")
 
         roles = vocabulary.roles
-        self.bos, self.eos, self.eot = roles["bos"], roles["eos"], roles["eot"]
-        self.fim_prefix, self.fim_suffix = roles["fim_pre"], roles["fim_suf"]
-        self.fim_middle, self.fim_pad = roles["fim_mid"], roles["fim_pad"]
-        self.fim_repo, self.fim_separator = roles["fim_rep"], roles["fim_sep"]
-        self.end_of_generation = vocabulary.end_of_generation
-        self.control_tokens = vocabulary.hidden
+        self.bos = roles["bos"]
+        self.eos = roles["eos"]
+        self.eot = roles["eot"]  # end of turn
+        self.fim_prefix = roles["fim_pre"]  # FIM: fill-in-the-middle, for code completion
+        self.fim_suffix = roles["fim_suf"]
+        self.fim_middle = roles["fim_mid"]
+        self.fim_pad = roles["fim_pad"]
+        self.fim_repo = roles["fim_rep"]
+        self.fim_separator = roles["fim_sep"]
+        self.end_of_generation = vocabulary.end_of_generation  # EOG: every token that ends a reply
+        self.control_tokens = vocabulary.control_tokens
         self.suppressed = vocabulary.suppressed  # never to be sampled
 
-        self._rule = rule = _split_rule(model_file, kind)
-        self._byte_level = rule is not None and rule.byte_level
-        self._merges = model_file.get("tokenizer.ggml.merges", list) if rule else []
+        self._pre_tokenizer = pre = _pre_tokenizer(model_file, kind)  # None unless this is BPE
+        self._byte_level = pre is not None and pre.byte_level
+        self._merges = model_file.get("tokenizer.ggml.merges", list) if pre else []
         self._scores = read_numbers(model_file, "scores", len(vocabulary.texts), 0.0)
-        add_bos = model_file.get("tokenizer.ggml.add_bos_token", bool, rule is None or rule.add_bos)
+        add_bos = model_file.get("tokenizer.ggml.add_bos_token", bool, pre is None or pre.add_bos)
         self.add_bos = (add_bos or kind == "gemma4") and self.bos is not None  # early Gemma 4 files say false
         self.add_eos = model_file.get("tokenizer.ggml.add_eos_token", bool, False) and self.eos is not None
-        self.add_space_prefix = kind == "llama" and model_file.get(
-            "tokenizer.ggml.add_space_prefix", bool, True
-        )
+        prefix_key = "tokenizer.ggml.add_space_prefix"  # SentencePiece's "dummy prefix"
+        self.add_space_prefix = kind == "llama" and model_file.get(prefix_key, bool, True)
         self._wordpiece_style = _wordpiece_style(model_file) if kind == "bert" else None
         if kind == "bert":  # every text goes between [CLS] and [SEP], whatever the file says
-            self.add_bos, self.add_eos = self.bos is not None, self.eos is not None
+            self.add_bos = self.bos is not None
+            self.add_eos = self.eos is not None
 
     def encode(self, text: str | bytes, add_special: bool = True, parse_special: bool = False) -> list[int]:
         """`add_special` adds BOS and EOS if the model wants them; `parse_special` reads control tokens."""
@@ -73,7 +80,7 @@ class Tokenizer:
         return self.encode_parts(parts)
 
     def split_special(self, text: str | bytes, parse_special: bool) -> list[str | int]:
-        """Cut the special tokens out of a text, longest first: "a<s>b" -> ["a", 1, "b"]."""
+        """Split the special tokens out of a text, longest first: "a<s>b" -> ["a", 1, "b"]."""
         self._require_text()
         if not isinstance(text, str | bytes):
             raise InvalidInputError(f"text to tokenize must be str or bytes, not {type(text).__name__}")
@@ -86,19 +93,19 @@ class Tokenizer:
         return parts
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
-        """Merge each text into tokens, looking for no special token in it. Ids pass through."""
+        """Tokenize each text fragment, without looking for special tokens in it. Ids pass through."""
         tokens: list[int] = []
         for part in parts:
             if isinstance(part, int):
                 tokens.append(part)
                 continue
             part = " " + part if self.add_space_prefix else part
-            stretches = [part] if self._wordpiece_style else RAW_BYTES.split(part)
-            for i, stretch in enumerate(stretches):
-                if i % 2:  # not UTF-8, so a token for each byte
-                    tokens += [t for byte in to_bytes(stretch) if (t := self._byte_tokens[byte]) is not None]
-                elif stretch:
-                    tokens += self._merge(stretch)
+            fragments = [part] if self._wordpiece_style else RAW_BYTES.split(part)
+            for i, fragment in enumerate(fragments):
+                if i % 2:  # byte fallback: these bytes are not UTF-8, so each gets its own token
+                    tokens += [t for byte in to_bytes(fragment) if (t := self._byte_tokens[byte]) is not None]
+                elif fragment:
+                    tokens += self._encode_fragment(fragment)
         return tokens
 
     def piece(self, token: int, special: bool = False) -> bytes:
@@ -121,7 +128,7 @@ class Tokenizer:
         return to_bytes(text) if special and token in self.control_tokens else b""
 
     def decode(self, tokens: Iterable[int], special: bool = False) -> bytes:
-        """The pieces, joined. The space that `add_space_prefix` put before a text is still there."""
+        """Detokenize. The space that `add_space_prefix` put before a text is still there."""
         return b"".join(self.piece(token, special) for token in tokens)
 
     def token_id(self, text: str) -> int | None:
@@ -129,35 +136,33 @@ class Tokenizer:
         return self._vocabulary.ids.get(text)
 
     def markers_in(self, text: str) -> list[str]:
-        """The markers spelled in a text: control tokens, and other special tokens of the form <|name|>."""
-        found = ((token, self._vocabulary.texts[token]) for token in self._vocabulary.specials_in(text))
-        return [
-            name for token, name in found if token in self.control_tokens or name[:2] + name[-2:] == "<||>"
-        ]
+        """The chat markers that a text spells: control tokens, and special tokens of the form <|name|>."""
+        names = self._vocabulary.texts
+        found = self._vocabulary.specials_in(text)
+        return [names[t] for t in found if t in self.control_tokens or _BARRED_NAME.fullmatch(names[t])]
 
     def _split_at(self, token: int, part: str | int) -> list[str | int]:
         marker = self._vocabulary.texts[token]
         if isinstance(part, int) or marker not in part:
             return [part]
-        stretches = part.split(marker)
-        if token in self._vocabulary.strips_left:
-            stretches[:-1] = [stretch.rstrip(_SPACES) for stretch in stretches[:-1]]
-        if token in self._vocabulary.strips_right:
-            stretches[1:] = [stretch.lstrip(_SPACES) for stretch in stretches[1:]]
-        pieces: list[str | int] = [token] * (2 * len(stretches) - 1)
-        pieces[::2] = stretches
+        fragments = part.split(marker)
+        if token in self._vocabulary.lstrip_tokens:
+            fragments[:-1] = [fragment.rstrip(_SPACES) for fragment in fragments[:-1]]
+        if token in self._vocabulary.rstrip_tokens:
+            fragments[1:] = [fragment.lstrip(_SPACES) for fragment in fragments[1:]]
+        pieces: list[str | int] = [token] * (2 * len(fragments) - 1)
+        pieces[::2] = fragments
         return [piece for piece in pieces if piece != ""]
 
     @cached_property
-    def _merge(self) -> Callable[[str], list[int]]:
+    def _encode_fragment(self) -> Callable[[str], list[int]]:
         """Built on first use: it is most of a tokenizer's cost, and work on token ids never needs it."""
+        vocabulary = self._vocabulary
         if self._wordpiece_style:
-            return WordPieceEncoder(
-                self._vocabulary.ids, self._vocabulary.roles["unknown"], *self._wordpiece_style
-            )
-        if self._rule is None:
-            return SpmEncoder(self._vocabulary, self._scores.tolist(), self._byte_tokens)
-        return BpeEncoder(self._vocabulary.ids, self.n_vocab, self._merges, self._rule)
+            return WordPieceEncoder(vocabulary.ids, vocabulary.roles["unknown"], *self._wordpiece_style)
+        if self._pre_tokenizer is None:
+            return SpmEncoder(vocabulary, self._scores.tolist(), self._byte_tokens)
+        return BpeEncoder(vocabulary.ids, self.n_vocab, self._merges, self._pre_tokenizer)
 
     @cached_property
     def _byte_tokens(self) -> list[int | None]:
@@ -175,18 +180,18 @@ class Tokenizer:
             raise UnsupportedError("this model has no tokenizer, so it takes and gives token ids, not text")
 
 
-def _split_rule(file: ModelFile, kind: str) -> SplitRule | None:
+def _pre_tokenizer(file: ModelFile, kind: str) -> PreTokenizer | None:
     scheme = "tokenizer.ggml.metaspace.prepend_scheme"
     if kind in ("gpt2", "gemma4") and file.get(scheme, str, "never") != "never":
         raise UnsupportedError(f"{scheme} = {file.get(scheme, str)!r} is not supported for BPE")
     if kind != "gpt2":
-        return SPLIT_RULES["gemma4"] if kind == "gemma4" else None
+        return PRE_TOKENIZERS["gemma4"] if kind == "gemma4" else None
     name = file.get("tokenizer.ggml.pre", str, "")
     if not name:
         logger.warning("the file has no tokenizer.ggml.pre; using 'default', which may split words wrongly")
-    elif name not in SPLIT_RULES:
+    elif name not in PRE_TOKENIZERS:
         raise UnsupportedError(f"pre-tokenizer {name!r} (tokenizer.ggml.pre) is not supported")
-    return SPLIT_RULES[name or "default"]
+    return PRE_TOKENIZERS[name or "default"]
 
 
 def _wordpiece_style(file: ModelFile) -> tuple[bool, bool]:

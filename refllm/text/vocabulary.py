@@ -1,6 +1,6 @@
-"""What a GGUF file says about its tokens: their text, their kind, and which ones have a role.
+"""What a GGUF file says about its tokens: their text, their type, and which are BOS, EOS and other roles.
 
-Files often leave roles out or mistype a marker, so llama.cpp also recognises markers by their text
+Files often omit a role or give a special token the wrong type, so llama.cpp also knows them by their text
 (`llama_vocab::impl::load`). A model stops, or fails to, on exactly these guesses, so we make the same ones.
 """
 
@@ -20,13 +20,13 @@ logger = logging.getLogger(__name__)
 class TokenType(IntEnum):
     NORMAL = 1
     UNKNOWN = 2
-    CONTROL = 3  # a marker: matched in text, and shown, only on request
+    CONTROL = 3  # such as <|im_end|>: parsed and printed only on request
     USER_DEFINED = 4  # always matched whole, before any merging
     UNUSED = 5
     BYTE = 6
 
 
-HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
+_CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 RAW_BYTES = re.compile("([\udc80-\udcff]+)")  # see `to_bytes`
 
 _END_OF_TURN = (
@@ -76,16 +76,16 @@ class Vocabulary:
         self.end_of_generation = self._find_ends()
         banned = file.get("tokenizer.ggml.suppress_tokens", np.ndarray, np.empty(0)).tolist()
         self.suppressed = frozenset(int(token) for token in banned if 0 <= token < len(self.texts))
-        for token in self._present(_HARMONY_MARKERS):  # the reply's parser has to see them
+        for token in self._present(_HARMONY_MARKERS):  # gpt-oss: the reply parser has to see them
             self.types[token] = TokenType.USER_DEFINED
 
-        special = np.flatnonzero(np.isin(self.types, [*HIDDEN, TokenType.USER_DEFINED])).tolist()
-        self.hidden = frozenset(token for token in special if self.types[token] in HIDDEN)
+        special = np.flatnonzero(np.isin(self.types, [*_CONTROL_TYPES, TokenType.USER_DEFINED])).tolist()
+        self.control_tokens = frozenset(token for token in special if self.types[token] in _CONTROL_TYPES)
         self._specials_by_start = defaultdict(list)  # Gemma has thousands, and most texts hold none
         for token in special:
             if self.texts[token]:
                 self._specials_by_start[self.texts[token][:2]].append(token)
-        self.strips_left, self.strips_right = self._find_space_eaters(file, special)
+        self.lstrip_tokens, self.rstrip_tokens = self._find_strip_tokens(file, special)
 
     def specials_in(self, text: str) -> list[int]:
         """The special tokens that are spelled somewhere in the text, longest first."""
@@ -128,8 +128,8 @@ class Vocabulary:
             restore("</s>", TokenType.NORMAL)  # in Gemma 4 it is HTML
         return frozenset(ends)
 
-    def _find_space_eaters(self, file: ModelFile, special: list[int]) -> tuple[set[int], set[int]]:
-        """The tokens that swallow white space to their left and right. GGUF has no key for this."""
+    def _find_strip_tokens(self, file: ModelFile, special: list[int]) -> tuple[set[int], set[int]]:
+        """The `lstrip` and `rstrip` tokens, which absorb adjacent white space. GGUF has no key for them."""
         name = file.get("general.name", str, "").lower()
         if file.get("tokenizer.ggml.pre", str, "") in ("jina-v2-de", "jina-v2-es", "jina-v2-code"):
             return set(self._present("<mask>")), set()

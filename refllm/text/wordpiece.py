@@ -18,7 +18,8 @@ class WordPieceEncoder:
     def __init__(
         self, ids: Mapping[str, int], unknown: int | None, lowercase: bool, strip_accents: bool
     ) -> None:
-        self._ids, self._longest = ids, max(map(len, ids), default=0)
+        self._ids = ids
+        self._longest = max(map(len, ids), default=0)
         self._unknown = [] if unknown is None else [unknown]
         self._style = lowercase, strip_accents
 
@@ -27,7 +28,8 @@ class WordPieceEncoder:
         return [token for word in words if word for token in self._pieces("▁" + word)]
 
     def _pieces(self, word: str) -> list[int]:
-        tokens, start = [], 0
+        tokens = []
+        start = 0
         while start < len(word):
             stops = range(min(len(word), start + self._longest), start, -1)
             stop = next((stop for stop in stops if word[start:stop] in self._ids), None)
@@ -40,7 +42,7 @@ class WordPieceEncoder:
 
 @lru_cache(4096)
 def _cleaned(letter: str, lowercase: bool, strip_accents: bool) -> str:
-    """What becomes of one character. Punctuation and ideographs are words of their own."""
+    """BERT's normalizer, for one character. Punctuation and ideographs are words of their own."""
     category = unicodedata.category(letter)
     if letter in "\t\n\r" or category[0] == "Z":
         return " "

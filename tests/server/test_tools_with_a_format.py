@@ -5,6 +5,7 @@ import pytest
 from refllm.api import ChatOptions, ChatPrompt
 from refllm.engine.grammar import matcher_for
 from refllm.engine.vocabulary import TokenBytes
+from refllm.text import sandbox
 from tests.server.serving import WEATHER
 from tests.text.test_tool_calls import ASK, REPLIES, THINKING_SWITCH, TOKENIZER, TOOLS, small_template
 
@@ -50,3 +51,13 @@ def test_either_may_follow_thinking(reply):
 def test_the_server_gives_whichever_the_model_starts(client, favoured, reason):
     body = {"tools": [WEATHER], "response_format": FORMAT, "parallel_tool_calls": False, "max_tokens": 200}
     assert client.chat(logit_bias={favoured: 100}, **body)["choices"][0]["finish_reason"] == reason
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/apply-template"])
+def test_a_chat_is_rendered_once(client, route, monkeypatch):
+    body = {"messages": [*ASK, {"role": "assistant", "content": "It"}], "tools": [WEATHER], "max_tokens": 1}
+    client.post(route, **body)  # a template is probed on first use
+    renders, render = [], sandbox.render
+    monkeypatch.setattr(sandbox, "render", lambda *arguments: renders.append(1) or render(*arguments))
+    client.post(route, **body)
+    assert len(renders) == 1

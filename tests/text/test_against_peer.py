@@ -11,7 +11,7 @@ import pytest
 from refllm.errors import ChatTemplateError
 from refllm.files import open_model, write_gguf
 from refllm.text import Tokenizer
-from refllm.text.split_patterns import SPLIT_RULES
+from refllm.text.split_patterns import PRE_TOKENIZERS
 from tests.outside import peer_path, run_peer, run_refllm
 from tests.text.vocabularies import check_vectors, template_of, user
 from tests.tiny_vocab import bpe_metadata, spm_metadata
@@ -183,10 +183,12 @@ def revealing_metadata():
     return metadata | {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": [*map(" ".join, pairs)]}
 
 
-@pytest.mark.parametrize("name", [name for name, rule in SPLIT_RULES.items() if rule.byte_level])
+@pytest.mark.parametrize("name", [name for name, rule in PRE_TOKENIZERS.items() if rule.byte_level])
 def test_every_split_rule_cuts_as_libllamas(name, tmp_path):
     path = write_vocabulary(tmp_path / "v.gguf", revealing_metadata() | {"tokenizer.ggml.pre": name})
-    first_of_its_family = name == next(n for n, rule in SPLIT_RULES.items() if rule == SPLIT_RULES[name])
+    first_of_its_family = name == next(
+        n for n, rule in PRE_TOKENIZERS.items() if rule == PRE_TOKENIZERS[name]
+    )
     with peer_vocabulary(path) as theirs:
         compare_on_random_text(
             Tokenizer(open_model(path)), theirs, [0, 2], 1500 if first_of_its_family else 100

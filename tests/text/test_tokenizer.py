@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import open_model
 from refllm.text import Tokenizer
-from refllm.text.split_patterns import SPLIT_RULES, name_split_rule
+from refllm.text.split_patterns import PRE_TOKENIZERS, name_split_rule
 from refllm.text.vocabulary import TokenType
 from tests.outside import shared_file
 from tests.text.vocabularies import check_vectors, tokenizer_of, with_tokens
@@ -212,7 +212,7 @@ def test_a_tokenizer_json_is_matched_to_its_rule():
     assert name(byte_level) == "gpt-2"
     assert name({"type": "Digits", "individual_digits": True}, byte_level) == "smollm"
     assert name({"type": "Whitespace"}, byte_level) is None
-    words = "(?i:'s|'t|'re|'ve|'m|'ll|'d)" + SPLIT_RULES["llama-bpe"].patterns[0].split(")", 1)[1]
+    words = "(?i:'s|'t|'re|'ve|'m|'ll|'d)" + PRE_TOKENIZERS["llama-bpe"].patterns[0].split(")", 1)[1]
     split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated"}
     assert name(split, byte_level | {"use_regex": False}, ignore_merges=True) == "llama-bpe"
     assert name(split, byte_level | {"use_regex": False}) == "dbrx"
