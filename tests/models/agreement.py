@@ -13,6 +13,7 @@ import re
 import sys
 import tempfile
 import zlib
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,10 +25,10 @@ from refllm.machine import cache_dir
 from refllm.tools.quantize import quantize_model
 from refllm.tools.synthetic import TINY_SHAPES, write_tiny_model
 from tests.logits import exact_logits, kl, log_softmax, our_logits, peer_logits, prose_tokens
+from tests.models.results import load_results, save_results
 from tests.outside import SMOLLM2
 from tests.tiny_vocab import N_VOCAB
 
-STORE = Path(__file__).with_name("llama_cpp_results.npz")
 REPOS = {
     "smollm2": SMOLLM2,
     "real-gpt2": "openai-community/gpt2",
@@ -85,8 +86,9 @@ def draw(logits):
 
 
 def stored(case):
-    with np.load(STORE) as results:
-        return Result(*(results[f"{case}:{field}"] for field in Result._fields))
+    name, type_name = case.split(":")
+    results = load_results("llama_cpp", name)
+    return Result(*(results[f"{type_name}:{field}"] for field in Result._fields))
 
 
 def estimated_kl(drawn, log_probs, logits):
@@ -138,15 +140,16 @@ def _checksum(path):
 
 
 def regenerate(pattern=""):
-    arrays = {}
+    """For the models whose names match."""
+    models = defaultdict(dict)
     for case in TINY_CASES + REAL_CASES:
-        if re.search(pattern, case):
+        name, type_name = case.split(":")
+        if re.search(pattern, name):
             with tempfile.TemporaryDirectory() as folder:
                 result = measure(*model_and_tokens(case, Path(folder)))[1]
-        else:
-            result = stored(case)
-        arrays |= {f"{case}:{field}": value for field, value in result._asdict().items()}
-    np.savez_compressed(STORE, **arrays)
+            models[name] |= {f"{type_name}:{field}": value for field, value in result._asdict().items()}
+    for name, arrays in models.items():
+        save_results("llama_cpp", name, arrays)
 
 
 if __name__ == "__main__":

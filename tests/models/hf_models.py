@@ -1,12 +1,14 @@
 """Tiny transformers checkpoints of each architecture, with weights large enough to show a mistake.
 
 How transformers lays each one out, and a sample of its logits, are stored for tests that have no torch.
-To regenerate: python -m tests.models.hf_models
+To regenerate: python -m tests.models.hf_models [PATTERN]
 """
 
 import copy
 import io
 import json
+import re
+import sys
 import tempfile
 import zlib
 from pathlib import Path
@@ -17,9 +19,9 @@ from refllm.files.safetensors import read_safetensors
 from refllm.models.projector import IMAGE_END, IMAGE_PAD, IMAGE_START
 from tests.convert.checkpoints import bpe_files, safetensors, write_files
 from tests.models.agreement import draw
+from tests.models.results import load_results, save_results
 from tests.tiny_vocab import N_VOCAB
 
-STORE = Path(__file__).with_name("transformers_results.npz")
 TOKENS = np.random.default_rng(0).integers(N_VOCAB, size=100)  # longer than every window
 BEFORE_IMAGE = [3 + byte for byte in b"Q:"]
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.3, 0.4]}
@@ -203,28 +205,27 @@ def noise_png(width, height):
 
 
 def stored_layout(name):
-    with np.load(STORE) as results:
-        return json.loads(results[f"{name}:layout"].item())
+    return json.loads(load_results("transformers", name)["layout"].item())
 
 
-def stored_sample(name):
-    with np.load(STORE) as results:
-        return results[f"{name}:drawn"], results[f"{name}:log_probs"]
+def stored_sample(name, prompt="text"):
+    results = load_results("transformers", name)
+    return results[f"{prompt}:drawn"], results[f"{prompt}:log_probs"]
 
 
-def regenerate():
-    arrays = {}
-    for name in MODELS:
+def regenerate(pattern=""):
+    """For the models whose names match."""
+    for name in filter(re.compile(pattern).search, MODELS):
         with tempfile.TemporaryDirectory() as folder:
             model, layout = transformers_model(name, Path(folder))
-            results = {name: transformers_logits(model)}
+            results = {"text": transformers_logits(model)}
             if name == "qwen35-vision":
                 results["image"] = transformers_logits_after_image(model, noise_png(230, 100))
-        arrays[f"{name}:layout"] = np.array(json.dumps(layout).encode())
-        for key, logits in results.items():
-            arrays[f"{key}:drawn"], arrays[f"{key}:log_probs"] = draw(logits)
-    np.savez_compressed(STORE, **arrays)
+        arrays = {"layout": np.array(json.dumps(layout).encode())}
+        for prompt, logits in results.items():
+            arrays[f"{prompt}:drawn"], arrays[f"{prompt}:log_probs"] = draw(logits)
+        save_results("transformers", name, arrays)
 
 
 if __name__ == "__main__":
-    regenerate()
+    regenerate(*sys.argv[1:])

@@ -73,7 +73,7 @@ def pixels_of(data):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_logits_after_an_image_agree_with_stored_results_of_transformers(converted, backend):
-    sample = hf_models.stored_sample("image")
+    sample = hf_models.stored_sample("qwen35-vision", "image")
     assert estimated_kl(*sample, logits_after_image(converted, noise_png(230, 100), backend)) < 1e-9
     assert estimated_kl(*sample, logits_after_image(converted, noise_png(231, 100), backend)) > 1e-3
 
