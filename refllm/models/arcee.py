@@ -1,4 +1,4 @@
-"""Arcee's AFM: llama with a feed-forward network that has no gate. Counterpart: `src/models/arcee.cpp`."""
+"""Arcee's AFM: llama with an ungated, squared-ReLU FFN. Counterpart: `src/models/arcee.cpp`."""
 
 from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Tensor

@@ -1,7 +1,7 @@
-"""BERT, which turns a text into an embedding. Counterpart: `src/models/bert.cpp`.
+"""BERT, an encoder: it turns a text into an embedding. Counterpart: `src/models/bert.cpp`.
 
-It has GPT-2's parts, but every token sees the whole text, and the norms come after each residual sum. It
-predicts nothing, so it has no head. Its GELU is the exact one, where llama.cpp uses the tanh form.
+It has GPT-2's parts, but attention is bidirectional, and it is post-norm: a LayerNorm follows each residual
+sum. It has no LM head. Its GELU is the exact one, where llama.cpp uses the tanh form.
 """
 
 from dataclasses import replace
@@ -19,14 +19,16 @@ from refllm.models.model import Model
 from refllm.models.weights import Weights, layer_norm
 
 
-def _first_type(batch: Batch) -> np.ndarray:
-    """BERT was trained on pairs of texts, told apart by a type. A single text is all of the first."""
+def _token_types(batch: Batch) -> np.ndarray:
+    """Token type (segment) ids tell the two texts of a pair apart. A single text has type 0 throughout."""
     if batch.causal or any(span.start for span in batch.spans):
         raise InvalidInputError("this model needs each text whole, in a batch that is not causal")
     return np.zeros(batch.size, np.int32)
 
 
 class BertModel(Model):
+    ignored_keys = ("classifier.output_labels",)  # without a classifier's tensors
+
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
         cfg = Config.read(file, eps_key=LAYER_NORM_EPS, causal=False)
@@ -34,7 +36,7 @@ class BertModel(Model):
         return replace(cfg, max_positions=cfg.n_ctx_train, n_token_types=n_types)
 
     def embed(self, ops: Ops, batch: Batch) -> Tensor:
-        x = ops.embed(self.token_embd, batch) + ops.look_up(self.token_types, batch, _first_type)
+        x = ops.embed(self.token_embd, batch) + ops.look_up(self.token_types, batch, _token_types)
         x = x + ops.look_up(self.position_embd, batch, partial(learned_positions, self.config))
         return layer_norm(ops, x, self.token_embd_norm, self.config.norm_eps)
 

@@ -1,8 +1,8 @@
-"""DSpark: a few qwen3 layers, trained for one model, that guess a block of its tokens in a single pass.
+"""DSpark: a draft model for speculative decoding, whose few qwen3 layers draft a block of tokens in one pass.
 
-Its keys and values for the text so far come not from tokens but from the target's residual stream at a few
-layers. The block is the last token followed by masks, and sees all of that and all of itself. Its positions
-are thus guessed independently, so a thin "Markov" head then adds to each what the guess before it suggests.
+Its KV cache is computed not from tokens but from the target model's residual stream at a few layers. Its
+input is the last token followed by mask tokens, which attend to that cache and to each other. So the block's
+tokens are drafted independently; a low-rank "Markov" head then conditions each on the draft token before it.
 Counterpart: llama.cpp's `src/models/dflash.cpp` and `dspark.cpp`.
 """
 
@@ -24,7 +24,7 @@ from refllm.models.settings import Settings
 from refllm.models.weights import Weights, linear
 from refllm.quant import PackedTensor, dequantize
 
-PACKINGS = ("dflash", "dspark")  # llama.cpp's, and the one published with Bonsai
+PACKINGS = ("dflash", "dspark")  # architecture names: llama.cpp's, and the one published with Bonsai
 MASK_KEY = "tokenizer.ggml.mask_token_id"
 MAX_BLOCK = 64
 NOISE_FEATURES = 128
@@ -49,11 +49,15 @@ _UNIMPLEMENTED = (
 
 
 class DSparkModel(LlamaModel):
-    """Only rows are ever needed of the two tables, so they stay in their files."""
+    """`token_embd` and `markov_w1` are only looked up by row, so they stay in their files."""
+
+    # The tensors and the tokenizer's keys say the same.
+    ignored_keys = ("has_confidence_head", "mask_token_id")
 
     def __init__(self, file: ModelFile, target: Sequence[Model]) -> None:
         """`target` is the model that it drafts for, as ranges of layers. It runs where the last one does."""
-        file, theirs = _as_upstream(file), target[0].config
+        file = _in_llama_cpp_layout(file)
+        target_cfg = target[0].config
         settings = Settings(file)
         _refuse_unimplemented(settings)
         self.block_size = settings.count("block_size", at_most=MAX_BLOCK)
@@ -62,21 +66,22 @@ class DSparkModel(LlamaModel):
         self.mask_token = file.get(MASK_KEY, int)
 
         config = replace(Config.read(file, neox=True, causal=False), qk_norm=True)
-        if (config.width, config.n_vocab) != (theirs.width, theirs.n_vocab):
+        if (config.width, config.n_vocab) != (target_cfg.width, target_cfg.n_vocab):
             raise ModelFileError(
                 f"{file.path} drafts for a model of width {config.width} with {config.n_vocab} tokens, "
-                f"not {theirs.width} with {theirs.n_vocab}"
+                f"not {target_cfg.width} with {target_cfg.n_vocab}"
             )
-        if not self.tapped_layers or not all(i in range(theirs.n_layers + 1) for i in self.tapped_layers):
-            raise ModelFileError(f"{file.path} reads layers {self.tapped_layers}, of {theirs.n_layers}")
+        if not self.tapped_layers or not all(i in range(target_cfg.n_layers + 1) for i in self.tapped_layers):
+            raise ModelFileError(f"{file.path} reads layers {self.tapped_layers}, of {target_cfg.n_layers}")
         if not 0 <= self.mask_token < config.n_vocab or self.block_size <= self.first_guess:
             raise ModelFileError(f"{file.path} has an impossible mask token or block size")
         self._target = target
         super().__init__(config, Weights(file.tensors, target[-1].weights.backend))
         self.weights.refuse_unused()
+        settings.warn_of_unread_keys(self.ignored_keys)
 
     def remember(self, ops: Ops, batch: Batch, cache: Mapping[int, Any]) -> Tensor:
-        """Cache keys and values for the text so far, from the target's streams side by side [T, taps * D]."""
+        """Fill the KV cache for the text so far, from the tapped layers side by side [T, taps * D]."""
         x = linear(ops, ops.given(batch, len(self.tapped_layers) * self.config.width), self.fc)  # [T, D]
         x = ops.rms_norm(x, self.enc_output_norm, self.config.norm_eps)
         for index, w in self.layers.items():
@@ -88,7 +93,7 @@ class DSparkModel(LlamaModel):
         return x
 
     def block(self, last_token: int, size: int) -> np.ndarray:
-        """The input of the layers. -> [size, D]"""
+        """The embeddings of the last token and the mask tokens after it. -> [size, D]"""
         is_mask = np.minimum(np.arange(size), 1)
         return (_rows(self.token_embd, [last_token, self.mask_token]) + self.noise)[is_mask]
 
@@ -96,19 +101,19 @@ class DSparkModel(LlamaModel):
         return ops.given(batch, self.config.width)
 
     def scores(self, ops: Ops, batch: Batch) -> Tensor:
-        """From the block's final hidden states. [T, D] -> [T, V]"""
+        """Logits, from the block's final hidden states. [T, D] -> [T, V]"""
         return linear(ops, ops.given(batch, self.config.width), self.output)
 
     def markov_input(self, previous_tokens: Sequence[int]) -> np.ndarray:
-        """-> [T, rank]"""
+        """The Markov head's embedding of each previous token. -> [T, rank]"""
         return _rows(self.markov_w1, previous_tokens)
 
     def markov_scores(self, ops: Ops, batch: Batch) -> Tensor:
-        """[T, rank] -> [T, V]"""
+        """What the Markov head adds to the logits. [T, rank] -> [T, V]"""
         return linear(ops, ops.given(batch, self.markov_w1.shape[1]), self.markov_w2)
 
     def confidence(self, hidden: np.ndarray, markov_input: np.ndarray) -> np.ndarray:
-        """The drafter's own estimate that each guess is right. -> [T]"""
+        """The drafter's own estimate that each draft token will be accepted. -> [T]"""
         assert self.conf_proj is not None
         weight, bias = self.conf_proj
         features = np.hstack([hidden, markov_input])[:, : weight.shape[1]]  # some use the hidden state alone
@@ -158,8 +163,8 @@ def _dense(weights: Weights, name: str, n_out: int, n_in: int) -> tuple[np.ndarr
     return matrix, dequantize(weights.packed(name + ".bias", (n_out,)))
 
 
-def _as_upstream(file: ModelFile) -> ModelFile:
-    """A view of the file in llama.cpp's packing."""
+def _in_llama_cpp_layout(file: ModelFile) -> ModelFile:
+    """A view of the file with llama.cpp's names for its keys and tensors."""
     view = replace(file, metadata=dict(file.metadata), metadata_types=dict(file.metadata_types))
     if file.get("general.architecture", str) == "dspark":
         view.set("general.architecture", "dflash")
@@ -167,7 +172,7 @@ def _as_upstream(file: ModelFile) -> ModelFile:
             if key.startswith("dspark."):
                 view.metadata["dflash." + key.replace("dspark.", "")] = value
         view.set(MASK_KEY, file.get("dspark.dspark.mask_token_id", int))
-        # It numbers the layers whose output it reads, and llama.cpp those whose input.
+        # This file lists layers whose output is read; llama.cpp lists layers whose input is.
         view.metadata["dflash.target_layers"] = file.get("dspark.dspark.target_layers", np.ndarray) + 1
         view.tensors = {}
         for name, tensor in file.tensors.items():
@@ -181,9 +186,11 @@ def _as_upstream(file: ModelFile) -> ModelFile:
 
 def _refuse_unimplemented(settings: Settings) -> None:
     file = settings.file
-    found = [key for key in _UNIMPLEMENTED if np.any(file.metadata.get(settings.prefix + key, 0))]
-    found += ["hidden_activation"] * (settings.get("hidden_activation", str, "silu") != "silu")
-    found += ["a reduced vocabulary (d2t)"] * ("d2t" in file.directory)
+    found = [key for key in _UNIMPLEMENTED if np.any(settings.get(key, object, 0))]
+    if settings.get("hidden_activation", str, "silu") != "silu":
+        found.append("hidden_activation")
+    if "d2t" in file.directory:
+        found.append("a reduced vocabulary (d2t)")
     if found:
         raise UnsupportedError(f"{file.path}: drafters with {found[0]} are not supported")
     if settings.get("log_snr_conditioning", bool, False) and "log_snr_fc1.weight" not in file.tensors:

@@ -1,7 +1,7 @@
-"""A mixture of experts: E feed-forward networks per layer, of which each token uses k.
+"""Mixture of experts (MoE): a layer has E FFNs, and a router picks the top k of them for each token.
 
-The model knows as much as its E networks hold, and costs as much to run as k. Mixtral is llama with this
-block. Counterpart: llama.cpp's `build_moe_ffn`.
+So the model has the parameters of E and the cost of k. Mixtral is llama with this block.
+Counterpart: llama.cpp's `build_moe_ffn`.
 """
 
 from refllm.backends import Batch, LayerCache, Ops
@@ -17,21 +17,19 @@ class ExpertWeights(AttentionWeights):
         super().__init__(cfg, weights)
         E, D, F = cfg.n_experts, cfg.width, cfg.ffn_width
         self.ffn_norm = weights.vector(norm_name, D)
-        self.ffn_gate_inp = weights.linear("ffn_gate_inp", E, D)  # the router
+        self.ffn_gate_inp = weights.linear("ffn_gate_inp", E, D)  # the MoE router
         self.ffn_gate_exps = weights.experts("ffn_gate_exps", E, F, D)
         self.ffn_up_exps = weights.experts("ffn_up_exps", E, F, D)
         self.ffn_down_exps = weights.experts("ffn_down_exps", E, D, F)
 
 
 def experts(ops: Ops, cfg: Config, w: ExpertWeights, x: Tensor, gating: str) -> Tensor:
-    """Send each token to the experts that score best, and blend their answers. [T, D] -> [T, D]"""
+    """Route each token to its top-k experts, and take the weighted sum of their outputs. [T, D] -> [T, D]"""
     routing = ops.route(linear(ops, x, w.ffn_gate_inp), cfg.n_experts_used)  # [T, 2, k]
     gate = ops.matmul_experts(x, w.ffn_gate_exps.weight, routing, w.ffn_gate_exps.bias)  # [T, k, F]
     up = ops.matmul_experts(x, w.ffn_up_exps.weight, routing, w.ffn_up_exps.bias)  # [T, k, F]
-    answers = ops.matmul_experts(
-        ops.glu(gate, up, gating), w.ffn_down_exps.weight, routing, w.ffn_down_exps.bias
-    )
-    return ops.mix(answers, routing)
+    gated = ops.glu(gate, up, gating)
+    return ops.mix(ops.matmul_experts(gated, w.ffn_down_exps.weight, routing, w.ffn_down_exps.bias), routing)
 
 
 class MixtralModel(LlamaModel):

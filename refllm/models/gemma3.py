@@ -1,7 +1,7 @@
-"""Gemma 3: a norm after each branch as well as before it. Counterpart: `src/models/gemma3.cpp`.
+"""Gemma 3: an RMSNorm before and after each branch, and a GeGLU FFN. Counterpart: `src/models/gemma3.cpp`.
 
-Five layers in six see only a window of recent tokens, so a token costs them the same at any depth, and they
-have a faster RoPE of their own. Norm weights in the file already include Gemma's +1.
+Five layers in six have sliding-window attention (SWA), which costs the same at any depth, and a lower RoPE
+base of their own. Norm weights in the file already include Gemma's +1.
 """
 
 import math
@@ -18,7 +18,7 @@ from refllm.models.weights import Weights, linear
 
 
 def query_divisor(n_layers: int, width: int, n_heads: int, head_dim: int) -> int:
-    """Scores are divided by its square root. No key holds it, and the 27B model is the odd one out."""
+    """Hugging Face's `query_pre_attn_scalar`. No key holds it; the 27B model, of 62 layers, has its own."""
     return width // n_heads if n_layers == 62 else head_dim
 
 
@@ -30,9 +30,12 @@ class Gemma3Weights(LayerWeights):
 
 
 class Gemma3Model(LlamaModel):
+    ignored_keys = ("rope.freq_base_swa", "attention.sliding_window_pattern")  # if there is no window
+
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
-        cfg, settings = Config.read(file, neox=True), Settings(file)
+        cfg = Config.read(file, neox=True)
+        settings = Settings(file)
         if settings.count("attention.sliding_window", 0, at_least=0):
             base = settings.number("rope.freq_base_swa", 10000.0)
             cfg = cfg.with_window(file, 6, read_rope(settings, cfg.head_dim, True, base=base, scaled=False))
@@ -52,7 +55,8 @@ class Gemma3Model(LlamaModel):
         return x + ops.rms_norm(linear(ops, gated, w.ffn_down), w.post_ffw_norm, cfg.norm_eps)
 
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        logits, cap = super().head(ops, x, batch), self.config.logit_cap
+        logits = super().head(ops, x, batch)
+        cap = self.config.logit_cap  # softcapping: cap * tanh(logits / cap)
         return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
 
     def load_layer(self, weights: Weights, index: int) -> Gemma3Weights:

@@ -1,7 +1,7 @@
 """GPT-2, llama's ancestor. Counterpart: `src/models/gpt2.cpp`.
 
-A position is a learned vector added to the token's, so the context has a hard limit. Norms subtract the
-mean, everything has a bias, and the feed-forward network has no gate.
+It has learned position embeddings in place of RoPE, so the context has a hard limit; LayerNorm in place of
+RMSNorm; a bias on everything; and an ungated GELU FFN.
 """
 
 from dataclasses import replace

@@ -1,6 +1,6 @@
-"""OpenAI's gpt-oss: experts with a clamped gate, and attention with sinks. Counterpart: `openai-moe.cpp`.
+"""OpenAI's gpt-oss: MoE with a clamped SwiGLU, and attention sinks. Counterpart: `openai-moe.cpp`.
 
-A sink is a learned score that lets a head attend to nothing. Every other layer sees only a short window,
+A sink is a learned score that lets a head attend to nothing. Every other layer has sliding-window attention,
 and every projection has a bias.
 """
 
@@ -17,7 +17,8 @@ class GptOssModel(MixtralModel):
 
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
-        config, settings = Config.read(file, neox=True).with_experts(file), Settings(file)
+        config = Config.read(file, neox=True).with_experts(file)
+        settings = Settings(file)
         rope = config.rope
         if base := settings.number("rope.freq_base_swa", 0.0):
             rope = read_rope(settings, config.head_dim, neox=True, base=base)

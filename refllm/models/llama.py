@@ -1,8 +1,8 @@
 """The llama architecture. Counterpart: llama.cpp's `src/models/llama.cpp`.
 
-Each token is a vector of width D. A layer adds two things to it: what attention gathers from earlier
-tokens, and what a feed-forward network makes of the token alone. `backends/ops.py` defines each op and
-the shape legend.
+Each token is a vector of width D, the residual stream. A layer adds two things to it, each computed from an
+RMSNorm of the stream: what attention gathers from earlier tokens, and what a feed-forward network (FFN) makes
+of the token alone. `backends/ops.py` defines each op and the shape legend.
 """
 
 from typing import Any
@@ -18,14 +18,15 @@ class AttentionWeights:
     """Tensors keep their GGUF names. Matrices are [out, in]."""
 
     def __init__(self, cfg: Config, weights: Weights) -> None:
-        D, q_width, kv_width = cfg.width, cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
+        D = cfg.width
+        q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
         weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)
         self.attn_norm = weights.vector("attn_norm", D)
         self.attn_q = weights.linear("attn_q", q_width, D)
         self.attn_k = weights.linear("attn_k", kv_width, D)
         self.attn_v = weights.linear("attn_v", kv_width, D)
         self.attn_output = weights.linear("attn_output", D, q_width)
-        self.attn_sinks = None  # only gpt-oss has them
+        self.attn_sinks = None  # attention sinks, which only gpt-oss has
         if cfg.qk_norm:
             self.attn_q_norm = weights.vector("attn_q_norm", cfg.head_dim)
             self.attn_k_norm = weights.vector("attn_k_norm", cfg.head_dim)
@@ -44,27 +45,31 @@ class LayerWeights(AttentionWeights):
 def attention(
     ops: Ops, cfg: Config, w: AttentionWeights, x: Tensor, batch: Batch, cache: LayerCache
 ) -> Tensor:
-    """Let each token read from itself and the earlier tokens of its sequence. [T, D] -> [T, D]"""
+    """Causal self-attention: each token reads from itself and the tokens before it. [T, D] -> [T, D]"""
     q = linear(ops, x, w.attn_q).reshape(-1, cfg.n_heads, cfg.head_dim)  # [T, H, Dh]
     k = linear(ops, x, w.attn_k).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
     v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
     if cfg.qk_norm:
-        q, k = ops.rms_norm(q, w.attn_q_norm, cfg.norm_eps), ops.rms_norm(k, w.attn_k_norm, cfg.norm_eps)
-    q = ops.rope(q, batch, cfg.rope)  # with both turned, q.k depends on how far apart two tokens are
+        q = ops.rms_norm(q, w.attn_q_norm, cfg.norm_eps)
+        k = ops.rms_norm(k, w.attn_k_norm, cfg.norm_eps)
+    q = ops.rope(q, batch, cfg.rope)  # RoPE: after rotation, q.k depends on relative position
     k = ops.rope(k, batch, cfg.rope)
-    ops.store(cache, k, v, batch)
-    heads = ops.attend(q, cache, batch, cfg.attention_scale, w.attn_sinks)  # H / Hkv heads share one KV head
+    ops.store(cache, k, v, batch)  # into the KV cache, so that later steps need not compute them again
+    # Grouped-query attention (GQA): every H / Hkv query heads share one KV head.
+    heads = ops.attend(q, cache, batch, cfg.attention_scale, w.attn_sinks)  # [T, H, Dh]
     return linear(ops, heads.reshape(-1, cfg.n_heads * cfg.head_dim), w.attn_output)
 
 
 def feed_forward(ops: Ops, w: LayerWeights, x: Tensor) -> Tensor:
-    """Transform each token on its own, through a wider, gated space. [T, D] -> [T, D]"""
+    """The SwiGLU FFN: transform each token on its own, through a wider, gated space. [T, D] -> [T, D]"""
     gate = linear(ops, x, w.ffn_gate)  # [T, F]
     up = linear(ops, x, w.ffn_up)  # [T, F]
     return linear(ops, ops.swiglu(gate, up), w.ffn_down)
 
 
 class LlamaModel(Model):
+    ignored_keys: tuple[str, ...] = ("expert_used_count",)  # 0 in older files without experts
+
     def embed(self, ops: Ops, batch: Batch) -> Tensor:
         return ops.embed(self.token_embd, batch)  # [T, D]
 
@@ -77,7 +82,7 @@ class LlamaModel(Model):
         return ops.rms_norm(ops.select(x, batch), self.output_norm, self.config.norm_eps)  # [outputs, D]
 
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        return linear(ops, self.final_hidden(ops, x, batch), self.output)  # [outputs, V]
+        return linear(ops, self.final_hidden(ops, x, batch), self.output)  # the logits [outputs, V]
 
     def load_input(self, weights: Weights) -> None:
         self.token_embd = weights.matrix("token_embd", self.config.n_vocab, self.config.width)

@@ -23,7 +23,7 @@ from refllm.models.weights import DryRunWeights, Weights
 from refllm.quant import PackedTensor
 
 GROUP = "refllm.architectures"
-_COMPANIONS = {
+_COMPANIONS = {  # files that go with a model: what each is, and its flag
     "clip": ("an image projector", "--mmproj"),
     "dflash": ("a drafter", "-md"),
     "dspark": ("a drafter", "-md"),
@@ -81,14 +81,14 @@ def tensors_of(file: ModelFile, layers: range | None = None) -> dict[str, Packed
     if not file.tensors:
         raise ModelFileError(f"{file.path} holds no weights; a vocabulary alone can only tokenize")
     config = architecture.read_config(file)
-    tensors = {name: tensor for name, tensor in file.tensors.items() if not _drafts_only(name, config)}
-    survey = architecture(config, DryRunWeights(tensors)).weights
-    survey.refuse_unused()
-    used = (survey if layers is None else architecture(config, DryRunWeights(tensors), layers).weights).used()
+    tensors = {name: tensor for name, tensor in file.tensors.items() if not _in_mtp_block(name, config)}
+    architecture(config, DryRunWeights(tensors)).weights.refuse_unused()
+    Settings(file).warn_of_unread_keys(architecture.ignored_keys)
+    used = architecture(config, DryRunWeights(tensors), layers).weights.used()
     return {name: tensor for name, tensor in tensors.items() if name in used}
 
 
-def _drafts_only(name: str, config: Config) -> bool:
+def _in_mtp_block(name: str, config: Config) -> bool:
     block = re.match(r"blk\.(\d{1,9})\.", name)
     return block is not None and 0 <= int(block[1]) - config.n_layers < config.n_draft_layers
 

@@ -1,4 +1,4 @@
-"""LoRA adapters: a fine-tune stored as a thin correction B @ A to some of a model's matrices.
+"""LoRA adapters: a fine-tune stored as a low-rank update B @ A to some of a model's matrices.
 
 The base weights stay packed, and `linear` adds (x @ A.T) @ B.T to their product. Several adapters stack into
 one of a higher rank. Counterpart: `llama_adapter_lora`.
@@ -30,10 +30,11 @@ def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[Model
             if name in weights.tensors:  # a range of layers has only its own
                 pairs.setdefault(name, []).append((a, b))
     for name, parts in pairs.items():
-        a, b = np.concatenate([a for a, _ in parts]), np.concatenate([b for _, b in parts], axis=1)
+        a = np.concatenate([a for a, _ in parts])
+        b = np.concatenate([b for _, b in parts], axis=1)
         if name != EMBEDDINGS:
             weights.adapters[name] = (quantize(a, "F32", name=name), quantize(b, "F32", name=name))
-        elif "output.weight" in base.tensors:  # a lookup has no product to add to, so the table changes
+        elif "output.weight" in base.tensors:  # `embed` is no matmul, so merge the update into the table
             weights.replace(name, quantize(dequantize(weights.tensors[name]) + b @ a, "F32", name=name))
         else:
             raise UnsupportedError(f"cannot adapt {name}: this model also uses it as its output matrix")
@@ -45,9 +46,11 @@ def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[Model
 def _check_kind(file: ModelFile, base: ModelFile, scale: float) -> None:
     if (file.get("general.type", str, ""), file.get("adapter.type", str, "")) != ("adapter", "lora"):
         raise ModelFileError(f"{file.path} is not a LoRA adapter")
-    its, ours = file.get("general.architecture", str), base.get("general.architecture", str)
-    if its != ours:
-        raise ModelFileError(f"{file.path} adapts the architecture {its!r}, but the model's is {ours!r}")
+    adapted, loaded = (each.get("general.architecture", str) for each in (file, base))
+    if adapted != loaded:
+        raise ModelFileError(
+            f"{file.path} adapts the architecture {adapted!r}, but the model's is {loaded!r}"
+        )
     if "adapter.alora.invocation_tokens" in file.metadata:
         raise UnsupportedError(f"{file.path} is an activated LoRA, which is not supported")
     if not math.isfinite(scale):
@@ -62,9 +65,8 @@ def _read_pairs(
     norms = {name for name in file.tensors if name.endswith("_norm.weight")}
     if norms:
         logger.warning("%s has %d norm weights, which are left out, as in llama.cpp", file.path, len(norms))
-    for name in sorted(
-        {key.removesuffix(".lora_a").removesuffix(".lora_b") for key in file.tensors.keys() - norms}
-    ):
+    adapted = {key.removesuffix(".lora_a").removesuffix(".lora_b") for key in file.tensors.keys() - norms}
+    for name in sorted(adapted):
         if name in file.tensors or not {f"{name}.lora_a", f"{name}.lora_b"} <= file.tensors.keys():
             raise ModelFileError(f"{file.path}: {name} needs exactly a .lora_a and a .lora_b")
         if name not in base.tensors:
@@ -75,14 +77,9 @@ def _read_pairs(
         if name == EMBEDDINGS:  # stored for lookup by row
             a, b = b.T, a
         shape = base.tensors[name].shape
-        if (
-            a.ndim != 2
-            or b.ndim != 2
-            or not len(a)
-            or (b.shape[0], a.shape[1]) != shape
-            or b.shape[1] != len(a)
-        ):
+        rank = len(a)
+        if not rank or a.ndim != 2 or (b.shape, a.shape[1:]) != ((shape[0], rank), shape[1:]):
             raise ModelFileError(
                 f"{file.path}: {b.shape} x {a.shape} does not fit {name} {shape}; is it for another model?"
             )
-        yield name, a, b * np.float32(scale * alpha / len(a) if alpha else scale)
+        yield name, a, b * np.float32(scale * alpha / rank if alpha else scale)

@@ -19,8 +19,11 @@ from refllm.quant import PackedTensor
 class Model(ABC):
     """The three `load_` methods fetch weights, stating the shape of each. The rest is the forward pass."""
 
+    ignored_keys: tuple[str, ...] = ()  # in this architecture's files, and without effect in llama.cpp too
+
     def __init__(self, config: Config, weights: Weights, layers: range | None = None) -> None:
-        self.config, self.weights = config, weights
+        self.config = config
+        self.weights = weights
         self.layer_range = _within(layers, range(config.n_layers))
         self.load(weights)
 
@@ -64,7 +67,7 @@ class Model(ABC):
 
     @abstractmethod
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        """Scores for the token that follows each wanted row. [T, D] -> [outputs, V]"""
+        """The LM head: logits for the token that follows each wanted row. [T, D] -> [outputs, V]"""
 
     def forward(
         self,

@@ -1,7 +1,4 @@
-"""Phi-3 and Phi-4: llama with its matrices stacked. Counterpart: `src/models/phi3.cpp`.
-
-Like llama.cpp, this leaves `attention.sliding_window` unread: published files hold unreliable values there.
-"""
+"""Phi-3 and Phi-4: llama with fused QKV and gate-up matrices. Counterpart: `src/models/phi3.cpp`."""
 
 from refllm.files import ModelFile
 from refllm.models.config import Config
@@ -10,6 +7,8 @@ from refllm.models.weights import Weights
 
 
 class Phi3Model(LlamaModel):
+    ignored_keys = ("attention.sliding_window",)  # published files hold unreliable values there
+
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
         return Config.read(file, neox=True)

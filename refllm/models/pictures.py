@@ -23,7 +23,7 @@ MAX_ASPECT_RATIO = 200
 
 
 def read_pixels(data: bytes, unit: int, min_units: int, max_units: int) -> np.ndarray:
-    """uint8 [height, width, 3], made of between `min_units` and `max_units` squares of side `unit`."""
+    """uint8 [height, width, 3], resized to between `min_units` and `max_units` squares of `unit` pixels."""
     from PIL.Image import Resampling
 
     picture = _decode(data)
@@ -32,7 +32,7 @@ def read_pixels(data: bytes, unit: int, min_units: int, max_units: int) -> np.nd
 
 
 def fit_grid(height: int, width: int, unit: int, min_units: int, max_units: int) -> tuple[int, int]:
-    """The nearest rows and columns of squares, with both sides scaled alike if there are too many or few."""
+    """Qwen-VL's smart resize: the nearest grid of squares, scaled evenly if it has too many or too few."""
     rows, columns = max(1, round(height / unit)), max(1, round(width / unit))
     if rows * columns < min_units:
         growth = math.sqrt(min_units * unit * unit / (height * width))
@@ -84,6 +84,7 @@ def _as_rgb(picture: "Image") -> "Image":
     if not picture.has_transparency_data:
         return picture.convert("RGB")
     # On white, as a viewer shows it: dropping the alpha would leave black text on a black ground.
-    picture, page = picture.convert("RGBA"), Image.new("RGB", picture.size, "white")
+    picture = picture.convert("RGBA")
+    page = Image.new("RGB", picture.size, "white")
     page.paste(picture, mask=picture)
     return page

@@ -1,10 +1,11 @@
-"""An mmproj file, ready for images. Counterpart: llama.cpp's `mtmd_context`.
+"""An mmproj (multimodal projector) file: a model's vision encoder. Counterpart: llama.cpp's `mtmd_context`.
 
 Opening one reads its header only. `prepare` decodes and sizes an image, which settles how many tokens it
 takes. The encoder is loaded, and run, when somebody first reads an image's `embeddings`.
 """
 
 import hashlib
+import math
 import threading
 from functools import cached_property, partial
 
@@ -21,7 +22,7 @@ from refllm.models.settings import Settings
 from refllm.models.vision import MERGE, VisionConfig, VisionEncoder, for_still_images
 from refllm.models.weights import DryRunWeights, Weights
 
-# In a prompt, an image is the first, one PAD for each of its tokens, and the last.
+# In a prompt, an image is IMAGE_START, one IMAGE_PAD for each of its tokens, and IMAGE_END.
 IMAGE_START, IMAGE_PAD, IMAGE_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 MIN_TOKENS, MAX_TOKENS = 8, 4096  # per image, unless the file or the caller says otherwise
 _TOKEN_LIMIT = 16384  # the most that the model was trained on
@@ -39,21 +40,25 @@ class Projector:
         cache_type: str = "f16",
     ) -> None:
         """`text` describes the model that will read the images."""
-        self.file, self.backend, self.config = file, backend, VisionConfig.read(file)
+        self.file = file
+        self.backend = backend
+        self.config = VisionConfig.read(file)
         if text.rope.axes is None or text.width != self.config.out_width:
             raise ModelFileError(
                 f"{file.path} is for a qwen35 model of width {self.config.out_width}, which this model is not"
             )
-        survey = DryRunWeights(for_still_images(self.config, file, read=False))
-        VisionEncoder(self.config, survey)
-        survey.refuse_unused()
+        dry_run = DryRunWeights(for_still_images(self.config, file, read=False))
+        VisionEncoder(self.config, dry_run)
+        dry_run.refuse_unused()
 
-        settings, self._unit = Settings(file, "clip.vision"), MERGE * self.config.patch_size
+        settings = Settings(file, "clip.vision")
+        self._unit = MERGE * self.config.patch_size  # pixels along each side of a token
         area = self._unit**2
         if max_tokens is None:
             max_tokens = max(settings.count("image_max_pixels", MAX_TOKENS * area) // area, min_tokens or 1)
         if min_tokens is None:
-            min_tokens = min(-(-settings.count("image_min_pixels", MIN_TOKENS * area) // area), max_tokens)
+            min_pixels = settings.count("image_min_pixels", MIN_TOKENS * area)
+            min_tokens = min(math.ceil(min_pixels / area), max_tokens)
         if not 1 <= min_tokens <= max_tokens <= _TOKEN_LIMIT:
             raise InvalidInputError(
                 f"an image may take 1 to {_TOKEN_LIMIT} tokens, not {min_tokens} to {max_tokens}"
@@ -90,13 +95,15 @@ class ImageEmbedding:
     """An image as a text model sees it: `rows` x `columns` tokens."""
 
     def __init__(self, projector: Projector, pixels: np.ndarray, rows: int, columns: int) -> None:
-        self._projector, self.pixels, self.rows, self.columns = projector, pixels, rows, columns
+        self._projector = projector
+        self.pixels = pixels
+        self.rows, self.columns = rows, columns
         self.n_tokens = rows * columns
-        self.n_positions = max(rows, columns)  # the text after the image resumes this far on
+        self.n_positions = max(rows, columns)  # how far the image advances the position of the text after it
         self.digest = hashlib.sha256(f"{rows}x{columns}:".encode() + pixels.tobytes()).digest()
 
     def positions(self, start: int) -> np.ndarray:
-        """Time, row and column, for an image that follows `start` positions. -> [3, tokens]"""
+        """M-RoPE's time, row and column, for an image that follows `start` positions. -> [3, tokens]"""
         return start + np.indices((1, self.rows, self.columns), np.int32).reshape(3, -1)
 
     @cached_property

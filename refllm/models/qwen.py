@@ -1,7 +1,7 @@
 """Qwen2 and Qwen3: llama's blocks with other settings. Counterparts: `src/models/qwen{2,3,3moe}.cpp`.
 
 All pair RoPE's dimensions as GPT-NeoX does. Qwen2 has biases on Q, K and V, which `linear` finds by itself.
-Qwen3, and so the small Bonsai models, normalize each head in their place.
+Qwen3, and so the small Bonsai models, have no biases but QK norm: an RMSNorm on each query and key head.
 """
 
 from dataclasses import replace

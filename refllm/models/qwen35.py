@@ -1,8 +1,8 @@
-"""Qwen3.5, and so Bonsai-27B: most layers swap attention for a recurrence. Counterpart: `qwen35.cpp`.
+"""Qwen3.5, and so Bonsai-27B: a hybrid of linear and full attention. Counterpart: `src/models/qwen35.cpp`.
 
-Attention keeps every key and value. A gated delta net folds them into one matrix per head, so a token costs
-the same however long the text is. Every fourth layer still attends, to recall exactly, with a gate on its
-result. Norm weights in the file already include their +1, and `ssm_a` is already -exp(A_log).
+Most layers are Gated DeltaNets, a linear attention that folds all keys and values into a recurrent state of
+one matrix per head, so a token costs the same at any depth. Every fourth layer has full attention with an
+output gate. Norm weights in the file already include their +1, and `ssm_a` is already -exp(A_log).
 """
 
 from dataclasses import replace
@@ -33,7 +33,8 @@ class _CommonWeights:
 class DeltaNetWeights(_CommonWeights):
     def __init__(self, cfg: Config, weights: Weights, spec: StateSpec) -> None:
         super().__init__(cfg, weights)
-        D, C, Hv, v_width = cfg.width, spec.conv_channels, spec.n_heads, spec.n_heads * spec.head_dim
+        D, C, Hv = cfg.width, spec.conv_channels, spec.n_heads
+        v_width = Hv * spec.head_dim
         weights.unfuse("attn_qkv_gate", attn_qkv=C, attn_gate=v_width)
         weights.unfuse("ssm_beta_alpha", ssm_beta=Hv, ssm_alpha=Hv)
         self.attn_qkv = weights.linear("attn_qkv", C, D)
@@ -49,7 +50,8 @@ class DeltaNetWeights(_CommonWeights):
 class GatedAttentionWeights(_CommonWeights):
     def __init__(self, cfg: Config, weights: Weights) -> None:
         super().__init__(cfg, weights)
-        D, q_width, kv_width = cfg.width, cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
+        D = cfg.width
+        q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
         weights.unfuse("attn_qkv", attn_q=2 * q_width, attn_k=kv_width, attn_v=kv_width)
         self.attn_q = weights.linear("attn_q", 2 * q_width, D)  # head by head: its query, then its gate
         self.attn_k = weights.linear("attn_k", kv_width, D)
@@ -62,11 +64,13 @@ class GatedAttentionWeights(_CommonWeights):
 def delta_net(
     ops: Ops, cfg: Config, w: DeltaNetWeights, x: Tensor, batch: Batch, state: LayerState
 ) -> Tensor:
-    """Write each token into the heads' matrices, and read them back. [T, D] -> [T, D]"""
+    """Gated DeltaNet: write each token into the recurrent state, then query the state. [T, D] -> [T, D]"""
     Hk, Hv, Dh = cfg.n_state_key_heads, state.spec.n_heads, state.spec.head_dim
-    qkv, gate = linear(ops, x, w.attn_qkv), linear(ops, x, w.attn_gate)
-    alpha, beta = linear(ops, x, w.ssm_alpha), linear(ops, x, w.ssm_beta)  # [T, Hv]
-    qkv = ops.activate(ops.causal_conv(qkv, w.ssm_conv1d, state, batch), "silu")  # mixes in the last tokens
+    qkv = linear(ops, x, w.attn_qkv)
+    gate = linear(ops, x, w.attn_gate)
+    alpha = linear(ops, x, w.ssm_alpha)  # [T, Hv]: sets the state's decay
+    beta = linear(ops, x, w.ssm_beta)  # [T, Hv]: sets the strength of the write
+    qkv = ops.activate(ops.causal_conv(qkv, w.ssm_conv1d, state, batch), "silu")  # over the last few tokens
     q = ops.columns(qkv, 0, Hk * Dh).reshape(-1, Hk, Dh)
     k = ops.columns(qkv, Hk * Dh, 2 * Hk * Dh).reshape(-1, Hk, Dh)
     v = ops.columns(qkv, 2 * Hk * Dh, (2 * Hk + Hv) * Dh).reshape(-1, Hv, Dh)
@@ -78,7 +82,7 @@ def delta_net(
 def gated_attention(
     ops: Ops, cfg: Config, w: GatedAttentionWeights, x: Tensor, batch: Batch, cache: LayerCache
 ) -> Tensor:
-    """Qwen3's attention, with each value of the result scaled by a gate. [T, D] -> [T, D]"""
+    """Qwen3's attention, with a sigmoid gate on each value of its output. [T, D] -> [T, D]"""
     H, Hkv, Dh = cfg.n_heads, cfg.n_kv_heads, cfg.head_dim
     q_and_gate = linear(ops, x, w.attn_q).reshape(-1, H, 2 * Dh)
     k = linear(ops, x, w.attn_k).reshape(-1, Hkv, Dh)
@@ -92,13 +96,16 @@ def gated_attention(
 
 
 class Qwen35Model(LlamaModel):
+    ignored_keys = ("full_attention_interval",)  # if the recurrent layers are listed
+
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
-        cfg, settings = Config.read(file, neox=True), Settings(file)
+        cfg = Config.read(file, neox=True)
+        settings = Settings(file)
         recurrent = settings.flagged_layers("attention.recurrent_layers", cfg.n_layers)
         if recurrent is None:
             recurrent = all_but_every(settings.count("full_attention_interval", 4), cfg.n_layers)
-        # The keys were named for Mamba.
+        # GGUF reuses Mamba's key names for the key heads, the value heads and their width.
         Hk, Hv, Dh = (settings.count(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size"))
         if Hv % Hk or settings.count("ssm.inner_size") != Hv * Dh:
             raise ModelFileError(
@@ -114,8 +121,8 @@ class Qwen35Model(LlamaModel):
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: Any) -> Tensor:
         cfg, w = self.config.layers[index], self.layers[index]
-        gather = delta_net if cfg.state else gated_attention
-        x = x + gather(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
+        mixer = delta_net if cfg.state else gated_attention
+        x = x + mixer(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         return x + feed_forward(ops, w, ops.rms_norm(x, w.post_attention_norm, cfg.norm_eps))
 
     def load_layer(self, weights: Weights, index: int) -> DeltaNetWeights | GatedAttentionWeights:

@@ -1,7 +1,7 @@
-"""How fast each pair of dimensions turns, and the three ways of slowing them for a longer context.
+"""RoPE's frequencies, and the kinds of RoPE scaling that extend a context: linear, YaRN and LongRoPE.
 
-Pair i turns by base^(-i / pairs) radians per token: the first pairs tell neighbours apart, and the last
-ones barely move over a whole document. Counterpart: `ggml_rope_ext`.
+Pair i of a head's dimensions rotates by base^(-i / pairs) radians per token: the first pairs tell neighbours
+apart, and the last ones barely move over a whole document. Counterpart: `ggml_rope_ext`.
 """
 
 import math
@@ -42,27 +42,27 @@ def read_rope(
     elif kind == "yarn":
         kept = _yarn_ramp(pairs, base, trained_context(settings))
         frequencies *= kept + (1 - kept) / factor
-        magnitude *= 1 + 0.1 * math.log(max(factor, 1))  # sharpens a softmax that now has more keys
+        magnitude *= 1 + 0.1 * math.log(max(factor, 1))  # YaRN's attention temperature (mscale)
     elif kind != "none":
         raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; use none, linear, yarn or longrope")
     return Rope(frequencies, neox, magnitude)
 
 
 def trained_context(settings: Settings) -> int:
-    """The context before it was stretched."""
+    """The context length before RoPE scaling."""
     return settings.count("rope.scaling.original_context_length", settings.count("context_length"))
 
 
 def with_sections(rope: Rope, settings: Settings) -> Rope:
-    """Share the pairs out, in turn, among time, row and column. For text the three are the same."""
+    """Interleaved M-RoPE: pairs follow time, row and column in turn. For text these positions are equal."""
     sections = settings.get("rope.dimension_sections", np.ndarray)
     if sections.shape != (4,) or sections.dtype.kind not in "iu" or sections.min() < 0 or not sections.any():
         raise ModelFileError(f"rope.dimension_sections must hold four counts, not {sections}")
     if (order := settings.get("rope.section_order", str, "tyxz")) != "tyxz":
         raise UnsupportedError(f"rope.section_order {order!r} is not supported")
-    turn, axes = np.divmod(np.arange(len(rope.frequencies)) % sum(sections.tolist()), 3)
+    rank, axes = np.divmod(np.arange(len(rope.frequencies)) % sum(sections.tolist()), 3)
     # A pair beyond its section follows a fourth axis, on which every token is at 0.
-    return replace(rope, frequencies=np.where(turn < sections[axes], rope.frequencies, 0), axes=axes)
+    return replace(rope, frequencies=np.where(rank < sections[axes], rope.frequencies, 0), axes=axes)
 
 
 def _divisors(settings: Settings, pairs: int, long: bool) -> np.ndarray:
@@ -75,11 +75,11 @@ def _divisors(settings: Settings, pairs: int, long: bool) -> np.ndarray:
 
 
 def _yarn_ramp(pairs: int, base: float, trained_context: int) -> np.ndarray:
-    """1 for pairs that turned 32 times or more in training, 0 for those that turned less than once."""
+    """How much of each frequency YaRN keeps: 1 from 32 rotations in the trained context, 0 below one."""
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained_context / (2 * math.pi * times)) / math.log(base)
+    def pair_with(rotations: float) -> float:
+        return pairs * math.log(trained_context / (2 * math.pi * rotations)) / math.log(base)
 
-    low = max(0, math.floor(pair_that_turns(32)))
-    high = min(2 * pairs - 1, math.ceil(pair_that_turns(1)))
+    low = max(0, math.floor(pair_with(rotations=32)))
+    high = min(2 * pairs - 1, math.ceil(pair_with(rotations=1)))
     return 1 - np.clip((np.arange(pairs) - low) / max(0.001, high - low), 0, 1)

@@ -1,7 +1,8 @@
 """The metadata keys under a file's architecture, such as `llama.block_count`, with range checks."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,17 @@ import numpy as np
 from refllm.errors import ModelFileError
 from refllm.files import ModelFile
 
+logger = logging.getLogger(__name__)
+
 MAX_COUNT = 2**31 - 1
+# Converters write these into files of any architecture. Unless one reads them, llama.cpp ignores them too.
+IGNORED_KEYS = frozenset(
+    {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"}
+    | {
+        f"rope.scaling.yarn_{key}"
+        for key in ("attn_factor", "beta_fast", "beta_slow", "ext_factor", "truncate")
+    }
+)
 
 
 class Settings:
@@ -50,6 +61,13 @@ class Settings:
         if not isinstance(flags, np.ndarray):
             return None
         return frozenset(np.flatnonzero(self._first(key, flags, n_layers)).tolist())
+
+    def warn_of_unread_keys(self, ignored: Collection[str] = ()) -> None:
+        """A key that nothing read may change the maths, and the text would still be fluent."""
+        known = self.file.keys_read | {self.prefix + key for key in IGNORED_KEYS.union(ignored)}
+        if unread := [key for key in self.file.metadata if key.startswith(self.prefix) and key not in known]:
+            logger.warning("%s has keys that refllm ignores: %s", self.file.path, ", ".join(unread))
+            self.file.keys_read |= set(unread)  # once is enough, though each range of layers is loaded apart
 
     def _first(self, key: str, values: np.ndarray, n_layers: int) -> np.ndarray:
         if len(values) < n_layers:

@@ -1,7 +1,7 @@
-"""The Qwen3-VL image encoder, which turns pixels into vectors that a text model reads as it reads tokens.
+"""The Qwen3-VL vision encoder, which turns pixels into input embeddings for a text model.
 
-It is a transformer whose tokens are square patches, each of which sees all the others. At the end, every
-2 x 2 patches merge into one vector of the text model's width. P counts the patches.
+It is a vision transformer (ViT): square patches are its tokens, and attention is bidirectional. At the end a
+merger turns every 2 x 2 patches into one embedding. P counts the patches.
 Counterpart: llama.cpp's `tools/mtmd/models/qwen3vl.cpp`.
 """
 
@@ -51,18 +51,15 @@ class VisionConfig:
         settings = Settings(file, "clip.vision")
         if settings.count("spatial_merge_size", MERGE) != MERGE or not file.get("clip.use_gelu", bool, False):
             raise UnsupportedError(f"{file.path}: refllm needs spatial_merge_size = {MERGE} and use_gelu")
-        width, n_heads = (
-            settings.count("embedding_length", at_most=2**16),
-            settings.count("attention.head_count"),
-        )
+        width = settings.count("embedding_length", at_most=2**16)
+        n_heads = settings.count("attention.head_count")
         if width % (4 * n_heads):
             raise ModelFileError(f"{file.path}: a width of {width} does not suit {n_heads} heads")
-        mean, deviation = (
-            settings.get(f"image_{key}", np.ndarray).astype(np.float32) for key in ("mean", "std")
-        )
+        mean = settings.get("image_mean", np.ndarray).astype(np.float32)
+        deviation = settings.get("image_std", np.ndarray).astype(np.float32)
         if not (mean.shape == deviation.shape == (3,) and np.isfinite(mean).all() and deviation.min() > 0):
             raise ModelFileError(f"{file.path}: image_mean and image_std must hold a number for each colour")
-        pairs = width // n_heads // 4  # this many follow the row, and as many the column
+        pairs = width // n_heads // 4  # 2-D RoPE: this many follow the row, and as many the column
         frequencies = 10000.0 ** (-np.arange(pairs) / pairs)
         patch_size = settings.count("patch_size", at_most=256)
         return cls(
@@ -88,7 +85,7 @@ class VisionConfig:
         return 3 * self.patch_size**2
 
 
-class LayerWeights:
+class VisionLayerWeights:
     def __init__(self, cfg: VisionConfig, weights: Weights) -> None:
         D, F = cfg.width, cfg.ffn_width
         weights.unfuse("attn_qkv", attn_q=D, attn_k=D, attn_v=D)
@@ -102,43 +99,47 @@ class LayerWeights:
 
 class VisionEncoder:
     def __init__(self, cfg: VisionConfig, weights: Weights) -> None:
-        self.config, D, merged = cfg, cfg.width, MERGE**2 * cfg.width
+        self.config = cfg
+        D = cfg.width
+        merged = MERGE**2 * D
         self.patch_embd = weights.linear("v.patch_embd", D, cfg.patch_width)
         self.position_embd = weights.packed("v.position_embd.weight", (cfg.table_side**2, D))
-        self.layers = [LayerWeights(cfg, weights.under(f"v.blk.{index}.")) for index in range(cfg.n_layers)]
+        self.layers = [VisionLayerWeights(cfg, weights.under(f"v.blk.{i}.")) for i in range(cfg.n_layers)]
         self.post_ln = weights.layer_norm("v.post_ln", D)
         self.mm_0 = weights.linear("mm.0", merged, merged)
         self.mm_2 = weights.linear("mm.2", cfg.out_width, merged)
 
     def inputs(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each patch's pixels with its learned position beside them, and its row and column [2, P]."""
-        cfg, size = self.config, self.config.patch_size
+        cfg = self.config
+        size = cfg.patch_size
         n_rows, n_columns = pixels.shape[0] // size, pixels.shape[1] // size
         grid = np.indices((n_rows, n_columns)).reshape(2, n_rows // MERGE, MERGE, n_columns // MERGE, MERGE)
         rows, columns = positions = grid.swapaxes(2, 3).reshape(2, -1)  # the patches of a token are adjacent
         patches = pixels.reshape(n_rows, size, n_columns, size, 3)[rows, :, columns]  # [P, y, x, colour]
         patches = ((patches / np.float32(255) - cfg.mean) / cfg.deviation).transpose(0, 3, 1, 2)
         table = dequantize(self.position_embd).reshape(cfg.table_side, cfg.table_side, cfg.width)
-        learned = _stretch(_stretch(table, n_rows).swapaxes(0, 1), n_columns)[columns, rows]  # [P, D]
+        learned = _interpolate(_interpolate(table, n_rows).swapaxes(0, 1), n_columns)[columns, rows]  # [P, D]
         return np.concatenate([patches.reshape(len(rows), -1), learned], axis=1), positions
 
     def forward(self, ops: Ops, batch: Batch, cache: LayerCache) -> Tensor:
-        """From `inputs` to [P, D]. No layer needs another's keys, so they all use one cache."""
-        cfg, eps, n_pixels = self.config, self.config.norm_eps, self.config.patch_width
+        """From `inputs` to [P, D]. No layer needs another's keys, so they all use one KV cache."""
+        cfg = self.config
+        n_pixels = cfg.patch_width
         given = ops.given(batch, n_pixels + cfg.width)
         x = linear(ops, ops.columns(given, 0, n_pixels), self.patch_embd)
         x = x + ops.columns(given, n_pixels, n_pixels + cfg.width)
         for w in self.layers:
-            normed = layer_norm(ops, x, w.ln1, eps)
+            normed = layer_norm(ops, x, w.ln1, cfg.norm_eps)
             q, k, v = (
                 linear(ops, normed, part).reshape(-1, cfg.n_heads, cfg.head_dim) for part in w.attn_qkv
             )
             ops.store(cache, ops.rope(k, batch, cfg.rope), v, batch)
             heads = ops.attend(ops.rope(q, batch, cfg.rope), cache, batch, 1 / math.sqrt(cfg.head_dim))
             x = x + linear(ops, heads.reshape(-1, cfg.width), w.attn_out)
-            up = linear(ops, layer_norm(ops, x, w.ln2, eps), w.ffn_up)
+            up = linear(ops, layer_norm(ops, x, w.ln2, cfg.norm_eps), w.ffn_up)
             x = x + linear(ops, ops.activate(up, "gelu"), w.ffn_down)
-        return layer_norm(ops, x, self.post_ln, eps)
+        return layer_norm(ops, x, self.post_ln, cfg.norm_eps)
 
     def merge(self, ops: Ops, batch: Batch) -> Tensor:
         """Four patches side by side become one token. [P / 4, 4 D] -> [P / 4, the text model's width]"""
@@ -151,7 +152,8 @@ def for_still_images(cfg: VisionConfig, file: ModelFile, read: bool = True) -> M
 
     Without `read`, the result has the right shapes only.
     """
-    tensors, shape = dict(file.tensors), (cfg.width, 3, cfg.patch_size, cfg.patch_size)
+    tensors = dict(file.tensors)
+    shape = (cfg.width, 3, cfg.patch_size, cfg.patch_size)
     frames = [tensors.pop(name, None) for name in FRAME_KERNELS]
     kernels = [frame for frame in frames if frame and frame.shape == shape]
     if len(kernels) < 2:
@@ -161,8 +163,9 @@ def for_still_images(cfg: VisionConfig, file: ModelFile, read: bool = True) -> M
     return tensors | {name: PackedTensor(both.format, (cfg.width, cfg.patch_width), both.data, name)}
 
 
-def _stretch(table: np.ndarray, size: int) -> np.ndarray:
-    """Interpolate the first of three axes linearly, keeping both ends."""
+def _interpolate(table: np.ndarray, size: int) -> np.ndarray:
+    """Interpolate the first of three axes linearly, with aligned corners."""
     below, share = np.divmod(np.linspace(0, len(table) - 1, size), 1)
-    below, share = below.astype(int), share.astype(np.float32)[:, None, None]
+    below = below.astype(int)
+    share = share.astype(np.float32)[:, None, None]
     return (1 - share) * table[below] + share * table[np.minimum(below + 1, len(table) - 1)]

@@ -44,7 +44,7 @@ def layer_norm(ops: Ops, x: Tensor, norm: LayerNorm, eps: float) -> Tensor:
     return ops.layer_norm(x, norm.weight, norm.bias, eps)
 
 
-class Source(NamedTuple):
+class TensorSlice(NamedTuple):
     """The file's tensor that a weight is, or is part of."""
 
     name: str
@@ -55,11 +55,12 @@ class Weights:
     """A model's tensors by name. Each is loaded once, however often it is asked for."""
 
     def __init__(self, tensors: Mapping[str, PackedTensor], backend: Backend) -> None:
-        self.tensors, self.backend = dict(tensors), backend
+        self.tensors = dict(tensors)
+        self.backend = backend
         self.loaded: dict[str, Any] = {}
         self.adapters: dict[str, tuple[PackedTensor, PackedTensor]] = {}  # see lora.py
         self.adapted: set[str] = set()
-        self._parts: dict[str, Source] = {}  # of fused tensors
+        self._parts: dict[str, TensorSlice] = {}  # of fused tensors
         self._prefix = ""
         backend.expect_weights(sum(tensor.data.nbytes for tensor in tensors.values()))
 
@@ -100,25 +101,23 @@ class Weights:
 
     def experts(self, name: str, n_experts: int, n_out: int, n_in: int) -> Experts:
         bias = self.array(name + ".bias", (n_experts, n_out)) if self.has(name, ".bias") else None
-        return Experts(
-            self._load(name + ".weight", (n_experts, n_out, n_in), self.backend.load_experts), bias
-        )
+        weight = self._load(name + ".weight", (n_experts, n_out, n_in), self.backend.load_experts)
+        return Experts(weight, bias)
 
     def linear(self, name: str, n_out: int, n_in: int) -> Linear:
         bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None
         scale = None
-        if self.has(name, ".scale") and name != "token_embd":  # a lookup would miss the scale
+        if self.has(name, ".scale") and name != "token_embd":  # `embed` would not apply its scale
             scale = self._load(name + ".scale", (1,), lambda tensor: dequantize(tensor).item())
-        return Linear(
-            self.matrix(name, n_out, n_in), bias, scale, self._lora(self._prefix + name + ".weight")
-        )
+        weight = self.matrix(name, n_out, n_in)
+        return Linear(weight, bias, scale, self._lora(self._prefix + name + ".weight"))
 
     def output(self, n_vocab: int, width: int) -> Linear:
-        """The output matrix. Small models have none, and reuse the embedding table."""
+        """The output matrix. A model with tied embeddings has none, and reuses the embedding table."""
         return self.linear("output" if self.has("output") else "token_embd", n_vocab, width)
 
     def unfuse(self, fused: str, **rows: int) -> None:
-        """If the file stacks several tensors into one, make its parts available under their own names."""
+        """If the file has this fused tensor, such as QKV, make its parts available under their own names."""
         for suffix in (".weight", ".bias"):
             whole = self.tensors.get(whole_name := self._prefix + fused + suffix)
             if whole is None:
@@ -127,7 +126,9 @@ class Weights:
                 raise ModelFileError(f"{whole_name} has {whole.shape[0]} rows; its parts need {rows}")
             start = 0
             for part, count in rows.items():
-                self._parts[self._prefix + part + suffix] = Source(whole_name, slice(start, start + count))
+                self._parts[self._prefix + part + suffix] = TensorSlice(
+                    whole_name, slice(start, start + count)
+                )
                 start += count
 
     def replace(self, name: str, tensor: PackedTensor) -> None:
@@ -139,8 +140,8 @@ class Weights:
         for loaded_name in [key for key in self.loaded if self.source(key).name == name]:
             del self.loaded[loaded_name]
 
-    def source(self, name: str) -> Source:
-        return self._parts.get(name, Source(name))
+    def source(self, name: str) -> TensorSlice:
+        return self._parts.get(name, TensorSlice(name))
 
     def used(self) -> set[str]:
         return {self.source(name).name for name in self.loaded}

@@ -76,7 +76,9 @@ def _delta_net(
     }
 
 
-_UNTIED, _QKV_BIASES, _QWEN_EPS = ("output.weight",), _biases("attn_q attn_k attn_v"), {RMS_NORM_EPS: 1e-6}
+_UNTIED = ("output.weight",)
+_QKV_BIASES = _biases("attn_q attn_k attn_v")
+_QWEN_EPS = {RMS_NORM_EPS: 1e-6}
 _ALL_BIASES = _QKV_BIASES + _biases("attn_output ffn_up ffn_down")
 _EXPERTS = {"expert_count": 6, "expert_used_count": 2}
 
@@ -101,7 +103,7 @@ SHAPES = {
     ),
 }  # fmt: skip
 
-# Rows are multiples of 256, so every format fits. Head counts differ, so that a wrong head map shows.
+# Rows are multiples of 256, so every format fits. Head counts differ, so that a wrong GQA mapping shows.
 _TINY = Shape(2, 256, 512, 8, 2, 32, N_VOCAB, 4096, optional=_UNTIED)
 
 TINY_SHAPES = {
@@ -160,7 +162,7 @@ TINY_SHAPES = {
         | _yarn(32.0, 128)
         | {"expert_feed_forward_length": 256, "attention.sliding_window": 48},
     ),
-    # These two never share KV heads.
+    # These two have no GQA.
     "gpt2": replace(
         _TINY, architecture="gpt2", n_kv_heads=8, n_ctx=1024, optional=(*_ALL_BIASES, "attn_qkv.weight")
     ),

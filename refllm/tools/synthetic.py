@@ -71,10 +71,8 @@ def write_random_projector(
     for key, value in keys.items():
         file.set(f"clip.{key}", value)
     biased = ("v.patch_embd", "attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down", "mm.0", "mm.2")
-    cfg, wanted = (
-        VisionConfig.read(file),
-        ShapeCollector(("attn_qkv.weight", *(f"{name}.bias" for name in biased))),
-    )
+    cfg = VisionConfig.read(file)
+    wanted = ShapeCollector(("attn_qkv.weight", *(f"{name}.bias" for name in biased)))
     VisionEncoder(cfg, wanted)
     frames = dict.fromkeys(FRAME_KERNELS, (cfg.width, 3, cfg.patch_size, cfg.patch_size))
     _write_random_tensors(file, wanted.shapes | frames, type_name, seed)
@@ -82,14 +80,15 @@ def write_random_projector(
 
 def _write_random_tensors(file: ModelFile, shapes: TensorShapes, type_name: str, seed: int) -> None:
     def lazy(name: str, layout: Format) -> Any:
-        return LazyTensor(
-            name, layout, shapes[name], partial(_random_weights, name, shapes[name], layout, seed)
-        )
+        produce = partial(_random_weights, name, shapes[name], layout, seed)
+        return LazyTensor(name, layout, shapes[name], produce)
 
     try:
-        recipe, pure = Recipe(type_name, get_format(type_name), None), True
+        recipe = Recipe(type_name, get_format(type_name), None)
+        pure = True
     except UnsupportedError:
-        recipe, pure = get_recipe(type_name), False
+        recipe = get_recipe(type_name)
+        pure = False
         if recipe.base is None:
             raise InvalidInputError(
                 f"{recipe.name} needs weights to copy; name a format or a recipe"
@@ -108,7 +107,7 @@ def _random_weights(name: str, size: tuple[int, ...], layout: Format, seed: int)
         values = -(10 ** rng.uniform(-2, 0.5, size))
     elif len(size) == 1:
         values = rng.uniform(0.5, 1.5, size)
-    else:  # products keep the size of their input, but logits spread out as real ones do
+    else:  # a matmul keeps the variance of its input, but logits spread out as real ones do
         gain = 3 if name in ("token_embd.weight", "output.weight") else 1
         n_in = math.prod(size[1:]) if name in FRAME_KERNELS else size[-1]
         return random_tensor(layout, size, rng, gain / n_in**0.5, name)
@@ -117,7 +116,8 @@ def _random_weights(name: str, size: tuple[int, ...], layout: Format, seed: int)
 
 def _tensor_shapes(file: ModelFile, shape: Shape) -> TensorShapes:
     """Whatever the architecture asks for when it loads, so that no second list of tensors is needed."""
-    architecture, wanted = architecture_of(file), ShapeCollector(shape.optional)
+    architecture = architecture_of(file)
+    wanted = ShapeCollector(shape.optional)
     config = architecture.read_config(file)
     architecture(config, wanted)
     factors = sorted(FREQUENCY_TENSORS.intersection(shape.optional))

@@ -77,7 +77,7 @@ def test_a_range_of_layers_has_only_its_own_tensors(tiny):
     ("like", "key", "value", "error", "message"),
     [
         ("qwen35", "prism.hadamard.block_size", 1024, UnsupportedError, r"prism\.hadamard\.block_size"),
-        ("llama", "general.architecture", "foo", UnsupportedError, "'foo'; refllm runs arcee, bert"),
+        ("llama", "general.architecture", "foo", UnsupportedError, "'foo'; refllm runs .*llama, "),
         ("llama", "llama.attention.causal", False, UnsupportedError, "causal = false"),
         ("bert", "bert.pooling_type", 4, UnsupportedError, "pooling_type 4"),
         ("mixtral", "llama.expert_used_count", 7, ModelFileError, "expert_used_count is 7"),
