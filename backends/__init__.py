@@ -4,21 +4,24 @@ from importlib.metadata import EntryPoint, entry_points
 
 from refllm.backends.batch import PAGE_SIZE, Batch, Span
 from refllm.backends.cache import CacheSpec, LayerCache
+from refllm.backends.cache_interface import CacheOf
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Ops, Rope
-from refllm.backends.state import LayerState, StateSpec
+from refllm.backends.state import LayerState, StateShapes, StateSpec
 from refllm.errors import BackendError, InvalidInputError
 
 __all__ = [
     "PAGE_SIZE",
     "Backend",
     "Batch",
+    "CacheOf",
     "CacheSpec",
     "LayerCache",
     "LayerState",
     "Ops",
     "Rope",
     "Span",
+    "StateShapes",
     "StateSpec",
     "backend_names",
     "open_backend",

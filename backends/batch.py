@@ -1,10 +1,11 @@
 """What one forward pass is given: a flat run of tokens from any number of sequences.
 
-Prompts, decoding and serving differ only in the batch they build. Counterpart: `llama_batch`.
+Prefill, decode and serving differ only in the batch they build. Counterpart: `llama_batch`.
 """
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -12,26 +13,28 @@ from numpy.typing import ArrayLike
 
 from refllm.errors import InvalidInputError
 
-PAGE_SIZE = 64  # tokens in one page of the cache
+PAGE_SIZE = 64  # tokens in one page (vLLM: block) of the KV cache
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+    return (tokens + PAGE_SIZE - 1) // PAGE_SIZE
 
 
 def cache_slots(pages: Sequence[int] | np.ndarray, start: int, stop: int) -> np.ndarray:
-    """Where the cache keeps tokens [start, stop) of the sequence that owns these pages."""
+    """The slot mapping: where the KV cache keeps tokens [start, stop) of the owner of these pages."""
     page, offset = np.divmod(np.arange(start, stop, dtype=np.int32), PAGE_SIZE)
     return np.asarray(pages, np.int32)[page] * PAGE_SIZE + offset
 
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence's share of a batch: `length` new tokens that follow `start` cached ones."""
+    """One sequence's part of a batch: `length` new tokens that follow `start` cached ones."""
 
     start: int
     length: int
-    pages: Sequence[int]  # the sequence's cache pages, in order
+    pages: Sequence[int]  # the sequence's page table: its pages of the KV cache, in order
+    # A second page table, for sliding-window layers. Pages wholly before the window may be anyone's.
+    window_pages: Sequence[int] = field(default=(), kw_only=True, repr=False)
 
     @property
     def stop(self) -> int:
@@ -66,14 +69,12 @@ class Batch:
             raise InvalidInputError("a batch needs at least one span, and each span at least one token")
         if (tokens is None) == (embeddings is None):
             raise InvalidInputError("a batch takes either tokens or embeddings")
-        self.spans, self.causal = tuple(spans), causal
+        self.causal = causal
         self.size = size = sum(span.length for span in spans)
 
-        self.page_table = _page_table(spans)  # [spans, pages]
         self.span_of = _frozen(np.repeat(np.arange(len(spans)), [span.length for span in spans]))  # [T]
         self.indices = _frozen(np.concatenate([np.arange(span.start, span.stop) for span in spans]))  # [T]
-        page, offset = np.divmod(self.indices, PAGE_SIZE)
-        self.slots = _frozen(self.page_table[self.span_of, page] * PAGE_SIZE + offset)  # [T]
+        self._map_slots(spans)
 
         self.tokens = None if tokens is None else _checked("token id", tokens)
         self.embeddings = None if embeddings is None else _frozen(embeddings, np.float32)
@@ -92,6 +93,15 @@ class Batch:
         self.state_out = _state_slots("state_out", state_out, size)
         if state_out is not None:
             self._refuse_shared_states()
+        self._windowed: Batch | None = None
+        if spans[0].window_pages:
+            windowed = copy.copy(self)
+            windowed._map_slots([Span(span.start, span.length, span.window_pages) for span in spans])
+            self._windowed = windowed
+
+    def for_window(self, window: int) -> "Batch":
+        """The batch whose `spans`, `page_table` and `slots` hold for a layer with this sliding window."""
+        return self._windowed if window and self._windowed else self
 
     def span_rows(self) -> list[range]:
         """The rows of each span."""
@@ -132,6 +142,12 @@ class Batch:
             raise InvalidInputError(
                 "a span that continues a sequence must name the state that it starts from"
             )
+
+    def _map_slots(self, spans: Sequence[Span]) -> None:
+        self.spans = tuple(spans)
+        self.page_table = _page_table(spans)  # [spans, pages]
+        page, offset = np.divmod(self.indices, PAGE_SIZE)
+        self.slots = _frozen(self.page_table[self.span_of, page] * PAGE_SIZE + offset)  # [T]
 
     def _refuse_shared_states(self) -> None:
         rows = np.flatnonzero(self.state_out >= 0)

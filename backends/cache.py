@@ -1,17 +1,20 @@
-"""One layer's keys and values, in pages that any sequence can own. Counterpart: `llama_kv_cache`.
+"""The paged KV cache: a layer's keys and values, in pages that any sequence can own.
 
 A head's key or value is stored as a row of a weight format. Before it is quantized it is rotated by a
-Hadamard matrix, which spreads a few large values over all the others. A rotation keeps dot products, so a
-fast backend can rotate the query instead of rotating every key back.
+Hadamard matrix, which spreads outliers over all the other values. A rotation keeps dot products, so a fast
+backend can rotate the query instead of rotating every key back. Counterpart: `llama_kv_cache`.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
+from refllm.backends.cache_interface import Cache, CacheGroup, SlotArray, Spec
 from refllm.backends.memory import lazy_zeros
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.quant import Format, get_format
@@ -22,42 +25,56 @@ SMALLEST_ROTATION = 64
 
 
 @dataclass(frozen=True)
-class CacheSpec:
-    """What a layer remembers about each token."""
+class CacheSpec(Spec):
+    """A KV cache. A slot holds one token's keys and values."""
 
     n_kv_heads: int
     head_dim: int
     type_k: str = "f16"
     type_v: str = "f16"
     window: int = 0  # if set, a token sees this many keys at most, its own included
+    value_dim: int | None = field(default=None, kw_only=True, repr=False)  # if it is not `head_dim`
 
     def __post_init__(self) -> None:
-        if min(self.n_kv_heads, self.head_dim) < 1 or not 0 <= self.window < 2**31:
+        value_dim = self.value_dim or self.head_dim
+        if min(self.n_kv_heads, self.head_dim, value_dim) < 1 or not 0 <= self.window < 2**31:
             raise InvalidInputError(f"{self} needs heads, a width, and a window from 0 to 2^31 - 1")
-        for name in (self.type_k, self.type_v):
+        for name, width in ((self.type_k, self.head_dim), (self.type_v, value_dim)):
             if name not in CACHE_TYPES:
                 raise UnsupportedError(f"cache type {name} is not supported; use {', '.join(CACHE_TYPES)}")
-            if self.head_dim % (size := CACHE_TYPES[name].block_size):
+            if width % (size := CACHE_TYPES[name].block_size):
                 raise UnsupportedError(
-                    f"a {name} cache needs heads whose width is a multiple of {size}, not {self.head_dim}"
+                    f"a {name} cache needs heads whose width is a multiple of {size}, not {width}"
                 )
 
     @property
     def keys(self) -> "Encoding":
         largest_power_of_two = self.head_dim & -self.head_dim
-        return self._encoding(self.type_k, largest_power_of_two)
+        return _encoding(self.type_k, self.head_dim, largest_power_of_two)
 
     @property
     def values(self) -> "Encoding":
-        return self._encoding(self.type_v, SMALLEST_ROTATION)
+        return _encoding(self.type_v, self.value_dim or self.head_dim, SMALLEST_ROTATION)
 
     @property
     def bytes_per_token(self) -> int:
-        return self.n_kv_heads * (self.keys.row_bytes + self.values.row_bytes)
+        return self.bytes_per_slot
 
-    def _encoding(self, name: str, rotation: int) -> "Encoding":
-        rotated = CACHE_TYPES[name].block_size > 1 and self.head_dim % SMALLEST_ROTATION == 0
-        return Encoding(CACHE_TYPES[name], self.head_dim, rotation if rotated else 1)
+    @property
+    def group(self) -> CacheGroup:
+        return CacheGroup.WINDOW if self.window else CacheGroup.FULL
+
+    @property
+    def slot_arrays(self) -> list[SlotArray]:
+        return [SlotArray("u1", (self.n_kv_heads, part.row_bytes)) for part in (self.keys, self.values)]
+
+    def create(self, backend: Any, n_slots: int) -> Cache:
+        return backend.new_cache(self, n_slots // PAGE_SIZE)
+
+
+def _encoding(name: str, width: int, rotation: int) -> "Encoding":
+    rotated = CACHE_TYPES[name].block_size > 1 and width % SMALLEST_ROTATION == 0
+    return Encoding(CACHE_TYPES[name], width, rotation if rotated else 1)
 
 
 @dataclass(frozen=True)
@@ -103,26 +120,34 @@ def hadamard(size: int) -> np.ndarray:
     return signs / np.float32(math.sqrt(size))
 
 
-class LayerCache:
+class LayerCache(Cache):
     """The plain layout, [slot, Hkv, bytes]. A backend with another overrides `allocate` and `*_bytes`."""
 
+    spec: CacheSpec
+
     def __init__(self, spec: CacheSpec, n_pages: int) -> None:
-        self.spec, self.n_pages = spec, n_pages
+        self.spec = spec
+        self.n_pages = n_pages
         self.keys, self.values = self.allocate()
 
     def allocate(self) -> tuple[np.ndarray, np.ndarray]:
-        spec, rows = self.spec, (self.n_pages * PAGE_SIZE, self.spec.n_kv_heads)
-        return (
-            lazy_zeros((*rows, spec.keys.row_bytes), np.uint8),
-            lazy_zeros((*rows, spec.values.row_bytes), np.uint8),
-        )
+        n_slots = self.n_pages * PAGE_SIZE
+        keys, values = (lazy_zeros((n_slots, *shape), dtype) for dtype, shape in self.spec.slot_arrays)
+        return keys, values
+
+    def read_slots(self, slots: np.ndarray) -> Sequence[np.ndarray]:
+        return self.read_bytes(slots)
+
+    def write_slots(self, slots: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
+        self.write_bytes(slots, *arrays)
 
     def read_bytes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Keys and values as they are encoded, [S, Hkv, row_bytes]: for exact copies, and for files."""
         return self.keys[slots], self.values[slots]
 
     def write_bytes(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
-        self.keys[slots], self.values[slots] = k, v
+        self.keys[slots] = k
+        self.values[slots] = v
 
     def read(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Keys and values as float32 [S, Hkv, Dh]."""

@@ -28,6 +28,7 @@ class Backend(Ops):
     name = "unnamed"
     rounds_activations = False  # True if products with quantized weights round their input to int8
     batch_invariant = False  # True if a token's result is the same, bit for bit, in any batch
+    window_pages = False  # True if `store` and `attend` take their pages from `batch.for_window`
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and not 1 <= threads <= MAX_THREADS:

@@ -107,6 +107,7 @@ class Ops:
     @in_numpy
     def store(self, cache: LayerCache, k: Tensor, v: Tensor, batch: Batch) -> None:
         """Remember the batch's keys and values [T, Hkv, Dh]."""
+        batch = batch.for_window(cache.spec.window)
         batch.check_pages(cache.n_pages)
         cache.write(batch.slots, k, v)
 
@@ -118,14 +119,17 @@ class Ops:
 
         A head's sink [H] is one more score in its softmax, with no value attached.
         """
+        batch = batch.for_window(cache.spec.window)
         batch.check_pages(cache.n_pages)
         group = q.shape[1] // cache.spec.n_kv_heads  # query heads that share one KV head
-        heads = np.empty_like(q)
+        heads = np.empty((*q.shape[:2], cache.spec.values.width), q.dtype)
         for number, span in enumerate(batch.spans):
             rows = np.flatnonzero(batch.span_of == number)
-            k, v = cache.read(cache_slots(span.pages, 0, span.stop))  # [S, Hkv, Dh]
             first, stop = np.split(batch.key_ranges(cache.spec.window)[rows], 2, axis=1)
-            hidden = (np.arange(span.stop) < first) | (np.arange(span.stop) >= stop)  # [T, S]
+            oldest = int(first.min())  # pages before the sliding window may have been given back
+            k, v = cache.read(cache_slots(span.pages, oldest, span.stop))  # [S, Hkv, Dh]
+            keys = np.arange(oldest, span.stop)
+            hidden = (keys < first) | (keys >= stop)  # [T, S]
             for head in range(q.shape[1]):
                 scores = np.float32(scale) * (q[rows, head] @ k[:, head // group].T)  # [T, S]
                 weights = attention_weights(scores, hidden, -np.inf if sinks is None else sinks[head])

@@ -5,3 +5,4 @@ from refllm.backends.interface import Backend
 
 class ReferenceBackend(Backend):
     name = "reference"
+    window_pages = True

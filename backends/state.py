@@ -1,21 +1,58 @@
-"""What a recurrent layer remembers: a state of fixed size, whatever the length of the sequence.
+"""Recurrent state: arrays of fixed size, whatever the length of the sequence.
 
-A state cannot be cut back to an earlier token as keys and values can. So states live in numbered slots, and a
+A state cannot be cut back to an earlier token as a KV cache can. So states live in numbered slots, and a
 batch says which slot each span starts from and after which tokens a copy is kept. That is enough to take
-snapshots, to undo rejected drafts and to survive a cancelled step. Counterpart: `llama_memory_recurrent`.
+checkpoints, to undo rejected drafts and to survive a cancelled step. Counterpart: `llama_memory_recurrent`.
 """
 
-import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from refllm.backends.cache_interface import Cache, CacheGroup, SlotArray, Spec
 from refllm.backends.memory import lazy_zeros
 from refllm.errors import InvalidInputError
 
 
+class StateShapes(Spec):
+    """A state as a set of named float32 arrays. `causal_conv` uses "history", and `delta_rule` "memory"."""
+
+    group = CacheGroup.STATE
+
+    def __init__(self, **shapes: tuple[int, ...]) -> None:
+        self._shapes = shapes
+
+    def __repr__(self) -> str:
+        return f"StateShapes({self.shapes})"
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return self._shapes
+
+    @property
+    def history_shape(self) -> tuple[int, ...]:
+        """The convolution's last inputs, oldest first: [taps - 1, channels]."""
+        return self.shapes["history"]
+
+    @property
+    def memory_shape(self) -> tuple[int, ...]:
+        """The delta rule's matrices: [head, key dimension, value dimension]."""
+        return self.shapes["memory"]
+
+    @property
+    def slot_arrays(self) -> list[SlotArray]:
+        return [SlotArray("<f4", shape) for shape in self.shapes.values()]
+
+    def create(self, backend: Any, n_slots: int) -> Cache:
+        return backend.new_state(self, n_slots)
+
+
 @dataclass(frozen=True)
-class StateSpec:
+class StateSpec(StateShapes):
+    """The state of a gated delta net."""
+
     n_heads: int  # value heads
     head_dim: int
     conv_channels: int
@@ -26,42 +63,52 @@ class StateSpec:
             raise InvalidInputError(f"every size of {self} must be at least 1")
 
     @property
-    def history_shape(self) -> tuple[int, int]:
-        """The convolution's last inputs, oldest first."""
-        return self.conv_taps - 1, self.conv_channels
-
-    @property
-    def memory_shape(self) -> tuple[int, int, int]:
-        """The delta rule's matrices: [head, key dimension, value dimension]."""
-        return self.n_heads, self.head_dim, self.head_dim
-
-    @property
-    def bytes_per_slot(self) -> int:
-        return 4 * (math.prod(self.history_shape) + math.prod(self.memory_shape))
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return {
+            "history": (self.conv_taps - 1, self.conv_channels),
+            "memory": (self.n_heads, self.head_dim, self.head_dim),
+        }
 
 
-class LayerState:
-    """One layer's slots, in float32. A backend with another layout overrides all four methods."""
+class LayerState(Cache):
+    """One layer's slots: an attribute [slot, ...] for each named shape.
 
-    def __init__(self, spec: StateSpec, n_slots: int) -> None:
-        self.spec, self.n_slots = spec, n_slots
-        self.history, self.memory = self.allocate()
+    A backend with another layout overrides `allocate`, `read`, `write` and `copy`.
+    """
 
-    def allocate(self) -> tuple[np.ndarray, np.ndarray]:
-        return (
-            lazy_zeros((self.n_slots, *self.spec.history_shape), np.float32),
-            lazy_zeros((self.n_slots, *self.spec.memory_shape), np.float32),
-        )
+    history: Any
+    memory: Any
 
-    def read(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
-        """Copies of the slot's history and memory."""
-        return self.history[slot].copy(), self.memory[slot].copy()
+    def __init__(self, spec: StateShapes, n_slots: int) -> None:
+        self.spec = spec
+        self.n_slots = n_slots
+        for name, array in zip(spec.shapes, self.allocate(), strict=True):
+            setattr(self, name, array)
 
-    def write(self, slot: int, history: np.ndarray | None = None, memory: np.ndarray | None = None) -> None:
-        if history is not None:
-            self.history[slot] = history
-        if memory is not None:
-            self.memory[slot] = memory
+    def allocate(self) -> tuple[np.ndarray, ...]:
+        return tuple(lazy_zeros((self.n_slots, *shape), np.float32) for shape in self.spec.shapes.values())
+
+    def read(self, slot: int) -> tuple[np.ndarray, ...]:
+        """Copies of the slot's arrays."""
+        return tuple(getattr(self, name)[slot].copy() for name in self.spec.shapes)
+
+    def write(
+        self, slot: int, history: np.ndarray | None = None, memory: np.ndarray | None = None, **others: Any
+    ) -> None:
+        for name, values in {"history": history, "memory": memory, **others}.items():
+            if values is not None:
+                getattr(self, name)[slot] = values
 
     def copy(self, source: int, target: int) -> None:
-        self.write(target, self.history[source], self.memory[source])
+        self.write(target, **{name: getattr(self, name)[source] for name in self.spec.shapes})
+
+    def read_slots(self, slots: np.ndarray) -> Sequence[np.ndarray]:
+        return [np.stack(arrays) for arrays in zip(*map(self.read, slots.tolist()), strict=True)]
+
+    def write_slots(self, slots: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
+        for slot, *values in zip(slots.tolist(), *arrays, strict=True):
+            self.write(slot, **dict(zip(self.spec.shapes, values, strict=True)))
+
+    def copy_slots(self, source: np.ndarray, target: np.ndarray) -> None:
+        for pair in zip(source.tolist(), target.tolist(), strict=True):
+            self.copy(*pair)
