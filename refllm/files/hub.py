@@ -11,10 +11,10 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from refllm.errors import DownloadError
 from refllm.files.atomic import atomic_write
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
 RETRY_PAUSES = (0.5, 2.0, 5.0)  # seconds, after each attempt in a row that brought nothing
-_CHUNK_BYTES = 1 << 16
 
 
 class _ConnectionLost(DownloadError):
@@ -133,18 +132,11 @@ def _chunks(listing: Listing, name: str, start: int) -> Iterator[tuple[int, byte
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         if start:
             headers["Range"] = f"bytes={start}-"
-        options: dict[str, Any] = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        # The session is httpx's from version 1 of the client on, and requests' before that.
-        client: Any = session
-        is_httpx = callable(client.stream)
-        with (
-            client.stream("GET", url, follow_redirects=True, **options)
-            if is_httpx
-            else closing(client.get(url, stream=True, **options))
-        ) as response:
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with session.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
             response.raise_for_status()
             position = start if response.status_code == 206 else 0
-            for chunk in response.iter_bytes() if is_httpx else response.iter_content(_CHUNK_BYTES):
+            for chunk in response.iter_bytes():
                 yield position, chunk
                 position += len(chunk)
 

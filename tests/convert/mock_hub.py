@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 DATA = random.Random(0).randbytes(5 << 16)
 
@@ -44,7 +43,6 @@ def only_hub(server, folder):
 
     variables = {"HF_ENDPOINT": server.url, "HF_TOKEN": "hf_test", "HF_HOME": folder / "hf"}
     variables |= {"REFLLM_CACHE": folder / "cache", "http_proxy": server.url, "https_proxy": server.url}
-    drop_session = getattr(huggingface_hub, "close_session", lambda: None)  # httpx's remembers its proxies
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if re.fullmatch(r"(HF|HUGGING_?FACE|TRANSFORMERS)_\w+|\w+_PROXY", name.upper()):
@@ -60,11 +58,11 @@ def only_hub(server, folder):
         for module in ("constants", "file_download"):  # older versions keep a second copy
             patch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         patch.setattr("refllm.files.hub.RETRY_PAUSES", (0, 0))
-        drop_session()
+        close_session()  # a session remembers its proxies
         try:
             yield
         finally:
-            drop_session()
+            close_session()
 
 
 class MockHub(ThreadingHTTPServer):
