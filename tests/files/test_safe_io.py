@@ -1,11 +1,13 @@
 import errno
 import os
+import signal
 
 import pytest
 
 from refllm.errors import InvalidInputError
 from refllm.files import atomic_write, decode_text, read_text
 from tests.outside import run_python
+from tests.tiny_models import tiny_model
 
 TEXT = "naïve 🦙\nsecond line\n"
 
@@ -83,3 +85,47 @@ def test_marks_encodings_and_line_ends_give_the_clean_text(tmp_path, encoding, n
 def test_undecodable_text_names_the_cause(data, message):
     with pytest.raises(InvalidInputError, match=f"prompt.txt.*{message}"):
         decode_text(data, "prompt.txt")
+
+
+TERMINATE_WHILE_WRITING = """
+import os, signal, sys
+from refllm.cli.main import main
+os.fsync = lambda descriptor: signal.raise_signal(int(sys.argv[1]))
+main(sys.argv[2:])
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows ends a process without a signal")
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("SIGTERM", "quantize m.gguf out F16"),
+        ("SIGTERM", "convert m.gguf -o out"),
+        ("SIGHUP", "synth -o out"),
+    ],
+)
+def test_a_terminated_command_leaves_nothing_behind(old, name, command):
+    model = tiny_model(old.with_name("m.gguf"))
+    number = signal.Signals[name]
+    result = run_python(
+        "-c",
+        TERMINATE_WHILE_WRITING,
+        int(number),
+        *command.split(),
+        cwd=old.parent,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # nohup would have it ignored
+    )
+    assert result.returncode == -number, result.stderr
+    assert (old.read_bytes(), set(old.parent.iterdir())) == (b"old", {old, model})
+
+
+def test_a_programs_own_signal_handler_stays(old):
+    previous = signal.signal(signal.SIGTERM, print)
+    try:
+        with atomic_write(old):
+            assert signal.getsignal(signal.SIGTERM) is print
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    with atomic_write(old):
+        pass
+    assert signal.getsignal(signal.SIGTERM) == previous
