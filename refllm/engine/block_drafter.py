@@ -19,6 +19,7 @@ from refllm.engine.speculation import Drafter
 from refllm.engine.stage import CacheCapacity, ForwardPass, LocalStage, with_embeddings
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
+from refllm.files.file_guard import FileGuard
 from refllm.models.dspark import DSparkModel
 from refllm.quant import PackedTensor
 
@@ -35,7 +36,9 @@ class BlockStage(LocalStage):
 
     def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         assert x is not None
-        self._remember(with_embeddings(work.batch, np.hstack([tap[: work.batch.size] for tap in self._taps])))
+        taps = np.hstack([tap[: work.batch.size] for tap in self._taps])
+        with self.files.unchanged():
+            self._remember(with_embeddings(work.batch, taps))
         return x
 
     def guess(
@@ -89,6 +92,7 @@ class BlockDrafter(Drafter):
             raise InvalidInputError(f"{file.path} has no confidence head, so it takes no minimum probability")
         self.max_tokens = min(max_tokens or model.block_size, model.block_size - model.first_guess)
         self.min_probability, self.stage = min_probability, BlockStage(model)
+        self._files = FileGuard(t for each in (model, *target) for t in each.weights.tensors.values())
         runner.stages.append(self.stage)
         runner.tapped_layers = model.tapped_layers
         runner.allocate()
@@ -100,11 +104,12 @@ class BlockDrafter(Drafter):
         size = min(self.max_tokens + self.stage.model.first_guess, n_batch, room)
         for start in range(0, len(jobs), n_batch // size):
             group = jobs[start : start + n_batch // size]
-            logits, confidence = self.stage.guess(
-                [Span(len(job.sequence.tokens), size, job.sequence.pages) for job in group],
-                [job.tokens[-1] for job in group],
-                [job.position_of(len(job.sequence.tokens)) for job in group],
-            )
+            with self._files.unchanged():
+                logits, confidence = self.stage.guess(
+                    [Span(len(job.sequence.tokens), size, job.sequence.pages) for job in group],
+                    [job.tokens[-1] for job in group],
+                    [job.position_of(len(job.sequence.tokens)) for job in group],
+                )
             n_confident = np.cumprod(confidence >= self.min_probability, axis=1).sum(axis=1)
             for job, tokens, n in zip(group, logits.argmax(axis=-1).tolist(), n_confident, strict=True):
                 drafts[job] = tokens[:n]

@@ -19,6 +19,7 @@ from refllm.backends.ops import Tensor
 from refllm.backends.state import StateSpec
 from refllm.engine.hooks import Hook, run_hooked
 from refllm.errors import BackendError
+from refllm.files.file_guard import FileGuard
 from refllm.machine import peak_memory
 from refllm.models import Model
 from refllm.quant import PackedTensor
@@ -115,6 +116,7 @@ class LocalStage(Stage):
 
     def __init__(self, model: Model) -> None:
         self.model, self.backend, self.layers = model, model.weights.backend, model.layer_range
+        self.files = FileGuard(model.weights.tensors.values())
 
     def allocate(self, room: CacheCapacity) -> None:
         backend, specs = self.backend, self.model.cache_specs(self.model.config, room.type_k, room.type_v)
@@ -130,9 +132,10 @@ class LocalStage(Stage):
 
     def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         batch = work.batch if x is None else with_embeddings(work.batch, x)
-        if work.hooks:
-            return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch)
-        return self._program(work.hidden)(batch)
+        with self.files.unchanged():
+            if work.hooks:
+                return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch)
+            return self._program(work.hidden)(batch)
 
     def copy(self, source: Place, target: Place) -> None:
         for cache in self.cache.values():

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from refllm.errors import ModelFileError
+from refllm.files.file_guard import WatchedMapping
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_STRINGS = 4 << 20  # over all arrays; the largest vocabularies have under a million, merges included
@@ -29,11 +30,11 @@ class MappedFile:
                 raise self.error("is a folder; `refllm convert` makes a model file from a checkpoint folder")
             if not path.is_file():
                 raise self.error("is not a regular file" if path.exists() else "does not exist")
-            self.size = path.stat().st_size
-            if self.size == 0:
+            if path.stat().st_size == 0:
                 raise self.error("is empty; download it again")
             with path.open("rb") as file:
-                self.bytes = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+                self.bytes = WatchedMapping(path, file.fileno())
+            self.size = len(self.bytes)
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}") from None
 

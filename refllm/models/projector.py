@@ -16,6 +16,7 @@ from refllm.backends.batch import pages_for
 from refllm.backends.interface import Forward
 from refllm.errors import InvalidInputError, ModelFileError
 from refllm.files import ModelFile
+from refllm.files.file_guard import FileGuard
 from refllm.models.config import Config
 from refllm.models.pictures import read_pixels
 from refllm.models.settings import Settings
@@ -75,7 +76,7 @@ class Projector:
 
     def encode(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 [height, width, 3] -> [tokens, the text model's width], row by row."""
-        with self._lock:
+        with self._lock, FileGuard(self.file.tensors.values()).unchanged():
             if self._encoder is None:
                 weights = Weights(for_still_images(self.config, self.file), self.backend)
                 self._encoder = VisionEncoder(self.config, weights)
