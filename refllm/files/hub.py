@@ -1,7 +1,7 @@
 """List a Hugging Face repository and fetch its files. Nothing else loads the hub client.
 
-The client supplies the endpoint, token, proxies and connection. We keep the partial file ourselves,
-because the client discards its own when a download is interrupted.
+The client does the transfer. We keep the partial file ourselves, because `hf_hub_download` discards its own
+when it is interrupted.
 Counterpart: llama.cpp's common/download.cpp.
 """
 
@@ -9,7 +9,6 @@ import hashlib
 import logging
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,16 +18,10 @@ from typing import BinaryIO
 from refllm.errors import DownloadError
 from refllm.files.atomic import atomic_write
 from refllm.files.listing import Listing, RemoteFile, is_safe_name
-from refllm.files.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
-RETRY_PAUSES = (0.5, 2.0, 5.0)  # seconds, after each attempt in a row that brought nothing
-
-
-class _ConnectionLost(DownloadError):
-    """Worth another try, unlike a refusal."""
 
 
 def fetch_listing(repo: str) -> Listing:
@@ -51,7 +44,7 @@ def fetch_file(listing: Listing, name: str, target: Path) -> None:
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):  # a second process waits here, then finds the file
-        if target.exists() or _adopt_from_hub_cache(listing, name, target):
+        if target.exists() or _link_from_hub_cache(listing, name, target):
             return
         listing = _with_size(listing, name)
         partial = target.with_name(f"{target.name}.partial")
@@ -78,7 +71,7 @@ def _with_size(listing: Listing, name: str) -> Listing:
     return replace(listing, files={name: RemoteFile(found.size, found.etag or "")})
 
 
-def _adopt_from_hub_cache(listing: Listing, name: str, target: Path) -> bool:
+def _link_from_hub_cache(listing: Listing, name: str, target: Path) -> bool:
     """Another program may have the file already. A hard link to it takes no space."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -94,51 +87,23 @@ def _adopt_from_hub_cache(listing: Listing, name: str, target: Path) -> bool:
 
 
 def _download(listing: Listing, name: str, file: BinaryIO) -> None:
-    size, pauses, furthest = listing.files[name].size, list(RETRY_PAUSES), file.tell()
-    if size is not None and size - furthest > (free := shutil.disk_usage(Path(file.name).parent).free):
+    """Append what the file still lacks. The client retries, and draws the progress bar."""
+    from huggingface_hub import hf_hub_url
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import build_hf_headers
+
+    size = listing.files[name].size
+    done = file.tell()
+    if size is not None and size - done > (free := shutil.disk_usage(Path(file.name).parent).free):
         raise DownloadError(
-            f"{name} needs {size - furthest} more bytes, and the disk has {free}; set REFLLM_CACHE to "
+            f"{name} needs {size - done} more bytes, and the disk has {free}; set REFLLM_CACHE to "
             "a folder with room"
         )
-    log.info("%s %s from %s", "resuming" if furthest else "downloading", name, listing.repo)
-    with progress_bar(Path(name).name, size, furthest) as bar:
-        while size is None or file.tell() < size:
-            try:
-                for position, chunk in _chunks(listing, name, file.tell()):
-                    if position != file.tell():  # the server ignored the range and started again
-                        file.seek(file.truncate(0))
-                    file.write(chunk)
-                    bar.update(file.tell() - bar.n)
-                    if size is not None and file.tell() > size:
-                        return
-                if size is not None and file.tell() < size:
-                    raise _ConnectionLost(f"{name} from {listing.repo} stopped early")
-                return
-            except _ConnectionLost as error:
-                if file.tell() > furthest:
-                    furthest, pauses = file.tell(), list(RETRY_PAUSES)
-                if not pauses:
-                    raise DownloadError(f"{error}; run the command again to resume") from None
-                time.sleep(pauses.pop(0))
-
-
-def _chunks(listing: Listing, name: str, start: int) -> Iterator[tuple[int, bytes]]:
-    """The file's bytes from `start` (or from 0, if the server insists), each with its position."""
-    from huggingface_hub import constants, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, get_session
-
-    with _hub_errors(f"{name} from {listing.repo}"):
-        url, session = hf_hub_url(listing.repo, name, revision=listing.revision), get_session()
-        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        if start:
-            headers["Range"] = f"bytes={start}-"
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with session.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
-            response.raise_for_status()
-            position = start if response.status_code == 206 else 0
-            for chunk in response.iter_bytes():
-                yield position, chunk
-                position += len(chunk)
+    if size is None or done < size:
+        log.info("%s %s from %s", "resuming" if done else "downloading", name, listing.repo)
+        url = hf_hub_url(listing.repo, name, revision=listing.revision)
+        with _hub_errors(f"{name} from {listing.repo}", "; run the command again to resume"):
+            http_get(url, file, resume_size=done, headers=build_hf_headers(), expected_size=size)
 
 
 def _mismatch(path: Path, expected: RemoteFile) -> str | None:
@@ -152,7 +117,7 @@ def _mismatch(path: Path, expected: RemoteFile) -> str | None:
 
 
 @contextmanager
-def _hub_errors(subject: str) -> Iterator[None]:
+def _hub_errors(subject: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's HTTP libraries have no narrower base in common
@@ -163,4 +128,4 @@ def _hub_errors(subject: str) -> Iterator[None]:
                 "private model, accept its terms and set HF_TOKEN"
             ) from None
         cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
-        raise _ConnectionLost(f"cannot get {subject}: {cause}") from None
+        raise DownloadError(f"cannot get {subject}: {cause}{advice}") from None

@@ -9,10 +9,11 @@ import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import close_session, constants
+from huggingface_hub import close_session, constants, file_download
 
 DATA = random.Random(0).randbytes(5 << 16)
 
@@ -57,7 +58,8 @@ def only_hub(server, folder):
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         for module in ("constants", "file_download"):  # older versions keep a second copy
             patch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        patch.setattr("refllm.files.hub.RETRY_PAUSES", (0, 0))
+        patch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1 << 16)
+        patch.setattr(file_download, "time", SimpleNamespace(sleep=lambda seconds: None))  # between retries
         close_session()  # a session remembers its proxies
         try:
             yield
