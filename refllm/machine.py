@@ -22,7 +22,7 @@ _MAJOR, _MINOR = 75, 76  # the NVIDIA driver's numbers for the attributes of the
 
 
 def usable_cores() -> int:
-    """Physical cores, less what CPU affinity or a container's quota withholds."""
+    """Physical cores, limited by CPU affinity and a container's (cgroup) quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -44,7 +44,7 @@ def usable_memory() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that this process could still take. Cached files count as free, since they give way."""
+    """Bytes that this process could still take. The page cache counts as free, since it can be evicted."""
     limits = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
         used = re.search(r"^(?:anon|total_rss) (\d+)", _read(folder / "memory.stat"), re.MULTILINE)
@@ -53,7 +53,7 @@ def free_memory() -> int:
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has had in RAM, mapped files included."""
+    """Peak resident set size (RSS) in bytes, mapped files included."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if match := re.search(r"VmHWM:\s*(\d+) kB", _read(Path("/proc/self/status"))):
@@ -64,7 +64,7 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> None:
-    """Count from now on, where the system can; only Linux does."""
+    """Restart the peak RSS measurement. Only Linux can."""
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -109,7 +109,8 @@ def cache_dir(name: str) -> Path:
 
 @cache
 def _private_folder() -> Path:
-    folder, owner = tempfile.mkdtemp(prefix="refllm-"), os.getpid()
+    folder = tempfile.mkdtemp(prefix="refllm-")
+    owner = os.getpid()
 
     @atexit.register
     def remove() -> None:

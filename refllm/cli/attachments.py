@@ -51,8 +51,9 @@ class Attachments:
         self.add(name, read_image_file(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's can raise)
 
     def content_with(self, text: str) -> str | list[dict[str, Any]]:
-        """A message's content, which takes the waiting images along."""
-        images, self.waiting = [{"type": "image_url", "image_url": data} for data in self.waiting], []
+        """A message's content, with the waiting images, which are then cleared."""
+        images = [{"type": "image_url", "image_url": data} for data in self.waiting]
+        self.waiting = []
         return [*images, {"type": "text", "text": text}] if images else text
 
 

@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> None:
     workloads = [Workload(pp, tg, 0, pl) for pp, tg, pl in sizes if not 0 < args.ctx_size < pl * (pp + tg)]
     if not workloads:
         raise InvalidInputError(f"no test fits a context of {args.ctx_size}")
-    peer, settings = open_peer(args, "llama-batched-bench"), load_options(args)
+    peer = open_peer(args, "llama-batched-bench")
+    settings = load_options(args)
     if peer and args.no_warmup:
         raise InvalidInputError("--no-warmup does not go with --peer: llama-batched-bench always warms up")
     results = (

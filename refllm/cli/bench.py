@@ -14,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser, "llama-bench", repetitions=5)
     g = parser.add_argument_group("tests")
     lists: dict[str, Any] = {"type": numbers, "action": "extend", "metavar": "N,..."}
-    flag(g, "-p --n-prompt", "tokens of prompt to read (default: 512)", **lists)
-    flag(g, "-n --n-gen", "tokens to generate (default: 128)", **lists)
-    flag(g, "-d --n-depth", "tokens in the cache before each test (default: 0)", **lists)
+    flag(g, "-p --n-prompt", "prompt tokens to prefill (default: 512)", **lists)
+    flag(g, "-n --n-gen", "tokens to decode (default: 128)", **lists)
+    flag(g, "-d --n-depth", "tokens in the KV cache before each test (default: 0)", **lists)
     flag(g, "-pg", "a prompt, then generation", type=_pair, action="append", default=[], metavar="PP,TG")
     flag(g, "--profile", "also show each op's time and GB/s, from one more repetition", action="store_true")
 
@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
         raise InvalidInputError("there is nothing to measure: -p and -n are both 0")
     if args.profile and args.output == "csv":
         raise InvalidInputError("a profile does not fit CSV; use -o md or -o json")
-    peer, settings = open_peer(args, "llama-bench"), load_options(args)
+    peer = open_peer(args, "llama-bench")
+    settings = load_options(args)
     more: dict[str, Any] = {"warm_up": not args.no_warmup, "profile": args.profile, "peer": peer}
     # Measuring the bandwidth takes a gigabyte, which must not count as the model's memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:

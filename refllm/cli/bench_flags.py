@@ -37,7 +37,7 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
     flag(g, "-t --threads", "default: one for each usable core", **listed(counts, "N"))
     flag(g, "-b --batch-size", "most tokens in a forward pass (default: 2048)", **listed(counts, "N"))
     flag(g, "-ub --ubatch-size", "the same; the smaller counts (default: 512)", **listed(counts, "N"))
-    flag(g, "-ctk --cache-type-k", "f16 (default), f32, q8_0 or q4_0", **listed(_words, "TYPE"))
+    flag(g, "-ctk --cache-type-k", "KV cache: f16 (default), f32, q8_0 or q4_0", **listed(_words, "TYPE"))
     flag(g, "-ctv --cache-type-v", "the same for values", **listed(_words, "TYPE"))
     flag(g, "-ngl --n-gpu-layers", "layers on the GPU (default: auto)", **listed(_layer_counts, "N"))
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3/1", **listed(_splits, "N/N"))
@@ -104,7 +104,9 @@ def numbers(text: str) -> list[int]:
     for item in text.split(","):
         if not (match := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?:([+*])(\d{1,9}))?)?", item.strip())):
             raise argparse.ArgumentTypeError(f"expected numbers such as 8,16 or 1-16*2, not {text!r}")
-        value, last, step = int(match[1]), int(match[2] or match[1]), int(match[4] or 1)
+        value = int(match[1])
+        last = int(match[2] or match[1])
+        step = int(match[4] or 1)
         while value <= last:
             values.append(value)
             value = value * step if match[3] == "*" else value + step

@@ -75,14 +75,18 @@ def run(args: argparse.Namespace) -> int:
     with command_log(args):
         if not args.prompt_cache and (args.prompt_cache_all or args.prompt_cache_ro):
             raise InvalidInputError("--prompt-cache-all and --prompt-cache-ro need --prompt-cache FILE")
-        prompt, system_prompt = read_prompt(args), text_or_file(args.system_prompt, args.system_prompt_file)
-        args.in_prefix, args.in_suffix = expand(args, args.in_prefix), expand(args, args.in_suffix)
+        prompt = read_prompt(args)
+        system_prompt = text_or_file(args.system_prompt, args.system_prompt_file)
+        args.in_prefix = expand(args, args.in_prefix)
+        args.in_suffix = expand(args, args.in_suffix)
         args.reverse_prompt = [expand(args, text) for text in args.reverse_prompt if text]
         chatting = _uses_template(args)
         images = first_images(args, chatting)
-        generation_options(args), chat_options(args)  # a bad value should not wait for a download
+        generation_options(args)  # check the flags before any download
+        chat_options(args)
         with load_model(args) as model:
-            session, status = Session(args, model), 0
+            session = Session(args, model)
+            status = 0
             try:
                 if chatting and args.single_turn:
                     Conversation(session, system_prompt, images).answer_once(prompt)

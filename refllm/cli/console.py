@@ -1,4 +1,4 @@
-"""The terminal: colours, line editing, and text that cannot act on it. Counterpart: common/console.cpp."""
+"""The terminal: colours, line editing, and escaping of control codes. Counterpart: common/console.cpp."""
 
 import io
 import logging
@@ -28,7 +28,8 @@ class Console:
         self.has_keyboard = sys.stdin is not None and sys.stdin.isatty()
         capable = self.is_terminal and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
         self._color = capable if color is None else color
-        self._multiline, self._line_editing = multiline, line_editing
+        self._multiline = multiline
+        self._line_editing = line_editing
         self._line = ""  # what has been written since the last line end
         self._progress = ""
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -95,13 +96,13 @@ class Console:
                 import readline  # noqa: F401
         # The editor redraws the whole line, so it has to be given what is already there.
         prompt = self._line if len(self._line) < shutil.get_terminal_size().columns // 2 else ""
-        sys.stdout.write("\r" * bool(prompt) + _COLORS["input"] * self._color)
+        sys.stdout.write(("\r" if prompt else "") + (_COLORS["input"] if self._color else ""))
         try:
             line = input(prompt)
         except EOFError:
             return None
         finally:
-            sys.stdout.write(_RESET * self._color)
+            sys.stdout.write(_RESET if self._color else "")
             sys.stdout.flush()
         self._line = ""
         return line

@@ -1,6 +1,6 @@
 """A chat through the model's template. Counterpart: llama-cli.
 
-Every turn renders the whole conversation again, and the engine finds all but the new part in its cache.
+Every turn renders the whole conversation again, and the engine prefills only the new part (prefix caching).
 """
 
 import logging
@@ -25,14 +25,15 @@ End a line with \ to add another, or with / to send what there is."""
 
 class Conversation:
     def __init__(self, session: Session, system_prompt: str, images: list[tuple[str, bytes]]) -> None:
-        self.session, self.console = session, session.console
+        self.session = session
+        self.console = session.console
         self._options = chat_options(session.args)
-        self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        self.messages: list[dict[str, Any]] = list(self._opening)
+        self._system_messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self.messages: list[dict[str, Any]] = list(self._system_messages)
         self._attachments = Attachments(session.model)
         self._thinking = False
         self._failed = False
-        # What two different chats share is the system prompt. A broken template also shows here, at once.
+        # The common prefix of two different chats is the system prompt. A broken template also fails here.
         session.keep(common_prefix(*(self._prompt(self._with_user(text)).tokens for text in "a1")))
         for name, data in images:
             self._attachments.add(name, data)
@@ -63,18 +64,19 @@ class Conversation:
                 case "/bye" | "/exit" | "/quit":
                     break
                 case "/clear":
-                    self.messages, self._attachments.waiting = list(self._opening), []
+                    self.messages = list(self._system_messages)
+                    self._attachments.waiting = []
                     logger.info("the chat is forgotten")
-                case "/regen" if len(self.messages) > len(self._opening):
+                case "/regen" if len(self.messages) > len(self._system_messages):
                     self._try_answer(self.messages[:-1])
                 case "/regen":
-                    self._complain("there is no reply to make again")
+                    self._report_error("there is no reply to make again")
                 case "/help" | "/?":
                     print(HELP, file=sys.stderr)
                 case command if command.split()[0] == "/image":
                     self._attach(command.removeprefix("/image"))
                 case command if re.fullmatch(r"/[a-z]+|/(audio|video|read) .*", command):
-                    self._complain(f"there is no command {command.split()[0]}; /help lists them")
+                    self._report_error(f"there is no command {command.split()[0]}; /help lists them")
                 case _:
                     self._try_answer(self._with_user(text))
         if self._attachments.waiting:
@@ -85,7 +87,7 @@ class Conversation:
         try:
             self._attachments.add_typed(name)
         except InvalidInputError as error:
-            self._complain(str(error))
+            self._report_error(str(error))
 
     def _try_answer(self, messages: list[dict[str, Any]]) -> None:
         """A turn that is refused is left out, and the chat goes on."""
@@ -94,14 +96,16 @@ class Conversation:
         except ContextOverflowError as error:
             shifts = self.session.options.keep is not None
             advice = "start with a larger -c" if shifts else "use /clear, a larger -c or --context-shift"
-            self._complain(f"{error}; {advice}")
+            self._report_error(f"{error}; {advice}")
         except InvalidInputError as error:
-            self._complain(str(error))
+            self._report_error(str(error))
         self.console.write("\n" if self.console.is_terminal else "")
 
     def _answer(self, messages: list[dict[str, Any]]) -> str | None:
         if self.session.options.keep is not None:
-            self.session.check_fits("this turn", len(self._prompt([*self._opening, messages[-1]]).tokens))
+            self.session.check_fits(
+                "this turn", len(self._prompt([*self._system_messages, messages[-1]]).tokens)
+            )
         generation = self.session.reply(self._prompt(messages), self._show)
         self._set_thinking(False)
         self.console.end_line()
@@ -128,12 +132,12 @@ class Conversation:
         self._thinking = thinking
 
     def _echo(self, text: str) -> None:
-        """A turn that nobody typed here. A pipe gets only the replies, unless it asks."""
+        """Show a turn that came from -p or a pipe. Piped output omits it, unless --display-prompt."""
         wanted = self.session.args.display_prompt
         if self.console.is_terminal if wanted is None else wanted:
             self.console.write(f"> {text}\n", "prompt")
 
-    def _complain(self, message: str) -> None:
+    def _report_error(self, message: str) -> None:
         self._failed = True
         self.console.end_line()
         print(f"refllm: error: {printable(message)}", file=sys.stderr)

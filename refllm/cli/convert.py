@@ -5,7 +5,8 @@ import logging
 from pathlib import Path
 
 from refllm.cli.model_source import add_override_argument, kv_overrides
-from refllm.cli.quantize import progress_bar
+from refllm.cli.parser import flag
+from refllm.cli.quantize import tool_progress
 from refllm.convert.conversion import FILE_TYPES, open_source, write_converted
 from refllm.convert.resolve import resolve_source
 from refllm.errors import InvalidInputError, ModelFileError
@@ -20,12 +21,8 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a checkpoint folder, an OWNER/REPO, a legacy file or a split GGUF")
-    add(
-        "--outtype",
-        metavar="TYPE",
-        default="auto",
-        help="f32, f16, bf16, q8_0 or any type of `refllm quantize`; by default weights stay as they are",
-    )
+    flag(parser, "--outtype", "f32, f16, bf16, q8_0 or any type of `refllm quantize` (default: unchanged)",
+         default="auto", metavar="TYPE")  # fmt: skip
     add("-o", "--outfile", metavar="FILE", help="default: NAME-TYPE.gguf in the current folder")
     add("--model-name", metavar="NAME", help="the name stored in the file; default: the source's")
     add("--mmproj", action="store_true", help="write the image encoder in place of the text model")
@@ -35,15 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     outtype = "AUTO" if args.outtype.lower() == "auto" else get_recipe(args.outtype).name
-    overrides, source = kv_overrides(args), Path(args.source)
+    overrides = kv_overrides(args)
+    source = Path(args.source)
     is_local = source.exists()
     if not is_local and (source.suffix.lower() in (".bin", ".gguf") or source.parent.is_dir()):
         raise ModelFileError(
             f"{source} does not exist; for a repository of that name, write hf.co/OWNER/REPO"
         )
     name = _local_name(source) if is_local else _repo_name(args.source)
-    stem = "mmproj-" * args.mmproj + (name if outtype == "AUTO" else f"{name}-{outtype}")
-    outfile = Path(args.outfile or f"{stem}.gguf")
+    stem = name if outtype == "AUTO" else f"{name}-{outtype}"
+    outfile = Path(args.outfile or (f"mmproj-{stem}.gguf" if args.mmproj else f"{stem}.gguf"))
     if not args.outfile and outfile.exists():
         raise InvalidInputError(f"{outfile} exists; to replace it or to choose another name, give --outfile")
     check_output(outfile)
@@ -55,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         write_converted(outfile, open_source(source, outtype, overrides, model_name, args.mmproj))
     else:
         model = open_source(source, "AUTO", overrides, model_name, args.mmproj)
-        with progress_bar() as progress:
+        with tool_progress() as progress:
             report = quantize_model(model, outfile, outtype, progress=progress)
         log.info("%s", report)
     print(outfile)

@@ -23,7 +23,8 @@ def run(args: argparse.Namespace) -> int:
     from refllm.tools.doctor import examine
 
     path = model_path(args) if args.model or args.hf_repo or args.hf_file else None
-    threads, healthy = args.threads if args.threads > 0 else None, True
+    threads = args.threads if args.threads > 0 else None
+    healthy = True
     for finding in examine(
         path, args.backend, threads, conformance=args.conformance, kv_overrides=kv_overrides(args)
     ):

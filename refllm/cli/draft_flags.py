@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# One lookup stands for all of llama.cpp's, and a draft model's file says which kind it is.
+# One n-gram lookup serves for all of llama.cpp's kinds, and a draft model's file says which kind it is.
 NGRAM_TYPES = ("ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
 MODEL_TYPES = ("draft-simple", "draft-dspark", "draft-dflash")
 # Fields of `Drafting`, and the flags that set them.

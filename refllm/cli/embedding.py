@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
     import numpy as np
 
     with command_log(args):
-        prompt, separator = read_prompt(args), expand(args, args.embd_separator)
+        prompt = read_prompt(args)
+        separator = expand(args, args.embd_separator)
         if not prompt:
             raise InvalidInputError("there is no text: give it with -p or -f")
         if args.embd_normalize < -1:

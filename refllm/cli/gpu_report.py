@@ -19,7 +19,8 @@ def run(args: argparse.Namespace) -> int:
     if not args.minutes > 0:
         raise InvalidInputError(f"--minutes must be above 0, not {args.minutes}")
     check_output(args.output)
-    rows, n_failed = ["| Subject | Finding |", "|---|---|"], 0
+    rows = ["| Subject | Finding |", "|---|---|"]
+    n_failed = 0
 
     def save(verdict: str) -> None:
         with atomic_write(args.output) as file:

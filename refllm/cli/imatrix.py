@@ -16,12 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_corpus_arguments(parser, text_required=False)
     add = parser.add_argument
     add(
-        "-o",
-        "--output",
-        "--output-file",
-        default="imatrix.gguf",
-        metavar="FILE",
-        help="default: imatrix.gguf",
+        "-o", "--output", "--output-file", default="imatrix.gguf", metavar="FILE", help="default: %(default)s"
     )
     add("--in-file", action="append", default=[], metavar="FILE", help="a matrix to add in; may be repeated")
     add("--process-output", action="store_true", help="measure the output matrix too")
@@ -36,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _write(args: argparse.Namespace) -> None:
     from refllm.api.loading import open_file
-    from refllm.cli.quantize import progress_bar
+    from refllm.cli.quantize import tool_progress
     from refllm.files import check_output
     from refllm.files.imatrix import ImportanceMatrix, read_imatrix, write_imatrix
     from refllm.tools.imatrix import measure_importance
@@ -45,7 +40,8 @@ def _write(args: argparse.Namespace) -> None:
         raise InvalidInputError(
             "give a text to measure with -f, or no model and matrices to add up with --in-file"
         )
-    matrix, inputs = ImportanceMatrix(), list(args.in_file)
+    matrix = ImportanceMatrix()
+    inputs = list(args.in_file)
     for path in args.in_file:
         matrix.merge(read_imatrix(path))
     if args.file is not None:
@@ -53,7 +49,7 @@ def _write(args: argparse.Namespace) -> None:
         file = open_file(model_path(args), shared["options"])
         inputs += [args.file, *file.paths, *(path for path, _ in shared["options"].lora)]
         check_output(args.output, inputs)
-        with progress_bar(" chunks") as progress:
+        with tool_progress(" chunks") as progress:
             measured = measure_importance(
                 file,
                 process_output=args.process_output,

@@ -12,9 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", metavar="MODEL", help="the same as -m")
     add_model_arguments(parser)
-    add("-c", "--ctx-size", type=int, metavar="N", help="the context to size the cache for; 0 is the longest")
-    add("-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="how keys are cached (default: f16)")
-    add("-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="how values are cached (default: f16)")
+    add(
+        "-c",
+        "--ctx-size",
+        type=int,
+        metavar="N",
+        help="the context to size the KV cache for; 0 is the longest",
+    )
+    add("-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="KV cache type of keys (default: f16)")
+    add(
+        "-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="KV cache type of values (default: f16)"
+    )
     add("--json", action="store_true", help="print everything, whole vocabulary included, as JSON")
 
 

@@ -35,7 +35,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "-ub --ubatch-size", "the same; the smaller counts (default: 512)", "UBATCH", type=int,
          default=512)  # fmt: skip
     for part, name in (("k", "keys"), ("v", "values")):
-        flag(g, f"-ct{part} --cache-type-{part}", f"of cached {name}: f16 (default), f32, q8_0 or q4_0",
+        flag(g, f"-ct{part} --cache-type-{part}", f"KV cache, {name}: f16 (default), f32, q8_0 or q4_0",
              f"CACHE_TYPE_{part.upper()}", type=str.lower, default="f16", metavar="TYPE")  # fmt: skip
     flag(g, "-ngl --gpu-layers --n-gpu-layers", "layers on the GPU (default: auto, as many as fit)",
          "N_GPU_LAYERS", type=layer_count, default="auto", metavar="N|all|auto")  # fmt: skip
@@ -128,9 +128,12 @@ def layer_count(text: str) -> int | str:
     if text.lower() in ("all", "auto"):
         return text.lower()
     try:
-        return {-1: "auto"}.get(int(text), "all") if int(text) < 0 else int(text)
+        count = int(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected a number, all or auto, not {text!r}") from None
+    if count < 0:
+        return "auto" if count == -1 else "all"
+    return count
 
 
 def shares(text: str) -> tuple[float, ...]:

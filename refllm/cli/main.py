@@ -45,7 +45,8 @@ class _PrintableFormatter(logging.Formatter):
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     name = _top_parser().parse_args(arguments[:1]).command
-    logger, handler = logging.getLogger("refllm"), logging.StreamHandler()
+    logger = logging.getLogger("refllm")
+    handler = logging.StreamHandler()
     level = logger.level
     handler.setFormatter(_PrintableFormatter())
     logger.addHandler(handler)

@@ -24,13 +24,8 @@ def add_hub_arguments(group: argparse._ActionsContainer) -> None:
 
 
 def add_override_argument(group: argparse._ActionsContainer) -> None:
-    group.add_argument(
-        "--override-kv",
-        action="append",
-        default=[],
-        metavar="KEY=TYPE:VALUE,...",
-        help="replace metadata; TYPE is int, float, bool or str, as in llama.context_length=int:4096",
-    )
+    flag(group, "--override-kv", "replace metadata, as in llama.context_length=int:4096; TYPE is int, float, "
+         "bool or str", action="append", default=[], metavar="KEY=TYPE:VALUE,...")  # fmt: skip
 
 
 def model_path(args: argparse.Namespace) -> Path:

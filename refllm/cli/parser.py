@@ -24,7 +24,7 @@ _MODEL_SOURCES = {"model", "hf_repo", "hf_file"}
 
 
 def flag(group: argparse._ActionsContainer, names: str, help: str, env: str = "", **options: Any) -> None:
-    """`add_argument`, with the names in one string. `env` is what follows LLAMA_ARG_ in its variables."""
+    """`add_argument`, with the names in one string. `env` names its LLAMA_ARG_* variables, unprefixed."""
     if options.get("type") in (int, float):
         options.setdefault("metavar", "N")
     group.add_argument(*names.split(), help=help, **options).env = env  # type: ignore[attr-defined]
@@ -38,14 +38,14 @@ def switch(text: str) -> bool | None:
 
 
 def _variables(action: argparse.Action) -> dict[str, bool]:
-    """A flag's variables, the strongest first, and whether each is the negation of a switch."""
+    """A flag's variables, highest priority first, and whether each is the negation of a switch."""
     names = getattr(action, "env", "").split()
     negated = names if isinstance(action, argparse.BooleanOptionalAction) else []
     return {f"LLAMA_ARG_NO_{name}": True for name in negated} | {f"LLAMA_ARG_{name}": False for name in names}
 
 
 class Parser(argparse.ArgumentParser):
-    """With a default for `no_effect`, it knows llama.cpp's other flags, and lists the harmless ones there."""
+    """If `no_effect` has a default, llama.cpp's flags that change no result are accepted and listed there."""
 
     def parse_known_args(self, args: Sequence[str], namespace: Any = None) -> Any:  # type: ignore[override]
         given, no_effect = self._normalize(deque(args))
@@ -65,7 +65,8 @@ class Parser(argparse.ArgumentParser):
 
     def _normalize(self, args: deque[str]) -> tuple[list[str], list[str]]:
         """The arguments as argparse needs them, and the flags that were dropped for having no effect."""
-        normal, no_effect = list[str](), list[str]()
+        normal = list[str]()
+        no_effect = list[str]()
         while args and args[0] != "--":
             argument = args.popleft()
             if not re.match(r"--?[A-Za-z]\S*?(=|$)", argument):
@@ -77,18 +78,19 @@ class Parser(argparse.ArgumentParser):
                 if action.nargs is None and not equals:
                     if not args:
                         self.error(f"argument {name}: expected one argument")
-                    equals, value = "=", args.popleft()
+                    equals = "="
+                    value = args.popleft()
                 if value == "--":  # argparse would lose it
                     self.error(f"the value of {name} cannot be --")
                 normal.append(name + equals + value)
             else:
                 self._skip_foreign(name, deque([value]) if equals else args)
-                no_effect += [name] * (name not in no_effect)
+                no_effect.append(name)
         actions = self._option_string_actions
         if all(action.nargs in (None, 0) for action in actions.values()):
             # Flags first: in older Pythons, a flag between two plain arguments can lose the second.
             normal.sort(key=lambda item: item.partition("=")[0] not in actions)
-        return [*normal, *args], no_effect
+        return [*normal, *args], list(dict.fromkeys(no_effect))
 
     def _skip_foreign(self, name: str, args: deque[str]) -> None:
         foreign = find_foreign(name) if self._knows_foreign_flags else None

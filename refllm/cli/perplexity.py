@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
     from refllm.tools.perplexity import measure_perplexity
 
     with command_log(args):
-        shared, progress = corpus_options(args), _show if args.verbosity >= 3 else None
+        shared = corpus_options(args)
+        progress = _show if args.verbosity >= 3 else None
         print(measure_perplexity(model_path(args), against=args.against, progress=progress, **shared))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from refllm.cli.model_source import add_override_argument, kv_overrides
+from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
 from refllm.files import open_model
 from refllm.tools.quantize import quantize_model
@@ -23,13 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--imatrix", metavar="FILE", help="an importance matrix from `refllm imatrix` or llama-imatrix")
     add("--pure", action="store_true", help="give every matrix the base format, with no mixing")
     add("--allow-requantize", action="store_true", help="accept tensors that are already quantized")
-    add(
-        "--tensor-type",
-        metavar="REGEX=FORMAT",
-        action="append",
-        default=[],
-        help="such as ffn_down=Q6_K; may be repeated",
-    )
+    flag(parser, "--tensor-type", "such as ffn_down=Q6_K; may be repeated", action="append", default=[],
+         metavar="REGEX=FORMAT")  # fmt: skip
     add("--output-tensor-type", metavar="FORMAT", help="the format of the output matrix")
     add("--token-embedding-type", metavar="FORMAT", help="the format of the token embedding")
     add("--dry-run", action="store_true", help="list each tensor's format and the size, and write nothing")
@@ -42,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         if not args.dry_run:
             raise InvalidInputError("name the input, the output and the type: refllm quantize IN OUT Q4_K_M")
         args.output, args.type = None, args.output
-    with progress_bar() as progress:
+    with tool_progress() as progress:
         report = quantize_model(
             open_model(args.source, kv_overrides(args)),
             args.output,
@@ -64,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 @contextmanager
-def progress_bar(unit: str = " weights") -> Iterator[Callable[[int, int], None]]:
-    """A `progress` for a tool. It appears with the first call, and redraws rarely in a log."""
+def tool_progress(unit: str = " weights") -> Iterator[Callable[[int, int], None]]:
+    """A tool's `progress` callback. Its bar appears at the first call, and redraws rarely in a log."""
     from tqdm import tqdm
 
     bars: list[tqdm] = []

@@ -12,7 +12,9 @@ logger = logging.getLogger(__name__)
 
 class RawText:
     def __init__(self, session: Session, prompt: str) -> None:
-        self.session, self.args, self.console = session, session.args, session.console
+        self.session = session
+        self.args = session.args
+        self.console = session.console
         self.tokenizer = session.model.tokenizer
         if session.cached and not prompt:
             self.tokens = session.cached
@@ -66,12 +68,14 @@ class RawText:
         self.console.write(piece.text)
 
     def _show_prompt(self) -> None:
-        text, self._unshown = self._unshown, ""
+        text = self._unshown
+        self._unshown = ""
         self.console.write(text, "prompt")
 
     def _take_input(self) -> bool:
         """Add the user's turn to the text. False if there are no more."""
-        args, framed = self.args, self.args.conversation  # -cnv hides what frames the input
+        args = self.args
+        framed = self.args.conversation  # -cnv hides the input's prefix and suffix
         self._show_prompt()
         if framed:
             self.console.end_line()

@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 class Session:
     def __init__(self, args: argparse.Namespace, model: TextModel) -> None:
-        self.args, self.model = args, model
+        self.args = args
+        self.model = model
         self.console = Console(args.color, args.multiline_input, not args.simple_io)
         self.options = replace(
             generation_options(args, model), special=args.special, stop=args.reverse_prompt
@@ -37,13 +38,13 @@ class Session:
         self.cached = self._load_prompt_cache() if args.prompt_cache else []
 
     def keep(self, n_prompt: int) -> None:
-        """Settle how many tokens a context shift spares, once the opening prompt is known."""
+        """Fix how many leading tokens a context shift keeps, once the opening prompt is known."""
         if (keep := self.options.keep) is not None:
             keep = n_prompt if keep < 0 else min(keep + self.model.tokenizer.add_bos, n_prompt)
             self.options = replace(self.options, keep=keep)
 
     def check_fits(self, name: str, n_tokens: int) -> None:
-        """For text that a context shift should not cut: it would do so without a word."""
+        """Refuse text that is too long, which a context shift would otherwise truncate silently."""
         if n_tokens >= (n_ctx := self.model.n_ctx):
             raise ContextOverflowError(f"{name} has {n_tokens} tokens, too many for a context of {n_ctx}")
 
@@ -59,10 +60,10 @@ class Session:
         self._seed = (self._seed + 1) % (2**32 - 1)  # so that /regen gives another reply
         generation = self.model.generate(prompt, options)
         try:
-            self._follow(generation, show)
+            self._consume(generation, show)
         except KeyboardInterrupt:
             generation.cancel()
-            self._follow(generation, show)
+            self._consume(generation, show)
         self._timings.append(generation.timings)
         self.context = generation.context
         return generation
@@ -83,7 +84,7 @@ class Session:
         if self.args.perf:
             self._log_timings()
 
-    def _follow(self, generation: Generation, show: Callable[[Piece], None]) -> None:
+    def _consume(self, generation: Generation, show: Callable[[Piece], None]) -> None:
         n_cached = None
         for piece in generation:
             if piece.progress is None:
@@ -106,11 +107,11 @@ class Session:
         return tokens
 
     def _save_prompt_cache(self, tokens: list[int]) -> None:
-        reading = self.model.generate(tokens, GenerationOptions(max_tokens=0, keep=self.options.keep))
-        self._follow(reading, lambda piece: None)
-        self._timings.append(reading.timings)
-        self.model.save_prompt_cache(self.args.prompt_cache, reading.context)
-        logger.info("prompt cache: wrote %d tokens to %s", len(reading.context), self.args.prompt_cache)
+        prefill = self.model.generate(tokens, GenerationOptions(max_tokens=0, keep=self.options.keep))
+        self._consume(prefill, lambda piece: None)
+        self._timings.append(prefill.timings)
+        self.model.save_prompt_cache(self.args.prompt_cache, prefill.context)
+        logger.info("prompt cache: wrote %d tokens to %s", len(prefill.context), self.args.prompt_cache)
 
     def _log_tokens(self, tokens: list[int]) -> None:
         piece = self.model.vocabulary.piece
@@ -118,7 +119,7 @@ class Session:
         logger.info("the prompt has %d tokens:\n%s", len(tokens), "\n".join(lines))
 
     def _log_timings(self) -> None:
-        """In llama.cpp's words, since scripts search for them."""
+        """In llama.cpp's format, since scripts parse it."""
 
         def total(name: str) -> float:
             return sum(getattr(timings, name) for timings in self._timings)
@@ -128,11 +129,12 @@ class Session:
             if count is not None:
                 text += f" / {count:5d} {unit:<6}"
             if count is not None and name != "total":
-                each, rate = seconds * 1e3 / count if count else 0.0, count / seconds if seconds else 0.0
+                each = seconds * 1e3 / count if count else 0.0
+                rate = count / seconds if seconds else 0.0
                 text += f" ({each:8.2f} ms per token, {rate:8.2f} tokens per second)"
             logger.info("%s", text)
 
-        n_runs = sum(max(0, each.n_generated - 1) for each in self._timings)  # the prompt gives the first
+        n_runs = sum(max(0, each.n_generated - 1) for each in self._timings)  # prefill gives the first
         line("sampling", total("sampling_s"), total("n_generated"), "runs")
         line("load", self.model.load_s)
         line("prompt eval", total("prompt_s"), total("n_prompt"))

@@ -3,33 +3,27 @@
 import argparse
 import logging
 import sys
+from argparse import BooleanOptionalAction
 from pathlib import Path
 
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
+from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     source = parser.add_argument_group("text (give one)").add_mutually_exclusive_group(required=True)
-    source.add_argument("-p", "--prompt", metavar="TEXT", help="the text itself")
-    source.add_argument("-f", "--file", help="a text file; a byte-order mark is dropped, and CRLF becomes LF")
-    source.add_argument("-bf", "--binary-file", metavar="FILE", help="a file, byte for byte")
-    source.add_argument("--stdin", action="store_true", help="standard input, byte for byte")
-    parser.add_argument(
-        "-e",
-        "--escape",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help=r"read \n, \t, \xNN (default)",
-    )
-    parser.add_argument("--ids", action="store_true", help="print only the ids, as [1, 2, 3]")
-    parser.add_argument("--no-bos", action="store_true", help="add no BOS token, even if the model wants one")
-    parser.add_argument(
-        "--no-parse-special", action="store_true", help="read markers such as <s> as plain text"
-    )
-    parser.add_argument("--show-count", action="store_true", help="end with the number of tokens")
-    parser.add_argument("--log-disable", action="store_true", help="print no notices or warnings")
+    flag(source, "-p --prompt", "the text itself", metavar="TEXT")
+    flag(source, "-f --file", "a text file; a byte-order mark is dropped, and CRLF becomes LF")
+    flag(source, "-bf --binary-file", "a file, byte for byte", metavar="FILE")
+    flag(source, "--stdin", "standard input, byte for byte", action="store_true")
+    flag(parser, "-e --escape", r"read \n, \t, \xNN (default)", action=BooleanOptionalAction, default=True)
+    flag(parser, "--ids", "print only the ids, as [1, 2, 3]", action="store_true")
+    flag(parser, "--no-bos", "add no BOS token, even if the model wants one", action="store_true")
+    flag(parser, "--no-parse-special", "read special tokens such as <s> as plain text", action="store_true")
+    flag(parser, "--show-count", "end with the number of tokens", action="store_true")
+    flag(parser, "--log-disable", "print no notices or warnings", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
 
     lines = [str(tokens).encode()]
     if not args.ids:
-        show = _harmless if sys.stdout.isatty() else bytes
+        show = _escaped if sys.stdout.isatty() else bytes
         lines = [b"%6d -> '%s'" % (token, show(tokenizer.piece(token, special=True))) for token in tokens]
     if args.show_count:
         lines.append(b"Total number of tokens: %d" % len(tokens))
@@ -65,7 +59,7 @@ def _read(args: argparse.Namespace) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
-def _harmless(piece: bytes) -> bytes:
+def _escaped(piece: bytes) -> bytes:
     """For a terminal: control characters and parts of characters as escapes."""
     from refllm.quant.display import printable
 

@@ -22,7 +22,7 @@ TOKENIZER_FILES = re.compile(
 
 
 @dataclass(frozen=True)
-class Settings:
+class JsonConfig:
     """A JSON object whose getters name the file and key when something is missing or mistyped."""
 
     source: str
@@ -46,19 +46,19 @@ class Settings:
             raise ModelFileError(f"{self.source}: {key} is {value}, which is out of range")
         return value
 
-    def section(self, key: str) -> "Settings":
-        return Settings(f"{self.source} ({key})", self.get(key, dict, {}))
+    def section(self, key: str) -> "JsonConfig":
+        return JsonConfig(f"{self.source} ({key})", self.get(key, dict, {}))
 
-    def sections(self, key: str) -> list["Settings"]:
+    def sections(self, key: str) -> list["JsonConfig"]:
         """A list of objects."""
-        return [Settings(self.source, {key: item}).section(key) for item in self.get(key, list, [])]
+        return [JsonConfig(self.source, {key: item}).section(key) for item in self.get(key, list, [])]
 
-    def with_defaults(self, **defaults: Any) -> "Settings":
-        return Settings(self.source, defaults | {k: v for k, v in self.values.items() if v is not None})
+    def with_defaults(self, **defaults: Any) -> "JsonConfig":
+        return JsonConfig(self.source, defaults | {k: v for k, v in self.values.items() if v is not None})
 
-    def text_model(self) -> "Settings":
-        """A model that also sees images keeps these settings in a section."""
-        return Settings(self.source, self.values | self.section("text_config").values)
+    def text_model(self) -> "JsonConfig":
+        """A vision-language model keeps the text model's settings in `text_config`."""
+        return JsonConfig(self.source, self.values | self.section("text_config").values)
 
     def expect(self, key: str, *allowed: Any) -> None:
         """Refuse a setting that changes the maths, unless it is absent or one of `allowed`."""
@@ -81,7 +81,7 @@ class Checkpoint:
         self.paths.append(path)
         return path
 
-    def settings(self, name: str, list_key: str | None = None) -> Settings:
+    def settings(self, name: str, list_key: str | None = None) -> JsonConfig:
         """A JSON file's contents; nothing if there is no such file. A list is put under `list_key`."""
         path = self.find(name)
         text = read_text(path) if path else "{}"
@@ -95,7 +95,7 @@ class Checkpoint:
             values = {list_key: values}
         if not isinstance(values, dict):
             raise ModelFileError(f"{path} should hold a JSON object")
-        return Settings(str(self.folder / name), values)
+        return JsonConfig(str(self.folder / name), values)
 
     def weight_files(self) -> list[str]:
         """Names only, so that a download can ask before it has the weights."""

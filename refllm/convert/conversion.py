@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refllm.convert.checkpoint import Checkpoint, Settings
+from refllm.convert.checkpoint import Checkpoint, JsonConfig
 from refllm.convert.gemma import plan_gemma3
 from refllm.convert.gpt2 import plan_bert, plan_gpt2
 from refllm.convert.gpt_oss import plan_gpt_oss
 from refllm.convert.llama import plan_arcee, plan_llama, plan_mixtral, plan_phi3
-from refllm.convert.plan import Plan
+from refllm.convert.plan import ConversionPlan
 from refllm.convert.pooling import convert_pooling
 from refllm.convert.projector import plan_projector
 from refllm.convert.qwen import plan_qwen2, plan_qwen3, plan_qwen3moe, plan_qwen35
@@ -31,7 +31,7 @@ from refllm.quant import PackedTensor, get_format, quantize
 log = logging.getLogger(__name__)
 
 # Keyed by the class that config.json names.
-ARCHITECTURES: dict[str, Callable[[Settings], Plan]] = {
+PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "LlamaForCausalLM": plan_llama,
     "LLaMAForCausalLM": plan_llama,
     "MistralForCausalLM": plan_llama,
@@ -110,13 +110,13 @@ def write_converted(outfile: str | os.PathLike[str], model: ModelFile) -> None:
         write_gguf(outfile, model.metadata, tensors, model.metadata_types, inputs=model.paths)
 
 
-def plan_conversion(config: Settings) -> Plan:
+def plan_conversion(config: JsonConfig) -> ConversionPlan:
     """Everything that can be refused from config.json alone is refused here, before any weight is read."""
     classes = [str(name) for name in config.get("architectures", list)]
-    planner = next((ARCHITECTURES[name] for name in classes if name in ARCHITECTURES), None)
+    planner = next((PLANNERS[name] for name in classes if name in PLANNERS), None)
     if planner is None:
         raise UnsupportedError(
-            f"cannot convert the architecture {', '.join(classes)}; supported: {', '.join(ARCHITECTURES)}"
+            f"cannot convert the architecture {', '.join(classes)}; supported: {', '.join(PLANNERS)}"
         )
     if config.get("quantization_config", dict, None) and planner is not plan_gpt_oss:
         raise UnsupportedError(f"{config.source} is for quantized weights; convert the original checkpoint")
@@ -135,9 +135,12 @@ def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmpr
         outtype = stored.pop() if len(stored) == 1 else "F32"
     tensors: list[Any] = [quantize(values, "F32", name=name) for name, values in plan.computed.items()]
     tensors += [encode_weight(*match, get_format(outtype)) for match in matched]
-    if misfits := [t.name for t in tensors if t.name in matrices and t.format.name != outtype]:
+    if fallbacks := [t.name for t in tensors if t.name in matrices and t.format.name != outtype]:
         log.warning(
-            "%d matrices, such as %s, do not fit %s's blocks and are F16", len(misfits), misfits[0], outtype
+            "%d matrices, such as %s, do not fit %s's blocks and are F16",
+            len(fallbacks),
+            fallbacks[0],
+            outtype,
         )
 
     keys = plan.hyperparameters | ({} if mmproj else convert_pooling(checkpoint))

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from refllm.convert.checkpoint import Settings
-from refllm.convert.plan import Plan, Transform, Weight, module, stack_layers
+from refllm.convert.checkpoint import JsonConfig
+from refllm.convert.plan import ConversionPlan, Transform, Weight, module, stack_layers
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.models.config import MAX_LAYERS
 
 _MAX_HEAD_DIM = _MAX_EXPERTS = 1 << 16
-# A text model may be saved on its own, without a head, or as part of one that also sees images.
+# A text model may be saved on its own, without a head, or as part of a vision-language model.
 _RENAMES = {
     r"^(model\.language_model|language_model\.model)\.|^(?=(layers|embed_tokens|norm)\.)": "model.",
     r"^language_model\.lm_head\.": "lm_head.",
@@ -20,16 +20,20 @@ _NOT_TEXT = r"rotary_emb\.inv_freq$|^(model\.)?(visual|vision_tower|multi_modal_
 
 
 def plus_one(weight: np.ndarray) -> np.ndarray:
-    """For models that store a norm's weight as its distance from one."""
+    """For models whose RMSNorm computes x * (1 + weight)."""
     return weight + 1
 
 
 class Decoder:
-    def __init__(self, config: Settings, norm_transform: Transform | None = None) -> None:
-        self.config, self.norm_transform = config, norm_transform
+    """The config of a llama-like model, and builders for the weights of its usual blocks."""
+
+    def __init__(self, config: JsonConfig, norm_transform: Transform | None = None) -> None:
+        self.config = config
+        self.norm_transform = norm_transform
         self.layers = config.positive("num_hidden_layers", int)
         self.vocab = config.positive("vocab_size", int)
-        self.width, self.ffn = config.positive("hidden_size", int), config.positive("intermediate_size", int)
+        self.width = config.positive("hidden_size", int)
+        self.ffn = config.positive("intermediate_size", int)
         self.heads = config.positive("num_attention_heads", int)
         self.kv_heads = config.positive("num_key_value_heads", int, self.heads)
         self.head_dim = config.positive("head_dim", int, self.width // self.heads)
@@ -50,9 +54,10 @@ class Decoder:
         return [w for x in "qk" for w in self.norm(f"attn_{x}_norm", f"self_attn.{x}_norm", self.head_dim)]
 
     def attention(self, reorder: Transform | None = None, gated: bool = False) -> list[Weight]:
-        q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        q_width = self.heads * self.head_dim
+        kv_width = self.kv_heads * self.head_dim
         return [
-            *module("attn_q", "self_attn.q_proj", (q_width * (1 + gated), self.width), reorder),
+            *module("attn_q", "self_attn.q_proj", (2 * q_width if gated else q_width, self.width), reorder),
             *module("attn_k", "self_attn.k_proj", (kv_width, self.width), reorder),
             *module("attn_v", "self_attn.v_proj", (kv_width, self.width)),
             *module("attn_output", "self_attn.o_proj", (self.width, q_width)),
@@ -74,8 +79,9 @@ class Decoder:
         return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": ffn}
 
     def experts(self, keys: dict[str, int], block: str, gate: str, up: str, down: str) -> list[Weight]:
-        """A checkpoint has three matrices per expert, and GGUF three stacks."""
-        count, ffn = keys["expert_count"], keys["expert_feed_forward_length"]
+        """A checkpoint has three matrices per expert, and GGUF stacks each into one 3D tensor."""
+        count = keys["expert_count"]
+        ffn = keys["expert_feed_forward_length"]
 
         def stack(name: str, source: str, *shape: int) -> Weight:
             sources = {f"{block}.experts.{expert}.{source}.weight": shape for expert in range(count)}
@@ -106,7 +112,7 @@ class Decoder:
         layer: Callable[[int], list[Weight]],
         rope: tuple[dict[str, Any], dict[str, np.ndarray]],
         keys: dict[str, Any] | None = None,
-    ) -> Plan:
+    ) -> ConversionPlan:
         def weights() -> Iterator[Weight]:
             yield from module("token_embd", "model.embed_tokens", (self.vocab, self.width))
             yield from stack_layers(self.layers, layer, "model.layers")
@@ -126,6 +132,6 @@ class Decoder:
             "attention.layer_norm_rms_epsilon": self.config.positive("rms_norm_eps", float, 1e-6),
             "vocab_size": self.vocab,
         }
-        return Plan(
+        return ConversionPlan(
             architecture, hyperparameters | rope[0] | (keys or {}), weights(), rope[1], _NOT_TEXT, _RENAMES
         )

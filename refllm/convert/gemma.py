@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from refllm.convert.checkpoint import Settings
+from refllm.convert.checkpoint import JsonConfig
 from refllm.convert.decoder import Decoder, plus_one
-from refllm.convert.plan import Plan
+from refllm.convert.plan import ConversionPlan
 from refllm.convert.rope import convert_rope
 from refllm.models.gemma3 import query_divisor
 
@@ -25,14 +25,14 @@ _DEFAULTS = {
 }
 
 
-def plan_gemma3(config: Settings) -> Plan:
+def plan_gemma3(config: JsonConfig) -> ConversionPlan:
     config = config.text_model().with_defaults(**_DEFAULTS)
     config.expect("hidden_activation", "gelu_pytorch_tanh")
     config.expect("use_bidirectional_attention", False)
     config.expect("attn_logit_softcapping")
     model = Decoder(config, plus_one)
 
-    # GGUF has no key for the scale of the scores, so an unusual one goes into the queries' norm.
+    # GGUF has no key for the attention scale, so an unusual one is folded into the Q norm's weight.
     implied = query_divisor(model.layers, model.width, model.heads, model.head_dim)
     correction = (implied / config.positive("query_pre_attn_scalar", float)) ** 0.5
     q_norm, k_norm = model.head_norms()
@@ -47,7 +47,8 @@ def plan_gemma3(config: Settings) -> Plan:
     ]
 
     ropes = config.section("rope_parameters")  # newer configs have one for each type of layer
-    local, full = ropes.section("sliding_attention"), ropes.section("full_attention")
+    local = ropes.section("sliding_attention")
+    full = ropes.section("full_attention")
     local.expect("rope_type", "default")
     period = config.positive("sliding_window_pattern", int)
     keys: dict[str, Any] = {

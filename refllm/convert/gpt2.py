@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from refllm.convert.checkpoint import Settings
-from refllm.convert.plan import Plan, Weight, module, stack_layers
+from refllm.convert.checkpoint import JsonConfig
+from refllm.convert.plan import ConversionPlan, Weight, module, stack_layers
 from refllm.errors import ModelFileError
 
 
-def plan_gpt2(config: Settings) -> Plan:
+def plan_gpt2(config: JsonConfig) -> ConversionPlan:
     config.expect("activation_function", "gelu_new", "gelu_pytorch_tanh")
     config.expect("scale_attn_weights", True)
     config.expect("scale_attn_by_inverse_layer_idx", False)
     width = config.positive("n_embd", int)
     config = config.with_defaults(n_inner=4 * width, layer_norm_epsilon=1e-5)
     keys = _sizes(config, "n_layer", "n_positions", "n_embd", "n_inner", "n_head", "layer_norm_epsilon")
-    ffn, vocab = keys["feed_forward_length"], keys["vocab_size"]
+    ffn = keys["feed_forward_length"]
+    vocab = keys["vocab_size"]
     layer = [
         *module("attn_norm", "ln_1", (width,)),
         *_conv1d("attn_qkv", "attn.c_attn", 3 * width, width),
@@ -36,16 +37,17 @@ def plan_gpt2(config: Settings) -> Plan:
         ),
     )
     masks = r"\.attn\.(masked_)?bias$"
-    return Plan("gpt2", keys, weights, ignored=masks, renames={r"^transformer\.": ""})
+    return ConversionPlan("gpt2", keys, weights, ignored=masks, renames={r"^transformer\.": ""})
 
 
-def plan_bert(config: Settings) -> Plan:
+def plan_bert(config: JsonConfig) -> ConversionPlan:
     config.expect("hidden_act", "gelu")
     config.expect("position_embedding_type", "absolute")
     config.expect("is_decoder", False)
     names = "num_hidden_layers max_position_embeddings hidden_size intermediate_size num_attention_heads"
     keys = _sizes(config.with_defaults(layer_norm_eps=1e-12), *names.split(), "layer_norm_eps")
-    width, ffn = keys["embedding_length"], keys["feed_forward_length"]
+    width = keys["embedding_length"]
+    ffn = keys["feed_forward_length"]
     n_types = config.positive("type_vocab_size", int, 2)
     layer = [
         *module("attn_q", "attention.self.query", (width, width)),
@@ -66,7 +68,7 @@ def plan_bert(config: Settings) -> Plan:
         module("token_embd_norm", "embeddings.LayerNorm", (width,)),
         stack_layers(keys["block_count"], lambda index: layer, "encoder.layer"),
     )
-    return Plan(
+    return ConversionPlan(
         "bert",
         keys | {"attention.causal": False},
         weights,
@@ -76,7 +78,7 @@ def plan_bert(config: Settings) -> Plan:
     )
 
 
-def _sizes(config: Settings, *names: str) -> dict[str, Any]:
+def _sizes(config: JsonConfig, *names: str) -> dict[str, Any]:
     """`names` are the config's for these keys, and then for the norms' epsilon."""
     keys = (
         "block_count",

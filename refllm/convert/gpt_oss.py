@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from refllm.convert.checkpoint import Settings
+from refllm.convert.checkpoint import JsonConfig
 from refllm.convert.decoder import Decoder
-from refllm.convert.plan import Plan, Weight, module
+from refllm.convert.plan import ConversionPlan, Weight, module
 from refllm.convert.rope import convert_rope, rope_settings
 from refllm.files.safetensors import StoredTensor
 from refllm.quant import PackedTensor, get_format
@@ -17,14 +17,16 @@ from refllm.quant.bits import pack, unpack
 log = logging.getLogger(__name__)
 
 
-def plan_gpt_oss(config: Settings) -> Plan:
+def plan_gpt_oss(config: JsonConfig) -> ConversionPlan:
     config.expect("swiglu_limit", 7)
     config.expect("swiglu_alpha", 1.702)
     quantization = config.section("quantization_config")
     quantization.expect("quant_method", "mxfp4")
     model = Decoder(config.with_defaults(head_dim=64, rms_norm_eps=1e-5, rope_theta=150000))
     keys = model.expert_keys(model.ffn)
-    count, width, ffn = keys["expert_count"], model.width, model.ffn
+    count = keys["expert_count"]
+    width = model.width
+    ffn = model.ffn
     experts = partial(_experts, is_mxfp4=bool(quantization.values))
     layer = [
         *model.norms("post_attention_norm"),
@@ -42,7 +44,7 @@ def plan_gpt_oss(config: Settings) -> Plan:
     rope = rope_settings(config)
     if rope.values.get("truncate") is False:
         log.warning("GGUF cannot say truncate = false, so YaRN's ramp ends on whole pairs, as in llama.cpp")
-        rope = Settings(rope.source, rope.values | {"truncate": True})
+        rope = JsonConfig(rope.source, rope.values | {"truncate": True})
     return model.plan(
         "gpt-oss", lambda index: layer, convert_rope(model.config, model.head_dim, rope), keys | window
     )
@@ -52,7 +54,9 @@ def _experts(
     name: str, source: str, shape: tuple[int, int, int], rows: slice, is_mxfp4: bool
 ) -> list[Weight]:
     count, n_out, n_in = shape
-    name, source, kept = f"ffn_{name}_exps", f"mlp.experts.{source}", len(range(n_out)[rows])
+    name = f"ffn_{name}_exps"
+    source = f"mlp.experts.{source}"
+    kept = len(range(n_out)[rows])
     bias = Weight(f"{name}.bias", (count, kept), {f"{source}_bias": (count, n_out)}, lambda b: b[:, rows])
     stack = partial(Weight, f"{name}.weight", (count, kept, n_in))
     if not is_mxfp4:
@@ -63,11 +67,11 @@ def _experts(
 
 
 def _repack_mxfp4(codes: StoredTensor, scales: StoredTensor, rows: slice) -> Iterator[PackedTensor]:
-    """The numbers stay as they are. A byte holds neighbours in a checkpoint, and codes 16 apart in GGUF."""
-    layout = get_format("MXFP4")
+    """Lossless: a byte holds two adjacent 4-bit codes in a checkpoint, and two that are 16 apart in GGUF."""
+    format = get_format("MXFP4")
     for qs, e in zip(codes.data.reshape(codes.shape), scales.data.reshape(scales.shape), strict=True):
-        blocks = np.empty(e[rows].size, layout.block)
+        blocks = np.empty(e[rows].size, format.block)
         blocks["e"] = e[rows].reshape(-1)
         blocks["qs"] = pack(unpack(qs[rows].reshape(-1, 16), 4, run=1), 4, run=16)
-        yield PackedTensor(layout, (len(e[rows]), 32 * e.shape[1]), blocks.view(np.uint8))
+        yield PackedTensor(format, (len(e[rows]), 32 * e.shape[1]), blocks.view(np.uint8))
         codes.release(0, len(codes.data))

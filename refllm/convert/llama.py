@@ -3,21 +3,21 @@
 import logging
 from functools import partial
 
-from refllm.convert.checkpoint import Settings
+from refllm.convert.checkpoint import JsonConfig
 from refllm.convert.decoder import Decoder
-from refllm.convert.plan import Plan, Weight, module
+from refllm.convert.plan import ConversionPlan, Weight, module
 from refllm.convert.rope import convert_rope, interleave_pairs
 
 log = logging.getLogger(__name__)
 
 
-def plan_llama(config: Settings) -> Plan:
+def plan_llama(config: JsonConfig) -> ConversionPlan:
     config.expect("hidden_act", "silu", "swish")
     model = Decoder(config)
     return _with_llama_attention("llama", model, model.feed_forward())
 
 
-def plan_mixtral(config: Settings) -> Plan:
+def plan_mixtral(config: JsonConfig) -> ConversionPlan:
     config.expect("hidden_act", "silu", "swish")
     model = Decoder(config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5))
     keys = model.expert_keys(model.ffn)
@@ -26,13 +26,13 @@ def plan_mixtral(config: Settings) -> Plan:
     )
 
 
-def plan_arcee(config: Settings) -> Plan:
+def plan_arcee(config: JsonConfig) -> ConversionPlan:
     config.expect("hidden_act", "relu2")
     model = Decoder(config.with_defaults(rms_norm_eps=1e-5))
     return _with_llama_attention("arcee", model, model.feed_forward(gated=False))
 
 
-def plan_phi3(config: Settings) -> Plan:
+def plan_phi3(config: JsonConfig) -> ConversionPlan:
     config.expect("hidden_act", "silu", "swish")
     model = Decoder(config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096))
     if (window := config.positive("sliding_window", int, model.context)) < model.context:
@@ -51,7 +51,7 @@ def plan_phi3(config: Settings) -> Plan:
 
 def _with_llama_attention(
     architecture: str, model: Decoder, feed_forward: list[Weight], keys: dict[str, int] | None = None
-) -> Plan:
+) -> ConversionPlan:
     window = model.config.positive("sliding_window", int, model.context)
     if window < model.context:
         log.warning("GGUF's llama has no sliding window, so the context is this model's window: %d", window)

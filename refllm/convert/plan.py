@@ -8,21 +8,21 @@ import numpy as np
 
 from refllm.quant import PackedTensor
 
-Shape = tuple[int, ...]
+TensorShape = tuple[int, ...]
 Transform = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Weight:
-    """One GGUF tensor: its sources one after another, each in float32 and put through `transform`."""
+    """One GGUF tensor: the concatenation of its sources, each read as float32 and put through `transform`."""
 
     name: str
-    shape: Shape
-    sources: Mapping[str, Shape]  # by their names in the checkpoint
+    shape: TensorShape
+    sources: Mapping[str, TensorShape]  # by their names in the checkpoint
     transform: Transform | None = None
     required: bool = True
-    format: str | None = None  # if it must not be the file's usual one
-    repack: Callable[..., Iterator[PackedTensor]] | None = None  # or else: from sources that are bytes
+    format: str | None = None  # overrides the file's type for this tensor
+    repack: Callable[..., Iterator[PackedTensor]] | None = None  # for sources that are already quantized
 
     def within(self, prefix: str, source_prefix: str) -> "Weight":
         sources = {source_prefix + name: shape for name, shape in self.sources.items()}
@@ -30,7 +30,7 @@ class Weight:
 
 
 def module(
-    name: str, source: str, shape: Shape, transform: Transform | None = None, **options: Any
+    name: str, source: str, shape: TensorShape, transform: Transform | None = None, **options: Any
 ) -> list[Weight]:
     """A `.weight`, and its `.bias` if the checkpoint has one. A bias has a value per row."""
     return [
@@ -48,7 +48,7 @@ def stack_layers(
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     architecture: str
     hyperparameters: dict[str, Any]  # GGUF keys, without the architecture's name in front
     weights: Iterable[Weight]

@@ -8,7 +8,7 @@ _OLD_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 
 
 def convert_pooling(checkpoint: Checkpoint) -> dict[str, int]:
-    """The `pooling_type` key, if the checkpoint has a way."""
+    """The `pooling_type` key, if the checkpoint names a pooling."""
     for step in checkpoint.settings("modules.json", list_key="modules").sections("modules"):
         if (kind := step.get("type", str).rpartition(".")[2]) not in ("Transformer", "Pooling", "Normalize"):
             raise UnsupportedError(f"{step.source}: refllm cannot convert a {kind} module")

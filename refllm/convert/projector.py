@@ -5,15 +5,15 @@ from itertools import chain
 
 import numpy as np
 
-from refllm.convert.checkpoint import Settings
-from refllm.convert.plan import Plan, Weight, module, stack_layers
+from refllm.convert.checkpoint import JsonConfig
+from refllm.convert.plan import ConversionPlan, Weight, module, stack_layers
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.models.vision import FRAME_KERNELS, PROJECTOR_TYPE
 
 _CLASS = "Qwen3_5ForConditionalGeneration"
 
 
-def plan_projector(config: Settings, preprocessor: Settings) -> Plan:
+def plan_projector(config: JsonConfig, preprocessor: JsonConfig) -> ConversionPlan:
     if _CLASS not in (classes := config.get("architectures", list)):
         raise UnsupportedError(
             f"cannot make an image projector from {', '.join(map(str, classes))}, only {_CLASS}"
@@ -28,9 +28,12 @@ def plan_projector(config: Settings, preprocessor: Settings) -> Plan:
     for key, value in (usual | {"deepstack_visual_indexes": []}).items():
         vision.expect(key, value)
     vision.section("rope_parameters").expect("rope_theta", 10000)
-    width, ffn = vision.positive("hidden_size", int), vision.positive("intermediate_size", int)
-    patch, n_positions = vision.positive("patch_size", int), vision.positive("num_position_embeddings", int)
-    n_layers, out_width = vision.positive("depth", int), vision.positive("out_hidden_size", int)
+    width = vision.positive("hidden_size", int)
+    ffn = vision.positive("intermediate_size", int)
+    patch = vision.positive("patch_size", int)
+    n_positions = vision.positive("num_position_embeddings", int)
+    n_layers = vision.positive("depth", int)
+    out_width = vision.positive("out_hidden_size", int)
 
     def frame(name: str, index: int) -> Weight:
         """The model was made for video, and has a kernel for each of two frames."""
@@ -68,7 +71,7 @@ def plan_projector(config: Settings, preprocessor: Settings) -> Plan:
         "image_std": _per_channel(preprocessor, "image_std"),
     }
     kind = {"has_vision_encoder": True, "projector_type": PROJECTOR_TYPE, "use_gelu": True}
-    return Plan(
+    return ConversionPlan(
         "clip",
         kind | {f"vision.{key}": value for key, value in keys.items()},
         (weight.within("", "visual.") for weight in weights),
@@ -78,7 +81,7 @@ def plan_projector(config: Settings, preprocessor: Settings) -> Plan:
     )
 
 
-def _per_channel(preprocessor: Settings, key: str) -> np.ndarray:
+def _per_channel(preprocessor: JsonConfig, key: str) -> np.ndarray:
     values = preprocessor.get(key, list)
     if len(values) != 3 or not all(type(value) in (int, float) and abs(value) < 1e6 for value in values):
         raise ModelFileError(f"{preprocessor.source}: {key} should be three numbers")

@@ -4,26 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from refllm.convert.checkpoint import Settings
+from refllm.convert.checkpoint import JsonConfig
 from refllm.convert.decoder import Decoder, plus_one
-from refllm.convert.plan import Plan, Weight, module
+from refllm.convert.plan import ConversionPlan, Weight, module
 from refllm.convert.rope import convert_rope, rope_settings
 from refllm.errors import UnsupportedError
 
 
-def plan_qwen2(config: Settings) -> Plan:
+def plan_qwen2(config: JsonConfig) -> ConversionPlan:
     model = _decoder(config)
     layer = model.norms() + model.attention() + model.feed_forward()
     return model.plan("qwen2", lambda index: layer, convert_rope(config, model.head_dim))
 
 
-def plan_qwen3(config: Settings) -> Plan:
+def plan_qwen3(config: JsonConfig) -> ConversionPlan:
     model = _decoder(config.with_defaults(head_dim=128))
     layer = model.norms() + model.attention() + model.head_norms() + model.feed_forward()
     return model.plan("qwen3", lambda index: layer, convert_rope(config, model.head_dim))
 
 
-def plan_qwen3moe(config: Settings) -> Plan:
+def plan_qwen3moe(config: JsonConfig) -> ConversionPlan:
     config.with_defaults(norm_topk_prob=False).expect("norm_topk_prob", True)
     config.expect("decoder_sparse_step", 1)
     config.expect("mlp_only_layers", [])
@@ -34,12 +34,13 @@ def plan_qwen3moe(config: Settings) -> Plan:
     return model.plan("qwen3moe", lambda index: layer, convert_rope(config, model.head_dim), keys)
 
 
-def plan_qwen35(config: Settings) -> Plan:
+def plan_qwen35(config: JsonConfig) -> ConversionPlan:
     config = config.text_model().with_defaults(head_dim=256, partial_rotary_factor=0.25)
     config.expect("hidden_act", "silu", "swish")
     config.expect("attn_output_gate", True)
     config.expect("rms_norm_eps", 1e-6)  # in GGUF it also stands for the delta rule's fixed one
-    model, interval = Decoder(config, plus_one), config.positive("full_attention_interval", int, 4)
+    model = Decoder(config, plus_one)
+    interval = config.positive("full_attention_interval", int, 4)
     recurrent = model.layers_of_type("linear_attention", interval)
     keys, delta_net = _delta_net(config, model.width)
     attention = model.attention(gated=True) + model.head_norms()
@@ -55,15 +56,17 @@ def plan_qwen35(config: Settings) -> Plan:
     )
 
 
-def _decoder(config: Settings) -> Decoder:
+def _decoder(config: JsonConfig) -> Decoder:
     config.expect("hidden_act", "silu", "swish")
     config.expect("use_sliding_window", False)
     return Decoder(config)
 
 
-def _delta_net(config: Settings, width: int) -> tuple[dict[str, Any], list[Weight]]:
-    Hk, Hv = config.positive("linear_num_key_heads", int), config.positive("linear_num_value_heads", int)
-    Dh, taps = config.positive("linear_key_head_dim", int), config.positive("linear_conv_kernel_dim", int, 4)
+def _delta_net(config: JsonConfig, width: int) -> tuple[dict[str, Any], list[Weight]]:
+    Hk = config.positive("linear_num_key_heads", int)
+    Hv = config.positive("linear_num_value_heads", int)
+    Dh = config.positive("linear_key_head_dim", int)
+    taps = config.positive("linear_conv_kernel_dim", int, 4)
     if Hv % Hk or config.positive("linear_value_head_dim", int) != Dh:
         raise UnsupportedError(f"{config.source}: each key head must serve value heads of its own width")
     channels = (2 * Hk + Hv) * Dh
@@ -99,8 +102,8 @@ def _delta_net(config: Settings, width: int) -> tuple[dict[str, Any], list[Weigh
     ]
 
 
-def _sections(rope: Settings, pairs: int) -> np.ndarray:
-    """Only an even share means the same to Hugging Face and to llama.cpp."""
+def _sections(rope: JsonConfig, pairs: int) -> np.ndarray:
+    """M-RoPE sections. Hugging Face and llama.cpp agree only when the three axes share the pairs evenly."""
     even = [len(range(axis, pairs, 3)) for axis in range(3)]
     rope.expect("mrope_interleaved", True)
     rope.with_defaults(mrope_section=[11, 11, 10]).expect("mrope_section", even)

@@ -18,7 +18,8 @@ from refllm.files.listing import Listing, parse_repo, saved_listings
 
 log = logging.getLogger(__name__)
 
-DEFAULT_REPO, DEFAULT_TYPE = "HuggingFaceTB/SmolLM2-135M-Instruct", "Q8_0"
+DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TYPE = "Q8_0"
 CONVERTER_VERSION = 1  # raise it when a fix changes the output, so that cached conversions are redone
 
 # For each file that this process got from the hub, how another machine can get its own copy.
@@ -52,7 +53,7 @@ def resolve_model(
     name, quant = parse_repo(repo)
     if quant and file is not None:
         raise InvalidInputError(f"choose a file either by :{quant} or by --hf-file, not both")
-    found = _from_hub(name, lambda copy: copy.model(quant, file), offline, refresh)
+    found = _from_hub(name, lambda local: local.model(quant, file), offline, refresh)
     FETCHERS[found] = partial(resolve_model, None, repo, file, offline=offline)
     return found
 
@@ -64,18 +65,18 @@ def resolve_source(repo: str, *, offline: bool = False) -> Path:
         return resolve_model(repo=repo, offline=offline)
     return _from_hub(
         name,
-        lambda copy: copy.checkpoint() if copy.has_checkpoint else copy.model(None, None),
+        lambda local: local.checkpoint() if local.has_checkpoint else local.model(None, None),
         offline,
         False,
     )
 
 
-def _from_hub(repo: str, provide: Callable[["_Copy"], Path], offline: bool, refresh: bool) -> Path:
+def _from_hub(repo: str, provide: Callable[["_LocalRepo"], Path], offline: bool, refresh: bool) -> Path:
     offline = offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     problems = []
     for listing in saved_listings(repo) if offline or not refresh else []:
         try:
-            return provide(_Copy(listing, may_fetch=False))
+            return provide(_LocalRepo(listing, may_fetch=False))
         except DownloadError as problem:
             problems.append(problem)
     if offline:
@@ -84,11 +85,11 @@ def _from_hub(repo: str, provide: Callable[["_Copy"], Path], offline: bool, refr
         )
     listing = hub.fetch_listing(repo)
     listing.save()
-    return provide(_Copy(listing, may_fetch=True))
+    return provide(_LocalRepo(listing, may_fetch=True))
 
 
 @dataclass(frozen=True)
-class _Copy:
+class _LocalRepo:
     """Our copy of one revision of a repository, filled in as files are asked for."""
 
     listing: Listing
@@ -111,7 +112,8 @@ class _Copy:
         raise DownloadError(f"{listing.repo} has no model in GGUF, GGML or safetensors form")
 
     def checkpoint(self) -> Path:
-        folder, files = self._checkpoint_folder(), self.listing.files
+        folder = self._checkpoint_folder()
+        files = self.listing.files
         plan_conversion(Checkpoint(self._fetch(folder, [CONFIG])).config)  # refuse before the big download
         self._fetch(folder, [name for name in files if TOKENIZER_FILES.fullmatch(name)])
         if WEIGHTS in files:

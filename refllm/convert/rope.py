@@ -1,31 +1,32 @@
-"""Rotary position settings, from a Hugging Face config to GGUF's keys and tensors."""
+"""RoPE settings, from a Hugging Face config to GGUF's keys and tensors."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from refllm.convert.checkpoint import Settings
+from refllm.convert.checkpoint import JsonConfig
 from refllm.errors import ModelFileError, UnsupportedError
 
 
-def rope_settings(config: Settings) -> Settings:
+def rope_settings(config: JsonConfig) -> JsonConfig:
     return config.section("rope_parameters" if config.get("rope_parameters", dict, None) else "rope_scaling")
 
 
 def convert_rope(
-    config: Settings,
+    config: JsonConfig,
     head_dim: int,
-    rope: Settings | None = None,
+    rope: JsonConfig | None = None,
     *,
     partial: bool = False,
     long: bool = False,
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The `rope.*` keys, and the tensors of divisors if the scaling needs any.
 
-    `partial` and `long` say whether the architecture may turn only part of a head, and may use LongRoPE.
+    `partial` and `long` say whether the architecture may rotate only part of a head, and may use LongRoPE.
     """
-    rope, key = rope or rope_settings(config), "partial_rotary_factor"
+    rope = rope or rope_settings(config)
+    key = "partial_rotary_factor"
     for settings in () if partial else (config, rope):
         settings.expect(key, 1)
     share = rope.positive(key, float, config.positive(key, float, 1.0))
@@ -57,7 +58,7 @@ def interleave_pairs(weight: np.ndarray, head_dim: int) -> np.ndarray:
     return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
-def _yarn(rope: Settings, context: int) -> dict[str, Any]:
+def _yarn(rope: JsonConfig, context: int) -> dict[str, Any]:
     for key, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True, "extrapolation_factor": 1}.items():
         rope.expect(key, usual)  # llama.cpp would run any other value as the usual one
     factor = rope.positive("factor", float)
@@ -72,7 +73,7 @@ def _yarn(rope: Settings, context: int) -> dict[str, Any]:
     def magnitude(strength: float) -> float:
         return 1 + 0.1 * abs(strength) * math.log(max(factor, 1))
 
-    # Engines scale cos and sin by magnitude(1) unasked, so the file holds what is left to do.
+    # Engines always scale cos and sin by magnitude(1), so the file holds only the remaining factor.
     strengths = rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)
     implied = magnitude(strengths[0]) / magnitude(strengths[1]) if all(strengths) else magnitude(1)
     wanted = rope.positive("attention_factor", float, implied)
@@ -81,8 +82,10 @@ def _yarn(rope: Settings, context: int) -> dict[str, Any]:
     return keys
 
 
-def _long_rope(rope: Settings, config: Settings, pairs: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A searched divisor for each pair: one set for the trained context, and one for longer ones."""
+def _long_rope(
+    rope: JsonConfig, config: JsonConfig, pairs: int
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """LongRoPE: a frequency divisor per pair, one set for the trained context and one for longer ones."""
     divisors = {}
     for length in ("short", "long"):
         values = rope.get(f"{length}_factor", list)
@@ -95,13 +98,14 @@ def _long_rope(rope: Settings, config: Settings, pairs: int) -> tuple[dict[str, 
     return {"rope.scaling.original_context_length": trained, "rope.scaling.attn_factor": magnitude}, divisors
 
 
-def _llama3_divisors(rope: Settings, base: float, head_dim: int) -> np.ndarray:
-    """Pairs that turned often in the training context keep their speed; slow ones slow down by `factor`."""
+def _llama3_divisors(rope: JsonConfig, base: float, head_dim: int) -> np.ndarray:
+    """Llama 3 scaling: high frequencies are kept, low ones are divided by `factor`, with a ramp between."""
     factor = rope.positive("factor", float, 8.0)
-    few, many = rope.positive("low_freq_factor", float, 1.0), rope.positive("high_freq_factor", float, 4.0)
+    few = rope.positive("low_freq_factor", float, 1.0)
+    many = rope.positive("high_freq_factor", float, 4.0)
     if many <= few:
         raise ModelFileError(f"{rope.source}: high_freq_factor must be above low_freq_factor")
     frequencies = base ** -(np.arange(0, head_dim, 2) / head_dim)
-    turns = rope.positive("original_max_position_embeddings", int, 8192) * frequencies / (2 * np.pi)
-    kept = np.clip((turns - few) / (many - few), 0, 1)
+    rotations = rope.positive("original_max_position_embeddings", int, 8192) * frequencies / (2 * np.pi)
+    kept = np.clip((rotations - few) / (many - few), 0, 1)
     return (1 / (kept + (1 - kept) / factor)).astype(np.float32)

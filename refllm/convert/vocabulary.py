@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refllm.convert.checkpoint import Checkpoint, Settings
+from refllm.convert.checkpoint import Checkpoint, JsonConfig
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import read_text
 from refllm.text.split_patterns import name_split_rule
@@ -24,8 +24,10 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad
 # Many checkpoints forget to flag their markers as special.
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@]")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
-_ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0
-_CODE_LLAMA_SIZE, _CODE_LLAMA_IDS = 32016, {"prefix": 32007, "suffix": 32008, "middle": 32009, "eot": 32010}
+_ADDED_SCORE = -1000.0
+_PADDING_SCORE = -10000.0
+_CODE_LLAMA_SIZE = 32016
+_CODE_LLAMA_IDS = {"prefix": 32007, "suffix": 32008, "middle": 32009, "eot": 32010}
 
 
 class _Token(NamedTuple):
@@ -36,16 +38,18 @@ class _Token(NamedTuple):
 
 def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     """`size` is the number of embedding rows, which often exceeds the number of tokens."""
-    tokenizer, config = checkpoint.settings("tokenizer.json"), checkpoint.settings("tokenizer_config.json")
+    tokenizer = checkpoint.settings("tokenizer.json")
+    config = checkpoint.settings("tokenizer_config.json")
     model = tokenizer.section("model")
     keys: dict[str, Any] = {"model": "llama", "pre": "default"}
     is_wordpiece = "max_input_chars_per_word" in model.values or model.values.get("type") == "WordPiece"
     is_byte_level = tokenizer.values and not is_wordpiece and not model.get("byte_fallback", bool, False)
     if is_wordpiece:
-        known, keys = _wordpiece_tokens(model), _wordpiece_keys(tokenizer)
+        known = _wordpiece_tokens(model)
+        keys = _wordpiece_keys(tokenizer)
     elif is_byte_level:  # first, since Llama 3's tokenizer.model is not SentencePiece's
         known = {index: _Token(text, TokenType.NORMAL) for text, index in _bpe_ids(model).items()}
-        keys = {"model": "gpt2", "pre": _split_rule(tokenizer), "merges": [*map(" ".join, _merges(model))]}
+        keys = {"model": "gpt2", "pre": _pre_tokenizer(tokenizer), "merges": [*map(" ".join, _merges(model))]}
         keys |= _normalizer_keys(tokenizer.section("normalizer"))
     elif path := checkpoint.find("tokenizer.model"):
         known, keys["add_space_prefix"] = _read_sentencepiece(path)
@@ -77,7 +81,7 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     keys |= _special_ids(checkpoint, config, keys["tokens"])
     if is_wordpiece:
         keys |= _wordpiece_ids(config, keys["tokens"])
-    keys |= _added_ends(tokenizer, config, default_bos=not is_byte_level)
+    keys |= _add_bos_and_eos(tokenizer, config, default_bos=not is_byte_level)
     templates = _chat_templates(checkpoint, config)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
@@ -105,7 +109,7 @@ def _read_sentencepiece(path: Path) -> tuple[dict[int, _Token], bool]:
     return tokens, model.normalizer_spec.add_dummy_prefix
 
 
-def _wordpiece_tokens(model: Settings) -> dict[int, _Token]:
+def _wordpiece_tokens(model: JsonConfig) -> dict[int, _Token]:
     """A checkpoint marks the pieces that continue a word, and GGUF those that start one."""
     mark = model.get("continuing_subword_prefix", str, "##")
     return {
@@ -114,7 +118,7 @@ def _wordpiece_tokens(model: Settings) -> dict[int, _Token]:
     }
 
 
-def _wordpiece_keys(tokenizer: Settings) -> dict[str, Any]:
+def _wordpiece_keys(tokenizer: JsonConfig) -> dict[str, Any]:
     normalizer = tokenizer.section("normalizer")
     normalizer.with_defaults(type="none").expect("type", "BertNormalizer")
     for key in ("clean_text", "handle_chinese_chars"):
@@ -129,7 +133,7 @@ def _wordpiece_keys(tokenizer: Settings) -> dict[str, Any]:
     }
 
 
-def _wordpiece_ids(config: Settings, texts: list[str]) -> dict[str, int]:
+def _wordpiece_ids(config: JsonConfig, texts: list[str]) -> dict[str, int]:
     """[CLS] and [SEP] open and close each text."""
     found = {}
     for role, name in (("cls", "bos"), ("sep", "seperator"), ("unk", "unknown")):
@@ -144,7 +148,7 @@ def _token_text(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _prepends_space(step: Settings) -> bool:
+def _prepends_space(step: JsonConfig) -> bool:
     if step.values.get("type") == "Metaspace":
         scheme = step.get("prepend_scheme", str, "always")
         return scheme != "never" and step.get("add_prefix_space", bool, True)
@@ -152,7 +156,7 @@ def _prepends_space(step: Settings) -> bool:
     return step.values.get("type") == "Prepend" or any(map(_prepends_space, inner))
 
 
-def _scored_tokens(model: Settings) -> dict[int, _Token]:
+def _scored_tokens(model: JsonConfig) -> dict[int, _Token]:
     """A SentencePiece vocabulary saved as merges. Its scores are lost, but only their order ever mattered."""
     ranks: dict[str, int] = {}
     for left, right in _merges(model):
@@ -167,21 +171,21 @@ def _scored_tokens(model: Settings) -> dict[int, _Token]:
     }
 
 
-def _bpe_ids(model: Settings) -> dict[str, int]:
+def _bpe_ids(model: JsonConfig) -> dict[str, int]:
     model.expect("type", "BPE")
     for key in ("continuing_subword_prefix", "end_of_word_suffix"):
         model.expect(key, "")
     return _token_ids(model)
 
 
-def _token_ids(model: Settings) -> dict[str, int]:
+def _token_ids(model: JsonConfig) -> dict[str, int]:
     ids = model.get("vocab", dict)
     if not all(type(index) is int for index in ids.values()):
         raise ModelFileError(f"{model.source}: vocab should map each token to an integer")
     return ids
 
 
-def _merges(model: Settings) -> Iterator[list[str]]:
+def _merges(model: JsonConfig) -> Iterator[list[str]]:
     for merge in model.get("merges", list):
         match merge.split(" ") if isinstance(merge, str) else merge:
             case [str(left), str(right)]:
@@ -190,7 +194,7 @@ def _merges(model: Settings) -> Iterator[list[str]]:
                 raise ModelFileError(f"{model.source}: the merge {merge!r:.60} is not a pair of tokens")
 
 
-def _split_rule(tokenizer: Settings) -> str:
+def _pre_tokenizer(tokenizer: JsonConfig) -> str:
     rule = name_split_rule(tokenizer.values)
     if rule is None:
         raise UnsupportedError(
@@ -200,7 +204,7 @@ def _split_rule(tokenizer: Settings) -> str:
     return rule
 
 
-def _normalizer_keys(normalizer: Settings) -> dict[str, bool]:
+def _normalizer_keys(normalizer: JsonConfig) -> dict[str, bool]:
     normalizer.expect("type", "NFC", "Sequence")
     keys = {"normalizer.nfc": True} if normalizer.values.get("type") == "NFC" else {}
     for step in normalizer.sections("normalizers"):
@@ -209,9 +213,9 @@ def _normalizer_keys(normalizer: Settings) -> dict[str, bool]:
 
 
 def _added_tokens(
-    checkpoint: Checkpoint, tokenizer: Settings, config: Settings
+    checkpoint: Checkpoint, tokenizer: JsonConfig, config: JsonConfig
 ) -> Iterator[tuple[int, str, bool]]:
-    """Id, text and whether it is special, from the oldest place for them to the newest."""
+    """Id, text and whether it is special, from the oldest file format to the newest, which wins."""
     oldest = checkpoint.settings("added_tokens.json")
     for text in oldest.values:
         yield oldest.get(text, int), text, False
@@ -225,14 +229,15 @@ def _added_tokens(
         yield index, entry.get("content", str), entry.get("special", bool, False)
 
 
-def _special_ids(checkpoint: Checkpoint, config: Settings, texts: list[str]) -> dict[str, int]:
-    """The tokenizer's own word comes first: config.json often keeps the base model's end token."""
+def _special_ids(checkpoint: Checkpoint, config: JsonConfig, texts: list[str]) -> dict[str, int]:
+    """The tokenizer's files take precedence: config.json often keeps the base model's end token."""
     ids = {text: index for index, text in enumerate(texts)}
     older = checkpoint.settings("special_tokens_map.json")
     found = dict(_CODE_LLAMA_IDS) if len(texts) == _CODE_LLAMA_SIZE else {}
     for role, name in _ROLES.items():
         token = config.values.get(f"{role}_token") or older.values.get(f"{role}_token")
-        text, stated = _token_text(token), checkpoint.config.text_model().values.get(f"{role}_token_id")
+        text = _token_text(token)
+        stated = checkpoint.config.text_model().values.get(f"{role}_token_id")
         stated = stated[0] if stated and isinstance(stated, list) else stated
         index = ids.get(text, stated) if isinstance(text, str) else stated
         if type(index) is int and 0 <= index < len(texts):
@@ -240,17 +245,19 @@ def _special_ids(checkpoint: Checkpoint, config: Settings, texts: list[str]) -> 
     return {f"{name}_token_id": index for name, index in found.items()}
 
 
-def _added_ends(tokenizer: Settings, config: Settings, default_bos: bool) -> dict[str, bool]:
+def _add_bos_and_eos(tokenizer: JsonConfig, config: JsonConfig, default_bos: bool) -> dict[str, bool]:
     """Whether every text gets a BOS or EOS token."""
-    bos, eos = config.get("add_bos_token", bool, default_bos), config.get("add_eos_token", bool, False)
+    bos = config.get("add_bos_token", bool, default_bos)
+    eos = config.get("add_eos_token", bool, False)
     processor = tokenizer.section("post_processor")
     for step in (processor, *processor.sections("processors")):
         if len(template := step.sections("single")) > 1:  # such as [BOS, the text]
-            bos, eos = "SpecialToken" in template[0].values, "SpecialToken" in template[-1].values
+            bos = "SpecialToken" in template[0].values
+            eos = "SpecialToken" in template[-1].values
     return {"add_bos_token": bos, "add_eos_token": eos}
 
 
-def _chat_templates(checkpoint: Checkpoint, config: Settings) -> dict[str, Any]:
+def _chat_templates(checkpoint: Checkpoint, config: JsonConfig) -> dict[str, Any]:
     separate = checkpoint.settings("chat_template.json")
     source = separate if separate.values else config
     if isinstance(source.values.get("chat_template"), list):

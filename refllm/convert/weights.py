@@ -7,18 +7,19 @@ from functools import partial
 import numpy as np
 
 from refllm.convert.checkpoint import Checkpoint
-from refllm.convert.plan import Plan, Weight
+from refllm.convert.plan import ConversionPlan, Weight
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import LazyTensor
 from refllm.files.safetensors import StoredTensor
 from refllm.quant import Format, PackedTensor, dequantize, get_format, quantize
 
-_RUN_WEIGHTS = 1 << 22  # encoded at once, so that a 5 GB embedding table never has to be in memory
+_CHUNK_WEIGHTS = 1 << 22  # encoded at once, so that a 5 GB embedding table never has to be in memory
 
 
-def match_weights(checkpoint: Checkpoint, plan: Plan) -> list[tuple[Weight, list[StoredTensor]]]:
+def match_weights(checkpoint: Checkpoint, plan: ConversionPlan) -> list[tuple[Weight, list[StoredTensor]]]:
     """Each GGUF tensor's sources. Nothing may be missing, misshapen or left over."""
-    stored, matched = _renamed(checkpoint.tensors(), plan), []
+    stored = _renamed(checkpoint.tensors(), plan)
+    matched = []
     for weight in plan.weights:
         if missing := [name for name in weight.sources if name not in stored]:
             if weight.required:
@@ -38,21 +39,21 @@ def match_weights(checkpoint: Checkpoint, plan: Plan) -> list[tuple[Weight, list
 
 def encode_weight(weight: Weight, sources: list[StoredTensor], matrix_format: Format) -> LazyTensor:
     """Vectors stay F32, as in llama.cpp: they are small, and precision matters most in them."""
-    layout = matrix_format
+    format = matrix_format
     if weight.format or not is_matrix(weight):
-        layout = get_format(weight.format or "F32")
-    elif weight.shape[-1] % layout.block_size:
-        layout = get_format("F16")
-    produce = partial(weight.repack, *sources) if weight.repack else partial(_runs, weight, sources, layout)
-    return LazyTensor(weight.name, layout, weight.shape, produce)
+        format = get_format(weight.format or "F32")
+    elif weight.shape[-1] % format.block_size:
+        format = get_format("F16")
+    encode = weight.repack or partial(_encoded_chunks, weight, format)
+    return LazyTensor(weight.name, format, weight.shape, partial(encode, *sources))
 
 
 def is_matrix(weight: Weight) -> bool:
-    """Whether it takes the type that was asked for."""
+    """Whether `--outtype` applies to it."""
     return len(weight.shape) > 1 and weight.name.endswith(".weight") and not weight.format
 
 
-def _renamed(tensors: dict[str, StoredTensor], plan: Plan) -> dict[str, StoredTensor]:
+def _renamed(tensors: dict[str, StoredTensor], plan: ConversionPlan) -> dict[str, StoredTensor]:
     renamed: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
         for pattern, usual in plan.renames.items():
@@ -71,17 +72,17 @@ def _check(source: StoredTensor, shape: tuple[int, ...], weight: Weight) -> None
         raise ModelFileError(f"{source.name} should hold one byte for each of its {shape} entries")
 
 
-def _runs(weight: Weight, sources: list[StoredTensor], layout: Format) -> Iterator[PackedTensor]:
+def _encoded_chunks(weight: Weight, format: Format, *sources: StoredTensor) -> Iterator[PackedTensor]:
     for source in sources:
-        for rows in _float_runs(weight, source.packed()):
-            yield quantize(rows, layout.name, name=weight.name)
+        for rows in _float_chunks(weight, source.packed()):
+            yield quantize(rows, format.name, name=weight.name)
             source.release(0, len(source.data))
 
 
-def _float_runs(weight: Weight, source: PackedTensor) -> Iterator[np.ndarray]:
+def _float_chunks(weight: Weight, source: PackedTensor) -> Iterator[np.ndarray]:
     if weight.transform:
         yield np.ascontiguousarray(weight.transform(dequantize(source))).reshape(-1, weight.shape[-1])
         return
-    step = max(1, _RUN_WEIGHTS // source.shape[-1])
+    step = max(1, _CHUNK_WEIGHTS // source.shape[-1])
     for start in range(0, len(source.blocks), step):
         yield dequantize(source.take_rows(slice(start, start + step)))

@@ -5,11 +5,12 @@
     per tensor:  name, dimension count, dimensions, type id, offset into the data
     padding, data
 
-Versions 2 and 3 share this layout. Version 1 has 32 bits where they have 64, except in offsets.
-A large model may be split over several such files, the first of which holds the metadata.
+Versions 2 and 3 share this layout. In version 1, counts, lengths and dimensions are 32-bit.
+A large model may be split into shards: several such files, the first of which holds the metadata.
 Counterpart: ggml's gguf.cpp.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from itertools import pairwise
@@ -41,11 +42,11 @@ SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE
 )
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
-TERNARY_ID = 42  # published with two group sizes, and nothing in the header says which
+TERNARY_ID = 42  # Q2_0 was published with two block sizes under this one type id
 
 
-class _Slot(NamedTuple):
-    """A directory line as the file states it."""
+class _TensorInfo(NamedTuple):
+    """One entry of the tensor directory, before its type is resolved."""
 
     name: str
     shape: tuple[int, ...]
@@ -58,12 +59,13 @@ class _Shard:
     file: MappedFile
     header: ModelFile  # metadata only
     alignment: int
-    slots: list[_Slot]  # offsets count from the start of the file
-    room: dict[str, int]  # bytes from a tensor to the next one; the last has no entry
+    infos: list[_TensorInfo]  # offsets count from the start of the file
+    gaps: dict[str, int]  # bytes from each tensor's start to the next one's; the last has no entry
 
 
 def read_gguf(file: MappedFile) -> ModelFile:
-    shards = _with_siblings(_read_shard(file))
+    """Parse the headers. Each tensor is a view of the memory-mapped file, so no weight is read yet."""
+    shards = _all_shards(_read_shard(file))
     first = shards[0].header
     paths = tuple(shard.file.path for shard in shards)
     model = ModelFile(paths, first.container, first.metadata, first.metadata_types)
@@ -73,7 +75,7 @@ def read_gguf(file: MappedFile) -> ModelFile:
     expected = model.get("split.tensors.count", int, 0)
     if len(shards) > 1 and expected != len(model.directory):
         raise shards[0].file.damaged(f"its shards should hold {expected} tensors, not {len(model.directory)}")
-    for key in SPLIT_KEYS:  # joined again, so a rewritten copy must not claim to be a shard
+    for key in SPLIT_KEYS:  # the shards are one model now, and a rewritten copy is one file
         model.metadata.pop(key, None)
         model.metadata_types.pop(key, None)
     return model
@@ -84,7 +86,9 @@ def shard_names(name: str) -> list[str]:
     match = SHARD_NAME.fullmatch(name)
     if not match or not 1 <= int(match["number"]) <= int(match["count"]):
         return [name]
-    stem, count, suffix = match["stem"], match["count"], match["suffix"]
+    stem = match["stem"]
+    count = match["count"]
+    suffix = match["suffix"]
     return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
@@ -97,12 +101,13 @@ def _read_shard(file: MappedFile) -> _Shard:
     if cursor.take(4) != MAGIC:
         raise file.error("is not a GGUF file")
     version = cursor.u32()
-    if version in (2 << 24, 3 << 24):
+    if version in (2 << 24, 3 << 24):  # 2 or 3, byte-swapped
         raise UnsupportedError(f"{file.path} is a big-endian GGUF file; get the usual little-endian one")
     if version not in (1, 2, 3):
         raise UnsupportedError(f"{file.path} says it is GGUF version {version}; refllm reads 1, 2 and 3")
     cursor.length_code = "I" if version == 1 else "Q"
-    tensor_count, key_count = cursor.length(), cursor.length()
+    tensor_count = cursor.length()
+    key_count = cursor.length()
     cursor.check_count(tensor_count, MAX_TENSORS, "tensors")
     cursor.check_count(key_count, MAX_KEYS, "keys")
 
@@ -116,13 +121,13 @@ def _read_shard(file: MappedFile) -> _Shard:
     if not is_alignment(alignment):
         raise file.damaged(f"general.alignment is {alignment}, but must be a power of two up to 2^30")
 
-    slots = [_read_slot(cursor, alignment) for _ in range(tensor_count)]
+    infos = [_read_tensor_info(cursor, alignment) for _ in range(tensor_count)]
     file.release(0, cursor.offset)
     data_start = round_up(cursor.offset, alignment)
-    slots = [slot._replace(offset=data_start + slot.offset) for slot in slots]
-    ordered = sorted(slots, key=lambda slot: (slot.offset, 0 not in slot.shape))
-    room = {slot.name: after.offset - slot.offset for slot, after in pairwise(ordered)}
-    return _Shard(file, header, alignment, slots, room)
+    infos = [info._replace(offset=data_start + info.offset) for info in infos]
+    ordered = sorted(infos, key=lambda info: (info.offset, math.prod(info.shape) > 0))  # empty tensors first
+    gaps = {info.name: after.offset - info.offset for info, after in pairwise(ordered)}
+    return _Shard(file, header, alignment, infos, gaps)
 
 
 def _read_value(cursor: Cursor, key: str) -> tuple[KeyType, Any]:
@@ -131,7 +136,8 @@ def _read_value(cursor: Cursor, key: str) -> tuple[KeyType, Any]:
         return (kind,), cursor.string()
     if kind != ValueType.ARRAY:
         return (kind,), _read_numbers(cursor, kind, 1).item()
-    kind, count = _read_type(cursor, key), cursor.length()
+    kind = _read_type(cursor, key)
+    count = cursor.length()
     if kind == ValueType.ARRAY:
         raise cursor.file.damaged(f"{key} is an array of arrays, which llama.cpp neither writes nor reads")
     items = cursor.strings(count) if kind == ValueType.STRING else _read_numbers(cursor, kind, count)
@@ -152,19 +158,21 @@ def _read_numbers(cursor: Cursor, kind: ValueType, count: int) -> np.ndarray:
     return np.frombuffer(raw, DTYPES[kind]).copy()
 
 
-def _read_slot(cursor: Cursor, alignment: int) -> _Slot:
-    name, rank = checked_name(cursor.file, cursor.string()), cursor.u32()
+def _read_tensor_info(cursor: Cursor, alignment: int) -> _TensorInfo:
+    name = checked_name(cursor.file, cursor.string())
+    rank = cursor.u32()
     cursor.check_count(rank, MAX_DIMENSIONS, f"dimensions for {name}")
     shape = checked_shape(cursor.file, name, cursor.unpack(cursor.length_code * rank))
     type_id, offset = cursor.unpack("IQ")
     if offset % alignment:
         raise cursor.file.damaged(f"{name} starts at {offset}, which is not a multiple of {alignment}")
-    return _Slot(name, shape, type_id, offset)
+    return _TensorInfo(name, shape, type_id, offset)
 
 
-def _with_siblings(opened: _Shard) -> list[_Shard]:
+def _all_shards(opened: _Shard) -> list[_Shard]:
     """Every shard of the model, in order, whichever one the user named."""
-    count, path = opened.header.get("split.count", int, 1), opened.file.path
+    count = opened.header.get("split.count", int, 1)
+    path = opened.file.path
     if count <= 1:
         return [opened]
     names = shard_names(path.name)
@@ -173,7 +181,7 @@ def _with_siblings(opened: _Shard) -> list[_Shard]:
             f"{path} is shard {opened.header.get('split.no', int) + 1} of {count}; to find the others, they "
             f"must keep names like NAME-00001-of-{count:05d}.gguf"
         )
-    shards = [opened if name == path.name else _read_sibling(path.with_name(name), count) for name in names]
+    shards = [opened if name == path.name else _open_shard(path.with_name(name), count) for name in names]
     for index, shard in enumerate(shards):
         claim = shard.header.get("split.no", int) + 1, shard.header.get("split.count", int)
         if claim != (index + 1, count):
@@ -181,50 +189,51 @@ def _with_siblings(opened: _Shard) -> list[_Shard]:
     return shards
 
 
-def _read_sibling(path: Path, count: int) -> _Shard:
+def _open_shard(path: Path, count: int) -> _Shard:
     if not path.exists():
         raise ModelFileError(f"{path} is missing: this model is split into {count} files, and needs them all")
     return _read_shard(MappedFile(path))
 
 
 def _ternary_format(shards: list[_Shard]) -> Format | None:
-    """Which layout id 42 means here. Their sizes differ, so the offsets give it away."""
-    tensors = [(shard, slot) for shard in shards for slot in shard.slots if slot.type_id == TERNARY_ID]
+    """Which format `TERNARY_ID` means in this file. The two differ in size, so the tensors' offsets tell."""
+    tensors = [(shard, info) for shard in shards for info in shard.infos if info.type_id == TERNARY_ID]
     if not tensors:
         return None
 
-    def fills_room(layout: Format, shard: _Shard, slot: _Slot) -> bool:
-        room = shard.room.get(slot.name, shard.file.size - slot.offset)
-        nbytes = layout.nbytes(slot.shape)
-        return slot.shape[-1] % layout.block_size == 0 and nbytes <= room <= round_up(nbytes, shard.alignment)
+    def fills_gap(format: Format, shard: _Shard, info: _TensorInfo) -> bool:
+        gap = shard.gaps.get(info.name, shard.file.size - info.offset)
+        nbytes = format.nbytes(info.shape)
+        return info.shape[-1] % format.block_size == 0 and nbytes <= gap <= round_up(nbytes, shard.alignment)
 
-    # A cut file must be reported as cut, so a last tensor has a say only when the others leave it open.
-    layouts = [get_format("Q2_0"), get_format("Q2_0_G128")]
-    for shard, slot in sorted(tensors, key=lambda pair: pair[1].name not in pair[0].room):
-        fitting = [layout for layout in layouts if fills_room(layout, shard, slot)]
-        if not fitting and slot.name in shard.room:
+    # A shard's last tensor is tried last: its gap ends with the file, which may be truncated.
+    formats = [get_format("Q2_0"), get_format("Q2_0_G128")]
+    for shard, info in sorted(tensors, key=lambda pair: pair[1].name not in pair[0].gaps):
+        fitting = [format for format in formats if fills_gap(format, shard, info)]
+        if not fitting and info.name in shard.gaps:
             raise shard.file.damaged(
-                f"the size of {slot.name} does not fit type {TERNARY_ID} with groups of "
-                + " or ".join(str(layout.block_size) for layout in layouts)
+                f"the size of {info.name} does not fit type {TERNARY_ID} with groups of "
+                + " or ".join(str(format.block_size) for format in formats)
             )
-        layouts = fitting or layouts
-    return layouts[0]
+        formats = fitting or formats
+    return formats[0]
 
 
 def _add_tensors(model: ModelFile, shard: _Shard, ternary: Format | None) -> None:
-    file, entries = shard.file, []
-    for name, shape, type_id, offset in shard.slots:
-        layout = ternary if type_id == TERNARY_ID else find_format(type_id)
-        nbytes = layout.nbytes(shape) if layout else shard.room.get(name, max(file.size - offset, 0))
-        entries.append(TensorEntry(name, type_id, layout, shape, file.path, offset, nbytes))
+    file = shard.file
+    entries = []
+    for name, shape, type_id, offset in shard.infos:
+        format = ternary if type_id == TERNARY_ID else find_format(type_id)
+        nbytes = format.nbytes(shape) if format else shard.gaps.get(name, max(file.size - offset, 0))
+        entries.append(TensorEntry(name, type_id, format, shape, file.path, offset, nbytes))
     file.require(max((entry.offset + entry.nbytes for entry in entries), default=0))
     for entry in entries:
         model.add_entry(file, entry)
         if entry.format:
             model.tensors[entry.name] = map_tensor(file, entry, entry.format)
     for entry in entries:
-        if entry.nbytes > shard.room.get(entry.name, entry.nbytes):
+        if entry.nbytes > shard.gaps.get(entry.name, entry.nbytes):
             raise file.damaged(
                 f"{entry.name} needs {entry.nbytes} bytes as {entry.type_name}, but the next tensor starts "
-                f"after {shard.room[entry.name]}"
+                f"after {shard.gaps[entry.name]}"
             )

@@ -26,7 +26,7 @@ _CHUNK_BYTES = 16 << 20  # bounds both the wait for Ctrl+C and how much of a map
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor that is made only when its turn comes. `produce` returns it whole, or as runs of rows."""
+    """A tensor that is computed only when it is written. `produce` returns it whole, or in chunks of rows."""
 
     name: str
     format: Format
@@ -70,12 +70,13 @@ def write_gguf(
         header += [_string(key), _value(key, value, (types or {}).get(key))]
     offset = 0
     for name, tensor in named:
-        rank, layout = len(tensor.shape), tensor.format
+        rank = len(tensor.shape)
+        format = tensor.format
         header += [
             _string(name),
-            struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], layout.type_id, offset),
+            struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], format.type_id, offset),
         ]
-        offset += round_up(layout.nbytes(tensor.shape), alignment)
+        offset += round_up(format.nbytes(tensor.shape), alignment)
 
     with atomic_write(path, inputs) as file:
         file.writelines(header)
@@ -89,15 +90,16 @@ def _check_tensors(named: list[tuple[str, Tensor]]) -> None:
     names: set[str] = set()
     formats: dict[int, str] = {}
     for name, tensor in named:
-        shape, layout = tensor.shape, tensor.format
+        shape = tensor.shape
+        format = tensor.format
         if name in names:
             raise InvalidInputError(f"two tensors are named {name}")
         names.add(name)
-        if not 1 <= len(shape) <= MAX_DIMENSIONS or shape[-1] % layout.block_size:
-            raise InvalidInputError(f"{name} has shape {shape}, which GGUF cannot store as {layout.name}")
-        if formats.setdefault(layout.type_id, layout.name) != layout.name:
+        if not 1 <= len(shape) <= MAX_DIMENSIONS or shape[-1] % format.block_size:
+            raise InvalidInputError(f"{name} has shape {shape}, which GGUF cannot store as {format.name}")
+        if formats.setdefault(format.type_id, format.name) != format.name:
             raise InvalidInputError(
-                f"{formats[layout.type_id]} and {layout.name} share type id {layout.type_id}, so one file "
+                f"{formats[format.type_id]} and {format.name} share type id {format.type_id}, so one file "
                 "cannot hold both"
             )
 
@@ -112,7 +114,8 @@ def _value(key: str, value: Any, key_type: KeyType | None) -> bytes:
         key_type = infer_type(key, value)
     elif not fits(value, key_type):
         raise InvalidInputError(f"{key} is {describe(key_type)}, which cannot hold {value!r:.60}")
-    kind, is_array = key_type[-1], len(key_type) > 1
+    kind = key_type[-1]
+    is_array = len(key_type) > 1
     prefix = struct.pack("<IIQ", *key_type, len(value)) if is_array else struct.pack("<I", kind)
     if kind == ValueType.STRING:
         return prefix + b"".join(map(_string, value if is_array else [value]))
@@ -120,17 +123,16 @@ def _value(key: str, value: Any, key_type: KeyType | None) -> bytes:
 
 
 def _write_tensor(file: BinaryIO, name: str, tensor: Tensor) -> None:
-    start, expected = file.tell(), tensor.format.nbytes(tensor.shape)
+    start = file.tell()
+    expected = tensor.format.nbytes(tensor.shape)
     for part in parts_of(tensor):
         if (part.format.name, part.shape[-1]) != (tensor.format.name, tensor.shape[-1]):
             raise InvalidInputError(
-                f"{name} was announced as {tensor.format.name} {tensor.shape}, but came as "
+                f"{name} was declared as {tensor.format.name} {tensor.shape}, but came as "
                 f"{part.format.name} {part.shape}"
             )
         for at in range(0, len(part.data), _CHUNK_BYTES):
             file.write(part.data[at : at + _CHUNK_BYTES].data)
             part.release(at, min(at + _CHUNK_BYTES, len(part.data)))
     if file.tell() - start != expected:
-        raise InvalidInputError(
-            f"{name} was announced as {expected} bytes, but came as {file.tell() - start}"
-        )
+        raise InvalidInputError(f"{name} was declared as {expected} bytes, but came as {file.tell() - start}")

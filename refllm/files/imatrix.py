@@ -1,7 +1,8 @@
-"""Importance matrices: how strongly each input of each weight matrix was driven by some sample text.
+"""Importance matrices (imatrix): the mean squared activation at each matrix input, on a calibration text.
 
-An error in a weight reaches the output multiplied by that weight's input, so the inputs' mean squares
-tell an encoder where to be careful. Counterpart: llama.cpp's common/imatrix-loader.cpp.
+An error in a weight reaches the output multiplied by that weight's input, so these values
+tell the quantizer which columns need precision.
+Counterpart: llama.cpp's common/imatrix-loader.cpp.
 """
 
 import os
@@ -21,7 +22,8 @@ from refllm.quant import dequantize, quantize
 
 __all__ = ["ImportanceMatrix", "read_imatrix", "write_imatrix"]
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
 
 
 @dataclass(eq=False)
@@ -38,7 +40,8 @@ class ImportanceMatrix:
     def add(self, name: str, inputs: np.ndarray, expert: int = 0, experts: int = 1) -> None:
         """Record the inputs [T, in] that a tensor, or one of its experts, has just multiplied."""
         if name not in self.sums:
-            self.sums[name], self.counts[name] = np.zeros((experts, inputs.shape[-1])), np.zeros(experts)
+            self.sums[name] = np.zeros((experts, inputs.shape[-1]))
+            self.counts[name] = np.zeros(experts)
         self.sums[name][expert] += np.square(inputs, dtype=np.float64).sum(axis=0)
         self.counts[name][expert] += len(inputs)
 
@@ -63,7 +66,8 @@ class ImportanceMatrix:
 
     def importance(self, name: str) -> np.ndarray:
         """Mean squares: float32 [experts, in]. An expert that no token chose gets 1 everywhere."""
-        sums, counts = self.sums[name], self.counts[name][:, None]
+        sums = self.sums[name]
+        counts = self.counts[name][:, None]
         return np.where(counts > 0, sums / np.maximum(counts, 1), 1).astype(np.float32)
 
 
@@ -126,9 +130,12 @@ def _read_legacy(file: MappedFile) -> ImportanceMatrix:
     entries, name_length = struct.unpack("<II", file.bytes[:8].ljust(8, b"\0"))
     if not (0 < entries <= MAX_TENSORS and 0 < name_length <= MAX_NAME_LENGTH):
         raise file.error(f"is not an importance matrix: it starts with {file.bytes[:8]!r}")
-    cursor, matrix = Cursor(file, offset=4, length_code="I"), ImportanceMatrix()
+    cursor = Cursor(file, offset=4, length_code="I")
+    matrix = ImportanceMatrix()
     for _ in range(entries):
-        name, calls, nbytes = cursor.string(), cursor.u32(), 4 * cursor.u32()
+        name = cursor.string()
+        calls = cursor.u32()
+        nbytes = 4 * cursor.u32()
         # One count covers all experts here, so they stay end to end in one row.
         matrix.sums[name] = file.view(cursor.offset, nbytes).view("<f4").astype(np.float64)[None]
         cursor.offset += nbytes  # not `take`: with many experts, the values outgrow a header's limit

@@ -59,13 +59,13 @@ _MAX_TOKEN_BYTES = 4096
 _NOT_LLAMA = "is damaged, or holds a model other than llama, which is all that refllm reads in legacy form"
 
 
-class _Sizes(NamedTuple):
+class _Header(NamedTuple):
     vocab: int
     width: int
-    ffn_multiple: int  # unused: the tensors say more
+    ffn_multiple: int  # unused: the tensors' shapes give the FFN width
     heads: int
     layers: int
-    rotated: int  # unused: often wrong, and llama rotates whole heads
+    rope_dims: int  # unused: often wrong, and llama rotates whole heads
     file_type: int
 
 
@@ -78,7 +78,7 @@ def read_legacy(file: MappedFile) -> ModelFile:
         raise UnsupportedError(
             f"{file.path} is {model.container}; refllm reads {', '.join(_TYPE_IDS)} and GGUF"
         )
-    sizes = _Sizes(*cursor.unpack("7I"))
+    sizes = _Header(*cursor.unpack("7I"))
     plausible = 3 <= sizes.vocab <= MAX_STRINGS and 0 < sizes.layers * len(_LAYER_NAMES) <= MAX_TENSORS
     if not plausible or not 0 < sizes.heads <= sizes.width or sizes.width % sizes.heads:
         raise file.error(_NOT_LLAMA)
@@ -93,7 +93,9 @@ def read_legacy(file: MappedFile) -> ModelFile:
 
 
 def _read_vocabulary(cursor: Cursor, count: int, scored: bool) -> dict[str, Any]:
-    texts, scores, kinds = [], [], []
+    texts = []
+    scores = []
+    kinds = []
     for index in range(count):
         length = cursor.u32()
         if length > _MAX_TOKEN_BYTES:
@@ -101,7 +103,7 @@ def _read_vocabulary(cursor: Cursor, count: int, scored: bool) -> dict[str, Any]
         text, kind = _token(index, cursor.take(length))
         texts.append(text)
         kinds.append(kind)
-        scores.append(cursor.unpack("f")[0] if scored else -index)  # ids were given out in order of merging
+        scores.append(cursor.unpack("f")[0] if scored else -index)  # ids follow the merge order
     return {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.pre": "default",
@@ -123,7 +125,7 @@ def _token(index: int, raw: bytes) -> tuple[str, int]:
     return decode(raw).replace(" ", "▁"), _NORMAL if raw else _CONTROL
 
 
-def _read_tensor(model: ModelFile, cursor: Cursor, sizes: _Sizes, version: int) -> None:
+def _read_tensor(model: ModelFile, cursor: Cursor, sizes: _Header, version: int) -> None:
     file = cursor.file
     rank, name_length, type_id = cursor.unpack("3I")
     if rank not in (1, 2):
@@ -152,7 +154,8 @@ def _read_tensor(model: ModelFile, cursor: Cursor, sizes: _Sizes, version: int) 
 
 def _gguf_name(file: MappedFile, name: str, layers: int) -> str:
     if match := _TENSOR_NAME.fullmatch(name):
-        layer, role = match["layer"], match["role"]
+        layer = match["layer"]
+        role = match["role"]
         if layer is None and role in _GLOBAL_NAMES:
             return f"{_GLOBAL_NAMES[role]}.weight"
         if layer is not None and int(layer) < layers and role in _LAYER_NAMES:
@@ -160,7 +163,7 @@ def _gguf_name(file: MappedFile, name: str, layers: int) -> str:
     raise file.error(f"{_NOT_LLAMA}: it has a tensor named {name}")
 
 
-def _check_complete(model: ModelFile, file: MappedFile, sizes: _Sizes) -> None:
+def _check_complete(model: ModelFile, file: MappedFile, sizes: _Header) -> None:
     """Nothing states the tensor count, so a file cut between two tensors would otherwise look whole."""
     expected = len(_GLOBAL_NAMES) + sizes.layers * len(_LAYER_NAMES)
     if len(model.tensors) < expected:
@@ -173,7 +176,7 @@ def _check_complete(model: ModelFile, file: MappedFile, sizes: _Sizes) -> None:
         )
 
 
-def _hyperparameters(model: ModelFile, sizes: _Sizes, version: int) -> dict[str, Any]:
+def _hyperparameters(model: ModelFile, sizes: _Header, version: int) -> dict[str, Any]:
     head_dim = sizes.width // sizes.heads
     kv_heads = model.tensors["blk.0.attn_k.weight"].shape[0] // head_dim
     epsilon, context, rope_base = _guess_unstored(sizes, kv_heads, version)
@@ -198,12 +201,12 @@ def _hyperparameters(model: ModelFile, sizes: _Sizes, version: int) -> dict[str,
     }
 
 
-def _guess_unstored(sizes: _Sizes, kv_heads: int, version: int) -> tuple[float, int, float]:
-    """RMS epsilon, context and RoPE base, from the only model family that fits the file."""
+def _guess_unstored(sizes: _Header, kv_heads: int, version: int) -> tuple[float, int, float]:
+    """RMSNorm epsilon, context and RoPE base, from the only model family that fits the file."""
     if sizes.vocab == 32016 or (sizes.layers, sizes.width) == (48, 8192):
         return 1e-5, 16384, 1e6  # Code Llama
     if kv_heads != sizes.heads:
         return 1e-5, 4096, 1e4  # Llama 2 70B
     if version < 3 or sizes.width in (6656, 8192):
         return 1e-6, 2048, 1e4  # LLaMA 1: from before Llama 2, or of a size that Llama 2 lacks
-    return 5e-6, 2048, 1e4  # either of them, so take llama.cpp's compromise
+    return 5e-6, 2048, 1e4  # LLaMA 1 or Llama 2, so take llama.cpp's compromise

@@ -1,4 +1,4 @@
-"""A file mapped into memory, and a cursor that reads its header without trusting it.
+"""A memory-mapped (mmap) file, and a bounds-checked cursor for reading its header.
 
 Mapping costs nothing until a page is touched, so opening a 30 GB model is instant.
 Counterpart: llama.cpp's llama-mmap.cpp.
@@ -69,12 +69,14 @@ class MappedFile:
 
 
 class Cursor:
-    """Reads little-endian values in order. No length is believed until the file is seen to hold it."""
+    """Reads little-endian values in order. Every length is checked against the file's size."""
 
     def __init__(self, file: MappedFile, offset: int = 0, length_code: str = "Q") -> None:
-        self.file, self.offset = file, offset
+        self.file = file
+        self.offset = offset
         self.length_code = length_code  # the struct code of counts and string lengths
-        self._bytes_left, self._strings_left = MAX_HEADER_BYTES, MAX_STRINGS
+        self._bytes_left = MAX_HEADER_BYTES
+        self._strings_left = MAX_STRINGS
 
     def take(self, nbytes: int) -> bytes:
         self._advance(nbytes)
@@ -97,8 +99,12 @@ class Cursor:
         self.check_count(count, self._strings_left, "strings in arrays")
         self._strings_left -= count
         prefix = struct.Struct("<" + self.length_code)
-        read_length, width, data = prefix.unpack_from, prefix.size, self.file.bytes
-        at, limit, items = self.offset, min(self.file.size, self.offset + self._bytes_left), []
+        read_length = prefix.unpack_from
+        width = prefix.size
+        data = self.file.bytes
+        at = self.offset
+        limit = min(self.file.size, self.offset + self._bytes_left)
+        items = []
         for _ in range(count):
             start = at + width
             at = start + read_length(data, at)[0] if start <= limit else start

@@ -40,7 +40,7 @@ _KIND_NAMES = {
 
 @dataclass(frozen=True)
 class TensorEntry:
-    """One line of the tensor directory. It can be read even if the tensor's type is unknown."""
+    """One entry of the tensor directory. It can be read even if the tensor's type is unknown."""
 
     name: str
     type_id: int
@@ -122,13 +122,14 @@ class ModelFile:
 
     def add_entry(self, file: MappedFile, entry: TensorEntry) -> None:
         """Check a directory entry against its file, and list it."""
-        name, layout = entry.name, entry.format
+        name = entry.name
+        format = entry.format
         if name in self.directory:
             raise file.damaged(f"it has two tensors named {name}")
-        if layout and entry.shape[-1] % layout.block_size:
+        if format and entry.shape[-1] % format.block_size:
             raise file.damaged(
-                f"{name} has rows of {entry.shape[-1]}, but {layout.name} needs a multiple of "
-                f"{layout.block_size}"
+                f"{name} has rows of {entry.shape[-1]}, but {format.name} needs a multiple of "
+                f"{format.block_size}"
             )
         file.require(entry.offset + entry.nbytes)
         self.directory[name] = entry
@@ -144,9 +145,9 @@ def full_name(name: str, known: Collection[str], owner: str) -> str:
     raise InvalidInputError(f"{owner} has no tensor named {name!r}{hint}")
 
 
-def map_tensor(file: MappedFile, entry: TensorEntry, layout: Format) -> PackedTensor:
+def map_tensor(file: MappedFile, entry: TensorEntry, format: Format) -> PackedTensor:
     span = entry.offset, entry.nbytes
-    return PackedTensor(layout, entry.shape, file.view(*span), entry.name, file.releaser(*span))
+    return PackedTensor(format, entry.shape, file.view(*span), entry.name, file.releaser(*span))
 
 
 def find_format(type_id: int) -> Format | None:
@@ -168,7 +169,7 @@ def checked_name(file: MappedFile, name: str) -> str:
 
 
 def checked_shape(file: MappedFile, name: str, dimensions: tuple[int, ...]) -> tuple[int, ...]:
-    """Files list the row length first. This is the one place where that is flipped."""
+    """GGUF lists dimensions innermost first. This is the one place that reverses them into NumPy order."""
     if math.prod(max(size, 1) for size in dimensions) > MAX_ELEMENTS:
         raise file.damaged(f"{name} has the impossible shape {dimensions[::-1]}")
     return dimensions[::-1] or (1,)

@@ -1,4 +1,4 @@
-"""Tell from its first bytes what a file is, and open it or say what it really holds."""
+"""Detect a file's kind from its magic bytes, and open it or say what it really holds."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ ModelSource = ModelFile | str | os.PathLike[str]  # what the tools take
 
 _GET_THE_MODEL = "get the model with `refllm download OWNER/REPO`"
 _CONVERT = "run `refllm convert` on a folder with the model's safetensors, config.json and tokenizer"
-_IMPOSTORS = {
+_WRONG_FILES = {
     (b"version ",): f"is a Git LFS pointer, not the model; run `git lfs pull`, or {_GET_THE_MODEL}",
     (b"<!doctype", b"<html", b"<?xml"): f"is a web page, not the model; {_GET_THE_MODEL}",
     (b"pk\x03\x04",): f"is a zip archive or a PyTorch checkpoint; unpack it, or {_CONVERT}",
@@ -46,7 +46,9 @@ def open_model(
     elif magic in legacy.CONTAINERS:
         model = legacy.read_legacy(file)
     else:
-        raise file.error(impostor(file) or f"is not a GGUF or GGML model file: it starts with {magic!r}")
+        raise file.error(
+            explain_wrong_file(file) or f"is not a GGUF or GGML model file: it starts with {magic!r}"
+        )
     model.override(overrides or {})
     if model.assumed:
         log.warning(
@@ -72,13 +74,13 @@ def _as_override(key: str, value: int | float) -> str:
     return f"{key}={type(value).__name__}:{value:g}"
 
 
-def impostor(file: MappedFile) -> str | None:
-    """What a file really is, if it is one of the things that people get in place of a model."""
+def explain_wrong_file(file: MappedFile) -> str | None:
+    """What the file really is, if it is a common mistake such as a Git LFS pointer or a web page."""
     head = file.bytes[:256]
     if head[5:10] == b'\0\0\0{"':
         return f"is a safetensors file; {_CONVERT}"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    for prefixes, explanation in _IMPOSTORS.items():
+    for prefixes, explanation in _WRONG_FILES.items():
         if text.startswith(prefixes):
             return explanation
     return None

@@ -1,4 +1,4 @@
-"""A progress bar for long transfers, shown only to someone who is watching."""
+"""A progress bar for long transfers, shown only on a terminal."""
 
 import logging
 from typing import Any

@@ -15,7 +15,7 @@ import numpy as np
 from refllm.errors import UnsupportedError
 from refllm.files.mapped import Cursor, MappedFile
 from refllm.files.model_file import checked_name, checked_shape
-from refllm.files.opening import impostor
+from refllm.files.opening import explain_wrong_file
 from refllm.quant import PackedTensor, get_format
 
 FLOAT_TYPES = ("F32", "F16", "BF16")  # safetensors and GGUF name these alike
@@ -45,7 +45,7 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
 def read_with_metadata(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     file = MappedFile(path)
     if file.bytes[5:9] != b"\0\0\0{":
-        raise file.error(impostor(file) or "is not a safetensors file")
+        raise file.error(explain_wrong_file(file) or "is not a safetensors file")
     cursor = Cursor(file)
     raw = cursor.take(cursor.length())
     try:

@@ -40,13 +40,14 @@ _TYPE_OF_DTYPE = {dtype.name: kind for kind, dtype in DTYPES.items()}
 # llama.cpp checks types, and wants nearly every count unsigned and nearly every list of numbers signed.
 _FOR_ONE_INTEGER = (ValueType.UINT32, ValueType.INT32, ValueType.UINT64, ValueType.INT64)
 _FOR_INTEGERS = (ValueType.INT32, ValueType.INT64, ValueType.UINT64)
-HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
+LONE_SURROGATES = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for raw bytes
 
 
 def infer_type(key: str, value: Any) -> KeyType:
     """NumPy values keep their type. Python's get 32 bits, or 64 if they need them."""
     if isinstance(value, np.generic | np.ndarray) and value.dtype.name in _TYPE_OF_DTYPE and value.ndim <= 1:
-        return (ValueType.ARRAY,) * value.ndim + (_TYPE_OF_DTYPE[value.dtype.name],)
+        kind = _TYPE_OF_DTYPE[value.dtype.name]
+        return (ValueType.ARRAY, kind) if value.ndim else (kind,)
     is_list = isinstance(value, list | tuple)
     integers = _FOR_INTEGERS if is_list else _FOR_ONE_INTEGER
     has_fraction = any(isinstance(item, float | np.floating) for item in (value if is_list else [value]))
@@ -60,14 +61,15 @@ def infer_type(key: str, value: Any) -> KeyType:
 
 def fits(value: Any, key_type: KeyType) -> bool:
     """Whether `value` can be stored as this type, losing at most the last digits of a float."""
-    kind, is_array = key_type[-1], len(key_type) > 1
+    kind = key_type[-1]
+    is_array = len(key_type) > 1
     if is_array != (isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1) == 1):
         return False
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     items = value if is_array else [value]
     if kind == ValueType.STRING:
-        return all(isinstance(item, str) for item in items) and not HALF_CHARACTERS.search("".join(items))
+        return all(isinstance(item, str) for item in items) and not LONE_SURROGATES.search("".join(items))
     dtype = DTYPES[kind]
     if dtype.kind == "b":
         return all(isinstance(item, bool | np.bool_) for item in items)

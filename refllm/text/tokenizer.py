@@ -12,7 +12,7 @@ from functools import cached_property
 
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import ModelFile
-from refllm.files.values import HALF_CHARACTERS
+from refllm.files.values import LONE_SURROGATES
 from refllm.text.bpe import BYTE_LETTERS, BpeEncoder, bytes_of_letters
 from refllm.text.split_patterns import PRE_TOKENIZERS, PreTokenizer
 from refllm.text.spm import BYTE_NAMES, SpmEncoder
@@ -84,7 +84,7 @@ class Tokenizer:
         self._require_text()
         if not isinstance(text, str | bytes):
             raise InvalidInputError(f"text to tokenize must be str or bytes, not {type(text).__name__}")
-        raw = text if isinstance(text, bytes) else to_bytes(HALF_CHARACTERS.sub("\ufffd", text))
+        raw = text if isinstance(text, bytes) else to_bytes(LONE_SURROGATES.sub("\ufffd", text))
         text = raw.decode("utf-8", "surrogateescape")
         parts: list[str | int] = [text] if text else []
         for token in self._vocabulary.specials_in(text):

@@ -89,7 +89,7 @@ def test_auto_keeps_the_checkpoints_bytes(convert, dtype):
 
 def test_large_tensors_are_the_same_when_encoded_in_runs(convert, monkeypatch):
     whole = convert("q8_0")
-    monkeypatch.setattr("refllm.convert.weights._RUN_WEIGHTS", 64 * 7)
+    monkeypatch.setattr("refllm.convert.weights._CHUNK_WEIGHTS", 64 * 7)
     for name, tensor in convert("q8_0").tensors.items():
         assert tensor.data.tobytes() == whole.tensors[name].data.tobytes()
 

@@ -284,7 +284,7 @@ def test_lazy_tensors_are_written_whole_or_in_runs(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "made", "message"),
     [
-        ({}, quantize(WEIGHTS[0], "Q8_0"), "announced as 4352 bytes"),
+        ({}, quantize(WEIGHTS[0], "Q8_0"), "declared as 4352 bytes"),
         ({}, quantize(WEIGHTS, "F16"), "came as F16"),
         ({"k": None}, None, "k has a value that GGUF cannot store"),
         ({"k": 2**64}, None, "k has a value"),
