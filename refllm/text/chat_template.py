@@ -66,9 +66,17 @@ class ChatTemplate:
         return self._render(*self._prepare(messages, add_generation_prompt, tools, variables))
 
     def encode(
-        self, messages: Messages, add_generation_prompt: bool = True, tools: Tools = None, **options: Any
+        self,
+        messages: Messages,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        *,
+        parse_special: bool = False,
+        placeholders: Mapping[str, int] | None = None,
+        **variables: Any,
     ) -> list[int]:
         """The prompt as token ids. The keywords are those of `apply`."""
+        options = {"parse_special": parse_special, "placeholders": placeholders, **variables}
         return self.apply(messages, add_generation_prompt, tools, **options).tokens
 
     def apply(
