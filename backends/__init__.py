@@ -1,14 +1,17 @@
 """The interface between a forward pass and the hardware, and the backends that implement it."""
 
+import contextlib
 from importlib.metadata import EntryPoint, entry_points
 
+from refllm import machine
 from refllm.backends.batch import PAGE_SIZE, Batch, Span
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.cache_interface import CacheOf
+from refllm.backends.gpu import OutOfGpuMemory, SelfCheckFailed, UnusableGpu
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Ops, Rope
 from refllm.backends.state import LayerState, StateShapes, StateSpec
-from refllm.errors import BackendError, InvalidInputError
+from refllm.errors import BackendError, InvalidInputError, RefllmError
 
 __all__ = [
     "PAGE_SIZE",
@@ -19,10 +22,13 @@ __all__ = [
     "LayerCache",
     "LayerState",
     "Ops",
+    "OutOfGpuMemory",
     "Rope",
+    "SelfCheckFailed",
     "Span",
     "StateShapes",
     "StateSpec",
+    "UnusableGpu",
     "backend_names",
     "open_backend",
 ]
@@ -37,6 +43,9 @@ _BUILT_IN = {
     "reference": EntryPoint("reference", "refllm.backends.reference:ReferenceBackend", GROUP),
 }
 
+# Quick tests for a device, so that a machine without one never imports the backend.
+_BUILT_IN_GPUS = {"cuda": lambda: bool(machine.probe_gpus()[1])}
+
 
 def backend_names() -> list[str]:
     """Ours, and those that other installed packages provide."""
@@ -44,14 +53,37 @@ def backend_names() -> list[str]:
 
 
 def open_backend(name: str | None = None, threads: int | None = None) -> Backend:
-    name = name or DEFAULT_BACKEND
+    return backend_class(name or DEFAULT_BACKEND)(threads)
+
+
+def backend_class(name: str) -> type[Backend]:
     entry = _BUILT_IN.get(name.lower()) or next(
         (entry for entry in entry_points(group=GROUP) if entry.name.lower() == name.lower()), None
     )
     if entry is None:
         raise InvalidInputError(f"there is no backend {name!r}; choose from {', '.join(backend_names())}")
     try:
-        backend_class = entry.load()
+        return entry.load()
     except ImportError as error:
         raise BackendError(f"backend {name!r} cannot be loaded: {error}") from error
-    return backend_class(threads)
+
+
+def is_gpu_backend(name: str | None) -> bool:
+    if not name or name.lower() in _BUILT_IN:
+        return (name or "").lower() in _BUILT_IN_GPUS
+    try:
+        return getattr(backend_class(name), "is_gpu", False)
+    except RefllmError:  # `open_backend` will say what is wrong
+        return False
+
+
+def find_gpu_backend(in_packages: bool = True) -> type[Backend] | None:
+    """The first that has a device. Looking `in_packages` imports every backend that others provide."""
+    for name, has_device in _BUILT_IN_GPUS.items():
+        if has_device():
+            return backend_class(name)
+    for name in backend_names() if in_packages else ():
+        with contextlib.suppress(UnusableGpu):
+            if name not in _BUILT_IN and is_gpu_backend(name) and backend_class(name).devices():
+                return backend_class(name)
+    return None

@@ -1,4 +1,4 @@
-"""The functions that bend a feed-forward network, by name. Counterpart: ggml's unary and GLU ops."""
+"""Activation functions and gated linear units (GLU), by name. Counterpart: ggml's unary and GLU ops."""
 
 import math
 from collections.abc import Callable
@@ -26,13 +26,14 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _clamped(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
-    gate, up = np.minimum(gate, 7), np.clip(up, -7, 7)
+    gate = np.minimum(gate, 7)
+    up = np.clip(up, -7, 7)
     return gate * sigmoid(1.702 * gate) * (up + 1)
 
 
 GATES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
-    "silu": lambda gate, up: ACTIVATIONS["silu"](gate) * up,
-    "gelu": lambda gate, up: ACTIVATIONS["gelu"](gate) * up,
+    "silu": lambda gate, up: ACTIVATIONS["silu"](gate) * up,  # SwiGLU
+    "gelu": lambda gate, up: ACTIVATIONS["gelu"](gate) * up,  # GeGLU
     "sigmoid": lambda gate, up: sigmoid(gate) * up,
-    "clamped": _clamped,  # gpt-oss
+    "clamped": _clamped,  # gpt-oss's SwiGLU
 }

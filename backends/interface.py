@@ -13,9 +13,9 @@ from threadpoolctl import ThreadpoolController
 from refllm.backends.batch import Batch
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.ops import Matrix, Ops, Tensor, Vector
-from refllm.backends.state import LayerState, StateSpec
+from refllm.backends.state import LayerState, StateShapes
 from refllm.errors import InvalidInputError
-from refllm.machine import usable_cores
+from refllm.machine import usable_cores, usable_memory
 from refllm.quant import PackedTensor
 
 Forward = Callable[[Ops, Batch], Tensor]
@@ -26,6 +26,7 @@ MAX_THREADS = 1024
 
 class Backend(Ops):
     name = "unnamed"
+    is_gpu = False  # True if `-ngl` may place layers on its `devices`
     rounds_activations = False  # True if products with quantized weights round their input to int8
     batch_invariant = False  # True if a token's result is the same, bit for bit, in any batch
     window_pages = False  # True if `store` and `attend` take their pages from `batch.for_window`
@@ -35,8 +36,31 @@ class Backend(Ops):
             raise InvalidInputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
         self.threads = threads or usable_cores()
 
+    @classmethod
+    def devices(cls) -> list[str]:
+        """A few words on each GPU that it can use. It may raise `UnusableGpu` to say why there is none."""
+        return []
+
+    @classmethod
+    def open_device(cls, index: int, threads: int | None = None, checked: bool = True) -> Self:
+        """The backend on one of its `devices`. With `checked` off, it skips any test of its own kernels."""
+        return cls(threads)
+
+    @classmethod
+    def weight_bytes(cls, tensor: PackedTensor) -> int:
+        """The device memory that a tensor takes once it is loaded."""
+        return tensor.data.nbytes
+
+    def free_bytes(self) -> int:
+        """The device memory that is left for weights, caches and activations."""
+        return usable_memory()
+
+    def read_bandwidth(self) -> float | None:
+        """Measure the bytes per second at which a GPU reads its memory, for `refllm bench`."""
+        return None
+
     def describe(self) -> str:
-        return f"{self.name}, {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.name}, {self.threads} {'thread' if self.threads == 1 else 'threads'}"
 
     def expect_weights(self, nbytes: int) -> None:
         """Called before a model is loaded, with the size of its tensors."""
@@ -56,13 +80,13 @@ class Backend(Ops):
     def new_cache(self, spec: CacheSpec, n_pages: int) -> LayerCache:
         return LayerCache(spec, n_pages)
 
-    def new_state(self, spec: StateSpec, n_slots: int) -> LayerState:
+    def new_state(self, spec: StateShapes, n_slots: int) -> LayerState:
         return LayerState(spec, n_slots)
 
     def record(self, forward: Forward, max_tokens: int) -> Program:
         """Turn `forward` into a function of batches of up to `max_tokens` tokens.
 
-        By default it runs op by op. A fast backend runs it once, notes the ops and replays them.
+        By default it runs op by op (eager mode). A fast backend records the launches once, and replays them.
         """
         blas = ThreadpoolController()
 

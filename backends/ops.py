@@ -27,19 +27,19 @@ Matrix: TypeAlias = Any  # what `load_matrix` returned
 Vector: TypeAlias = Any  # what `load_vector` returned
 Op = TypeVar("Op", bound=Callable[..., Any])
 
-WEIGHTS_AT_A_TIME = 1 << 22  # decoded per step of a product, so that a whole matrix is never held in float
+WEIGHTS_AT_A_TIME = 1 << 22  # dequantized at once, so that a whole matrix is never held in float
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """A rotary embedding: pair i of each head turns by position * frequencies[i]."""
+    """Rotary position embedding (RoPE): pair i of each head rotates by position * frequencies[i]."""
 
     frequencies: np.ndarray  # [pairs]; dimensions beyond 2 * pairs stay as they are
-    neox: bool = False  # pair i is dimensions (i, i + pairs), not (2i, 2i + 1)
-    magnitude: float = 1.0  # multiplies cos and sin
-    axes: np.ndarray | None = None  # [pairs]: the position axis that each pair follows; default the first
+    neox: bool = False  # GPT-NeoX pairs dimensions (i, i + pairs); the default is (2i, 2i + 1)
+    magnitude: float = 1.0  # multiplies cos and sin: YaRN's attention factor
+    axes: np.ndarray | None = None  # M-RoPE: the position axis that each pair follows, [pairs]
 
-    def turns(self, positions: np.ndarray) -> np.ndarray:
+    def cos_sin(self, positions: np.ndarray) -> np.ndarray:
         """The cosines and sines for positions [axes, T]. -> [T, 2, pairs]"""
         if self.axes is None or len(positions) == 1:  # text has one position for all axes
             angles = positions[0, :, None] * self.frequencies
@@ -47,9 +47,11 @@ class Rope:
             angles = positions[self.axes].T * self.frequencies
         return (self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)
 
+    turns = cos_sin
+
 
 def in_numpy(op: Op) -> Op:
-    """Let a NumPy definition serve a backend that has its own tensor type."""
+    """Convert an op's tensors to NumPy and back, so that it serves a backend with its own tensor type."""
 
     @wraps(op)
     def convert_and_run(ops: "Ops", *args: Any, **options: Any) -> Tensor:
@@ -74,18 +76,18 @@ class Ops:
 
     @in_numpy
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        """Each token's row of the table [V, D], unless the batch brings its own embeddings. -> [T, D]"""
+        """Token embedding: each token's row of the table [V, D], unless the batch has its own. -> [T, D]"""
         batch.check_input(*table.shape)
         return batch.embeddings if batch.tokens is None else dequantize(table.take_rows(batch.tokens))
 
     @in_numpy
     def rms_norm(self, x: Tensor, weight: Vector, eps: float) -> Tensor:
-        """Scale the last axis to a root mean square of one, then by a learned weight."""
+        """RMSNorm: scale the last axis to a root mean square of one, then by a learned weight."""
         return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight
 
     @in_numpy
     def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
-        """x @ weight.T + bias. [T, in] -> [T, out]"""
+        """A linear layer: x @ weight.T + bias. [T, in] -> [T, out]"""
         return _product(x, weight) if bias is None else _product(x, weight) + bias
 
     @in_numpy
@@ -94,9 +96,9 @@ class Ops:
 
     @in_numpy
     def rope(self, x: Tensor, batch: Batch, rope: Rope) -> Tensor:
-        """Turn pairs of dimensions by angles that grow with position. [T, H, Dh] -> [T, H, Dh]"""
+        """RoPE: rotate pairs of dimensions by angles that grow with position. [T, H, Dh] -> [T, H, Dh]"""
         pairs = len(rope.frequencies)
-        cos, sin = np.split(rope.turns(batch.positions), 2, axis=1)  # [T, 1, pairs]
+        cos, sin = np.split(rope.cos_sin(batch.positions), 2, axis=1)  # [T, 1, pairs]
         first = np.arange(pairs) if rope.neox else 2 * np.arange(pairs)
         second = first + (pairs if rope.neox else 1)
         y = x.copy()
@@ -106,7 +108,7 @@ class Ops:
 
     @in_numpy
     def store(self, cache: LayerCache, k: Tensor, v: Tensor, batch: Batch) -> None:
-        """Remember the batch's keys and values [T, Hkv, Dh]."""
+        """Write the batch's keys and values [T, Hkv, Dh] to the KV cache."""
         batch = batch.for_window(cache.spec.window)
         batch.check_pages(cache.n_pages)
         cache.write(batch.slots, k, v)
@@ -115,13 +117,14 @@ class Ops:
     def attend(
         self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Vector | None = None
     ) -> Tensor:
-        """Average the values that each token may see, weighted by softmax(scale * q.k). -> [T, H, Dh]
+        """Attention: average the cached values, weighted by softmax(scale * q.k). -> [T, H, Dh]
 
-        A head's sink [H] is one more score in its softmax, with no value attached.
+        Each span is one sequence, and attends to its own pages of the KV cache, under a causal or
+        sliding-window mask. An attention sink [H] is one more score in a head's softmax, with no value.
         """
         batch = batch.for_window(cache.spec.window)
         batch.check_pages(cache.n_pages)
-        group = q.shape[1] // cache.spec.n_kv_heads  # query heads that share one KV head
+        group = q.shape[1] // cache.spec.n_kv_heads  # GQA: the query heads that share one KV head
         heads = np.empty((*q.shape[:2], cache.spec.values.width), q.dtype)
         for number, span in enumerate(batch.spans):
             rows = np.flatnonzero(batch.span_of == number)
@@ -129,53 +132,53 @@ class Ops:
             oldest = int(first.min())  # pages before the sliding window may have been given back
             k, v = cache.read(cache_slots(span.pages, oldest, span.stop))  # [S, Hkv, Dh]
             keys = np.arange(oldest, span.stop)
-            hidden = (keys < first) | (keys >= stop)  # [T, S]
+            masked = (keys < first) | (keys >= stop)  # [T, S]
             for head in range(q.shape[1]):
                 scores = np.float32(scale) * (q[rows, head] @ k[:, head // group].T)  # [T, S]
-                weights = attention_weights(scores, hidden, -np.inf if sinks is None else sinks[head])
+                weights = attention_weights(scores, masked, -np.inf if sinks is None else sinks[head])
                 heads[rows, head] = weights @ v[:, head // group]
         return heads
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        """silu(gate) * up, where silu(g) = g * sigmoid(g)."""
+        """SwiGLU: silu(gate) * up, where silu(g) = g * sigmoid(g)."""
         return self.glu(gate, up, "silu")
 
     @in_numpy
     def select(self, x: Tensor, batch: Batch) -> Tensor:
-        """Keep the rows whose result is wanted."""
+        """Keep the rows whose logits are wanted, such as the last token of a prompt."""
         return x[batch.outputs]
 
     # The ops above are all that llama needs. The rest serve other architectures.
 
     @in_numpy
     def glu(self, gate: Tensor, up: Tensor, kind: str) -> Tensor:
-        """Let one half of a projection decide how much of the other passes. `GATES` has the kinds."""
+        """A gated linear unit, such as SwiGLU or GeGLU: activation(gate) * up. `GATES` has the kinds."""
         return GATES[kind](gate, up)
 
     @in_numpy
     def activate(self, x: Tensor, kind: str) -> Tensor:
-        """One of `ACTIVATIONS`, value by value."""
+        """An elementwise activation function, one of `ACTIVATIONS`."""
         return ACTIVATIONS[kind](x)
 
     @in_numpy
     def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, eps: float) -> Tensor:
-        """Bring the last axis to mean zero and variance one, then scale and shift it."""
+        """LayerNorm: bring the last axis to mean zero and variance one, then scale and shift it."""
         x = x - np.mean(x, axis=-1, keepdims=True)
         return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight + bias
 
     @in_numpy
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
-        """Part of the last axis."""
+        """A slice of the last axis, as when a fused QKV projection is split."""
         return np.ascontiguousarray(x[..., start:stop])
 
     @in_numpy
     def look_up(self, table: Matrix, batch: Batch, rows: Callable[[Batch], np.ndarray]) -> Tensor:
-        """For each token the row of a table that `rows(batch)` [T] names, such as its position. -> [T, D]"""
+        """The rows `rows(batch)` [T] of a table, as for learned position embeddings. -> [T, D]"""
         return dequantize(table.take_rows(checked_rows(rows(batch), table.shape[0])))
 
     @in_numpy
     def given(self, batch: Batch, width: int) -> Tensor:
-        """The batch's own embeddings, for a forward pass that starts from no table. -> [T, width]"""
+        """The batch's input embeddings, for a forward pass that has no embedding table. -> [T, width]"""
         batch.check_embeddings(width)
         return batch.embeddings
 
@@ -186,7 +189,7 @@ class Ops:
 
     @in_numpy
     def route(self, scores: Tensor, k: int) -> Tensor:
-        """Each token's k best experts, and the softmax of their scores. [T, E] -> [T, 2, k]
+        """The MoE router: each token's top k experts, and the softmax of their scores. [T, E] -> [T, 2, k]
 
         Row 0 has the experts' numbers, best first, and the lower number wins a tie. Row 1 has their weights.
         The numbers are valid even if a score is NaN.
@@ -204,7 +207,8 @@ class Ops:
 
         x is [T, in] if a token's experts share their input, and else [T, k, in].
         """
-        experts, (_, n_out, n_in) = routing[:, 0].astype(int), weights.shape
+        experts = routing[:, 0].astype(int)
+        _, n_out, n_in = weights.shape
         x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, n_in))
         y = np.empty((*experts.shape, n_out), np.float32)
         for expert in np.unique(experts):
@@ -214,19 +218,20 @@ class Ops:
 
     @in_numpy
     def mix(self, y: Tensor, routing: Tensor) -> Tensor:
-        """The weighted sum of the experts' answers, taken best first. [T, k, D] -> [T, D]"""
+        """Combine the experts' outputs, weighted by the router and added best first. [T, k, D] -> [T, D]"""
         return np.sum(routing[:, 1, :, None] * y, axis=1)
 
     @in_numpy
     def causal_conv(self, x: Tensor, kernel: Vector, state: LayerState, batch: Batch) -> Tensor:
-        """Per channel, the last K inputs weighted by kernel [K, C], oldest first. [T, C] -> [T, C]"""
+        """Causal depthwise conv1d: the last K inputs weighted by kernel [K, C], oldest first. -> [T, C]"""
         batch.check_states(state.n_slots)
         y = np.empty_like(x)
         for rows, slot in zip(batch.span_rows(), batch.state_in, strict=True):
             history = state.read(slot)[0] if slot >= 0 else np.zeros(state.spec.history_shape, np.float32)
             for t in rows:
                 window = np.concatenate([history, x[t, None]])  # [K, C]
-                y[t], history = np.sum(kernel * window, axis=0), window[1:]
+                y[t] = np.sum(kernel * window, axis=0)
+                history = window[1:]
                 if batch.state_out[t] >= 0:
                     state.write(batch.state_out[t], history=history)
         return y
@@ -244,33 +249,35 @@ class Ops:
         batch: Batch,
         eps: float,
     ) -> Tensor:
-        """The gated delta rule: each head keeps a matrix S that maps keys to values. -> [T, Hv, Dh]
+        """Gated DeltaNet's linear attention: a head's state S maps keys to values. -> [T, Hv, Dh]
 
-        For every token S fades a little, is corrected so that k recalls something nearer to v, and is then
-        read with q. q and k are [T, Hk, Dh], and value head h uses their head h mod Hk. v is [T, Hv, Dh].
-        alpha [T, Hv] and the negative rates [Hv] set the fading, and beta [T, Hv] the size of the correction.
+        For every token S decays, is corrected so that k @ S comes nearer to v, and is then read with q.
+        q and k are [T, Hk, Dh], and value head h uses their head h mod Hk. v is [T, Hv, Dh]. alpha [T, Hv]
+        and the negative rates [Hv] set the decay, and beta [T, Hv] the size of the correction.
         """
         batch.check_states(state.n_slots)
         shared = np.arange(v.shape[1]) % k.shape[1]
         q, k = (x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + np.float32(eps)) for x in (q, k))
-        fade, step = np.exp(rates * softplus(alpha)), sigmoid(beta)  # [T, Hv], both between 0 and 1
+        decay = np.exp(rates * softplus(alpha))  # [T, Hv], between 0 and 1
+        step = sigmoid(beta)
         y = np.empty_like(v)
         for rows, slot in zip(batch.span_rows(), batch.state_in, strict=True):
             S = state.read(slot)[1] if slot >= 0 else np.zeros(state.spec.memory_shape, np.float32)
             for t in rows:
-                query, key = q[t, shared, None], k[t, shared, None]  # [Hv, 1, Dh]
-                S *= fade[t, :, None, None]
-                miss = v[t, :, None] - key @ S  # [Hv, 1, Dh]
-                S += key.swapaxes(1, 2) * (step[t, :, None, None] * miss)
+                query = q[t, shared, None]  # [Hv, 1, Dh]
+                key = k[t, shared, None]
+                S *= decay[t, :, None, None]
+                error = v[t, :, None] - key @ S  # [Hv, 1, Dh]
+                S += key.swapaxes(1, 2) * (step[t, :, None, None] * error)
                 y[t] = (query @ S)[:, 0]
                 if batch.state_out[t] >= 0:
                     state.write(batch.state_out[t], memory=S)
         return y * np.float32(q.shape[-1] ** -0.5)
 
 
-def attention_weights(scores: np.ndarray, hidden: np.ndarray, sink: float = -np.inf) -> np.ndarray:
-    """One head's softmax over the keys that are not hidden. [T, S] -> [T, S]"""
-    scores = np.where(hidden, np.float32(-np.inf), scores)
+def attention_weights(scores: np.ndarray, masked: np.ndarray, sink: float = -np.inf) -> np.ndarray:
+    """One head's softmax over the keys that are not masked. [T, S] -> [T, S]"""
+    scores = np.where(masked, np.float32(-np.inf), scores)
     peak = np.maximum(scores.max(axis=-1, keepdims=True), np.float32(sink))  # keeps exp from overflowing
     weights = np.exp(scores - peak)
     return weights / (weights.sum(axis=-1, keepdims=True) + np.exp(np.float32(sink) - peak))

@@ -1,22 +1,25 @@
-"""What a backend needs to record a forward pass: tensors whose sizes and memory are filled in later."""
+"""Symbolic tensors, for recording a forward pass once and replaying it: sizes and addresses come later."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from refllm.backends.batch import Batch
 from refllm.errors import InvalidInputError
 
+Fill: TypeAlias = Callable[[Batch], np.ndarray]
+
 
 @dataclass(frozen=True, eq=False)
 class Count:
-    """A size that is read from each batch, such as its number of tokens."""
+    """A dynamic size: it is read from each batch, as the number of tokens is."""
 
     of: Callable[[Batch], int]
-    limit: int  # the most it can be; it sizes the buffers
+    limit: int  # the most it can be, for which buffers are sized
 
 
 Size: TypeAlias = int | Count
@@ -24,11 +27,18 @@ Size: TypeAlias = int | Count
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory: a given `array`, or made from each batch by `fill`, or else left for the tape to place."""
+    """A tensor's memory. With no `array` it is a temporary, which gets an address when a tape is compiled."""
 
     nbytes: int = 0
     array: np.ndarray | None = None
-    fill: Callable[[Batch], np.ndarray] | None = None
+
+
+@dataclass(eq=False)
+class Input(Buffer):
+    """A buffer that the host fills from each batch."""
+
+    fill: Fill = field(kw_only=True)
+    padding: int | None = field(kw_only=True)  # for rows beyond the batch's; None if no kernel reads them
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,13 @@ class TapeTensor:
     buffer: Buffer
     shape: tuple[Any, ...]  # of Size
     dtype: np.dtype
-    ops: Any = None  # who does `+`
+    ops: Any = None  # whose `add` implements `+`
 
     @classmethod
-    def holding(cls, array: np.ndarray, ops: Any = None) -> "TapeTensor":
+    def holding(cls, array: np.ndarray) -> "TapeTensor":
+        """A view of host memory."""
         assert array.flags.c_contiguous
-        return cls(Buffer(array.nbytes, array), array.shape, array.dtype, ops)
+        return cls(Buffer(array.nbytes, array), array.shape, array.dtype)
 
     @property
     def width(self) -> int:
@@ -62,37 +73,26 @@ def upper_bound(size: Size) -> int:
     return size.limit if isinstance(size, Count) else size
 
 
-class NeedsValues(Exception):
-    """The forward pass wants numbers, and while it is being recorded there are none."""
+def shape_for(batch: Batch, shape: tuple[Size, ...]) -> tuple[int, ...]:
+    return tuple(size.of(batch) if isinstance(size, Count) else size for size in shape)
 
 
-class AnyBatch:
-    def __getattr__(self, name: str) -> Any:
-        raise NeedsValues
+def nbytes_of(shape: tuple[Size, ...], dtype: DTypeLike) -> int:
+    return math.prod(map(upper_bound, shape)) * np.dtype(dtype).itemsize
 
 
-def n_tokens(batch: Batch) -> int:
-    return batch.size
+def ceil_div(size: int, step: int) -> int:
+    return (size + step - 1) // step
 
 
-def n_outputs(batch: Batch) -> int:
-    return len(batch.outputs)
-
-
-def flat(x: TapeTensor) -> TapeTensor:
-    return x.reshape(-1, x.width)
-
-
-def expect_shape(user: str, x: TapeTensor, shape: tuple[Size, ...]) -> None:
-    if x.shape != shape:
-        wanted, found = ([size if isinstance(size, int) else "T" for size in s] for s in (shape, x.shape))
-        raise InvalidInputError(f"{user} needs a tensor of shape {wanted}, not {found}")
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
 
 
 def place_buffers(uses: Sequence[Iterable[Buffer]], alignment: int = 128) -> tuple[dict[Buffer, int], int]:
-    """Offsets for temporaries, and their total size, given those that each moment uses.
+    """Plan memory: an offset for each temporary, and the total size. Counterpart: `ggml_gallocr`.
 
-    Each takes the lowest gap that is free from its first use to its last.
+    `uses` lists the temporaries of each launch. Each gets the lowest gap that is free for its lifetime.
     """
     last_use = {buffer: number for number, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
@@ -104,7 +104,7 @@ def place_buffers(uses: Sequence[Iterable[Buffer]], alignment: int = 128) -> tup
                 offset = 0
                 for other in sorted(live, key=offsets.__getitem__):
                     if offset + buffer.nbytes > offsets[other]:
-                        offset = max(offset, -(-(offsets[other] + other.nbytes) // alignment) * alignment)
+                        offset = max(offset, round_up(offsets[other] + other.nbytes, alignment))
                 offsets[buffer] = offset
                 live.append(buffer)
     return offsets, max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)

@@ -1,4 +1,4 @@
-"""Rows of a table, decoded from the mapped file as they are needed, so that the table is never copied."""
+"""A weight as the host sees it: rows are decoded from the mapped file on demand, so it is never copied."""
 
 import numpy as np
 
@@ -10,12 +10,18 @@ ROWS_BETWEEN_RELEASES = 64  # touching one row can map megabytes of the file
 
 
 class HostTable:
-    def __init__(self, tensor: PackedTensor, releases: bool = True) -> None:
+    """A matrix [out, in], or with `rank` 3 a stack of experts. It serves embeddings and NumPy's ops."""
+
+    def __init__(self, tensor: PackedTensor, rank: int = 2, releases: bool = True) -> None:
         """Unless it `releases` them, the pages that were read stay in this process's memory."""
-        if len(tensor.shape) != 2 or 0 in tensor.shape:
-            raise InvalidInputError(f"{tensor.name or 'a weight'} has shape {tensor.shape}, not a matrix's")
-        self.tensor, self.shape = tensor, tensor.shape
-        self._releases, self._rows_read = releases, 0
+        if len(tensor.shape) != rank or 0 in tensor.shape:
+            wanted = "a matrix's" if rank == 2 else "[E, out, in]"
+            raise InvalidInputError(f"{tensor.name or 'a weight'} has shape {tensor.shape}, not {wanted}")
+        self.tensor = tensor
+        self.shape = tensor.shape
+        self.take_rows = tensor.take_rows
+        self._releases = releases
+        self._rows_read = 0
 
     def look_up(self, batch: Batch) -> np.ndarray:
         """The batch's embeddings."""
@@ -26,7 +32,7 @@ class HostTable:
         decoded = np.empty((len(rows), self.shape[1]), np.float32)
         for start in range(0, len(rows), ROWS_BETWEEN_RELEASES):
             some = rows[start : start + ROWS_BETWEEN_RELEASES]
-            decoded[start : start + len(some)] = dequantize(self.tensor.take_rows(some))
+            decoded[start : start + len(some)] = dequantize(self.take_rows(some))
             self._rows_read += len(some)
             if self._rows_read >= ROWS_BETWEEN_RELEASES and self._releases:
                 self.tensor.release(0, len(self.tensor.data))

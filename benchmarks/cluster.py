@@ -54,7 +54,8 @@ def compare(path: Path, address: str, n_prompt: int, rounds: int) -> None:
         print(f"weights: {sum(tensor.data.nbytes for tensor in file.tensors.values()) / 1e6:.0f} MB")
         print(f"peak memory of one process: {alone.stages[0].peak_memory() / 1e6:.0f} MB")
         for actor in spread.stages[0].workers.actors:
-            peak, idle = actor.expect(actor.call("facts")).peak_bytes, actor.facts.peak_bytes
+            peak = actor.expect(actor.call("facts")).peak_bytes
+            idle = actor.facts.peak_bytes
             print(f"of a worker: {peak / 1e6:.0f} MB, {idle / 1e6:.0f} of them before it loaded anything")
 
 
@@ -70,7 +71,8 @@ def time_hops(n_hops: int = 8) -> None:
     for n_tokens, repetitions in ((1, 60), (64, 10)):
         seconds = []
         for _ in range(repetitions):
-            x, started = np.ones((n_tokens, WIDTH_OF_70B), np.float32), time.perf_counter()
+            x = np.ones((n_tokens, WIDTH_OF_70B), np.float32)
+            started = time.perf_counter()
             for hop in range(n_hops):
                 x = relays[hop % 2].run.remote(x)
             ray.get(x)

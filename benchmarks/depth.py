@@ -15,7 +15,8 @@ from refllm.tools.bench.workload import Sequences, Workload
 DEPTHS = [3000, 12000, 21000, 30000]
 
 if __name__ == "__main__":
-    options, times = LoadOptions(n_ctx=DEPTHS[-1] + 64, n_gpu_layers=0), []
+    options = LoadOptions(n_ctx=DEPTHS[-1] + 64, n_gpu_layers=0)
+    times = []
     with load_runner(open_file(resolve_model(*sys.argv[1:2]), options), options) as runner:
         for depth in DEPTHS:
             sequences = Sequences(runner, Workload())

@@ -25,7 +25,8 @@ def measure(command: list[str]) -> tuple[float, float]:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command[0]} failed:\n{log.read()[-2000:].decode(errors='replace')}")
@@ -45,7 +46,8 @@ def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in programs}
     quantize([1.0] * 256, "Q4_K")  # compiles the search, which happens once on a machine
     with tempfile.TemporaryDirectory() as folder:
-        source, output = args.model or Path(folder) / "f16.gguf", Path(folder) / "out.gguf"
+        source = args.model or Path(folder) / "f16.gguf"
+        output = Path(folder) / "out.gguf"
         if not args.model:
             write_random_model(source, named_shape("llama-3.2-1b"), "F16")
         for _ in range(args.rounds):

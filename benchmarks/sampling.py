@@ -8,7 +8,8 @@ from refllm.engine.sampler import Sampler
 from refllm.engine.sampling import Sampling
 from refllm.engine.vocabulary import TokenBytes
 
-N_VOCAB, N_TOKENS = 128256, 500
+N_VOCAB = 128256
+N_TOKENS = 500
 SETTINGS = {
     "default": Sampling(),
     "greedy": Sampling(temperature=0),
@@ -26,7 +27,8 @@ def main() -> None:
     vocabulary = TokenBytes(N_VOCAB, lambda token: b"%d" % token, list)
     print("| settings | mean ms a token |\n|---|---|")
     for name, settings in SETTINGS.items():
-        sampler, started = Sampler(settings, vocabulary), time.perf_counter()
+        sampler = Sampler(settings, vocabulary)
+        started = time.perf_counter()
         for index in range(N_TOKENS):
             history.append(sampler.sample(rows[index % len(rows)], history))
         print(f"| {name} | {(time.perf_counter() - started) / N_TOKENS * 1e3:.3f} |")

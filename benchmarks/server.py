@@ -127,9 +127,11 @@ def against_peer(port: int, args: argparse.Namespace) -> None:
 
 def against_bench(port: int, args: argparse.Namespace) -> None:
     """Both sides time the same steps: those after the first token of a one-token prompt."""
-    options, n = LoadOptions(threads=args.threads, n_ctx=args.generate + 8), args.generate
+    options = LoadOptions(threads=args.threads, n_ctx=args.generate + 8)
+    n = args.generate
     with load_runner(open_file(args.model, options), options) as runner:
-        sequences, pairs = Sequences(runner, Workload(n_gen=n)), []
+        sequences = Sequences(runner, Workload(n_gen=n))
+        pairs = []
         for _ in range(3 * args.rounds):
             sequences.rewind(0)
             sequences.generate(1)
@@ -145,7 +147,8 @@ def against_bench(port: int, args: argparse.Namespace) -> None:
 def cold_start(args: argparse.Namespace, cache: Path) -> None:
     began = time.perf_counter()
     with running([*REFLLM, *COLD_FLAGS], args, REFLLM_CACHE=str(cache)) as port:
-        seconds, compiled = time.perf_counter() - began, set(cache.rglob("*"))
+        seconds = time.perf_counter() - began
+        compiled = set(cache.rglob("*"))
         print(f"healthy after {seconds:.0f} s, with {len(compiled)} entries in the kernel cache", flush=True)
         for path, body in FIRST_REQUESTS:
             assert status_of(port, path, body) == 200, path

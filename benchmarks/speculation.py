@@ -46,7 +46,8 @@ def compare(path: Path, threads: int | None, rounds: int) -> None:
     lines = [line for line in SOURCE.splitlines() if line]
     with TextModel(path, LoadOptions(threads=threads, drafting=Drafting(ngram=True))) as model:
         for name, (request, sampling, limit) in TASKS.items():
-            prompt, ratios = request if isinstance(request, str) else model.chat_prompt(request), []
+            prompt = request if isinstance(request, str) else model.chat_prompt(request)
+            ratios = []
             for _ in range(rounds):
                 plain, drafted = (
                     model.generate(
@@ -56,7 +57,8 @@ def compare(path: Path, threads: int | None, rounds: int) -> None:
                 )
                 if plain.text != drafted.text:
                     sys.exit("the texts differ")
-                before, after = plain.timings, drafted.timings
+                before = plain.timings
+                after = drafted.timings
                 ratios.append(before.generation_s / after.generation_s)
                 n = after.n_generated - 1  # the first comes from the prompt's pass
                 print(
@@ -68,7 +70,9 @@ def compare(path: Path, threads: int | None, rounds: int) -> None:
 
 
 def time_passes(path: Path, threads: int | None, rounds: int) -> None:
-    options, sequence, depth = LoadOptions(threads=threads, n_ctx=256), CachedSequence(), 128
+    options = LoadOptions(threads=threads, n_ctx=256)
+    sequence = CachedSequence()
+    depth = 128
     seconds: dict[int, list[float]] = {n_tokens: [] for n_tokens in (1, 2, 4, 8, 16)}
     with load_runner(open_file(path, options), options) as runner:
         runner.step([Chunk(sequence, range(depth))])
@@ -79,7 +83,8 @@ def time_passes(path: Path, threads: int | None, rounds: int) -> None:
                 times.append(time.perf_counter() - started)
                 runner.page_manager.truncate(sequence, depth)
     for n_tokens, times in seconds.items():
-        median, single = statistics.median(times), statistics.median(seconds[1])
+        median = statistics.median(times)
+        single = statistics.median(seconds[1])
         print(f"{n_tokens:3} tokens: {median * 1000:6.1f} ms, {median / single:.2f} steps")
 
 

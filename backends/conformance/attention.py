@@ -1,11 +1,11 @@
-"""Cases for the cache, `store` and `attend`.
+"""Cases for the KV cache, `store` and `attend`.
 
 A backend may round keys and values its own way, so the two steps are judged apart: what the cache holds must
 be close to what was stored, and attention must be right for what the cache holds.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -13,16 +13,16 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE, Batch, Span, cache_slots
 from refllm.backends.cache import CACHE_TYPES, CacheSpec, LayerCache
-from refllm.backends.conformance.case import Case, Trial, pages_needed
-from refllm.backends.interface import Backend
-from refllm.backends.ops import Tensor
+from refllm.backends.conformance.case import TOLERANCES, Case, Trial, pages_needed
+from refllm.backends.interface import Backend, Program
+from refllm.backends.ops import Ops, Tensor
 
 # The most that storing may change a value by, as a share of the root mean square of its head.
 STORAGE_ERRORS = {"f32": 0.0, "f16": 3e-3, "q8_0": 0.04, "q4_0": 0.65}
 
 
 @dataclass(frozen=True)
-class Scene:
+class Scenario:
     spans: tuple[tuple[int, int], ...] = ((0, 19), (130, 1), (61, 7), (64, 1))  # (cached, new) tokens
     n_heads: int = 6
     n_kv_heads: int = 2
@@ -33,73 +33,113 @@ class Scene:
     sharpness: float = 2.0  # the spread of the scores
 
 
-SCENES = {
-    "first-token": Scene(((0, 1),)),
-    "several-sequences": Scene(),
-    "long-prompt": Scene(((0, 150),), n_heads=2, n_kv_heads=1),
-    "700-keys": Scene(((699, 1), (610, 21)), n_heads=4, head_dim=32),
-    "page-edges": Scene(((62, 1), (63, 1), (63, 2), (127, 1), (128, 1))),
-    "no-shared-heads": Scene(n_heads=3, n_kv_heads=3, head_dim=96),
-    "one-kv-head": Scene(n_heads=17, n_kv_heads=1, head_dim=32),
-    "heads-of-128": Scene(n_heads=5, n_kv_heads=1, head_dim=128),
-    "heads-of-256": Scene(n_heads=4, head_dim=256),
-    "heads-of-72": Scene(head_dim=72),
-    "heads-of-6": Scene(head_dim=6),
-    "window": Scene(((0, 90), (200, 1), (120, 11)), window=37),
-    "window-of-one": Scene(window=1),
-    "sinks": Scene(sinks=True),
-    "sinks-and-window": Scene(((300, 1), (0, 70)), sinks=True, window=64),
-    "not-causal": Scene(((0, 70), (5, 9), (0, 1)), causal=False),
-    "an-image": Scene(((0, 300),), n_heads=2, head_dim=72, causal=False),
-    "exp-overflows": Scene(sharpness=40.0),
+SCENARIOS = {
+    "first-token": Scenario(((0, 1),)),
+    "several-sequences": Scenario(),
+    "long-prompt": Scenario(((0, 150),), n_heads=2, n_kv_heads=1),
+    "700-keys": Scenario(((699, 1), (610, 21)), n_heads=4, head_dim=32),
+    "page-edges": Scenario(((62, 1), (63, 1), (63, 2), (127, 1), (128, 1))),
+    "no-shared-heads": Scenario(n_heads=3, n_kv_heads=3, head_dim=96),
+    "one-kv-head": Scenario(n_heads=17, n_kv_heads=1, head_dim=32),
+    "heads-of-128": Scenario(n_heads=5, n_kv_heads=1, head_dim=128),
+    "heads-of-256": Scenario(n_heads=4, head_dim=256),
+    "heads-of-72": Scenario(head_dim=72),
+    "heads-of-6": Scenario(head_dim=6),
+    "window": Scenario(((0, 90), (200, 1), (120, 11)), window=37),
+    "window-of-one": Scenario(window=1),
+    "sinks": Scenario(sinks=True),
+    "sinks-and-window": Scenario(((300, 1), (0, 70)), sinks=True, window=64),
+    "not-causal": Scenario(((0, 70), (5, 9), (0, 1)), causal=False),
+    "an-image": Scenario(((0, 300),), n_heads=2, head_dim=72, causal=False),
+    "exp-overflows": Scenario(sharpness=40.0),
 }
 
 
 def cases() -> Iterator[Case]:
     for kind in CACHE_TYPES:
         types = (kind, kind)
-        for name, scene in SCENES.items():
-            if kind in ("f32", "f16") or scene.head_dim % 32 == 0:
-                yield Case(f"attend/{kind}/{name}", partial(attend, scene=scene, types=types), (), types)
+        for name, scenario in SCENARIOS.items():
+            if kind in ("f32", "f16") or scenario.head_dim % 32 == 0:
+                yield Case(
+                    f"attend/{kind}/{name}", partial(attend, scenario=scenario, types=types), (), types
+                )
         yield Case(f"attend/{kind}/batch-invariant", partial(batch_invariant, types=types), (), types)
+        yield Case(f"attend/{kind}/window-pages", partial(window_pages, types=types), (), types)
         yield Case(f"store/{kind}/read-back", partial(store, types=types), (), types)
         yield Case(f"store/{kind}/beyond-float16", partial(beyond_float16, types=types), (), types)
     kinds = list(CACHE_TYPES)
     for types in zip(kinds, kinds[1:] + kinds[:1], strict=True):
-        yield Case(f"attend/{'+'.join(types)}/mixed", partial(attend, scene=Scene(), types=types), (), types)
+        yield Case(
+            f"attend/{'+'.join(types)}/mixed", partial(attend, scenario=Scenario(), types=types), (), types
+        )
 
 
-def attend(t: Trial, scene: Scene, types: tuple[str, str]) -> None:
-    spec = CacheSpec(scene.n_kv_heads, scene.head_dim, *types, window=scene.window)
-    batch = t.batch(*scene.spans, causal=scene.causal)
+def attend(t: Trial, scenario: Scenario, types: tuple[str, str]) -> None:
+    spec = CacheSpec(scenario.n_kv_heads, scenario.head_dim, *types, window=scenario.window)
+    batch = t.batch(*scenario.spans, causal=scenario.causal)
     cache = _used_cache(t.backend, spec, pages_needed(batch))
     whole = Batch([Span(0, span.stop, span.pages) for span in batch.spans], np.zeros(_n_keys(batch), int))
-    k, v = t.normal(2, whole.size, scene.n_kv_heads, scene.head_dim)
+    k, v = t.normal(2, whole.size, scenario.n_kv_heads, scenario.head_dim)
     _store(t.backend, cache, k, v, whole)
 
     plain = t.reference.new_cache(
         CacheSpec(spec.n_kv_heads, spec.head_dim, "f32", "f32", spec.window), cache.n_pages
     )
     plain.write(whole.slots, *cache.read(whole.slots))
-    sinks, scale = 2 + 2 * t.normal(scene.n_heads), scene.sharpness / scene.head_dim**0.5
+    sinks = 2 + 2 * t.normal(scenario.n_heads)
+    scale = scenario.sharpness / scenario.head_dim**0.5
 
     def run(ops: Backend, q: Tensor) -> Tensor:
         its_cache = plain if ops is t.reference else cache
-        return ops.attend(q, its_cache, batch, scale, ops.load_vector(sinks) if scene.sinks else None)
+        return ops.attend(q, its_cache, batch, scale, ops.load_vector(sinks) if scenario.sinks else None)
 
-    q = t.normal(batch.size, scene.n_heads, scene.head_dim).astype(np.float16).astype(np.float32)
+    q = t.normal(batch.size, scenario.n_heads, scenario.head_dim).astype(np.float16).astype(np.float32)
     t.agree("attend" if types == ("f32", "f32") else "attend, rounded", run, q)
 
 
+def window_pages(t: Trial, types: tuple[str, str]) -> None:
+    """A sequence outgrows a window layer's cache, and lists a page of NaN for each freed one."""
+    if not t.backend.window_pages:
+        return
+    backend = t.backend
+    spec = CacheSpec(1, 32, *types, window=40)
+    n_tokens = 9 * PAGE_SIZE
+    inputs = t.normal(n_tokens, 96)
+
+    def program_of(cache: LayerCache) -> Program:
+        def forward(ops: Ops, batch: Batch) -> Tensor:
+            x = ops.given(batch, 96)
+            q, k, v = (ops.columns(x, start, start + 32).reshape(-1, 1, 32) for start in (0, 32, 64))
+            ops.store(cache, k, v, batch)
+            return ops.attend(q, cache, batch, 0.2)
+
+        return backend.record(forward, PAGE_SIZE)
+
+    keeping = program_of(backend.new_cache(spec, 9))
+    freeing = program_of(_used_cache(backend, spec, 4))
+    for start, stop in pairwise([*range(0, n_tokens - 2, 50), n_tokens - 2, n_tokens - 1, n_tokens]):
+        n_freed = max(0, start + 1 - spec.window) // PAGE_SIZE
+        ring = [0 if page < n_freed else 1 + page % 3 for page in range(9)]
+        span = Span(start, stop - start, range(9))
+        expected = keeping(Batch([span], embeddings=inputs[start:stop]))
+        found = freeing(Batch([replace(span, window_pages=ring)], embeddings=inputs[start:stop]))
+        t.close(found, expected, TOLERANCES["attend"], f"tokens {start} to {stop}")
+
+
 def batch_invariant(t: Trial, types: tuple[str, str]) -> None:
-    backend, (mine, other) = t.backend, t.batch((0, 300), (0, 3)).spans
+    backend = t.backend
+    mine, other = t.batch((0, 300), (0, 3)).spans
     if not backend.batch_invariant:
         return
     q, (k, v) = t.normal(303, 6, 64), t.normal(2, 303, 2, 64)
 
     def run(cache: LayerCache, start: int, stop: int, neighbour: bool) -> np.ndarray:
-        rows = [300, 301, 302] * neighbour + list(range(start, stop))
-        batch = Batch([other] * neighbour + [Span(start, stop - start, mine.pages)], [0] * len(rows))
+        rows = list(range(start, stop))
+        spans = [Span(start, stop - start, mine.pages)]
+        if neighbour:
+            rows = [300, 301, 302, *rows]
+            spans.insert(0, other)
+        batch = Batch(spans, [0] * len(rows))
         _store(backend, cache, k[rows], v[rows], batch)
         return backend.to_numpy(backend.attend(backend.from_numpy(q[rows]), cache, batch, 0.2))[
             start - stop :
@@ -107,7 +147,8 @@ def batch_invariant(t: Trial, types: tuple[str, str]) -> None:
 
     for window in (0, 70):
         first, second = (backend.new_cache(CacheSpec(2, 64, *types, window=window), 9) for _ in range(2))
-        whole, cuts = run(first, 0, 300, False).copy(), (0, 1, 8, 63, 65, 66, 280, 299, 300)
+        whole = run(first, 0, 300, False).copy()
+        cuts = (0, 1, 8, 63, 65, 66, 280, 299, 300)
         for number, (start, stop) in enumerate(pairwise(cuts)):
             part = run(second, start, stop, number % 2 == 1)
             t.close(part, whole[start:stop], 0.0, f"tokens {start} to {stop} on their own, window {window}")
@@ -119,7 +160,8 @@ def store(t: Trial, types: tuple[str, str]) -> None:
     everywhere = np.arange(cache.n_pages * PAGE_SIZE)
     cache.write(everywhere, *t.normal(2, len(everywhere), 3, 64))
     others = np.setdiff1d(everywhere, batch.slots)
-    before, stored = cache.read(others), t.normal(2, batch.size, 3, 64)
+    before = cache.read(others)
+    stored = t.normal(2, batch.size, 3, 64)
     _store(t.backend, cache, stored[0], stored[1], batch)
 
     held = cache.read(batch.slots)

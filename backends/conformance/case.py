@@ -1,4 +1,4 @@
-"""A case, and the means that all cases share: seeded inputs, and comparison with the NumPy definitions."""
+"""A case, and the helpers that all cases share: seeded inputs, and comparison with the NumPy definitions."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -60,7 +60,9 @@ class Trial:
     """One run of a case. Its random numbers depend only on the case's name."""
 
     def __init__(self, name: str, backend: Backend) -> None:
-        self.name, self.backend, self.reference = name, backend, ReferenceBackend(1)
+        self.name = name
+        self.backend = backend
+        self.reference = ReferenceBackend(1)
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
 
     def normal(self, *shape: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Cases for mixtures of experts: `route`, `matmul_experts` and `mix`."""
+"""Cases for mixtures of experts (MoE): `route`, `matmul_experts` and `mix`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +11,8 @@ from refllm.backends.interface import Backend
 from refllm.backends.ops import Tensor
 from refllm.quant import FORMATS, Format, random_tensor
 
-N_EXPERTS, N_USED = 7, 3
+N_EXPERTS = 7
+N_USED = 3
 
 
 def cases() -> Iterator[Case]:
@@ -37,7 +38,8 @@ def ties(t: Trial) -> None:
 def nan_scores(t: Trial) -> None:
     """The numbers index memory, so they must stay valid, while the weights pass the NaN on."""
     scores = t.normal(3, 8)
-    scores[0], scores[1, 2] = np.nan, np.nan
+    scores[0] = np.nan
+    scores[1, 2] = np.nan
     routing = t.backend.to_numpy(_route(t.backend, t.backend.from_numpy(scores), 2))
     if not np.isin(routing[:, 0], range(8)).all():
         t.fail(f"chose the experts {routing[:, 0].tolist()} of 8")
@@ -54,7 +56,8 @@ def mix(t: Trial) -> None:
 
 
 def products(t: Trial, format: Format) -> None:
-    weights, bias = random_tensor(format, (N_EXPERTS, 37, 256), t.rng), t.normal(N_EXPERTS, 37)
+    weights = random_tensor(format, (N_EXPERTS, 37, 256), t.rng)
+    bias = t.normal(N_EXPERTS, 37)
 
     def run(ops: Backend, x: Tensor, routing: Tensor, biased: bool) -> Tensor:
         return ops.matmul_experts(
@@ -72,7 +75,9 @@ def products(t: Trial, format: Format) -> None:
 
 
 def batch_invariant(t: Trial, format: Format) -> None:
-    ops, x, routing = t.backend, t.normal(60, 256), _routing(t, 60)
+    ops = t.backend
+    x = t.normal(60, 256)
+    routing = _routing(t, 60)
     weights = ops.load_experts(random_tensor(format, (N_EXPERTS, 37, 256), t.rng))
 
     def run(rows: slice) -> np.ndarray:

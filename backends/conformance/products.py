@@ -4,6 +4,7 @@ Most give activations that int8 holds exactly. Rounding them then costs nothing,
 decode-then-multiply to float precision, and one misplaced bit of one weight shows.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -42,7 +43,7 @@ def exact_activations(t: Trial, n_tokens: int, width: int) -> np.ndarray:
     """Whole numbers up to 127, which each group reaches, times a power of two for each wide group."""
     codes = t.rng.integers(-127, 128, (n_tokens, width))
     codes[:, t.rng.integers(min(width, GROUP)) :: GROUP] = 127 * t.rng.choice([-1, 1], (n_tokens, 1))
-    scales = 2.0 ** t.rng.integers(-8, -5, (n_tokens, -(-width // WIDE_GROUP)))
+    scales = 2.0 ** t.rng.integers(-8, -5, (n_tokens, math.ceil(width / WIDE_GROUP)))
     return (codes * scales.repeat(WIDE_GROUP, axis=1)[:, :width]).astype(np.float32)
 
 
@@ -68,7 +69,8 @@ def shapes(t: Trial, format: Format) -> None:
         weight = random_tensor(format, (n_out, n_in), t.rng)
         for n_tokens in (1, 19, 37):
             multiply(t, weight, exact_activations(t, n_tokens, n_in))
-    one_row, x = random_tensor(format, (1, 256), t.rng), exact_activations(t, 11, 256)
+    one_row = random_tensor(format, (1, 256), t.rng)
+    x = exact_activations(t, 11, 256)
     found = _product(t.backend, one_row, x)  # judged as one row, since a lone value may be near zero
     t.close(found.T, _product(t.reference, one_row, x).T, TOLERANCES["matmul"], "for a matrix of one row")
 
@@ -109,7 +111,9 @@ def special_rows(t: Trial, format: Format) -> None:
     """NaN must reach the output, where it is reported, and no other token's."""
     weight = random_tensor(format, (40, 512), t.rng)
     x = exact_activations(t, 20, 512)
-    x[0], x[1, :WIDE_GROUP], x[2, 300] = 0, 0, np.nan
+    x[0] = 0
+    x[1, :WIDE_GROUP] = 0
+    x[2, 300] = np.nan
     x[3] *= 2.0**20
     x[4] *= 2.0**-30
     for rows in (x, *np.split(x[:5], 5)):
@@ -118,7 +122,8 @@ def special_rows(t: Trial, format: Format) -> None:
 
 def batch_invariant(t: Trial, format: Format) -> None:
     """Holds trivially for a backend that does not claim it."""
-    weight, x = random_tensor(format, (83, 768), t.rng), t.normal(max(TOKEN_COUNTS) + 3, 768)
+    weight = random_tensor(format, (83, 768), t.rng)
+    x = t.normal(max(TOKEN_COUNTS) + 3, 768)
     if t.backend.batch_invariant:
         whole = _product(t.backend, weight, x)
         for count in TOKEN_COUNTS:
@@ -137,10 +142,8 @@ def embed(t: Trial, format: Format) -> None:
 
 
 def look_up(t: Trial, format: Format) -> None:
-    table, batch = (
-        random_tensor(format, (90, 3 * max(format.block_size, 11)), t.rng),
-        t.batch((0, 5), (87, 3)),
-    )
+    table = random_tensor(format, (90, 3 * max(format.block_size, 11)), t.rng)
+    batch = t.batch((0, 5), (87, 3))
     t.agree("look_up", lambda ops: ops.look_up(ops.load_matrix(table), batch, lambda batch: batch.indices))
 
 

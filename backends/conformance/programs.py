@@ -14,8 +14,12 @@ from refllm.backends.ops import Ops, Rope, Tensor
 from refllm.backends.state import StateSpec
 from refllm.quant import random_tensor
 
-N_VOCAB, WIDTH, N_PAGES, MAX_TOKENS = 50, 128, 6, 80
-FIRST, SECOND = [4, 1, 3], [2, 5]  # two sequences' pages
+N_VOCAB = 50
+WIDTH = 128
+N_PAGES = 6
+MAX_TOKENS = 80
+FIRST = [4, 1, 3]  # one sequence's pages
+SECOND = [2, 5]  # another's
 
 
 def cases() -> Iterator[Case]:
@@ -27,8 +31,9 @@ def cases() -> Iterator[Case]:
 
 
 def hybrid_model(t: Trial, format: str, exported: np.ndarray) -> Forward:
-    """The ops that llama does without: a delta net, then experts."""
-    backend, rng = t.backend, np.random.default_rng(0)
+    """The ops that llama does without: Gated DeltaNet, then a mixture of experts."""
+    backend = t.backend
+    rng = np.random.default_rng(0)
     table, positions, gates, router = (
         backend.load_matrix(random_tensor(format, (rows, WIDTH), rng, WIDTH**-0.5))
         for rows in (N_VOCAB, 512, 4, 5)
@@ -43,7 +48,8 @@ def hybrid_model(t: Trial, format: str, exported: np.ndarray) -> Forward:
     def forward(ops: Ops, batch: Batch) -> Tensor:
         x = ops.embed(table, batch) + ops.look_up(positions, batch, lambda batch: batch.positions[0])
         x = ops.layer_norm(x, norm, norm, 1e-5)
-        u, g = ops.activate(ops.causal_conv(x, kernel, state, batch), "silu"), ops.matmul(x, gates)
+        u = ops.activate(ops.causal_conv(x, kernel, state, batch), "silu")
+        g = ops.matmul(x, gates)
         q, k, v = (
             ops.columns(u, a, b).reshape(-1, (b - a) // 32, 32) for a, b in ((0, 32), (32, 64), (64, 128))
         )
@@ -58,7 +64,8 @@ def hybrid_model(t: Trial, format: str, exported: np.ndarray) -> Forward:
 
 def small_model(t: Trial, format: str) -> Forward:
     """Two layers, with a cache of their own. Every call gives the same weights."""
-    backend, rng = t.backend, np.random.default_rng(0)
+    backend = t.backend
+    rng = np.random.default_rng(0)
     table, wq, wk, wv, wo, gate, up = (
         backend.load_matrix(random_tensor(format, (rows, WIDTH), rng, WIDTH**-0.5))
         for rows in (N_VOCAB, WIDTH, 64, 64, WIDTH, WIDTH, WIDTH)
@@ -106,7 +113,8 @@ def batch_invariant(t: Trial, format: str) -> None:
         return
     tokens = t.rng.integers(N_VOCAB, size=MAX_TOKENS)
     whole = t.backend.record(small_model(t, format), MAX_TOKENS)(Batch([Span(0, MAX_TOKENS, FIRST)], tokens))
-    program, start = t.backend.record(small_model(t, format), 60), 0
+    program = t.backend.record(small_model(t, format), 60)
+    start = 0
     for step, length in enumerate((1, 7, 55, 1, 2, 14)):
         spans = [Span(step, 1, SECOND), Span(start, length, FIRST)]
         found = program(Batch(spans, [step, *tokens[start : start + length]]))[1:]

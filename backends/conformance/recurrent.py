@@ -12,7 +12,8 @@ from refllm.backends.interface import Backend
 from refllm.backends.ops import Tensor
 from refllm.backends.state import LayerState, StateSpec
 
-N_SLOTS, N_KEY_HEADS = 9, 2
+N_SLOTS = 9
+N_KEY_HEADS = 2
 SPECS = {
     "heads-of-128": StateSpec(4, 128, 1024, 4),
     "heads-of-32": StateSpec(6, 32, 320, 4),
@@ -32,14 +33,7 @@ def cases() -> Iterator[Case]:
 def slots(t: Trial, op: str, spec: StateSpec) -> None:
     """A fresh sequence, one that updates its slot, one that keeps copies, and one that keeps nothing."""
     state_out = np.full(82, -1)
-    state_out[[69, 70, 71, 73, 75, 80]] = [
-        0,
-        1,
-        5,
-        2,
-        6,
-        7,
-    ]  # slot 2 is overwritten in the middle of its span
+    state_out[[69, 70, 71, 73, 75, 80]] = [0, 1, 5, 2, 6, 7]  # slot 2 is overwritten in mid-span
     batch = t.batch((0, 70), (9, 1), (4, 5), (3, 5), (1, 1), state_in=[-1, 1, 2, 3, 3], state_out=state_out)
     states = {ops: ops.new_state(spec, N_SLOTS) for ops in (t.backend, t.reference)}
     for slot in range(N_SLOTS):
@@ -57,7 +51,8 @@ def slots(t: Trial, op: str, spec: StateSpec) -> None:
 
 
 def batch_invariant(t: Trial, op: str) -> None:
-    ops, spec = t.backend, SPECS["heads-of-32"]
+    ops = t.backend
+    spec = SPECS["heads-of-32"]
     step, inputs = _operands(t, op, spec, 80)
     state = ops.new_state(spec, 1)
 
@@ -76,7 +71,8 @@ def batch_invariant(t: Trial, op: str) -> None:
 
 
 def refuses(t: Trial, op: str) -> None:
-    ops, spec = t.backend, SPECS["heads-of-32"]
+    ops = t.backend
+    spec = SPECS["heads-of-32"]
     step, inputs = _operands(t, op, spec, 2)
 
     def attempt(batch: Batch, spec: StateSpec = spec) -> Callable[[], Tensor]:
@@ -90,12 +86,13 @@ def refuses(t: Trial, op: str) -> None:
 
 
 def _operands(t: Trial, op: str, spec: StateSpec, size: int) -> tuple[Step, list[np.ndarray]]:
-    kernel, rates = t.normal(spec.conv_taps, spec.conv_channels), -np.exp(t.normal(spec.n_heads) - 2)
+    kernel = t.normal(spec.conv_taps, spec.conv_channels)
+    rates = -np.exp(t.normal(spec.n_heads) - 2)
 
     def convolve(ops: Backend, x: Tensor, state: LayerState, batch: Batch) -> Tensor:
         return ops.causal_conv(x, ops.load_vector(kernel), state, batch)
 
-    def recall(ops: Backend, *inputs: Tensor, state: LayerState, batch: Batch) -> Tensor:
+    def delta_rule(ops: Backend, *inputs: Tensor, state: LayerState, batch: Batch) -> Tensor:
         q, k, v, alpha, beta = inputs
         return ops.delta_rule(q, k, v, alpha, beta, ops.load_vector(rates), state, batch, 1e-6)
 
@@ -104,5 +101,6 @@ def _operands(t: Trial, op: str, spec: StateSpec, size: int) -> tuple[Step, list
     q, k = t.normal(2, size, N_KEY_HEADS, spec.head_dim)
     alpha, beta = 2 * t.normal(2, size, spec.n_heads)
     k[1] *= 1e-4  # where eps matters
-    alpha[-1, 0], beta[-1, -1] = 100, -100  # where exp overflows
-    return recall, [q, k, t.normal(size, spec.n_heads, spec.head_dim), alpha, beta]
+    alpha[-1, 0] = 100
+    beta[-1, -1] = -100  # where exp overflows
+    return delta_rule, [q, k, t.normal(size, spec.n_heads, spec.head_dim), alpha, beta]

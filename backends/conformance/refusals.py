@@ -64,7 +64,8 @@ def select(t: Trial) -> None:
 
 def matmul(t: Trial) -> None:
     ops = t.backend
-    weight, bias = ops.load_matrix(random_tensor("Q8_0", (20, 64), t.rng)), ops.load_vector(t.normal(16))
+    weight = ops.load_matrix(random_tensor("Q8_0", (20, 64), t.rng))
+    bias = ops.load_vector(t.normal(16))
     t.refuses("too narrow an input", lambda: ops.matmul(_x(t, 3, 32), weight))
     t.refuses("too wide an input", lambda: ops.matmul(_x(t, 3, 96), weight))
     t.refuses("too short a bias", lambda: ops.matmul(_x(t, 3, 64), weight, bias))
@@ -100,29 +101,34 @@ def look_up(t: Trial) -> None:
 
 def mix(t: Trial) -> None:
     routing = t.backend.route(_x(t, 3, 4), 2)
-    t.refuses("more answers than experts", lambda: t.backend.mix(_x(t, 3, 3, 32), routing))
+    t.refuses("more outputs than experts", lambda: t.backend.mix(_x(t, 3, 3, 32), routing))
     t.refuses("more tokens than were routed", lambda: t.backend.mix(_x(t, 4, 2, 32), routing))
 
 
 def matmul_experts(t: Trial) -> None:
     ops = t.backend
-    weights, routing = ops.load_experts(random_tensor("Q8_0", (4, 20, 64), t.rng)), ops.route(_x(t, 3, 4), 2)
+    weights = ops.load_experts(random_tensor("Q8_0", (4, 20, 64), t.rng))
+    routing = ops.route(_x(t, 3, 4), 2)
     t.refuses("too narrow an input", lambda: ops.matmul_experts(_x(t, 3, 32), weights, routing))
     t.refuses("too few tokens", lambda: ops.matmul_experts(_x(t, 2, 64), weights, routing))
     t.refuses("more inputs than experts", lambda: ops.matmul_experts(_x(t, 3, 3, 64), weights, routing))
 
 
 def store(t: Trial) -> None:
-    ops, good = t.backend, _x(t, 3, 2, 32)
-    cache, outside = ops.new_cache(CacheSpec(2, 32), 2), Batch([Span(0, 3, [2])], [0, 0, 0])
+    ops = t.backend
+    good = _x(t, 3, 2, 32)
+    cache = ops.new_cache(CacheSpec(2, 32), 2)
+    outside = Batch([Span(0, 3, [2])], [0, 0, 0])
     t.refuses("a page beyond the cache", lambda: ops.store(cache, good, good, outside))
     t.refuses("a key of another width", lambda: ops.store(cache, _x(t, 3, 2, 64), good, THREE))
     t.refuses("too few values", lambda: ops.store(cache, good, _x(t, 2, 2, 32), THREE))
 
 
 def attend(t: Trial) -> None:
-    ops, good = t.backend, _x(t, 3, 4, 32)
-    cache, outside = ops.new_cache(CacheSpec(2, 32), 2), Batch([Span(64, 3, [2, 0])], [0, 0, 0])
+    ops = t.backend
+    good = _x(t, 3, 4, 32)
+    cache = ops.new_cache(CacheSpec(2, 32), 2)
+    outside = Batch([Span(64, 3, [2, 0])], [0, 0, 0])
     sinks = ops.load_vector(t.normal(2))
     t.refuses("an earlier page beyond the cache", lambda: ops.attend(good, cache, outside, 1.0))
     t.refuses("a query of another width", lambda: ops.attend(_x(t, 3, 4, 64), cache, THREE, 1.0))
@@ -133,7 +139,8 @@ def attend(t: Trial) -> None:
 
 def record(t: Trial) -> None:
     """A program checks every batch, not only its first, and a refusal does it no harm."""
-    program, span = t.backend.record(small_model(t, "F32"), 8), Span(0, 2, FIRST)
+    program = t.backend.record(small_model(t, "F32"), 8)
+    span = Span(0, 2, FIRST)
     before = program(Batch([span], [1, 2])).copy()
     t.refuses("a token id beyond the table", lambda: program(Batch([span], [1, N_VOCAB])))
     t.refuses("a page beyond the cache", lambda: program(Batch([Span(0, 2, [N_PAGES])], [1, 2])))

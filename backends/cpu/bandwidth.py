@@ -7,14 +7,15 @@ import numpy as np
 
 from refllm.backends.cpu.backend import CpuBackend
 from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.kernels.matmul import LOOK_AHEAD
+from refllm.backends.cpu.executable import Launch
+from refllm.backends.cpu.kernels.matmul import PREFETCH_DISTANCE
 from refllm.backends.cpu.simd import LANES, load, prefetch, store, zeros
-from refllm.backends.cpu.tape import Launch
 from refllm.backends.memory import lazy_zeros
 from refllm.backends.recording import TapeTensor
 from refllm.machine import usable_memory
 
-ITEM_FLOATS, VECTOR_BYTES = 1 << 16, 4 * LANES
+ITEM_FLOATS = 1 << 16
+VECTOR_BYTES = 4 * LANES
 
 
 @kernel(writes=["out"])
@@ -31,7 +32,7 @@ def read_bandwidth(threads: int | None = None, sweeps: int = 7) -> float:
     n_items = min(1 << 30, usable_memory() // 8) // (4 * ITEM_FLOATS)
     data = lazy_zeros((n_items, ITEM_FLOATS), np.float32, huge_pages=True)
     data.fill(1)  # untouched pages all share one page of zeros
-    seconds: dict[int, list[float]] = {0: [], LOOK_AHEAD // 4: []}
+    seconds: dict[int, list[float]] = {0: [], PREFETCH_DISTANCE // 4: []}
     with CpuBackend(threads) as backend:
         out = backend.new(n_items, LANES)
         for ahead in [*seconds] * sweeps:

@@ -1,6 +1,7 @@
-"""The cache as attention reads it: per page and head, keys [units, PAGE_SIZE] and values [PAGE_SIZE, units].
+"""The paged KV cache in the layout that attention reads, with keys transposed.
 
-A unit is a float32, or else 16 bits of the encoded row.
+Each page and head has keys [units, PAGE_SIZE] and values [PAGE_SIZE, units]. A unit is a float32, or else
+16 bits of the encoded row.
 """
 
 import numpy as np
@@ -9,16 +10,19 @@ from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CacheSpec, Encoding, LayerCache
 from refllm.backends.cpu.simd import LANES
 from refllm.backends.memory import lazy_zeros
-from refllm.backends.recording import TapeTensor
+from refllm.backends.recording import TapeTensor, round_up
 
 
 class CpuCache(LayerCache):
     def __init__(self, spec: CacheSpec, n_pages: int) -> None:
         super().__init__(spec, n_pages)
-        self.key_tensor, self.value_tensor = TapeTensor.holding(self.keys), TapeTensor.holding(self.values)
+        self.key_tensor = TapeTensor.holding(self.keys)
+        self.value_tensor = TapeTensor.holding(self.values)
 
     def allocate(self) -> tuple[np.ndarray, np.ndarray]:
-        k, v, pages = self.spec.keys, self.spec.values, (self.n_pages, self.spec.n_kv_heads)
+        k = self.spec.keys
+        v = self.spec.values
+        pages = (self.n_pages, self.spec.n_kv_heads)
         return (
             lazy_zeros((*pages, n_units(k), PAGE_SIZE), unit(k)),
             lazy_zeros((*pages, PAGE_SIZE, padded_units(v)), unit(v)),
@@ -26,13 +30,16 @@ class CpuCache(LayerCache):
 
     def read_bytes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         page, place = np.divmod(slots, PAGE_SIZE)
-        k, v = self.keys[page, :, :, place], self.values[page, :, place, : n_units(self.spec.values)]
+        k = self.keys[page, :, :, place]
+        v = self.values[page, :, place, : n_units(self.spec.values)]
         return np.ascontiguousarray(k).view(np.uint8), np.ascontiguousarray(v).view(np.uint8)
 
     def write_bytes(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
         page, place = np.divmod(slots, PAGE_SIZE)
-        k, v = np.ascontiguousarray(k).view(self.keys.dtype), np.ascontiguousarray(v).view(self.values.dtype)
-        self.keys[page, :, :, place], self.values[page, :, place, : n_units(self.spec.values)] = k, v
+        k = np.ascontiguousarray(k).view(self.keys.dtype)
+        v = np.ascontiguousarray(v).view(self.values.dtype)
+        self.keys[page, :, :, place] = k
+        self.values[page, :, place, : n_units(self.spec.values)] = v
 
 
 def unit(encoding: Encoding) -> np.dtype:
@@ -45,8 +52,4 @@ def n_units(encoding: Encoding) -> int:
 
 def padded_units(encoding: Encoding) -> int:
     """A row of floats is read and written in whole vectors."""
-    return n_units(encoding) if encoding.format.block_size > 1 else whole_vectors(encoding.width)
-
-
-def whole_vectors(count: int) -> int:
-    return -(-count // LANES) * LANES
+    return n_units(encoding) if encoding.format.block_size > 1 else round_up(encoding.width, LANES)

@@ -1,8 +1,8 @@
 """Kernels with natural signatures, all callable from one loop.
 
-The loop that replays a tape can call only `void (int64 *words, item, thread)`. Such a caller is compiled here
-for each list of argument types. The first word is the kernel's address, and the rest are its arguments: a
-number takes one word, an array takes its address and shape, and a `Static` takes none.
+The loop that replays a tape can call only `void (int64 *words, item, thread)`. Such a trampoline is compiled
+here for each list of argument types. The first word is the kernel's address, and the rest are its arguments:
+a number takes one word, an array takes its address and shape, and a `Static` takes none.
 """
 
 import inspect
@@ -18,7 +18,7 @@ from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
 from refllm.backends.cpu.simd import Static
-from refllm.jit import compile_callback, compile_native
+from refllm.jit import compile_callback, compile_native, inline
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,12 +43,18 @@ def kernel(writes: Sequence[str], per_token: bool = False) -> Callable[[Callable
     return wrap
 
 
+@inline
+def ceil_div(size: int, step: int) -> int:
+    """Division that rounds up, for kernels."""
+    return (size + step - 1) // step
+
+
 @cache
 def addresses_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> tuple[int, int]:
-    """The caller's address and the kernel's."""
+    """The trampoline's address and the kernel's."""
     erased = tuple(_ANY_STATIC if isinstance(kind, Static) else kind for kind in argument_types)
     return (
-        compile_callback(call_kernel, (Words(erased), types.int64, types.int64)),
+        compile_callback(call_kernel, (ArgumentWords(erased), types.int64, types.int64)),
         compile_native(kernel.function, (types.int64, types.int64, *argument_types)),
     )
 
@@ -56,15 +62,15 @@ def addresses_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> tuple[int, 
 _ANY_STATIC = Static(None)
 
 
-class Words(types.Opaque):
+class ArgumentWords(types.Opaque):
     """A pointer to words, whose type says what they hold."""
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
         self.arguments = arguments
-        super().__init__(f"Words({', '.join(map(str, arguments))})")
+        super().__init__(f"ArgumentWords({', '.join(map(str, arguments))})")
 
 
-register_model(Words)(models.OpaqueModel)
+register_model(ArgumentWords)(models.OpaqueModel)
 
 
 def call_kernel(words: Any, item: int, thread: int) -> None:
@@ -72,10 +78,11 @@ def call_kernel(words: Any, item: int, thread: int) -> None:
 
 
 @intrinsic
-def _unpack_and_call(typing: Any, words: Words, item: Any, thread: Any) -> Any:
+def _unpack_and_call(typing: Any, words: ArgumentWords, item: Any, thread: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
         word = ir.IntType(64)
-        pointer, position = builder.bitcast(values[0], word.as_pointer()), itertools.count()
+        pointer = builder.bitcast(values[0], word.as_pointer())
+        position = itertools.count()
 
         def next_word() -> Any:
             return builder.load(builder.gep(pointer, [word(next(position))]))
@@ -93,7 +100,8 @@ def _unpack_and_call(typing: Any, words: Words, item: Any, thread: Any) -> Any:
                 strides.insert(0, builder.mul(strides[0], size))
             return populate_array(array, data, shape, strides, strides[-1], meminfo=None)._getvalue()
 
-        kinds, convention = (item, thread, *words.arguments), context.call_conv
+        kinds = (item, thread, *words.arguments)
+        convention = context.call_conv
         function = builder.inttoptr(next_word(), convention.get_function_type(types.none, kinds).as_pointer())
         arguments = [*values[1:], *map(argument, words.arguments)]
         convention.call_function(builder, function, types.none, kinds, arguments)

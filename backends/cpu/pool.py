@@ -1,4 +1,4 @@
-"""The threads that replay tapes. The caller is thread 0; the others sleep when there is nothing to do."""
+"""The thread pool. The caller is thread 0; the others sleep when there is nothing to do."""
 
 import ctypes
 import itertools
@@ -19,102 +19,114 @@ from refllm.backends.memory import lazy_zeros
 from refllm.errors import BackendError, Cancelled
 from refllm.jit import compile_function
 
-_CONTROL, _INT = types.int64[::1], types.int64
+_CONTROL = types.int64[::1]
+_INT = types.int64
 
 
 @dataclass(frozen=True)
-class Job:
-    stages: np.ndarray
-    calls: np.ndarray  # [calls, 2]: a kernel's address, and that of its words
-    tape: Any  # with `inputs`, it keeps alive everything that the calls point to
-    inputs: object
+class Dispatch:
+    """One run of an `Executable`."""
+
+    loops: np.ndarray
+    calls: np.ndarray  # [calls, 2]: a trampoline's address, and that of its argument words
+    executable: Any  # with `arrays`, it keeps alive everything that the calls point to
+    arrays: object
 
 
-class Pool:
+class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._lead = compile_function(replay.lead, (_CONTROL, _INT, _INT, _INT, _INT))
+        self._run_as_caller = compile_function(replay.run_as_caller, (_CONTROL, _INT, _INT, _INT, _INT))
         self._close = compile_function(replay.close, (_CONTROL,))
         self._numbers = itertools.count(1)
-        self.on_finish: Callable[[Job, float], None] | None = None  # given the seconds too
+        self.on_finish: Callable[[Dispatch, float], None] | None = None  # given the seconds too
         self._start()
 
     def _start(self) -> None:
-        self._process, self._lock = os.getpid(), threading.Lock()
-        self._job: Job | None = None
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._dispatch: Dispatch | None = None
         self._control = control = lazy_zeros((replay.CONTROL_WORDS,), np.int64)
-        control[replay.THREADS], control[replay.YIELD] = self.threads, _yield_address()
-        self._alarms = alarms = [threading.Event() for _ in range(1, self.threads)]
-        follow = compile_function(replay.follow, (_CONTROL, _INT))
+        control[replay.THREADS] = self.threads
+        control[replay.YIELD] = _yield_address()
+        self._wakeups = wakeups = [threading.Event() for _ in range(1, self.threads)]
+        work = compile_function(replay.run_as_worker, (_CONTROL, _INT))
         workers = [
-            threading.Thread(
-                target=_serve, args=(follow, control, me, alarm), name=f"refllm-{me}", daemon=True
-            )
-            for me, alarm in enumerate(alarms, 1)
+            threading.Thread(target=_serve, args=(work, control, i, wakeup), name=f"refllm-{i}", daemon=True)
+            for i, wakeup in enumerate(wakeups, 1)
         ]
         for worker in workers:
             worker.start()
-        self._dismiss = weakref.finalize(self, _dismiss, control, alarms, workers, self._process)
+        self._shut_down = weakref.finalize(self, _shut_down, control, wakeups, workers, self._process)
 
-    def run(self, job: Job, stages_at_a_time: int = 64) -> None:
-        """Replay a tape. The caller returns to Python every few stages, which is when Ctrl+C is noticed."""
-        if not self._dismiss.alive:
+    def run(self, dispatch: Dispatch, loops_at_a_time: int = 64) -> None:
+        """The caller returns to Python every few parallel loops, which is when Ctrl+C is noticed."""
+        if not self._shut_down.alive:
             raise BackendError("the cpu backend has been closed")
         if self._process != os.getpid():  # a fork keeps the memory, but none of the threads
             self._start()
         with self._lock:
-            control, n_stages, number = self._control, len(job.stages), next(self._numbers)
-            if self._job:  # a second Ctrl+C cut the last run's clean-up short
+            control = self._control
+            n_loops = len(dispatch.loops)
+            number = next(self._numbers)
+            if self._dispatch:  # a second Ctrl+C cut the last run's clean-up short
                 self._close(control)
-            self._job, started = job, time.perf_counter()
-            self._claims = np.zeros((self.threads, n_stages + replay.CLAIM_PADDING), np.int64)
-            control[replay.STAGES], control[replay.N_STAGES] = job.stages.ctypes.data, n_stages
-            control[replay.CALLS], control[replay.CLAIMS] = job.calls.ctypes.data, self._claims.ctypes.data
-            control[replay.FINISHED], total = 0, int(job.stages[:, replay.ITEMS].sum())
+            self._dispatch = dispatch
+            started = time.perf_counter()
+            self._claims = np.zeros((self.threads, n_loops + replay.CLAIM_PADDING), np.int64)
+            control[replay.LOOPS] = dispatch.loops.ctypes.data
+            control[replay.N_LOOPS] = n_loops
+            control[replay.CALLS] = dispatch.calls.ctypes.data
+            control[replay.CLAIMS] = self._claims.ctypes.data
+            control[replay.FINISHED] = 0
+            total = int(dispatch.loops[:, replay.ITEMS].sum())
             try:
-                for alarm in self._alarms:
-                    if not alarm.is_set():
-                        alarm.set()
-                for first in range(0, n_stages, stages_at_a_time):
-                    if not self._lead(control, number, first, min(first + stages_at_a_time, n_stages), total):
+                for wakeup in self._wakeups:
+                    if not wakeup.is_set():
+                        wakeup.set()
+                for first in range(0, n_loops, loops_at_a_time):
+                    last = min(first + loops_at_a_time, n_loops)
+                    if not self._run_as_caller(control, number, first, last, total):
                         raise Cancelled("the step was cancelled")
             finally:
                 self._close(control)
-                self._job, control[replay.N_STAGES] = None, 0
+                self._dispatch = None
+                control[replay.N_LOOPS] = 0
         if self.on_finish:
-            self.on_finish(job, time.perf_counter() - started)
+            self.on_finish(dispatch, time.perf_counter() - started)
 
-    def progress(self) -> tuple[Job | None, int]:
-        """The running job, and how many of its items are finished."""
-        return self._job, int(self._control[replay.FINISHED])
+    def progress(self) -> tuple[Dispatch | None, int]:
+        """The running dispatch, and how many of its items are finished."""
+        return self._dispatch, int(self._control[replay.FINISHED])
 
     def cancel(self) -> None:
-        self._control[replay.JOB] = replay.CLOSED
+        self._control[replay.DISPATCH] = replay.CLOSED
 
     def close(self) -> None:
         self.cancel()
         with self._lock:
-            self._dismiss()
+            self._shut_down()
 
 
 def _serve(
-    follow: Callable[[np.ndarray, int], None], control: np.ndarray, me: int, alarm: threading.Event
+    work: Callable[[np.ndarray, int], None], control: np.ndarray, thread: int, wakeup: threading.Event
 ) -> None:
-    while alarm.wait() and not control[replay.QUIT]:
-        follow(control, me)
-        alarm.clear()
-        if control[replay.N_STAGES] or control[replay.QUIT]:  # it may have rung just before the clear
-            alarm.set()
+    while wakeup.wait() and not control[replay.QUIT]:
+        work(control, thread)
+        wakeup.clear()
+        if control[replay.N_LOOPS] or control[replay.QUIT]:  # it may have been set just before the clear
+            wakeup.set()
 
 
-def _dismiss(
-    control: np.ndarray, alarms: list[threading.Event], workers: list[threading.Thread], process: int
+def _shut_down(
+    control: np.ndarray, wakeups: list[threading.Event], workers: list[threading.Thread], process: int
 ) -> None:
     if process != os.getpid():
         return
-    control[replay.QUIT], control[replay.JOB] = True, replay.CLOSED
-    for alarm in alarms:
-        alarm.set()
+    control[replay.QUIT] = True
+    control[replay.DISPATCH] = replay.CLOSED
+    for wakeup in wakeups:
+        wakeup.set()
     for worker in workers:
         if worker is not threading.current_thread():  # the garbage collector runs on any thread
             worker.join()

@@ -1,13 +1,13 @@
-"""Where the time goes. A thread notes every millisecond which stage runs, so kernels need no timers."""
+"""A sampling profiler: a thread notes every millisecond which loop runs, so kernels need no timers."""
 
 import threading
 import time
 from collections import Counter, defaultdict
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from refllm.backends.cpu.pool import Job, Pool
+from refllm.backends.cpu.pool import Dispatch, ThreadPool
 from refllm.backends.cpu.replay import ITEMS
 
 INTERVAL = 0.001
@@ -16,16 +16,19 @@ INTERVAL = 0.001
 class Profile:
     """After the `with` block: seconds, and bytes of weights read, by op."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ThreadPool) -> None:
         self.seconds: dict[str, float] = {}
         self.nbytes: defaultdict[str, int] = defaultdict(int)
-        self._pool, self._hits, self._in_kernels = pool, Counter[str](), 0.0
-        self._items: dict[int, tuple[Job, np.ndarray]] = {}  # for each tape, the items run in each stage
+        self._pool = pool
+        self._hits = Counter[str]()
+        self._in_kernels = 0.0
+        self._items: dict[Any, np.ndarray] = {}  # for each executable, the items run in each loop
         self._stop = threading.Event()
         self._sampler = threading.Thread(target=self._sample)
 
     def __enter__(self) -> Self:
-        self._pool.on_finish, self._started = self._count, time.perf_counter()
+        self._pool.on_finish = self._count
+        self._started = time.perf_counter()
         self._sampler.start()
         return self
 
@@ -36,18 +39,17 @@ class Profile:
         self._sampler.join()
         self.seconds = {op: self._in_kernels * hits / self._hits.total() for op, hits in self._hits.items()}
         self.seconds["Python"] = elapsed - self._in_kernels
-        for job, items in self._items.values():
-            for (name, item_bytes), count in zip(job.tape.labels, items.tolist(), strict=True):
+        for executable, items in self._items.items():
+            for (name, item_bytes), count in zip(executable.labels, items.tolist(), strict=True):
                 self.nbytes[name] += count * item_bytes
 
-    def _count(self, job: Job, seconds: float) -> None:
+    def _count(self, dispatch: Dispatch, seconds: float) -> None:
         self._in_kernels += seconds
-        _, items = self._items.setdefault(id(job.tape), (job, np.zeros(len(job.stages), np.int64)))
-        items += job.stages[:, ITEMS]
+        self._items[dispatch.executable] = self._items.get(dispatch.executable, 0) + dispatch.loops[:, ITEMS]
 
     def _sample(self) -> None:
         while not self._stop.wait(INTERVAL):
-            job, finished = self._pool.progress()
-            if job:
-                stage = job.stages[:, ITEMS].cumsum().searchsorted(finished, "right")
-                self._hits.update(name for name, _ in job.tape.labels[stage : stage + 1])
+            dispatch, finished = self._pool.progress()
+            if dispatch:
+                loop = dispatch.loops[:, ITEMS].cumsum().searchsorted(finished, "right")
+                self._hits.update(name for name, _ in dispatch.executable.labels[loop : loop + 1])

@@ -1,8 +1,8 @@
-"""The compiled loop in which threads work through a tape.
+"""The compiled code in which threads run an `Executable`, one parallel loop after another.
 
-Each thread starts on its own share of a stage's items, and then helps with the others' shares, so a slow
-core delays no one for long. Threads do not wait for each other but for work: one counter holds the number of
-finished items, and a stage says how high it has to be. A thread may thus join late, or never.
+Work stealing: each thread starts on its own range of a loop's items, and then takes items from the others'
+ranges, so a slow core delays no one for long. There is no barrier. One counter holds the number of finished
+items, and each loop says how high it must be before the loop starts. A thread may thus join late, or never.
 """
 
 from typing import Any
@@ -11,21 +11,25 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from refllm.backends.cpu.calls import ceil_div
 from refllm.backends.cpu.simd.atomics import atomic_add, atomic_load, atomic_store, call_address, pause
 from refllm.jit import inline
 
-# A row of the stage table.
-FIRST_CALL, LAST_CALL, ITEMS, WAIT_FOR, STAGE_WORDS = range(5)
+# A row of the table of parallel loops.
+FIRST_CALL, LAST_CALL, ITEMS, WAIT_FOR, LOOP_WORDS = range(5)
 
-# The words that threads share. The three that change during a job each have cache lines to themselves.
-STAGES, N_STAGES, CALLS, CLAIMS, THREADS, YIELD, QUIT = range(7)
-JOB, FINISHED, WORKERS, CONTROL_WORDS = 16, 32, 48, 64
-CLOSED = 0  # what JOB holds when it is not the number of the running job
+# The words that threads share. The three that change during a dispatch each have cache lines to themselves.
+LOOPS, N_LOOPS, CALLS, CLAIMS, THREADS, YIELD, QUIT = range(7)
+DISPATCH = 16
+FINISHED = 32
+WORKERS = 48
+CONTROL_WORDS = 64
+CLOSED = 0  # what DISPATCH holds when it is not the number of the running dispatch
 
 SPINS = 2000  # before a waiting thread starts to offer its core to others
 IDLE_SPINS = SPINS + 10_000  # a few milliseconds; enough to stay awake from one token to the next
-CLAIM_PADDING = 16
-LARGEST_BITE = 8  # items claimed at once; a cancelled job waits for them
+CLAIM_PADDING = 16  # words between the threads' counters of claimed items, against false sharing
+MAX_CHUNK = 8  # items claimed at once; a cancelled dispatch waits for them
 
 
 @intrinsic
@@ -45,10 +49,10 @@ def _relax(control: np.ndarray, spins: int) -> None:
 
 
 @inline
-def _wait_for(control: np.ndarray, job: int, finished: int) -> bool:
-    """False if the job was closed first."""
+def _wait_for(control: np.ndarray, dispatch: int, finished: int) -> bool:
+    """False if the dispatch was closed first."""
     spins = 0
-    while atomic_load(control, JOB) == job:
+    while atomic_load(control, DISPATCH) == dispatch:
         if atomic_load(control, FINISHED) >= finished:
             return True
         _relax(control, spins)
@@ -57,62 +61,66 @@ def _wait_for(control: np.ndarray, job: int, finished: int) -> bool:
 
 
 @inline
-def _work(control: np.ndarray, job: int, me: int, first: int, last: int) -> bool:
-    n_stages, threads = control[N_STAGES], control[THREADS]
-    stages = numba.carray(_pointer(control[STAGES]), (n_stages, STAGE_WORDS))
-    claims = numba.carray(_pointer(control[CLAIMS]), (threads, n_stages + CLAIM_PADDING))
+def _work(control: np.ndarray, dispatch: int, thread: int, first: int, last: int) -> bool:
+    n_loops, threads = control[N_LOOPS], control[THREADS]
+    loops = numba.carray(_pointer(control[LOOPS]), (n_loops, LOOP_WORDS))
+    claims = numba.carray(_pointer(control[CLAIMS]), (threads, n_loops + CLAIM_PADDING))
     calls = _pointer(control[CALLS])
     for number in range(first, last):
-        stage, done = stages[number], 0
-        if not _wait_for(control, job, stage[WAIT_FOR]):
+        loop = loops[number]
+        done = 0
+        if not _wait_for(control, dispatch, loop[WAIT_FOR]):
             return False
-        for turn in range(threads):
-            owner = (me + turn) % threads
+        for distance in range(threads):
+            owner = (thread + distance) % threads
             # Rounding up gives a lone item to thread 0.
-            start, stop = -(-stage[ITEMS] * owner // threads), -(-stage[ITEMS] * (owner + 1) // threads)
-            while atomic_load(control, JOB) == job:
+            start = ceil_div(loop[ITEMS] * owner, threads)
+            stop = ceil_div(loop[ITEMS] * (owner + 1), threads)
+            while atomic_load(control, DISPATCH) == dispatch:
                 left = stop - start - atomic_load(claims[owner], number)
                 if left <= 0:
                     break
-                bite = min(1 + left // 8, LARGEST_BITE)  # ever smaller, so that threads finish together
-                mine = start + atomic_add(claims[owner], number, bite)
-                for item in range(mine, min(mine + bite, stop)):
-                    for call in range(stage[FIRST_CALL], stage[LAST_CALL]):
-                        call_address(calls[2 * call], calls[2 * call + 1], item, me)
+                chunk = min(1 + left // 8, MAX_CHUNK)  # ever smaller, so that threads finish together
+                mine = start + atomic_add(claims[owner], number, chunk)
+                for item in range(mine, min(mine + chunk, stop)):
+                    for call in range(loop[FIRST_CALL], loop[LAST_CALL]):
+                        call_address(calls[2 * call], calls[2 * call + 1], item, thread)
                     done += 1
         if done:
             atomic_add(control, FINISHED, done)
     return True
 
 
-def lead(control: np.ndarray, job: int, first: int, last: int, total: int) -> bool:
-    """Thread 0's part in some stages. The first call opens the job. False if it was closed early."""
+def run_as_caller(control: np.ndarray, dispatch: int, first: int, last: int, total: int) -> bool:
+    """Thread 0's part in some loops. The first call opens the dispatch. False if it was closed early."""
     if first == 0:
-        atomic_store(control, JOB, job)
-    return _work(control, job, 0, first, last) and (
-        last < control[N_STAGES] or _wait_for(control, job, total)
+        atomic_store(control, DISPATCH, dispatch)
+    return _work(control, dispatch, 0, first, last) and (
+        last < control[N_LOOPS] or _wait_for(control, dispatch, total)
     )
 
 
 def close(control: np.ndarray) -> None:
-    """End the job, and wait until no worker looks at its tape."""
-    atomic_store(control, JOB, CLOSED)
+    """End the dispatch, and wait until no worker reads its tables."""
+    atomic_store(control, DISPATCH, CLOSED)
     spins = 0
     while atomic_load(control, WORKERS):
         _relax(control, spins)
         spins += 1
 
 
-def follow(control: np.ndarray, me: int) -> None:
-    """Join each job that opens, until none has for a while."""
-    last_job, spins = CLOSED, 0
+def run_as_worker(control: np.ndarray, thread: int) -> None:
+    """Join each dispatch that opens, until none has for a while."""
+    last_dispatch = CLOSED
+    spins = 0
     while spins < IDLE_SPINS and not atomic_load(control, QUIT):
-        job = atomic_load(control, JOB)
-        if job != CLOSED and job != last_job:
+        dispatch = atomic_load(control, DISPATCH)
+        if dispatch != CLOSED and dispatch != last_dispatch:
             atomic_add(control, WORKERS, 1)
-            if atomic_load(control, JOB) == job:  # or else `close` may have missed us
-                _work(control, job, me, 0, control[N_STAGES])
+            if atomic_load(control, DISPATCH) == dispatch:  # again, as `close` may have missed us
+                _work(control, dispatch, thread, 0, control[N_LOOPS])
             atomic_add(control, WORKERS, -1)
-            last_job, spins = job, 0
+            last_dispatch = dispatch
+            spins = 0
         _relax(control, spins)
         spins += 1

@@ -2,12 +2,13 @@
 
 import time
 
-from refllm.backends.cuda.compiler import Kernel, Source
+from refllm.backends.cuda.compiler import Kernel, KernelSource
 from refllm.backends.cuda.device import Device
 from refllm.backends.cuda.launch import DeviceBuffer, Launch, as_call, memory_of
 
-SWEEP = Kernel(Source.of("kernels/bandwidth.cu"), "sweep")
-THREADS, LOADS = 256, 16
+SWEEP = Kernel(KernelSource.of("kernels/bandwidth.cu"), "sweep")
+THREADS = 256
+LOADS = 16
 BLOCK_BYTES = 16 * THREADS * LOADS
 SWEEPS = 16  # between two readings of the clock, as one takes less than a millisecond
 

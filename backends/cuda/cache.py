@@ -1,4 +1,4 @@
-"""Keys, values and recurrent state on the GPU. Unlike on the host, all their memory is taken at once."""
+"""The KV cache and recurrent state on the GPU. Unlike on the host, all their memory is taken at once."""
 
 import math
 from collections.abc import Iterator
@@ -11,17 +11,19 @@ from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.cuda.device import Device, Handle
 from refllm.backends.cuda.launch import DeviceBuffer, memory_of
-from refllm.backends.state import LayerState, StateSpec
+from refllm.backends.state import LayerState, StateShapes
 from refllm.errors import InvalidInputError, UnsupportedError
 
 WIDEST_HEAD = 256  # a warp's 32 lanes hold 8 values each
 
 
-class Slots:
+class DeviceSlots:
     """An array [slot, ...] on the GPU, of which the host reads and writes whole slots."""
 
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: type, purpose: str) -> None:
-        self._device, self._shape, self._dtype = device, shape, dtype
+        self._device = device
+        self._shape = shape
+        self._dtype = dtype
         self._slot_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
         nbytes = shape[0] * self._slot_bytes
         self.buffer = DeviceBuffer(nbytes, memory=device.allocate(nbytes, purpose))
@@ -39,7 +41,8 @@ class Slots:
             self._device.upload(memory, np.ascontiguousarray(whole[rows], self._dtype))
 
     def copy(self, source: int, target: int) -> None:
-        ((_, origin),), ((_, destination),) = self._runs(source), self._runs(target)
+        ((_, origin),) = self._runs(source)
+        ((_, destination),) = self._runs(target)
         if source != target:
             self._device.copy(destination, origin, self._slot_bytes)
 
@@ -68,39 +71,47 @@ class CudaCache(LayerCache):
         super().__init__(spec, n_pages)
 
     def allocate(self) -> tuple[Any, Any]:
-        spec, rows = self.spec, (self.n_pages * PAGE_SIZE, self.spec.n_kv_heads)
-        return (
-            Slots(self._device, (*rows, spec.keys.row_bytes), np.uint8, "a layer's keys"),
-            Slots(self._device, (*rows, spec.values.row_bytes), np.uint8, "a layer's values"),
+        keys, values = (
+            DeviceSlots(self._device, (self.n_pages * PAGE_SIZE, *shape), np.uint8, "the KV cache")
+            for _, shape in self.spec.slot_arrays
         )
+        return keys, values
 
 
 class CudaState(LayerState):
-    """Each head's matrix is stored transposed, as `delta_rule` reads it."""
+    """Each head's matrix in "memory" is stored transposed, as `delta_rule` reads it."""
 
-    history: Any
-    memory: Any
-
-    def __init__(self, device: Device, spec: StateSpec, n_slots: int) -> None:
-        _check_head(spec.head_dim)
+    def __init__(self, device: Device, spec: StateShapes, n_slots: int) -> None:
+        if "memory" in spec.shapes:
+            _check_head(spec.memory_shape[-1])
         self._device = device
         super().__init__(spec, n_slots)
 
-    def allocate(self) -> tuple[Any, Any]:
-        return (
-            Slots(self._device, (self.n_slots, *self.spec.history_shape), np.float32, "recurrent state"),
-            Slots(self._device, (self.n_slots, *self.spec.memory_shape), np.float32, "recurrent state"),
+    def allocate(self) -> tuple[Any, ...]:
+        shapes = [
+            _device_order(name, np.empty(shape, bool)).shape for name, shape in self.spec.shapes.items()
+        ]
+        return tuple(
+            DeviceSlots(self._device, (self.n_slots, *shape), np.float32, "recurrent state")
+            for shape in shapes
         )
 
-    def read(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.history[slot], self.memory[slot].swapaxes(-1, -2).copy()
+    def read(self, slot: int) -> tuple[np.ndarray, ...]:
+        return tuple(_device_order(name, getattr(self, name)[slot]) for name in self.spec.shapes)
 
-    def write(self, slot: int, history: np.ndarray | None = None, memory: np.ndarray | None = None) -> None:
-        super().write(slot, history, None if memory is None else memory.swapaxes(-1, -2))
+    def write(
+        self, slot: int, history: np.ndarray | None = None, memory: np.ndarray | None = None, **others: Any
+    ) -> None:
+        super().write(slot, history, None if memory is None else _device_order("memory", memory), **others)
 
     def copy(self, source: int, target: int) -> None:
-        self.history.copy(source, target)
-        self.memory.copy(source, target)
+        for name in self.spec.shapes:
+            getattr(self, name).copy(source, target)
+
+
+def _device_order(name: str, array: np.ndarray) -> np.ndarray:
+    """To the order in which the GPU keeps this part of a state, or back."""
+    return array.swapaxes(-1, -2).copy() if name == "memory" else array
 
 
 def _check_head(head_dim: int) -> None:

@@ -22,13 +22,14 @@ log = logging.getLogger(__name__)
 FOLDER = Path(__file__).parent
 
 # What both Python and the kernels must know.
-MAX_JOBS = 4  # in one launch
+MAX_MERGED = 4  # independent launches that can run as one
 PANEL = 16  # rows of a matrix that are interleaved
 CHUNK = 4  # groups of weights that a thread takes at a time
-TILE_OUT, TILE_TOKENS = 128, 64  # a block's share of a product with many tokens
+TILE_OUT = 128  # a block's tile of a product with many tokens: rows of the matrix
+TILE_TOKENS = 64
 MAX_EXPERTS = 1024
 _CONSTANTS = {
-    "MAX_JOBS": MAX_JOBS,
+    "MAX_MERGED": MAX_MERGED,
     "PANEL": PANEL,
     "CHUNK": CHUNK,
     "TILE_OUT": TILE_OUT,
@@ -39,14 +40,14 @@ _CONSTANTS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """Files that are compiled as one, and the macros that specialize them."""
 
     files: tuple[str, ...]
     macros: tuple[tuple[str, int | str], ...] = ()
 
     @classmethod
-    def of(cls, *files: str, **macros: int | str) -> "Source":
+    def of(cls, *files: str, **macros: int | str) -> "KernelSource":
         return cls(files, tuple(macros.items()))
 
     def text(self, arch: int) -> str:
@@ -56,27 +57,28 @@ class Source:
 
 @dataclass(frozen=True)
 class Kernel:
-    source: Source
+    source: KernelSource
     name: str
 
     @property
-    def job(self) -> "JobStruct":
-        return _job_struct(self.source.files, self.name)
+    def args(self) -> "ArgsStruct":
+        return _args_struct(self.source.files, self.name)
 
 
 @dataclass(frozen=True)
-class JobStruct:
-    """A kernel's argument, as its source declares it."""
+class ArgsStruct:
+    """A kernel's argument struct, as its source declares it."""
 
     fields: tuple[str, ...]
     outputs: frozenset[str]  # the pointers that are not const
-    argument: np.dtype  # Jobs<Job>
+    argument: np.dtype  # Merged<Args>
 
 
-def compile_source(nvrtc: Any, source: Source, arch: int) -> bytes:
+def compile_source(nvrtc: Any, source: KernelSource, arch: int) -> bytes:
     """An image that the driver can load."""
     try:
-        version, known = nvrtc.getVersion(), nvrtc.getSupportedArchs()
+        version = nvrtc.getVersion()
+        known = nvrtc.getSupportedArchs()
     except (ImportError, OSError, RuntimeError) as error:  # the CuPy wheel does not bring NVRTC with it
         command = installation.nvrtc_install_command()
         raise BackendError(f"cannot compile a test kernel, as CuPy finds no NVRTC; run: {command}") from error
@@ -147,17 +149,17 @@ def _joined(files: tuple[str, ...]) -> str:
 
 
 @cache
-def _job_struct(files: tuple[str, ...], kernel: str) -> JobStruct:
+def _args_struct(files: tuple[str, ...], kernel: str) -> ArgsStruct:
     text = _joined(files)
     (struct,) = re.findall(rf"^KERNEL\({kernel}, (\w+)", text, re.MULTILINE)
     (body,) = re.findall(rf"^struct {struct} \{{$(.*?)^\}};", text, re.MULTILINE | re.DOTALL)
     declared = re.findall(r"^ +(const )?(\w+)(\*?) (\w+);", body, re.MULTILINE)
     types = [(name, "u8" if star else {"int": "i4", "float": "f4"}[kind]) for _, kind, star, name in declared]
-    job = np.dtype(types, align=True)
-    return JobStruct(
+    args = np.dtype(types, align=True)
+    return ArgsStruct(
         tuple(name for name, _ in types),
         frozenset(name for const, _, star, name in declared if star and not const),
-        np.dtype([("ends", "i4", (MAX_JOBS,)), ("jobs", job, (MAX_JOBS,))], align=True),
+        np.dtype([("ends", "i4", (MAX_MERGED,)), ("args", args, (MAX_MERGED,))], align=True),
     )
 
 

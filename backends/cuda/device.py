@@ -14,19 +14,16 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cuda import installation
-from refllm.backends.cuda.compiler import Kernel, Source, compile_source
+from refllm.backends.cuda.compiler import Kernel, KernelSource, compile_source
+from refllm.backends.gpu import OutOfGpuMemory, UnusableGpu, size_text
 from refllm.errors import BackendError
 
 _OUT_OF_MEMORY = 2  # in the runtime and in the driver
 _INSUFFICIENT_DRIVER = 35
 
-_modules: dict[tuple[Any, int, Source], int] = {}  # they are small, and stay loaded
+_modules: dict[tuple[Any, int, KernelSource], int] = {}  # they are small, and stay loaded
 _garbage: list[Callable[[], None]] = []
 _capturing = threading.Lock()  # freeing waits for the whole GPU, which is forbidden during a capture
-
-
-class OutOfGpuMemory(BackendError):
-    """A GPU has too little free memory."""
 
 
 @dataclass(eq=False)
@@ -57,16 +54,19 @@ class Device:
         archs = installation.gpu_architectures()
         if not 0 <= index < len(archs):
             raise BackendError(f"there is no GPU {index}; this machine has {len(archs)}")
-        self.index, self.arch = index, archs[index]
+        self.index = index
+        self.arch = archs[index]
         if self.arch < installation.OLDEST_ARCH:
             oldest = f"sm_{installation.OLDEST_ARCH} is the oldest that works"
-            raise installation.UnusableGpu(f"GPU {index} is sm_{self.arch}, and {oldest}")
+            raise UnusableGpu(f"GPU {index} is sm_{self.arch}, and {oldest}")
         self.cuda = installation.import_cupy()
-        self._lock, self._closed = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._closed = False
         self._finalizers: dict[object, weakref.finalize] = {}
         with self._current() as runtime:
             properties = runtime.getDeviceProperties(index)
-            self.name, self.n_processors = properties["name"].decode(), properties["multiProcessorCount"]
+            self.name = properties["name"].decode()
+            self.n_processors = properties["multiProcessorCount"]
             self._stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
             self._release_with(self, runtime.streamDestroy, self._stream)
 
@@ -188,8 +188,11 @@ class Device:
                 raise kind(f"GPU {self.index} failed: {error}") from error
 
     def _release_with(self, owner: object, release: Callable[[int], None], value: int) -> None:
-        runtime, driver = self.cuda.runtime, self.cuda.driver
-        index, finalizers, key = self.index, self._finalizers, object()
+        runtime = self.cuda.runtime
+        driver = self.cuda.driver
+        index = self.index
+        finalizers = self._finalizers
+        key = object()
 
         def free() -> None:
             # Python may collect garbage in the middle of another GPU's work, so that one stays current.
@@ -218,7 +221,3 @@ def _collect_garbage() -> None:
                 _garbage.pop(0)()
         finally:
             _capturing.release()
-
-
-def size_text(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"

@@ -4,14 +4,11 @@ from importlib import metadata
 from typing import Any
 
 from refllm import machine
+from refllm.backends.gpu import UnusableGpu
 from refllm.errors import BackendError
 
 OLDEST_ARCH = 61  # the first with dp4a
 OLDEST_ARCH_OF_CUDA_13 = 75
-
-
-class UnusableGpu(BackendError):
-    """There is no GPU, or none that installing a package would make work."""
 
 
 def install_command() -> str:
@@ -47,6 +44,12 @@ def gpu_architectures() -> list[int]:
     if version < 12000:
         raise UnusableGpu(f"the NVIDIA driver has CUDA {version // 1000}; update it to one with 12 or later")
     return archs
+
+
+def describe_gpus() -> list[str]:
+    version, _ = machine.probe_gpus()
+    driver = f"the driver has CUDA {version // 1000}.{version % 1000 // 10}"
+    return [f"sm_{arch}; {driver}" for arch in gpu_architectures()]
 
 
 def first_line(error: Exception) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refllm.backends.cuda.compiler import MAX_JOBS, Kernel
+from refllm.backends.cuda.compiler import MAX_MERGED, Kernel
 from refllm.backends.cuda.device import Call, Device, Handle
 from refllm.backends.recording import Buffer, TapeTensor
 from refllm.errors import UnsupportedError
@@ -28,11 +28,13 @@ class DeviceBuffer(Buffer):
 
 
 class Launch:
-    """One job for a kernel. Its struct's fields are given by name; those left out are zero or null."""
+    """The fields of the kernel's argument struct are given by name; those left out are zero or null."""
 
     def __init__(self, kernel: Kernel, blocks: int, threads: int, /, **fields: Any) -> None:
-        assert set(kernel.job.fields).issuperset(fields), (kernel.name, fields)
-        self.kernel, self.blocks, self.threads = kernel, blocks, threads
+        assert set(kernel.args.fields).issuperset(fields), (kernel.name, fields)
+        self.kernel = kernel
+        self.blocks = blocks
+        self.threads = threads
         self.fields: dict[str, Any] = {
             name: value.buffer if isinstance(value, TapeTensor) else value
             for name, value in fields.items()
@@ -45,7 +47,7 @@ class Launch:
 
     @property
     def written(self) -> list[Buffer]:
-        return [value for name, value in self.fields.items() if name in self.kernel.job.outputs]
+        return [value for name, value in self.fields.items() if name in self.kernel.args.outputs]
 
 
 def memory_of(buffer: Buffer) -> Handle:
@@ -53,25 +55,17 @@ def memory_of(buffer: Buffer) -> Handle:
     return buffer.memory
 
 
-def as_call(jobs: Sequence[Launch], place: Callable[[Buffer], Handle] = memory_of) -> Call:
-    """Jobs for the same kernel, as one launch."""
-    kernel = jobs[0].kernel
-    argument = np.zeros(1, kernel.job.argument)
-    ends = np.cumsum([job.blocks for job in jobs] + [0] * (MAX_JOBS - len(jobs)))
-    for number, job in enumerate(jobs):
-        values = [job.fields.get(name, 0) for name in kernel.job.fields]
+def as_call(launches: Sequence[Launch], place: Callable[[Buffer], Handle] = memory_of) -> Call:
+    """Merge independent launches of the same kernel into one."""
+    kernel = launches[0].kernel
+    argument = np.zeros(1, kernel.args.argument)
+    ends = np.cumsum([launch.blocks for launch in launches] + [0] * (MAX_MERGED - len(launches)))
+    for number, launch in enumerate(launches):
+        values = [launch.fields.get(name, 0) for name in kernel.args.fields]
         if max((value for value in values if isinstance(value, int)), default=0) >= 2**31 - 2**12:
             raise UnsupportedError("the cuda backend takes tensors of up to 2^31 values; use a smaller batch")
-        argument["jobs"][0, number] = tuple(
+        argument["args"][0, number] = tuple(
             place(value).value if isinstance(value, Buffer) else value for value in values
         )
     argument["ends"] = ends
-    return Call(kernel, int(ends[-1]), jobs[0].threads, argument)
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
+    return Call(kernel, int(ends[-1]), launches[0].threads, argument)

@@ -1,6 +1,6 @@
 """Before a model's kernels first run on a GPU, they must agree with `reference` on small inputs.
 
-A compiler, a driver or a card that we never met then gives an error, and not garbage text.
+A compiler, a driver or a card that was never tested then gives an error, and not garbage text.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,16 +16,12 @@ from refllm.backends.conformance import Case, recurrent
 from refllm.backends.conformance.case import TOLERANCES, Trial
 from refllm.backends.cuda.device import Device
 from refllm.backends.cuda.ops.attention import MANY_TOKENS
+from refllm.backends.gpu import SelfCheckFailed
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Ops, Rope, Tensor
 from refllm.backends.state import StateSpec
-from refllm.errors import BackendError
 
 _passed: set[tuple] = set()
-
-
-class SelfCheckFailed(BackendError):
-    """A GPU gave a wrong answer."""
 
 
 def verify(device: Device, open_unchecked: Callable[[], Backend], family: str, *variant: Any) -> None:
@@ -71,7 +67,8 @@ def _graph(t: Trial) -> None:
 
 
 def _attention(group: int, head_dim: int, type_k: str, type_v: str) -> Iterator[Case]:
-    spec, pages = CacheSpec(1, head_dim, type_k, type_v), range(pages_for(MANY_TOKENS + 1))[::-1]
+    spec = CacheSpec(1, head_dim, type_k, type_v)
+    pages = range(pages_for(MANY_TOKENS + 1))[::-1]
     rope = Rope(1e4 ** -np.linspace(0, 1, head_dim // 2), neox=True)
     # Rounding to the cache's type can go the other way where a last bit differs.
     tolerance = 0.5 if "q4_0" in (type_k, type_v) else 0.05

@@ -1,4 +1,4 @@
-"""Matrices on their way from the file to panels on the GPU. `formats/layout.cuh` describes a panel."""
+"""Repack a file's matrices into panels on the GPU, which `formats/layout.cuh` describes."""
 
 import logging
 import math
@@ -8,17 +8,16 @@ from functools import cache
 
 import numpy as np
 
-from refllm.backends.cuda.compiler import CHUNK, PANEL, Kernel, Source
+from refllm.backends.cuda.compiler import CHUNK, PANEL, Kernel, KernelSource
 from refllm.backends.cuda.device import Device, Handle
-from refllm.backends.cuda.launch import DeviceBuffer, Launch, aligned, as_call, ceil_div, memory_of
-from refllm.backends.recording import Buffer
+from refllm.backends.cuda.launch import ALIGNMENT, DeviceBuffer, Launch, as_call, memory_of
+from refllm.backends.recording import Buffer, ceil_div, round_up
 from refllm.backends.table import HostTable
-from refllm.errors import InvalidInputError
 from refllm.quant import Format, PackedTensor, dequantize, get_format, grids, quantize
 
 log = logging.getLogger(__name__)
 
-INTERLEAVE = Kernel(Source.of("kernels/interleave.cu"), "interleave")
+INTERLEAVE = Kernel(KernelSource.of("kernels/interleave.cu"), "interleave")
 COPY_BYTES = 32 << 20  # the most of a tensor that is on the GPU twice, or in this process's memory
 
 FILES = {
@@ -39,7 +38,7 @@ IN_ORDER = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class CudaLayout:
     """What the host needs to know about a format."""
 
     format: Format
@@ -60,7 +59,7 @@ class Layout:
     def blocks_per_row(self, n_in: int) -> int:
         """Rows are padded to whole chunks."""
         chunk = CHUNK * self.group_size
-        return ceil_div(n_in, chunk) * chunk // max(self.format.block_size, 8)
+        return round_up(n_in, chunk) // max(self.format.block_size, 8)
 
     def panel_bytes(self, n_in: int) -> int:
         return PANEL * self.blocks_per_row(n_in) * self.block_bytes
@@ -75,7 +74,9 @@ class Layout:
         if (table := self._table()) is not None:
             words = np.ascontiguousarray(table).view("<u4").ravel()
             own |= {"TABLE": ",".join(map(hex, words)), "TABLE_WORDS": len(words)}
-        return Kernel(Source.of(f"formats/{self.file}.cuh", f"kernels/{name}.cu", **own, **macros), name)
+        return Kernel(
+            KernelSource.of(f"formats/{self.file}.cuh", f"kernels/{name}.cu", **own, **macros), name
+        )
 
     def bit_sources(self) -> np.ndarray:
         """Where each bit of a panel's block comes from: its row << 16 | its bit in that row. [32, words]"""
@@ -97,18 +98,18 @@ class Layout:
         return grids.grid(self.format.name) if self.file == "codebooks" else None
 
 
-LAYOUTS = {get_format(name): Layout(get_format(name), file) for file in FILES for name in FILES[file]}
+LAYOUTS = {get_format(name): CudaLayout(get_format(name), file) for file in FILES for name in FILES[file]}
 
 
-def layout_for(format: Format) -> Layout:
+def layout_for(format: Format) -> CudaLayout:
     """A format that was registered from outside has no routine here, and is expanded."""
     return LAYOUTS.get(format) or LAYOUTS[get_format("F32")]
 
 
 def bytes_on_gpu(tensor: PackedTensor) -> int:
     """A matrix becomes panels, and a vector float32."""
-    is_matrix = len(tensor.shape) > 1
-    return aligned(layout_for(tensor.format).nbytes(tensor.shape) if is_matrix else 4 * tensor.shape[0])
+    nbytes = layout_for(tensor.format).nbytes(tensor.shape) if len(tensor.shape) > 1 else 4 * tensor.shape[0]
+    return round_up(nbytes, ALIGNMENT)
 
 
 @dataclass(eq=False)
@@ -117,24 +118,14 @@ class Panels(DeviceBuffer):
 
     tensor: PackedTensor = field(kw_only=True)
 
-    @classmethod
-    def of(cls, tensor: PackedTensor) -> "Panels":
-        return cls(layout_for(tensor.format).nbytes(tensor.shape), tensor=tensor)
-
 
 class CudaMatrix(HostTable):
     """Rows are looked up on the host, so a table that serves only for that takes no GPU memory."""
 
-    def __init__(self, tensor: PackedTensor) -> None:
-        super().__init__(tensor)
-        self.panels = Panels.of(tensor)
-
-
-class CudaExperts:
-    def __init__(self, tensor: PackedTensor) -> None:
-        if len(tensor.shape) != 3 or 0 in tensor.shape:
-            raise InvalidInputError(f"{tensor.name or 'a weight'} has shape {tensor.shape}, not [E, out, in]")
-        self.shape, self.panels = tensor.shape, Panels.of(tensor)
+    def __init__(self, tensor: PackedTensor, rank: int) -> None:
+        super().__init__(tensor, rank)
+        self.layout = layout_for(tensor.format)
+        self.panels = Panels(self.layout.nbytes(tensor.shape), tensor=tensor)
 
 
 def upload_weights(device: Device, buffers: Iterable[Buffer]) -> None:
@@ -142,22 +133,26 @@ def upload_weights(device: Device, buffers: Iterable[Buffer]) -> None:
     waiting = [one for one in dict.fromkeys(buffers) if isinstance(one, Panels) and not one.memory]
     if not waiting:
         return
-    block, offset = device.allocate(sum(aligned(panels.nbytes) for panels in waiting), "weights"), 0
+    block = device.allocate(sum(round_up(panels.nbytes, ALIGNMENT) for panels in waiting), "weights")
+    offset = 0
     for panels in waiting:
         _interleave(device, panels.tensor, block.at(offset))
         panels.memory = block.at(offset)
-        offset += aligned(panels.nbytes)
+        offset += round_up(panels.nbytes, ALIGNMENT)
 
 
 def _interleave(device: Device, tensor: PackedTensor, memory: Handle) -> None:
-    layout, (*_, n_out, n_in) = layout_for(tensor.format), tensor.shape
+    layout = layout_for(tensor.format)
+    *_, n_out, n_in = tensor.shape
     if layout.format is not tensor.format:
         _note_expansion(tensor.format.name)
-    n_rows, row_bytes = math.prod(tensor.shape[:-1]), layout.format.nbytes((n_in,))
+    n_rows = math.prod(tensor.shape[:-1])
+    row_bytes = layout.format.nbytes((n_in,))
     run = n_out if n_out % PANEL else n_rows  # each expert starts a new panel
     step = min(max(1, COPY_BYTES // (PANEL * row_bytes)) * PANEL, run)
     sources = DeviceBuffer.holding(device, layout.bit_sources())
-    rows, offset = DeviceBuffer(memory=device.allocate(step * row_bytes, "copying weights")), 0
+    rows = DeviceBuffer(memory=device.allocate(step * row_bytes, "copying weights"))
+    offset = 0
     for first in range(0, n_rows, run):
         for start in range(first, first + run, step):
             part = tensor.take_rows(slice(start, min(start + step, first + run)))
@@ -165,7 +160,7 @@ def _interleave(device: Device, tensor: PackedTensor, memory: Handle) -> None:
                 part = quantize(dequantize(part), layout.format, name=tensor.name)
             device.upload(memory_of(rows), part.data)
             nbytes = layout.nbytes(part.shape)
-            job = Launch(
+            launch = Launch(
                 INTERLEAVE,
                 ceil_div(nbytes // 4, 256),
                 256,
@@ -178,7 +173,7 @@ def _interleave(device: Device, tensor: PackedTensor, memory: Handle) -> None:
                 block_bytes=layout.block_bytes,
                 blocks_per_row=layout.blocks_per_row(n_in),
             )
-            device.run([as_call([job])])
+            device.run([as_call([launch])])
             offset += nbytes
             tensor.release(0, tensor.format.nbytes((start + part.shape[0], n_in)))
     device.wait()

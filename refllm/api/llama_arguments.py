@@ -15,6 +15,7 @@ from refllm.api.chat_handler import projector_path
 from refllm.api.drafting import drafting_from
 from refllm.api.llama_types import LlamaGrammar
 from refllm.api.loading import LoadOptions
+from refllm.backends import is_gpu_backend
 from refllm.engine.grammar import Grammar
 from refllm.engine.sampling import Sampling, check_number
 from refllm.errors import InvalidInputError, UnsupportedError
@@ -168,10 +169,10 @@ def _matching_file(repo: str, pattern: str, companions: bool) -> str:
 
 
 def _gpu_layers(count: int | str, backend: str | None, ray: str | None) -> int | str:
-    """llama-cpp-python's default is 0, which must not undo `backend="cuda"`, or a node's own choice."""
+    """llama-cpp-python's default is 0, which must not undo a GPU `backend`, or a node's own choice."""
     if ray and not (count or backend):
         return "auto"
-    everything = isinstance(count, int) and (count < 0 or (not count and (backend or "").lower() == "cuda"))
+    everything = isinstance(count, int) and (count < 0 or (not count and is_gpu_backend(backend)))
     return "all" if everything else count
 
 

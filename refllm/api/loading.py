@@ -11,6 +11,7 @@ import numpy as np
 
 from refllm.api.drafting import Drafting, load_drafters
 from refllm.api.images import ImageReader
+from refllm.backends import is_gpu_backend
 from refllm.cluster import check_address
 from refllm.engine.engine import Engine
 from refllm.engine.hardware import ContextParams, Hardware
@@ -80,8 +81,10 @@ class LoadOptions:
         if self.n_gpu_layers not in ("all", "auto"):
             check_number('n_gpu_layers, unless "all" or "auto",', self.n_gpu_layers, whole=True, low=0)
             object.__setattr__(self, "n_gpu_layers", int(self.n_gpu_layers))
-        if not self.n_gpu_layers and (self.backend or "").lower() == "cuda":
-            raise InvalidInputError("the cuda backend needs at least one GPU layer; leave out -ngl 0")
+        if not self.n_gpu_layers and is_gpu_backend(self.backend):
+            raise InvalidInputError(
+                f"the {self.backend} backend needs at least one GPU layer; leave out -ngl 0"
+            )
         if self.ray is not None:
             check_address(self.ray)
         if not isinstance(self.tensor_split, Iterable):

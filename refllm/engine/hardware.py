@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from refllm import machine
-from refllm.backends import open_backend
+from refllm.backends import Backend, backend_class, find_gpu_backend, is_gpu_backend, open_backend
 from refllm.engine.placement import Placement
 from refllm.files import ModelFile
 
@@ -33,12 +33,14 @@ class Hardware(NamedTuple):
     @property
     def host_backend(self) -> str | None:
         """For what is not on a GPU."""
-        return None if self._insists else self.backend
+        return None if is_gpu_backend(self.backend) else self.backend
 
     @property
     def wants_gpus(self) -> bool:
         """A backend that was named keeps all layers, unless GPUs were asked for as well."""
-        return self._insists or (bool(self.n_gpu_layers) and (self._asks or not self.backend))
+        if is_gpu_backend(self.backend):
+            return True
+        return bool(self.n_gpu_layers) and (self._gpu_requested or not self.backend)
 
     def load(
         self,
@@ -48,12 +50,13 @@ class Hardware(NamedTuple):
         layers: range,
         reserved: int = 0,
     ) -> T:
-        """Find these layers a place and return `build(plan)`, whose result must close the backends."""
-        if self.wants_gpus and (self._insists or machine.probe_gpus()[1]):
-            from refllm.engine.offload import MemoryEstimate, place
+        """Place these layers and return `build(placement)`, whose result must close the backends."""
+        if gpu_type := self._gpu_type():
+            from refllm.engine.offload import MemoryEstimate, Offloader
 
-            return place(build, MemoryEstimate(file, *sizes, layers, reserved), *self)
-        if self.wants_gpus and self._asks:
+            estimate = MemoryEstimate(file, *sizes, layers, reserved, gpu_type)
+            return Offloader(estimate, *self).place(build)
+        if self.wants_gpus and self._gpu_requested:
             logger.warning("GPU layers were asked for, but %s; running on the CPU", machine.NO_GPU)
         backend = open_backend(self.backend, self.threads)
         try:
@@ -62,10 +65,11 @@ class Hardware(NamedTuple):
             backend.close()
             raise
 
-    @property
-    def _insists(self) -> bool:
-        return (self.backend or "").lower() == "cuda"
+    def _gpu_type(self) -> type[Backend] | None:
+        if self.backend and is_gpu_backend(self.backend):
+            return backend_class(self.backend)
+        return find_gpu_backend(in_packages=self._gpu_requested) if self.wants_gpus else None
 
     @property
-    def _asks(self) -> bool:
+    def _gpu_requested(self) -> bool:
         return self.n_gpu_layers != "auto" or bool(self.tensor_split)

@@ -1,22 +1,19 @@
-"""Choose the layers that go to GPUs, or say what would fit. Counterpart: `llama_params_fit`.
+"""GPU offloading: choose the layers that go to GPUs, or say what would fit. Counterpart: `llama_params_fit`.
 
 The last layers go, with the head; the embedding table is always read on the host.
 """
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from refllm.backends import PAGE_SIZE, Backend, StateSpec, open_backend
+from refllm.backends import PAGE_SIZE, Backend, StateSpec, is_gpu_backend, open_backend
 from refllm.backends.batch import pages_for
-from refllm.backends.cuda import CudaBackend, OutOfGpuMemory, SelfCheckFailed
-from refllm.backends.cuda.device import size_text
-from refllm.backends.cuda.installation import UnusableGpu, gpu_architectures
-from refllm.backends.cuda.weights import bytes_on_gpu
+from refllm.backends.gpu import OutOfGpuMemory, SelfCheckFailed, UnusableGpu, size_text
 from refllm.engine.placement import Placement, split_sizes, tensors_by_layer
 from refllm.engine.runner import state_slots
 from refllm.errors import BackendError, InvalidInputError
@@ -44,6 +41,7 @@ class MemoryEstimate:
     type_v: str = "f16"
     layers: range | None = None
     reserved: int = 0  # beside the first layer, for what is loaded later
+    gpu_type: type[Backend] = Backend
 
     @property
     def wanted(self) -> range:
@@ -56,7 +54,7 @@ class MemoryEstimate:
     @cached_property
     def weights(self) -> list[int]:
         """For each layer; the last has the head too."""
-        return [sum(map(bytes_on_gpu, tensors)) for tensors in tensors_by_layer(self.file)]
+        return [sum(map(self.gpu_type.weight_bytes, tensors)) for tensors in tensors_by_layer(self.file)]
 
     @cached_property
     def caches(self) -> list[int]:
@@ -79,10 +77,13 @@ class MemoryEstimate:
             return 0
         config = self.config
         widest = max(config.ffn_width * max(1, config.n_experts_used), config.width * config.n_experts_used)
-        logits = config.n_vocab * (1 + bool(config.logit_cap)) * (layers.stop == config.n_layers)
+        logits = config.n_vocab if layers.stop == config.n_layers else 0
+        if config.logit_cap:
+            logits *= 2  # before and after the softcap
         n_tokens = min(self.n_batch, self.n_ctx * self.n_sequences) if config.causal else self.n_ctx
         per_token = max(4 * widest, logits) + 8 * config.width + self.n_sequences * pages_for(self.n_ctx)
-        return self.held(layers) + 4 * n_tokens * per_token + MARGIN + self.reserved * (layers.start == 0)
+        reserved = self.reserved if layers.start == 0 else 0
+        return self.held(layers) + 4 * n_tokens * per_token + MARGIN + reserved
 
     def spread(self, count: int, free: Sequence[int], shares: Sequence[float]) -> list[range]:
         """A range of the last `count` layers for each GPU: by `shares`, or else by their free memory."""
@@ -92,9 +93,9 @@ class MemoryEstimate:
         sizes = [self.held(range(layer, layer + 1)) for layer in layers]
         if not shares:
             overhead = self.total(layers) - sum(sizes)
-            shares = [room if (room := nbytes - overhead) >= max(sizes) else 0 for nbytes in free]
+            shares = [nbytes - overhead if nbytes - overhead >= max(sizes) else 0 for nbytes in free]
             if self.total(layers) <= max(free) or not any(shares):  # a second GPU adds room, but no speed
-                shares = [gpu == free.index(max(free)) for gpu in range(len(free))]
+                shares = [1 if gpu == free.index(max(free)) else 0 for gpu in range(len(free))]
         return [layers[part.start : part.stop] for part in split_sizes(sizes, shares)]
 
     def fits(self, count: int, free: Sequence[int], shares: Sequence[float]) -> bool:
@@ -111,106 +112,126 @@ class MemoryEstimate:
         )
 
 
-def place(
-    build: Callable[[Placement], T],
-    demand: MemoryEstimate,
-    backend: str | None,
-    threads: int | None,
-    n_gpu_layers: int | str,
-    tensor_split: Sequence[float] = (),
-) -> T:
-    """Open the backends and return `build(plan)`, whose result must close them. `backend` runs the rest.
+@dataclass
+class Offloader:
+    """Opens GPUs and puts layers on them. `backend` runs the rest, unless it names the GPU backend itself."""
 
-    Unless `backend` is "cuda", a GPU that is too old is only a warning, and with "auto" so is a missing CuPy.
-    If the estimate of memory proves too low, as it may with a drafter, "auto" tries again with fewer layers.
-    """
-    insists, automatic = (backend or "").lower() == "cuda", n_gpu_layers == "auto"
-    n_layers = len(demand.wanted)
-    limit = min(n_gpu_layers, n_layers) if isinstance(n_gpu_layers, int) else n_layers
-    while True:
-        with ExitStack() as opened:
-            try:
-                gpus, free = _open_gpus(opened, demand, limit, tensor_split, threads) if limit else ({}, [])
-            except BackendError as error:
-                if (
-                    insists
-                    or isinstance(error, SelfCheckFailed)
-                    or not (automatic or isinstance(error, UnusableGpu))
-                ):
-                    raise
-                log.warning("%s; running on the CPU", error)
-                limit = 0
-                continue
-            shares = [*tensor_split, *[0] * len(free)][: len(free)] if tensor_split else ()
-            count = demand.most_layers(limit, free, shares) if automatic else limit
-            if insists and not count:
-                count, automatic = 1, False  # to fail with the reason, if it must
-            parts = demand.spread(count, free, shares)
-            plan: list[tuple[Backend, range]] = [(gpus[gpu], part) for gpu, part in enumerate(parts) if part]
-            _close_unused(gpus.values(), plan)
-            if rest := demand.wanted[: n_layers - count]:
-                plan.insert(
-                    0, (opened.enter_context(open_backend(None if insists else backend, threads)), rest)
-                )
-            try:
-                _refuse_hopeless(demand, parts, free)
-                built = build(plan)
-            except OutOfGpuMemory as error:
-                # An estimate that let these layers in has been proved wrong, so go well below it.
-                limit = count * 3 // 4 if demand.fits(count, free, shares) else count - 1
-                if automatic:
-                    log.info("%s; trying again with fewer layers on the GPU", error)
+    estimate: MemoryEstimate
+    backend: str | None
+    threads: int | None
+    n_gpu_layers: int | str
+    tensor_split: Sequence[float]
+
+    def __post_init__(self) -> None:
+        self._required = is_gpu_backend(self.backend)  # so falling back to the CPU would be wrong
+        self._automatic = self.n_gpu_layers == "auto"
+        self._free: list[int] = []  # bytes, on each GPU
+        self._shares: list[float] = []  # `tensor_split`, with an entry for each GPU
+
+    def place(self, build: Callable[[Placement], T]) -> T:
+        """Open the backends and return `build(placement)`, whose result must close them.
+
+        If the estimate of memory proves too low, as it may with a drafter, "auto" retries with fewer layers.
+        """
+        n_layers = len(self.estimate.wanted)
+        limit = min(self.n_gpu_layers, n_layers) if isinstance(self.n_gpu_layers, int) else n_layers
+        while True:
+            with ExitStack() as opened:
+                gpus = self._usable_gpus(opened, limit)
+                count = self._layers_to_offload(limit) if gpus else 0
+                try:
+                    built = build(self._placement(opened, gpus, count))
+                except OutOfGpuMemory as error:
+                    limit = self._lower_limit(count, error)
                     continue
-                raise OutOfGpuMemory(f"{error}; {_advice(demand, count, limit, free, shares)}") from None
-            if automatic and gpus and rest:
-                log.info("%d of %d layers fit on the GPU; a smaller -c makes room for more", count, n_layers)
-            opened.pop_all()
-            return built
+                if self._automatic and gpus and count < n_layers:
+                    log.info(
+                        "%d of %d layers fit on the GPU; a smaller -c makes room for more", count, n_layers
+                    )
+                opened.pop_all()
+                return built
 
-
-def _open_gpus(
-    opened: ExitStack, demand: MemoryEstimate, count: int, shares: Sequence[float], threads: int | None
-) -> tuple[dict[int, CudaBackend], list[int]]:
-    """Those that may be needed, and each one's free bytes. Merely opening a GPU takes some of its memory."""
-    n_gpus = len(gpu_architectures())
-    if any(shares[n_gpus:]):
-        raise InvalidInputError(f"the split has {len(shares)} shares, but the number of GPUs is {n_gpus}")
-    gpus, free = dict[int, CudaBackend](), [0] * n_gpus
-    for index in [index for index, share in enumerate(shares) if share] or range(n_gpus):
+    def _usable_gpus(self, opened: ExitStack, limit: int) -> dict[int, Backend]:
+        """A GPU that is too old is only a warning. With "auto", so is a package that is missing."""
         try:
-            gpus[index] = opened.enter_context(CudaBackend(threads, index))
-        except (UnusableGpu, OutOfGpuMemory) as error:
-            if shares or (not gpus and index == n_gpus - 1):
+            return self._open_gpus(opened, limit) if limit else {}
+        except BackendError as error:
+            tolerated = self._automatic or isinstance(error, UnusableGpu)
+            if self._required or isinstance(error, SelfCheckFailed) or not tolerated:
                 raise
-            log.warning("%s; going on without that GPU", error)
-            continue
-        free[index] = gpus[index].device.free_bytes()
-        if not shares and demand.fits(count, free, ()):
-            break
-    return gpus, free
+            log.warning("%s; running on the CPU", error)
+            opened.close()
+            return {}
 
+    def _open_gpus(self, opened: ExitStack, limit: int) -> dict[int, Backend]:
+        """Only those that may be needed: merely opening a GPU takes some of its memory."""
+        gpu_type = self.estimate.gpu_type
+        split = self.tensor_split
+        n_gpus = len(gpu_type.devices())
+        if not n_gpus:
+            raise UnusableGpu(f"the {gpu_type.name} backend finds no GPU")
+        if any(split[n_gpus:]):
+            raise InvalidInputError(f"the split has {len(split)} shares, but the number of GPUs is {n_gpus}")
+        self._free = [0] * n_gpus
+        self._shares = [*split, *[0] * n_gpus][:n_gpus] if split else []
+        gpus: dict[int, Backend] = {}
+        for index in [index for index, share in enumerate(split) if share] or range(n_gpus):
+            try:
+                gpus[index] = opened.enter_context(gpu_type.open_device(index, self.threads))
+            except (UnusableGpu, OutOfGpuMemory) as error:
+                if split or (not gpus and index == n_gpus - 1):
+                    raise
+                log.warning("%s; going on without that GPU", error)
+                continue
+            self._free[index] = gpus[index].free_bytes()
+            if not split and self._fits(limit):
+                break
+        return gpus
 
-def _close_unused(gpus: Iterable[Backend], plan: Placement) -> None:
-    for gpu in gpus:
-        if all(gpu is not backend for backend, _ in plan):
-            gpu.close()
+    def _layers_to_offload(self, limit: int) -> int:
+        count = self.estimate.most_layers(limit, self._free, self._shares) if self._automatic else limit
+        if self._required and not count:  # try one layer, so that a failure gives the reason
+            self._automatic = False
+            return 1
+        return count
 
+    def _placement(self, opened: ExitStack, gpus: dict[int, Backend], count: int) -> Placement:
+        """The last `count` layers on GPUs, and the rest on the host. GPUs that get none are closed."""
+        parts = self.estimate.spread(count, self._free, self._shares)
+        placement = []
+        if rest := self.estimate.wanted[: len(self.estimate.wanted) - count]:
+            host = open_backend(None if self._required else self.backend, self.threads)
+            placement.append((opened.enter_context(host), rest))
+        for index, gpu in gpus.items():
+            if parts[index]:
+                self._refuse_hopeless(index, parts[index])
+                placement.append((gpu, parts[index]))
+            else:
+                gpu.close()
+        return placement
 
-def _refuse_hopeless(demand: MemoryEstimate, parts: Sequence[range], free: Sequence[int]) -> None:
-    """Before any weight is read."""
-    for gpu, (part, nbytes) in enumerate(zip(parts, free, strict=True)):
-        if (held := demand.held(part)) > nbytes:
-            cache = sum(demand.caches[layer] for layer in part)
+    def _refuse_hopeless(self, gpu: int, layers: range) -> None:
+        """Before any weight is read."""
+        if (held := self.estimate.held(layers)) > self._free[gpu]:
+            cache = sum(self.estimate.caches[layer] for layer in layers)
             raise OutOfGpuMemory(
-                f"GPU {gpu} is out of memory: {len(part)} layers need {size_text(held - cache)} for weights "
-                f"and {size_text(cache)} for the cache, and {size_text(nbytes)} is free"
+                f"GPU {gpu} is out of memory: {len(layers)} layers need {size_text(held - cache)} for "
+                f"weights and {size_text(cache)} for the cache, and {size_text(self._free[gpu])} is free"
             )
 
+    def _lower_limit(self, count: int, error: OutOfGpuMemory) -> int:
+        """How many layers to try after `count` did not fit. Unless that is "auto", it raises, with advice."""
+        # If the estimate let these layers in, it has been proved wrong, so go well below it.
+        limit = count * 3 // 4 if self._fits(count) else count - 1
+        if self._automatic and count:
+            log.info("%s; trying again with fewer layers on the GPU", error)
+            return limit
+        advice = f"try -ngl {self.estimate.most_layers(limit, self._free, self._shares)}"
+        if not self._fits(count) and (
+            n_ctx := self.estimate.longest_context(count, self._free, self._shares)
+        ):
+            advice += f", or -c {n_ctx}"
+        raise OutOfGpuMemory(f"{error}; {advice}") from None
 
-def _advice(
-    demand: MemoryEstimate, count: int, limit: int, free: Sequence[int], shares: Sequence[float]
-) -> str:
-    advice = f"try -ngl {demand.most_layers(limit, free, shares)}"
-    if not demand.fits(count, free, shares) and (n_ctx := demand.longest_context(count, free, shares)):
-        advice += f", or -c {n_ctx}"
-    return advice
+    def _fits(self, count: int) -> bool:
+        return self.estimate.fits(count, self._free, self._shares)

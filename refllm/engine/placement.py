@@ -18,23 +18,23 @@ Placement = Sequence[tuple[Backend, range]]
 
 def load_stages(
     file: ModelFile,
-    plan: Placement,
+    placement: Placement,
     adapters: Sequence[tuple[ModelFile, float]] = (),
     n_ctx: int | None = None,
     wanted: range | None = None,
 ) -> list[LocalStage]:
-    """Each backend gets only its own tensors. The plan must cover the `wanted` layers, by default all.
+    """Each backend gets only its own tensors. The ranges must cover the `wanted` layers, by default all.
 
-    Whoever has the first layer also embeds, and whoever has the last also runs the head.
+    The stage with the first layer also embeds, and the one with the last also runs the head.
     """
     wanted = wanted or range(architecture_of(file).read_config(file).n_layers)
-    ranges = [layers for _, layers in plan]
+    ranges = [layers for _, layers in placement]
     if not all(ranges) or [layer for layers in ranges for layer in layers] != list(wanted):
         raise InvalidInputError(
             f"the ranges must each hold a layer, and run from {wanted.start} to {wanted.stop}: {ranges}"
         )
     stages = []
-    for backend, layers in plan:
+    for backend, layers in placement:
         model = load_model(file, backend, layers, n_ctx)
         if adapters:
             apply_adapters(model, file, adapters)
@@ -45,7 +45,7 @@ def load_stages(
 def split_layers(file: ModelFile, shares: Sequence[float]) -> list[range]:
     """A range of layers for each share, with about that share of the weights' bytes.
 
-    The head counts half: it takes memory, but no time during a prompt, when all ranges work at once.
+    The head counts half: it takes memory, but no time during prefill, when all ranges work at once.
     """
     sizes = [sum(tensor.data.nbytes for tensor in layer) for layer in tensors_by_layer(file)]
     head = tensors_of(file, range(len(sizes), len(sizes)))
@@ -55,11 +55,13 @@ def split_layers(file: ModelFile, shares: Sequence[float]) -> list[range]:
 
 def split_sizes(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
     """Runs of `sizes` whose sums follow the shares. A share of 0 gets nothing, and any other something."""
-    sums, parts, start = [0, *accumulate(sizes)], [], 0
+    sums = [0, *accumulate(sizes)]
+    parts = []
+    start = 0
     for number, so_far in enumerate(accumulate(shares)):
-        waiting = sum(map(bool, shares[number + 1 :]))
+        n_later = sum(1 for share in shares[number + 1 :] if share)  # each needs a layer too
         least = min(start + 1, len(sizes))
-        stops = range(least, max(least, len(sizes) - waiting) + 1) if waiting else [len(sizes)]
+        stops = range(least, max(least, len(sizes) - n_later) + 1) if n_later else [len(sizes)]
         goal = sums[-1] * so_far / sum(shares)
         stop = min((abs(sums[stop] - goal), stop) for stop in stops)[1] if shares[number] else start
         parts.append(range(start, stop))

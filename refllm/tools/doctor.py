@@ -1,4 +1,4 @@
-"""Describe this machine, and hold each backend against the reference. Counterpart: `system_info`."""
+"""Describe this machine, and compare each backend with the reference. Counterpart: `system_info`."""
 
 import os
 import platform
@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from refllm import __version__
-from refllm.backends import Backend, backend_names, open_backend
+from refllm.backends import DEFAULT_BACKEND, Backend, backend_names, open_backend
 from refllm.backends.conformance import Nonconforming, cases
 from refllm.errors import BackendError
 from refllm.files import ModelFile, open_model
@@ -58,7 +58,7 @@ def examine(
             try:
                 backend = open_backend(name, threads)
             except BackendError as error:
-                yield Finding(name, f"not usable: {error}", healthy=not backends and name != "cpu")
+                yield Finding(name, f"not usable: {error}", healthy=not backends and name != DEFAULT_BACKEND)
                 continue
             with backend:
                 yield Finding(name, backend.describe())
@@ -94,7 +94,7 @@ def describe_machine() -> Iterator[Finding]:
 def _check(backend: Backend, file: ModelFile, threads: int | None, conformance: bool) -> Iterator[Finding]:
     try:
         report = diff(file, backend, threads=threads)
-    except Exception as error:  # the next backend still deserves its turn
+    except Exception as error:  # the other backends are still checked
         yield Finding("", f"FAILED to run: {type(error).__name__}: {error}", healthy=False)
         return
     yield Finding(
@@ -107,7 +107,8 @@ def _check(backend: Backend, file: ModelFile, threads: int | None, conformance: 
 
 
 def check_conformance(backend: Backend) -> Iterator[Finding]:
-    suite, failures = cases(), []
+    suite = cases()
+    failures = []
     for case in suite:
         try:
             case.run(backend)

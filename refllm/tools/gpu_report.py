@@ -1,6 +1,6 @@
-"""Put the cuda backend through its paces on a real GPU, with nothing downloaded.
+"""Check and time a GPU backend on a real GPU, with nothing downloaded.
 
-It runs the conformance suite, holds whole models against `reference`, and times two well-known shapes.
+It runs the conformance suite, compares whole models with `reference`, and times two well-known shapes.
 """
 
 import tempfile
@@ -15,8 +15,8 @@ import numpy as np
 
 from refllm import machine
 from refllm.api.loading import LoadOptions, load_runner
-from refllm.backends.cuda import CudaBackend
-from refllm.backends.cuda.device import size_text
+from refllm.backends import Backend, find_gpu_backend
+from refllm.backends.gpu import UnusableGpu, size_text
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
 from refllm.files import ModelFile, open_model
@@ -28,30 +28,37 @@ from refllm.tools.divergence import kl_divergence
 from refllm.tools.doctor import Finding, check_conformance, describe_machine
 from refllm.tools.synthetic import SHAPES, TINY_SHAPES, Shape, write_random_model
 
-Step = Callable[[Path], Iterator[Finding]]  # given a file name that it may write
+Step = Callable[
+    [type[Backend], Path], Iterator[Finding]
+]  # given the backend, and a file name that it may write
 
 BENCHMARKS = {"llama-2-7b": "Q4_0", "bonsai-27b": "Q1_0"}
 WORKLOADS = (Workload(n_prompt=512), Workload(n_gen=128), Workload(n_gen=128, n_depth=4096))
-FEW_LAYERS, FEW_WORDS = 4, 4096  # of a true shape, so that NumPy can run it too
-PROMPT, STEPS = 130, 3  # tokens; enough for several tiles of a product, and the attention of long prompts
+FEW_LAYERS = 4  # of a true shape, so that NumPy can run it too
+SMALL_VOCAB = 4096
+PROMPT = 130  # tokens; enough for several tiles of a product, and the attention of long prompts
+STEPS = 3
 FLOAT_KL = 1e-7
 
 
 def examine_gpu(seconds: float = 480) -> Iterator[Finding]:
     """Findings as they are made. A step that starts too late to be sure of ending in time is left out."""
     started = time.monotonic()
-    with CudaBackend(checked=False) as backend:  # with no GPU, there is nothing to report
-        version, archs = machine.probe_gpus()
-        gpu = f"{backend.describe()}, {size_text(backend.device.free_bytes())} free, one of {len(archs)}"
+    if (gpu := find_gpu_backend()) is None:
+        raise UnusableGpu(machine.NO_GPU)
+    with gpu.open_device(0, checked=False) as backend:
+        first = f"{backend.describe()}, {size_text(backend.free_bytes())} free"
     yield from describe_machine()
-    yield Finding("GPU", f"{gpu}; the driver has CUDA {version // 1000}.{version % 1000 // 10}")
+    yield Finding("GPU", f"{first}, one of {len(gpu.devices())} ({gpu.devices()[0]})")
     for topic, step in _steps().items():
         if time.monotonic() - started >= 7 / 8 * seconds:
             yield Finding(topic, "not run: out of time", healthy=False)
             continue
         try:
             with tempfile.TemporaryDirectory(dir=machine.cache_dir("bench")) as folder:  # /tmp may be in RAM
-                yield from (replace(finding, topic=topic) for finding in step(Path(folder) / "random.gguf"))
+                yield from (
+                    replace(finding, topic=topic) for finding in step(gpu, Path(folder) / "random.gguf")
+                )
         except Exception as error:  # the other steps may tell why
             yield Finding(topic, f"raised {type(error).__name__}: {error}", healthy=False)
     yield Finding("time", f"{time.monotonic() - started:.0f} s")
@@ -66,35 +73,35 @@ def _steps() -> dict[str, Step]:
     return steps
 
 
-def _conformance(_: Path) -> Iterator[Finding]:
-    with CudaBackend(checked=False) as backend:
+def _conformance(gpu: type[Backend], _: Path) -> Iterator[Finding]:
+    with gpu.open_device(0, checked=False) as backend:
         yield from check_conformance(backend)
 
 
-def _tiny_model(shape: Shape, path: Path) -> Iterator[Finding]:
+def _tiny_model(shape: Shape, gpu: type[Backend], path: Path) -> Iterator[Finding]:
     """Float weights show a small fault in the logits. Quantized ones take other kernels, judged op by op."""
     write_random_model(path, shape, "F32")
-    placements = {"offloaded": LoadOptions(backend="cuda", n_gpu_layers="all")}
+    placements = {"offloaded": LoadOptions(backend=gpu.name, n_gpu_layers="all")}
     placements["split"] = LoadOptions(backend="reference", n_gpu_layers=shape.n_layers // 2)
-    if len(machine.probe_gpus()[1]) > 1:
+    if len(gpu.devices()) > 1:
         placements["on two GPUs"] = replace(placements["offloaded"], tensor_split=(1, 1))
     yield _compare(open_model(path), placements, "f32", FLOAT_KL)
     write_random_model(quantized := path.with_stem("quantized"), shape, "Q4_0")
-    with CudaBackend() as backend:
+    with gpu.open_device(0) as backend:
         report = diff(quantized, backend, tokens=range(20))
     yield Finding("", f"Q4_0: {report.verdict}", report.agrees)
 
 
-def _true_widths(shape: Shape, type_name: str, path: Path) -> Iterator[Finding]:
-    cut = replace(shape, n_layers=FEW_LAYERS, n_vocab=min(shape.n_vocab, FEW_WORDS))
+def _true_widths(shape: Shape, type_name: str, gpu: type[Backend], path: Path) -> Iterator[Finding]:
+    cut = replace(shape, n_layers=FEW_LAYERS, n_vocab=min(shape.n_vocab, SMALL_VOCAB))
     write_random_model(path, cut, type_name)
-    placements = {f"{FEW_LAYERS} layers": LoadOptions(backend="cuda", n_gpu_layers="all")}
+    placements = {f"{FEW_LAYERS} layers": LoadOptions(backend=gpu.name, n_gpu_layers="all")}
     yield _compare(open_model(path), placements, "f16", TOLERANCES["kl:quantized"])
 
 
-def _benchmark(shape: Shape, type_name: str, path: Path) -> Iterator[Finding]:
+def _benchmark(shape: Shape, type_name: str, gpu: type[Backend], path: Path) -> Iterator[Finding]:
     write_random_model(path, shape, type_name)
-    for result in measure(path, LoadOptions(backend="cuda", n_gpu_layers="all"), WORKLOADS, repetitions=3):
+    for result in measure(path, LoadOptions(backend=gpu.name, n_gpu_layers="all"), WORKLOADS, repetitions=3):
         text = f"{result.workload}: {mean(result.whole.ours):.1f} tokens/s"
         if rate := result.bytes_per_second:
             limit = mean(result.bandwidths)
@@ -104,7 +111,8 @@ def _benchmark(shape: Shape, type_name: str, path: Path) -> Iterator[Finding]:
 
 def _compare(file: ModelFile, placements: dict[str, LoadOptions], cache_type: str, limit: float) -> Finding:
     """The prompt and the decode steps run different kernels, so each has a median of its own."""
-    truth, worst = _logits(file, LoadOptions(backend="reference"), "f32", steps=0), {}
+    truth = _logits(file, LoadOptions(backend="reference"), "f32", steps=0)
+    worst = {}
     for name, options in placements.items():
         kl = kl_divergence(truth, _logits(file, options, cache_type, STEPS))
         worst[name] = np.maximum(np.median(kl[:-STEPS]), np.median(kl[-STEPS:]))
@@ -116,9 +124,10 @@ def _logits(file: ModelFile, options: LoadOptions, cache_type: str, steps: int) 
     """For the same tokens every time, the last `steps` of them fed singly. An encoder gives hidden states."""
     options = replace(options, n_ctx=PROMPT + STEPS, type_k=cache_type, type_v=cache_type)
     with load_runner(file, options) as runner:
-        config, sequence = runner.model.config, CachedSequence()
+        config = runner.model.config
+        sequence = CachedSequence()
         tokens = np.random.default_rng(0).integers(config.n_vocab, size=PROMPT + STEPS).tolist()
-        first = len(tokens) - steps * config.causal
+        first = len(tokens) - steps if config.causal else len(tokens)
         batches = [tokens[:first], *([token] for token in tokens[first:])]
         return np.concatenate(
             [runner.step([Chunk(sequence, batch, len(batch))], not config.causal) for batch in batches]

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from refllm.backends.cuda import self_check
-from refllm.backends.cuda.compiler import FOLDER, Source
+from refllm.backends.cuda.compiler import FOLDER, KernelSource
 from tests.cuda.emulator import Machine
 from tests.tiny_models import tiny_model
 
@@ -31,10 +31,10 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def sabotage(monkeypatch):
     """Call it with a piece of kernel source, and what is to be compiled in its place."""
-    text = Source.text
+    text = KernelSource.text
 
     def change(old, new):
         assert any(old in path.read_text() for path in FOLDER.glob("*/*.cu*")), old
-        monkeypatch.setattr(Source, "text", lambda source, arch: text(source, arch).replace(old, new))
+        monkeypatch.setattr(KernelSource, "text", lambda source, arch: text(source, arch).replace(old, new))
 
     return change

@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import pytest
 
-from refllm.backends import CacheSpec, StateSpec
+from refllm.backends import CacheSpec
 from refllm.backends.cache import CACHE_TYPES
 from refllm.backends.cuda import compiler
-from refllm.backends.cuda.compiler import Source
+from refllm.backends.cuda.compiler import KernelSource
 from refllm.backends.cuda.ops.attention import cache_source
 from refllm.backends.cuda.ops.products import TOKENS_AT_ONCE
 from refllm.backends.cuda.ops.recurrent import state_source
@@ -23,9 +23,9 @@ T4_SHARED_BYTES = 64 << 10
 
 SOURCES = defaultdict(list)  # in families that are compiled together
 SOURCES["others"] = [
-    Source.of(f"kernels/{name}.cu") for name in ("rows", "experts", "interleave", "bandwidth")
+    KernelSource.of(f"kernels/{name}.cu") for name in ("rows", "experts", "interleave", "bandwidth")
 ]
-SOURCES["others"] += [state_source(StateSpec(48, 128, 10240, 4))]
+SOURCES["others"] += [state_source(128, 4)]
 for layout in LAYOUTS.values():
     SOURCES[layout.file] += [layout.kernel("matmul").source]
     SOURCES[layout.file] += [layout.kernel("matvec", TOKENS=tokens).source for tokens in (1, TOKENS_AT_ONCE)]

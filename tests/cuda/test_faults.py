@@ -53,12 +53,12 @@ def test_every_barrier_is_missed_when_deleted(emulate, sabotage, file, old, new)
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("matvec.cu", " && column < job.n_out) {", ") {", "matvec: (wrote outside|illegal address)"),
-        ("rows.cu", "    job.out[i] = column <", "    job.out[i - 1] = column <", "gather: wrote outside"),
+        ("matvec.cu", " && column < args.n_out) {", ") {", "matvec: (wrote outside|illegal address)"),
+        ("rows.cu", "    args.out[i] = column <", "    args.out[i - 1] = column <", "gather: wrote outside"),
         (
             "rows.cu",
-            "    job.out[i] = column <",
-            "    job.out[i + 4096] = column <",
+            "    args.out[i] = column <",
+            "    args.out[i + 4096] = column <",
             "gather: illegal address",
         ),
         ("matvec.cu", "partial[warp][t][row] = sum", "partial[warp + 1][t][row] = sum", "index out of range"),
@@ -91,7 +91,12 @@ def test_the_tensor_cores_twin_minds_the_fragment_layout(emulate, sabotage):
     [
         ("llama", "case GATE_SILU: return x *", "case GATE_SILU: return", "glu/silu"),
         ("llama", "Q4_0 : Quantized<32, 8>", "Q4_0 : Quantized<32, 7>", "matmul/Q4_0"),
-        ("llama", "rotated<KEY_ROTATION>(query), job.scale", "rotated<KEY_ROTATION>(query), 1", "attend/f16"),
+        (
+            "llama",
+            "rotated<KEY_ROTATION>(query), args.scale",
+            "rotated<KEY_ROTATION>(query), 1",
+            "attend/f16",
+        ),
         ("qwen35", "S[c] = times(S[c], fade);", "", "delta_rule"),
     ],
     ids=["rows", "products", "attention", "recurrence"],
@@ -130,7 +135,7 @@ def test_the_self_check_covers_only_what_a_model_needs_and_runs_once(emulate, ti
     ids=str,
 )
 def test_sound_kernels_pass_the_self_check_with_real_models_heads(emulate, variant):
-    """A false alarm would keep a model off the GPU."""
+    """A false alarm would state_out a model off the GPU."""
     emulate()
     with CudaBackend(checked=False) as backend:
         self_check.verify(backend.device, lambda: CudaBackend(checked=False), *variant)

@@ -11,7 +11,7 @@ import pytest
 from refllm import Llama
 from refllm.api.drafting import Drafting
 from refllm.api.loading import LoadOptions, load_engine, load_runner
-from refllm.backends.cuda import OutOfGpuMemory
+from refllm.backends.cuda import CudaBackend, OutOfGpuMemory
 from refllm.backends.cuda.device import Device
 from refllm.cli.main import main
 from refllm.engine import offload
@@ -39,7 +39,7 @@ def small_margin(monkeypatch, unchecked):
 
 
 def room_for(file, count):
-    return MemoryEstimate(file, N_CTX, 8).total(range(N_LAYERS - count, N_LAYERS))
+    return MemoryEstimate(file, N_CTX, 8, gpu_type=CudaBackend).total(range(N_LAYERS - count, N_LAYERS))
 
 
 def places(runner):
@@ -164,7 +164,7 @@ def test_a_gpu_that_is_too_old_or_too_full_is_passed_over(emulate, file):
 @slow
 def test_the_estimate_is_close_to_what_is_taken(emulate, file):
     """The margin, which is left out here, covers the megabytes that attention takes to fill a large GPU."""
-    machine, demand = emulate(processors=4), MemoryEstimate(file, N_CTX, 8)
+    machine, demand = emulate(processors=4), MemoryEstimate(file, N_CTX, 8, gpu_type=CudaBackend)
     with load_runner(file, LoadOptions(**BASE)) as runner:
         runner.logits(range(8))
         held, total = demand.held(range(N_LAYERS)), demand.total(range(N_LAYERS)) - MARGIN

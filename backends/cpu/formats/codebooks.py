@@ -1,7 +1,7 @@
-"""IQ1, IQ2 and IQ3: each lane looks up two runs of its grid at once, one in each 16-bit half.
+"""IQ1, IQ2 and IQ3: each lane looks up two entries of the codebook (grid), one in each 16-bit half.
 
-A grid has few distinct values, so a run fits in 16 bits as their ranks: 8 of 2 bits, or 4 of 4 bits. A byte
-shuffle then turns a rank and a sign into a code.
+An entry is a run of 8 or 4 weights. A grid has few distinct values, so a run fits in 16 bits as their
+ranks: 8 of 2 bits, or 4 of 4 bits. A byte shuffle then turns a rank and a sign into a code.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from refllm.backends.cpu.formats.layout import Block, Group, Words, each_byte, fields, unpacks
+from refllm.backends.cpu.formats.layout import Block, Group, WordField, each_byte, fields, unpacks
 from refllm.backends.cpu.simd import LANES, Vec, from_half, look_up_bytes, look_up_pairs, stack
 from refllm.quant.grids import grid
 
@@ -34,7 +34,8 @@ def runs(name: str, indices: Iterable[Vec]) -> Iterator[Vec]:
 
 def halves(word: Vec, start: int, bits: int) -> Vec:
     """Two neighbouring fields of a word, one in each half."""
-    pair, mask = word >> start, 2**bits - 1
+    pair = word >> start
+    mask = 2**bits - 1
     return pair & mask | pair << 16 - bits & mask << 16
 
 
@@ -43,7 +44,7 @@ def bytes_of(word: Vec, order: list[int]) -> Vec:
     return word.view(np.uint8).take([4 * lane + i for lane in range(LANES) for i in order]).view(np.uint32)
 
 
-def byte_pair(field: Words, index: int) -> Vec:
+def byte_pair(field: WordField, index: int) -> Vec:
     first = 2 * (index % 2)
     return bytes_of(field[index // 2], [first, first, first + 1, first + 1]) & 0xFF * BOTH
 
@@ -92,19 +93,17 @@ def odd(s: Vec) -> Vec:
     return 2 * s + 1
 
 
-@unpacks("IQ2_XXS", zero=ZERO, top=127, stride=4, slow_to_unpack=True)
+@unpacks("IQ2_XXS", zero_point=ZERO, max_code=127, stride=4, slow_to_unpack=True)
 def iq2_xxs(block: Block) -> Iterator[Group]:
-    d, ranks = (
-        block.d / 8,
-        runs("IQ2_XXS", (byte_pair(block.qs, 4 * g + i) for g in range(8) for i in (0, 1))),
-    )
+    d = block.d / 8
+    ranks = runs("IQ2_XXS", (byte_pair(block.qs, 4 * g + i) for g in range(8) for i in (0, 1)))
     for g in range(8):
         signs_and_s = block.qs[2 * g + 1]
         codes = [iq2_codes("IQ2_XXS", next(ranks), with_parity(halves(signs_and_s, i, 7))) for i in (0, 14)]
         yield Group(stack(codes), d * odd(signs_and_s >> 28))
 
 
-@unpacks("IQ2_XS", zero=ZERO, top=127, stride=4, group_size=16, slow_to_unpack=True)
+@unpacks("IQ2_XS", zero_point=ZERO, max_code=127, stride=4, group_size=16, slow_to_unpack=True)
 def iq2_xs(block: Block) -> Iterator[Group]:
     d = block.d / 8
     for g, ranks in enumerate(runs("IQ2_XS", (word & 511 * BOTH for word in block.qs))):
@@ -112,7 +111,7 @@ def iq2_xs(block: Block) -> Iterator[Group]:
         yield Group(codes, d * odd(block.scales.bits(4 * g, 4)))
 
 
-@unpacks("IQ2_S", zero=ZERO, top=127, stride=4, group_size=16, slow_to_unpack=True)
+@unpacks("IQ2_S", zero_point=ZERO, max_code=127, stride=4, group_size=16, slow_to_unpack=True)
 def iq2_s(block: Block) -> Iterator[Group]:
     d = block.d / 8
     indices = (byte_pair(block.qs, g) | halves(block.qh[g // 8], 4 * (g % 8), 2) << 8 for g in range(16))
@@ -121,36 +120,39 @@ def iq2_s(block: Block) -> Iterator[Group]:
         yield Group(codes, d * odd(block.scales.bits(4 * g, 4)))
 
 
-@unpacks("IQ3_XXS", zero=ZERO, top=127, stride=2, slow_to_unpack=True)
+@unpacks("IQ3_XXS", zero_point=ZERO, max_code=127, stride=2, slow_to_unpack=True)
 def iq3_xxs(block: Block) -> Iterator[Group]:
-    d, ranks = block.d / 4, runs("IQ3_XXS", (byte_pair(block.qs, i) for i in range(32)))
+    d = block.d / 4
+    ranks = runs("IQ3_XXS", (byte_pair(block.qs, i) for i in range(32)))
     for g in range(8):
         signs_and_s = block.qs[16 + g]
         codes = [iq3_codes("IQ3_XXS", ranks, with_parity(halves(signs_and_s, i, 7))) for i in (0, 14)]
         yield Group(stack(codes), d * odd(signs_and_s >> 28))
 
 
-@unpacks("IQ3_S", zero=ZERO, top=127, stride=2, slow_to_unpack=True)
+@unpacks("IQ3_S", zero_point=ZERO, max_code=127, stride=2, slow_to_unpack=True)
 def iq3_s(block: Block) -> Iterator[Group]:
     indices = (byte_pair(block.qs, i) | halves(block.qh[i // 16], 2 * (i % 16), 1) << 8 for i in range(32))
-    d, ranks = block.d, runs("IQ3_S", indices)
+    d = block.d
+    ranks = runs("IQ3_S", indices)
     for g in range(8):
         codes = [iq3_codes("IQ3_S", ranks, in_nibbles(byte_pair(block.signs, 2 * g + i))) for i in (0, 1)]
         yield Group(stack(codes), d * odd(block.scales.bits(4 * g, 4)))
 
 
-@unpacks("IQ1_S", zero=9, top=18, stride=4, slow_to_unpack=True)
+@unpacks("IQ1_S", zero_point=9, max_code=18, stride=4, slow_to_unpack=True)
 def iq1_s(block: Block) -> Iterator[Group]:
     high_bits = (halves(block.qh[i // 4], 16 * (i // 2 % 2) + 6 * (i % 2), 3) for i in range(16))
     indices = (byte_pair(block.qs, i) | high << 8 for i, high in enumerate(high_bits))
-    d, ranks = block.d / 8, runs("IQ1_S", indices)
+    d = block.d / 8
+    ranks = runs("IQ1_S", indices)
     for g in range(8):
         qh = block.qh.bits(16 * g, 16)
         upwards = (qh >> 15) - 1 & each_byte(2)
         yield Group(stack([iq1_codes(next(ranks), upwards) for _ in range(2)]), d * odd(qh >> 12 & 7))
 
 
-@unpacks("IQ1_M", zero=9, top=18, stride=4, group_size=16, slow_to_unpack=True)
+@unpacks("IQ1_M", zero_point=9, max_code=18, stride=4, group_size=16, slow_to_unpack=True)
 def iq1_m(block: Block) -> Iterator[Group]:
     def qh(g: int) -> Vec:
         return bytes_of(block.qh[g // 4], [g % 4] * 4)

@@ -1,9 +1,12 @@
-"""Panels: the one arrangement of weights that the kernels read.
+"""Repacked weights: the interleaved layout that the matmul kernels read. Counterpart: ggml-cpu's repack.cpp.
 
-A panel is LANES rows of a matrix, still packed, with their blocks interleaved: the first 4-byte word of
-every row's block, then the second, and so on (a field smaller than a word keeps its size). One vector load
-therefore fetches the same word of all rows, each into a lane of its own. A format's routine reads as if it
-unpacked a single row, and no sum ever crosses lanes. Counterpart: ggml-cpu's repack.cpp.
+A panel is LANES rows of a matrix, where LANES is the number of 32-bit lanes in a SIMD vector (16 with AVX2).
+The rows stay quantized, but their blocks are interleaved: the first 4-byte word of every row's block, then
+the second, and so on (a field smaller than a word keeps its size). One vector load therefore fetches the same
+word of all rows, each into a lane of its own, and no sum ever crosses lanes.
+
+Each format has one routine that unpacks a block into codes, the stored integers, and their scales. It reads
+as if it unpacked a single row. `linear.py` has the simplest.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,13 +19,13 @@ import numpy as np
 from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, dot_class, dot_zero, from_half, load, stack
 from refllm.quant import Format, get_format
 
-GROUP = 32  # activations that share a scale
-ROOMY = TIER.registers == 32
+GROUP = 32  # activations that share a scale when they are quantized to int8
+HAS_32_REGISTERS = TIER.registers == 32
 
 
 @dataclass(frozen=True)
 class Group:
-    """32 or 16 consecutive weights of each row: weight = scale * (code - zero) + offset."""
+    """32 or 16 consecutive weights of each row: weight = scale * (code - zero_point) + offset."""
 
     codes: Vec  # [8 or 4, LANES], four unsigned bytes in a lane
     scale: Vec
@@ -30,18 +33,18 @@ class Group:
 
 
 @dataclass(frozen=True, repr=False)
-class Layout:
+class CpuLayout:
     """What the shared kernels need to know about a format."""
 
     name: str
-    block: np.dtype
-    block_size: int
+    block: np.dtype  # one row's block, as the file has it
+    block_size: int  # weights in a block
     unpack: Callable[[Any], Iterator[Any]]  # Block -> its Groups, or for a float format its weights
-    zero: int = 0
-    top: int = 0  # the largest code; 0 for a float format
+    zero_point: int = 0
+    max_code: int = 0  # 0 for a float format
     stride: int = 1  # how many weights apart the four codes of a lane are; see `fields`
-    group_size: int = GROUP
-    has_offset: bool = False
+    group_size: int = GROUP  # weights that share a scale
+    has_offset: bool = False  # whether a group has a minimum too, as in Q4_1
     slow_to_unpack: bool = False
 
     def __repr__(self) -> str:
@@ -53,11 +56,12 @@ class Layout:
 
     @property
     def is_float(self) -> bool:
-        return self.top == 0
+        return self.max_code == 0
 
     @property
     def dot_zero(self) -> int:
-        return dot_zero(self.zero, self.top)
+        """The zero point that is left to subtract after this processor's int8 dot product."""
+        return dot_zero(self.zero_point, self.max_code)
 
     @property
     def block_bytes(self) -> int:
@@ -66,35 +70,34 @@ class Layout:
 
     @property
     def tile(self) -> int:
-        """The most tokens whose sums stay in registers. An integer product needs two sets of them."""
-        return (12 if ROOMY else 6) if self.is_float else (6 if ROOMY else 3)
+        """The register tile: the most tokens whose sums fit. A quantized product has int and float sums."""
+        return (12 if HAS_32_REGISTERS else 6) if self.is_float else (6 if HAS_32_REGISTERS else 3)
 
     @property
     def small_tile(self) -> int:
-        """The same, while unpacking needs registers too."""
-        return 4 if ROOMY or self.is_float else 2
+        """The register tile when weights are unpacked on the fly, which needs registers too."""
+        return 4 if HAS_32_REGISTERS or self.is_float else 2
 
     @property
-    def most_without_expanding(self) -> int:
-        """Up to this many tokens, unpacking again for each tile costs less than a copy in scratch memory."""
-        return self.small_tile * (2 if self.slow_to_unpack or self.is_float else 8 if ROOMY else 4)
+    def max_tokens_packed(self) -> int:
+        """Up to this many tokens, unpacking again for each tile is cheaper than making `expanded`."""
+        return self.small_tile * (2 if self.slow_to_unpack or self.is_float else 8 if HAS_32_REGISTERS else 4)
 
     def units(self) -> Iterator[tuple[int, np.dtype]]:
-        """The offset and type of each piece of a block that stays together."""
+        """The offset and type of each piece of a block that interleaving moves as a whole."""
         for kind, offset, *_ in self.fields.values():
             size = kind.base.itemsize if self.is_float else min(kind.itemsize, 4)
             for start in range(offset, offset + kind.itemsize, size):
                 yield start, np.dtype(f"u{size}")
 
     @cached_property
-    def expanded(self) -> "Layout":
+    def expanded(self) -> "CpuLayout":
         """The same weights with a byte per code and float32 scales: bigger, but nothing left to unpack."""
         if self.is_float:
             return self
         parts = GROUP // self.group_size
-        block = np.dtype(
-            [("scales", "<u4", (parts * (1 + self.has_offset),)), ("codes", "<u4", (GROUP // 4,))]
-        )
+        n_scales = 2 * parts if self.has_offset else parts  # the offsets follow the scales
+        block = np.dtype([("scales", "<u4", (n_scales,)), ("codes", "<u4", (GROUP // 4,))])
 
         def unpack(block: Block) -> Iterator[Group]:
             words = self.group_size // 4
@@ -103,30 +106,32 @@ class Layout:
                 codes = block.codes[part * words : (part + 1) * words]
                 yield Group(codes, block.scales[part].view(np.float32), offset)
 
-        name = f"expanded_{dot_class(self.top)}_{self.group_size}_{self.has_offset}"
+        name = f"expanded_{dot_class(self.max_code)}_{self.group_size}_{self.has_offset}"
         return replace(self, name=name, block=block, block_size=GROUP, unpack=unpack)
 
 
 class Block:
     """One block of a panel. `block.d` is that field of every row, as a float if it is one."""
 
-    def __init__(self, layout: Layout, data: Array) -> None:
-        self._layout, self._data = layout, data
+    def __init__(self, layout: CpuLayout, data: Array) -> None:
+        self._layout = layout
+        self._data = data
 
     def __getattr__(self, name: str) -> Any:
         kind, offset, *_ = self._layout.fields[name]
         if self._layout.is_float or kind.itemsize >= 4:
             unit = np.dtype(f"u{kind.base.itemsize if self._layout.is_float else 4}")
-            return Words(self._data.view(unit, LANES * offset), kind.itemsize // unit.itemsize)
+            return WordField(self._data.view(unit, LANES * offset), kind.itemsize // unit.itemsize)
         small = load(self._data.view(np.dtype(f"u{kind.itemsize}"), LANES * offset), 0)
         return from_half(small) if kind.kind == "f" else small.astype(np.uint32)
 
 
-class Words:
+class WordField:
     """A field of 32-bit words. They are loaded when indexed, so that few registers are in use at a time."""
 
     def __init__(self, data: Array, count: int) -> None:
-        self.data, self.count = data, count
+        self.data = data
+        self.count = count
 
     def __getitem__(self, index: int | slice) -> Vec:
         chosen = range(self.count)[index]
@@ -138,41 +143,42 @@ class Words:
 
 
 def each_byte(value: int) -> int:
+    """A 32-bit word with this value in all four bytes."""
     return value * 0x01010101
 
 
 def plane(words: Vec, bits: int, index: int, to: int = 0) -> Vec:
-    """The `index`-th field of `bits` bits from every byte, moved to start at bit `to`."""
+    """A bit plane: the `index`-th field of `bits` bits from every byte, moved to start at bit `to`."""
     shift = bits * index - to
     return (words >> shift if shift >= 0 else words << -shift) & each_byte(2**bits - 1 << to)
 
 
 def fields(words: Vec, bits: int, to: int = 0) -> Vec:
-    """Every code of words that pack them in order, a byte each.
+    """Unpack codes that are stored in order, `bits` bits each, into a byte each.
 
-    One shift and mask frees codes that are 8 / bits apart, not neighbours. Rather than reorder them, the
-    layout declares that `stride`, and the activations are stored in the same order.
+    One shift and mask extracts every (8 / bits)-th code, not neighbours. Rather than reorder them, the layout
+    declares that `stride`, and the activations are quantized in the same order.
     """
     return stack([plane(word, bits, index, to) for word in words for index in range(8 // bits)])
 
 
-_LAYOUTS: dict[Format, Layout] = {}
+_LAYOUTS: dict[Format, CpuLayout] = {}
 
 
 def unpacks(*names: str, **properties: Any) -> Callable[[Callable[[Any], Iterator[Any]]], Any]:
-    """Register the routine that unpacks a block of these formats, with the fields of `Layout`."""
+    """Register the routine that unpacks a block of these formats, with the fields of `CpuLayout`."""
 
     def register(unpack: Callable[[Any], Iterator[Any]]) -> Any:
         for format in map(get_format, names):
-            _LAYOUTS[format] = Layout(format.name, format.block, format.block_size, unpack, **properties)
+            _LAYOUTS[format] = CpuLayout(format.name, format.block, format.block_size, unpack, **properties)
         return unpack
 
     return register
 
 
-def layout_for(format: Format, row_length: int) -> Layout | None:
+def layout_for(format: Format, row_length: int) -> CpuLayout | None:
     layout = _LAYOUTS.get(format)
     if layout is None or not layout.is_float:
         return layout
-    run = 8 if row_length % 8 == 0 else 1  # float formats have no blocks, but the loops like some
+    run = 8 if row_length % 8 == 0 else 1  # floats have no blocks; runs of 8 unroll the inner loop
     return replace(layout, block=np.dtype([("values", format.block, (run,))]), block_size=run)

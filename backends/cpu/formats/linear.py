@@ -17,26 +17,26 @@ def five_bit_codes(block: Block) -> Vec:
     return nibbles(block.qs[:]) | stack(high)
 
 
-@unpacks("Q8_0", zero=128, top=255)
+@unpacks("Q8_0", zero_point=128, max_code=255)
 def q8_0(block: Block) -> Iterator[Group]:
     yield Group(block.qs[:] ^ each_byte(0x80), block.d)  # flipping the sign bit adds 128
 
 
-@unpacks("Q4_0", zero=8, top=15)
+@unpacks("Q4_0", zero_point=8, max_code=15)
 def q4_0(block: Block) -> Iterator[Group]:
     yield Group(nibbles(block.qs[:]), block.d)
 
 
-@unpacks("Q4_1", top=15, has_offset=True)
+@unpacks("Q4_1", max_code=15, has_offset=True)
 def q4_1(block: Block) -> Iterator[Group]:
     yield Group(nibbles(block.qs[:]), block.d, block.m)
 
 
-@unpacks("Q5_0", zero=16, top=31)
+@unpacks("Q5_0", zero_point=16, max_code=31)
 def q5_0(block: Block) -> Iterator[Group]:
     yield Group(five_bit_codes(block), block.d)
 
 
-@unpacks("Q5_1", top=31, has_offset=True)
+@unpacks("Q5_1", max_code=31, has_offset=True)
 def q5_1(block: Block) -> Iterator[Group]:
     yield Group(five_bit_codes(block), block.d, block.m)

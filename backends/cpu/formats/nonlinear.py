@@ -13,14 +13,15 @@ IQ4_CODES = IQ4_NL_VALUES.astype(int) + 128
 FP4_CODES = FP4_VALUES + 16
 
 
-@unpacks("IQ4_NL", zero=128, top=255)
+@unpacks("IQ4_NL", zero_point=128, max_code=255)
 def iq4_nl(block: Block) -> Iterator[Group]:
     yield Group(look_up_bytes(IQ4_CODES, nibbles(block.qs[:])), block.d)
 
 
-@unpacks("IQ4_XS", zero=128, top=255)
+@unpacks("IQ4_XS", zero_point=128, max_code=255)
 def iq4_xs(block: Block) -> Iterator[Group]:
-    d, high = block.d, block.scales_h
+    d = block.d
+    high = block.scales_h
     for g in range(8):
         s = block.scales_l.bits(4 * g, 4) | (high >> 2 * g & 3) << 4
         yield Group(
@@ -28,7 +29,7 @@ def iq4_xs(block: Block) -> Iterator[Group]:
         )
 
 
-@unpacks("MXFP4", zero=16, top=28)
+@unpacks("MXFP4", zero_point=16, max_code=28)
 def mxfp4(block: Block) -> Iterator[Group]:
     e = block.e
     subnormal = full(1, 1 << 21, np.uint32) << (e & 1)
@@ -36,7 +37,7 @@ def mxfp4(block: Block) -> Iterator[Group]:
     yield Group(look_up_bytes(FP4_CODES, nibbles(block.qs[:])), power_of_two)
 
 
-@unpacks("NVFP4", zero=16, top=28, group_size=16)
+@unpacks("NVFP4", zero_point=16, max_code=28, group_size=16)
 def nvfp4(block: Block) -> Iterator[Group]:
     for g in range(4):
         byte = block.d.bits(8 * g, 8)

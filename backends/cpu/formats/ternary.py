@@ -9,21 +9,21 @@ from refllm.backends.cpu.formats.layout import Block, Group, fields, unpacks
 from refllm.backends.cpu.simd import Vec, stack
 
 
-@unpacks("Q1_0", zero=1, top=2, stride=8)
+@unpacks("Q1_0", zero_point=1, max_code=2, stride=8)
 def q1_0(block: Block) -> Iterator[Group]:
     d = block.d
     for word in block.qs:
         yield Group(fields(word, 1, to=1), d)
 
 
-@unpacks("Q2_0", "Q2_0_G128", "PQ2_0", zero=1, top=3, stride=4)
+@unpacks("Q2_0", "Q2_0_G128", "PQ2_0", zero_point=1, max_code=3, stride=4)
 def q2_0(block: Block) -> Iterator[Group]:
     d = block.d
     for word in range(0, block.qs.count, 2):
         yield Group(fields(block.qs[word : word + 2], 2), d)
 
 
-@unpacks("TQ2_0", zero=1, top=3)
+@unpacks("TQ2_0", zero_point=1, max_code=3)
 def tq2_0(block: Block) -> Iterator[Group]:
     d = block.d
     for start in range(0, 256, 32):
@@ -40,7 +40,7 @@ def trits(words: Vec, count: int) -> Iterator[Vec]:
         fraction = fraction * 3
 
 
-@unpacks("TQ1_0", zero=1, top=2, slow_to_unpack=True)
+@unpacks("TQ1_0", zero_point=1, max_code=2, slow_to_unpack=True)
 def tq1_0(block: Block) -> Iterator[Group]:
     d = block.d
     for codes in trits(block.qs[:8], 5):

@@ -1,1 +1,1 @@
-"""The kernels. Each does one item of an op, such as one token or one panel, on whichever thread takes it."""
+"""The kernels. Each call does one work item of an op, such as one token or one panel, on any thread."""

@@ -1,9 +1,9 @@
-"""Get a token's activations ready for a product, once for all the matrices that they will meet.
+"""Quantize a token's activations to int8, once for all the matrices that they will meet.
 
-For quantized weights, each 32 activations become a record: 32 int8 values, their float32 scale, and a word
-for each group of weights that they cover. That word lets a product take care of the weights' zero point or
-offset with no work per weight. It is -zero * the sum of the int8 values or, for a format with offsets, the
-sum of what they stand for. Counterpart: `quantize_row_q8_1`.
+Each 32 activations become an int8 block: 32 values, their float32 scale, and a correction word for each group
+of weights that they cover. With it a product handles the weights' zero point or offset with no work per
+weight. It is -zero_point * the sum of the int8 values or, for a format with offsets, the sum of the
+activations that they stand for. Counterpart: `quantize_row_q8_1`.
 """
 
 from dataclasses import dataclass
@@ -15,16 +15,18 @@ from refllm.backends.cpu.calls import kernel
 from refllm.backends.cpu.formats.layout import GROUP
 from refllm.backends.cpu.simd import Array, Vec, largest_magnitude, load, maximum, round_to_int, simd, store
 
-SCALE, SUMS = 8, 9  # places in a record, in words
+# Offsets in an int8 block, in 32-bit words.
+SCALE = 8
+SUMS = 9
 
 
-def record_words(group_size: int) -> int:
+def int8_block_words(group_size: int) -> int:
     return SUMS + GROUP // group_size
 
 
 @dataclass(frozen=True)
-class Record:
-    """What a layout wants of the activations. Layouts that agree on it share one kernel."""
+class Int8Format:
+    """How a weight format needs its activations. Formats that agree on it share one quantized copy."""
 
     stride: int
     group_size: int
@@ -32,16 +34,18 @@ class Record:
 
 
 @simd
-def quantize_group(form: Record, zero: Vec, x: Array, group: Vec, out: Array) -> None:
-    values, record = load(x, GROUP * group, GROUP), out.view(np.int32, record_words(form.group_size) * group)
+def quantize_group(form: Int8Format, zero: Vec, x: Array, group: Vec, out: Array) -> None:
+    values = load(x, GROUP * group, GROUP)
+    block = out.view(np.int32, int8_block_words(form.group_size) * group)
     peak = largest_magnitude(values)
-    codes, scale = round_to_int(values * (127.0 / maximum(peak, 1e-30))), peak * (1 / 127)
+    codes = round_to_int(values * (127.0 / maximum(peak, 1e-30)))
+    scale = peak * (1 / 127)
     order = np.arange(GROUP).reshape(-1, 4, form.stride).transpose(0, 2, 1).ravel().tolist()
-    store(record, 0, codes.astype(np.int8).take(order))
-    store(record, SCALE, scale)
+    store(block, 0, codes.astype(np.int8).take(order))
+    store(block, SCALE, scale)
     for index, start in enumerate(range(0, GROUP, form.group_size)):
         total = codes.take(range(start, start + form.group_size)).sum()
-        store(record, SUMS + index, scale * total if form.has_offset else total * -zero)
+        store(block, SUMS + index, scale * total if form.has_offset else total * -zero)
 
 
 @kernel(writes=["out"], per_token=True)

@@ -1,11 +1,12 @@
-"""Attention over the paged cache, one segment of 256 keys at a time, so that no row of scores is held whole.
+"""Paged flash attention: an online softmax over segments of 256 keys, so no row of scores is held whole.
 
-A thread takes a few tokens of one sequence and one KV head. Each (token, query head) is a row. A segment
-gives a row a partial softmax: its largest score, and the sums of weights and of weighted values relative to
-that. Keys that a row cannot see add exact zeros, so its result does not depend on its tile's other rows.
+A work item is a few tokens of one sequence and one KV head, with all the query heads that share it (GQA).
+Each (token, query head) is a row. A segment gives a row a partial softmax: its largest score, and the sums of
+weights and of weighted values relative to that. Masked keys add exact zeros, so a row's result does not
+depend on the other rows of its tile.
 
-Segments are merged from first to last. One thread may take them all, or each thread one, and the bits are
-the same.
+Segments are merged from first to last. One thread may take them all, or each thread one (split-KV), and the
+bits are the same.
 
 A page keeps keys as [Dh, PAGE_SIZE] and values as [PAGE_SIZE, Dh]. Both products then have one output per
 lane, as in `matmul`. Counterpart: `ggml_flash_attn_ext`.
@@ -16,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
-from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.kernels.pages import Stored, as_floats
+from refllm.backends.cpu.calls import ceil_div, kernel
+from refllm.backends.cpu.kernels.pages import CacheType, as_floats
 from refllm.backends.cpu.simd import (
     LANES,
     TIER,
@@ -40,27 +41,30 @@ from refllm.jit import inline, splice
 
 TILE_TOKENS = 16
 SEGMENT_PAGES = 4
-FEW_ROWS, MANY_ROWS = 4, 8 if TIER.registers == 32 else 6
+FEW_ROWS = 4
+MANY_ROWS = 8 if TIER.registers == 32 else 6
 NO_SCORE = -1e38  # its weight is zero, but it is finite so that differences are not NaN
 
-# A partial softmax is one array: these words, and from MIXED on the weighted sum of values.
-PEAK, TOTAL, MIXED = 0, 1, 16
+# A partial softmax is one array: these words, and from OUTPUT on the weighted sum of values.
+MAX_SCORE = 0
+SUM_EXP = 1
+OUTPUT = 16
 
 # A row of `pieces`. The result for its token i goes to `results[RESULT + i * STRIDE]`.
-SPAN, TOKEN, N_TOKENS, FIRST_SEGMENT, STOP_SEGMENT, RESULT, STRIDE, PIECE_WORDS = range(8)
+TOKEN, N_TOKENS, FIRST_SEGMENT, STOP_SEGMENT, RESULT, STRIDE, PIECE_WORDS = range(7)
 
 
 @simd
 def add_outer(sums: Vec, left: Array, k: Vec, right: Array, column: Vec) -> Vec:
     """sums[r, c] += left[r, k] * right[k, column + c]"""
-    stored = load(right[k], column)
-    factors = stack([left[row].scalar(k) for row in range(len(sums))])
-    return fma(factors, from_half(stored) if right.dtype == np.uint16 else stored, sums)
+    row = load(right[k], column)
+    factors = stack([left[r].scalar(k) for r in range(len(sums))])
+    return fma(factors, from_half(row) if right.dtype == np.uint16 else row, sums)
 
 
 @simd
-def fetch_vector(stored: Stored, page: Array, number: Vec) -> None:
-    prefetch(page.view(np.uint8), number * stored.vector_bytes, stored.vector_bytes)
+def prefetch_vector(cache_type: CacheType, page: Array, number: Vec) -> None:
+    prefetch(page.view(np.uint8), number * cache_type.vector_bytes, cache_type.vector_bytes)
 
 
 @simd
@@ -94,19 +98,20 @@ def exponentiate(totals: Vec, scores: Array, peaks: Vec) -> Vec:
 
 @simd
 def store_softmax(partial: Array, peaks: Vec, totals: Vec) -> None:
-    store(partial, PEAK, peaks.max())
-    store(partial, TOTAL, totals.sum())
+    store(partial, MAX_SCORE, peaks.max())
+    store(partial, SUM_EXP, totals.sum())
 
 
 @inline
-def soften(scores: np.ndarray, row: int, first: int, stop: int, partial: np.ndarray) -> None:
+def partial_softmax(scores: np.ndarray, row: int, first: int, stop: int, partial: np.ndarray) -> None:
     """Make a row's weights from its scores, [pages, rows, PAGE_SIZE]. It sees keys `first` to `stop`."""
     n_keys = len(scores) * PAGE_SIZE
     for key in range(min(first, n_keys)):
         scores[key // PAGE_SIZE, row, key % PAGE_SIZE] = -np.inf
     for key in range(max(stop, 0), n_keys):
         scores[key // PAGE_SIZE, row, key % PAGE_SIZE] = -np.inf
-    peaks, totals = zeros(1) + NO_SCORE, zeros(1)
+    peaks = zeros(1) + NO_SCORE
+    totals = zeros(1)
     for page in range(len(scores)):
         peaks = largest(peaks, scores[page, row])
     for page in range(len(scores)):
@@ -116,45 +121,48 @@ def soften(scores: np.ndarray, row: int, first: int, stop: int, partial: np.ndar
 
 @inline
 def clear(partial: np.ndarray) -> None:
-    partial[PEAK], partial[TOTAL] = NO_SCORE, 0
-    for i in range(MIXED, len(partial), LANES):
+    partial[MAX_SCORE] = NO_SCORE
+    partial[SUM_EXP] = 0
+    for i in range(OUTPUT, len(partial), LANES):
         store(partial, i, zeros(1))
 
 
 @inline
 def merge(partial: np.ndarray, later: np.ndarray) -> None:
-    """Add a later segment's softmax to that of the earlier ones."""
-    peak = max(partial[PEAK], later[PEAK])
-    old, new = exp(partial[PEAK] - peak), exp(later[PEAK] - peak)
-    partial[PEAK], partial[TOTAL] = peak, fma(partial[TOTAL], old, later[TOTAL] * new)
-    for i in range(MIXED, len(partial), LANES):
+    """The online softmax's update: rescale two partial results to a common maximum, and add them."""
+    peak = max(partial[MAX_SCORE], later[MAX_SCORE])
+    old = exp(partial[MAX_SCORE] - peak)
+    new = exp(later[MAX_SCORE] - peak)
+    partial[MAX_SCORE] = peak
+    partial[SUM_EXP] = fma(partial[SUM_EXP], old, later[SUM_EXP] * new)
+    for i in range(OUTPUT, len(partial), LANES):
         store(partial, i, fma(load(partial, i), old, load(later, i) * new))
 
 
 @splice
 def score_page(
-    blank: Vec, queries: np.ndarray, keys: np.ndarray, count: int, scores: np.ndarray, ahead: Any
+    zero_tile: Vec, queries: np.ndarray, keys: np.ndarray, count: int, scores: np.ndarray, ahead: Any
 ) -> None:
-    """scores = queries @ keys, for as many rows as `blank` has. Meanwhile the page `ahead` is fetched."""
-    for part in range(-(-count // LANES)):
-        sums = blank
+    """scores = queries @ keys, for the rows of a tile. Meanwhile it prefetches the page `ahead`."""
+    for part in range(ceil_div(count, LANES)):
+        sums = zero_tile
         for i in range(len(keys)):
-            fetch_vector(ahead[0], ahead[1], part * len(keys) + i)
+            prefetch_vector(ahead[0], ahead[1], part * len(keys) + i)
             sums = add_outer(sums, queries, i, keys, part * LANES)
         store_rows(scores, part * LANES, sums)
 
 
 @splice
-def mix_page(
-    blank: Vec, weights: np.ndarray, values: np.ndarray, count: int, partial: np.ndarray, ahead: Any
+def add_values(
+    zero_tile: Vec, weights: np.ndarray, values: np.ndarray, count: int, partial: np.ndarray, ahead: Any
 ) -> None:
     """partial += weights @ values. Slots from `count` on hold leftovers, and 0 * NaN would be NaN."""
     for part in range(values.shape[1] // LANES):
-        sums = load_rows(partial, MIXED + part * LANES, blank)
+        sums = load_rows(partial, OUTPUT + part * LANES, zero_tile)
         for i in range(count):
-            fetch_vector(ahead[0], ahead[1], part * PAGE_SIZE + i)
+            prefetch_vector(ahead[0], ahead[1], part * PAGE_SIZE + i)
             sums = add_outer(sums, weights, i, values, part * LANES)
-        store_rows(partial, MIXED + part * LANES, sums)
+        store_rows(partial, OUTPUT + part * LANES, sums)
 
 
 @kernel(
@@ -171,7 +179,7 @@ def attend(
     values: np.ndarray,
     pieces: np.ndarray,
     key_ranges: np.ndarray,
-    page_table: np.ndarray,
+    pages: np.ndarray,
     results: np.ndarray,
     all_queries: np.ndarray,
     all_partial: np.ndarray,
@@ -180,46 +188,55 @@ def attend(
     all_keys: np.ndarray,
     all_values: np.ndarray,
 ) -> None:
-    """A row of `key_ranges` is what one token may see. The arrays named `all_` are scratch, by thread."""
-    head, piece = item // len(pieces), pieces[item % len(pieces)]
-    group, pages = q.shape[1] // keys.shape[1], page_table[piece[SPAN]]
-    queries, partial, visible = all_queries[thread], all_partial[thread], all_visible[thread]
+    """`key_ranges` and `pages` are the `VisibleKeys`. The arrays named `all_` are scratch, by thread."""
+    head = item // len(pieces)
+    piece = pieces[item % len(pieces)]
+    group = q.shape[1] // keys.shape[1]
+    base = key_ranges[piece[TOKEN], 2]
+    queries = all_queries[thread]
+    partial = all_partial[thread]
+    visible = all_visible[thread]
     rows = piece[N_TOKENS] * group
 
     for row in range(rows + MANY_ROWS - 1):  # spare rows repeat the last, so that no tile works on garbage
         token = piece[TOKEN] + min(row, rows - 1) // group
         for i in range(0, q.shape[2], LANES):
             store(queries[row], i, load_part(q[token, head * group + row % group], i) * scale)
-        visible[row, 0], visible[row, 1] = key_ranges[token, 0], key_ranges[token, 1]
+        visible[row, 0] = key_ranges[token, 0]
+        visible[row, 1] = key_ranges[token, 1]
     stop_key = visible[rows - 1, 1]
-    first_page, stop_page = visible[0, 0] // PAGE_SIZE, -(-stop_key // PAGE_SIZE)
+    first_page = visible[0, 0] // PAGE_SIZE
+    stop_page = ceil_div(stop_key, PAGE_SIZE)
 
     for segment in range(piece[FIRST_SEGMENT], piece[STOP_SEGMENT]):
-        start, stop = max(segment * SEGMENT_PAGES, first_page), min((segment + 1) * SEGMENT_PAGES, stop_page)
+        start = max(segment * SEGMENT_PAGES, first_page)
+        stop = min((segment + 1) * SEGMENT_PAGES, stop_page)
         scores = all_scores[thread][: max(stop - start, 0)]
         for number in range(start, stop):
-            page_keys = as_floats(k_type, keys[pages[number], head], all_keys[thread])
-            count, out = min(PAGE_SIZE, stop_key - number * PAGE_SIZE), scores[number - start]
-            its_values = v_type, values[pages[number], head]
+            page_keys = as_floats(k_type, keys[pages[base + number], head], all_keys[thread])
+            count = min(PAGE_SIZE, stop_key - number * PAGE_SIZE)
+            out = scores[number - start]
+            values_ahead = v_type, values[pages[base + number], head]
             for row in range(0, rows, MANY_ROWS):
                 if rows - row > FEW_ROWS:
-                    score_page(zeros(MANY_ROWS), queries[row:], page_keys, count, out[row:], its_values)
+                    score_page(zeros(MANY_ROWS), queries[row:], page_keys, count, out[row:], values_ahead)
                 else:
-                    score_page(zeros(FEW_ROWS), queries[row:], page_keys, count, out[row:], its_values)
+                    score_page(zeros(FEW_ROWS), queries[row:], page_keys, count, out[row:], values_ahead)
         for row in range(rows + MANY_ROWS - 1):
             clear(partial[row])
         for row in range(rows):
             before = start * PAGE_SIZE
-            soften(scores, row, visible[row, 0] - before, visible[row, 1] - before, partial[row])
+            partial_softmax(scores, row, visible[row, 0] - before, visible[row, 1] - before, partial[row])
         for number in range(start, stop):
-            page_values = as_floats(v_type, values[pages[number], head], all_values[thread])
-            count, weights = min(PAGE_SIZE, stop_key - number * PAGE_SIZE), scores[number - start]
-            next_keys = k_type, keys[pages[min(number + SEGMENT_PAGES, stop_page - 1)], head]
+            page_values = as_floats(v_type, values[pages[base + number], head], all_values[thread])
+            count = min(PAGE_SIZE, stop_key - number * PAGE_SIZE)
+            weights = scores[number - start]
+            keys_ahead = k_type, keys[pages[base + min(number + SEGMENT_PAGES, stop_page - 1)], head]
             for row in range(0, rows, MANY_ROWS):
                 if rows - row > FEW_ROWS:
-                    mix_page(zeros(MANY_ROWS), weights[row:], page_values, count, partial[row:], next_keys)
+                    add_values(zeros(MANY_ROWS), weights[row:], page_values, count, partial[row:], keys_ahead)
                 else:
-                    mix_page(zeros(FEW_ROWS), weights[row:], page_values, count, partial[row:], next_keys)
+                    add_values(zeros(FEW_ROWS), weights[row:], page_values, count, partial[row:], keys_ahead)
         for row in range(rows):
             result = results[piece[RESULT] + row // group * piece[STRIDE], head * group + row % group]
             if segment == piece[FIRST_SEGMENT]:
@@ -229,15 +246,15 @@ def attend(
 
 @kernel(writes=["results", "out"], per_token=True)
 def finish(
-    token: int, thread: int, results: np.ndarray, owned: np.ndarray, sinks: np.ndarray, out: np.ndarray
+    token: int, thread: int, results: np.ndarray, starts: np.ndarray, sinks: np.ndarray, out: np.ndarray
 ) -> None:
-    """Merge `results[owned[token] : owned[token + 1]]`, add the sink, and divide by the total weight."""
+    """Merge a token's partial results, add the attention sink, and divide by the sum of the weights."""
     for head in range(out.shape[1]):
-        partial = results[owned[token], head]
-        for later in range(owned[token] + 1, owned[token + 1]):
+        partial = results[starts[token], head]
+        for later in range(starts[token] + 1, starts[token + 1]):
             merge(partial, results[later, head])
-        peak = max(partial[PEAK], sinks[head])
-        rescale = exp(partial[PEAK] - peak)
-        factor = rescale / fma(partial[TOTAL], rescale, exp(sinks[head] - peak))
+        peak = max(partial[MAX_SCORE], sinks[head])
+        rescale = exp(partial[MAX_SCORE] - peak)
+        factor = rescale / fma(partial[SUM_EXP], rescale, exp(sinks[head] - peak))
         for i in range(0, out.shape[2], LANES):
-            store_part(out[token, head], i, load(partial, MIXED + i) * factor)
+            store_part(out[token, head], i, load(partial, OUTPUT + i) * factor)

@@ -1,4 +1,4 @@
-"""Choosing experts, and sorting the work by expert so that each one's weights are read once for a batch."""
+"""The MoE router, and sorting tokens by expert so that each one's weights are read once for a batch."""
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from refllm.jit import inline
 
 @kernel(writes=["out", "taken"], per_token=True)
 def route(token: int, thread: int, scores: np.ndarray, out: np.ndarray, taken: np.ndarray) -> None:
-    row, experts, weights = scores[token], out[token, 0], out[token, 1]
+    row = scores[token]
+    experts = out[token, 0]
+    weights = out[token, 1]
     total = np.float32(0)
     for expert in range(len(row)):
         taken[token, expert] = 0
@@ -21,7 +23,8 @@ def route(token: int, thread: int, scores: np.ndarray, out: np.ndarray, taken: n
         for expert in range(len(row)):
             if not taken[token, expert] and (best < 0 or row[expert] > row[best]):
                 best = expert
-        taken[token, best], experts[rank] = 1, best
+        taken[token, best] = 1
+        experts[rank] = best
         weights[rank] = np.exp(row[best] - row[int(experts[0])])
         total += weights[rank]
     for rank in range(len(experts)):
@@ -34,36 +37,41 @@ def chosen(routing: np.ndarray, token: int, rank: int, n_experts: int) -> int:
     return int(routing[token, 0, rank]) if 0 <= routing[token, 0, rank] < n_experts else 0
 
 
-@kernel(writes=["shares", "rows", "ends"])
+@kernel(writes=["gemms", "row_map", "ends"])
 def sort_by_expert(
     item: int,
     thread: int,
     routing: np.ndarray,
     shared_input: int,
-    shares: np.ndarray,
-    rows: np.ndarray,
+    gemms: np.ndarray,
+    row_map: np.ndarray,
     ends: np.ndarray,
 ) -> None:
-    """A counting sort, which fills the tables that `matmul` works from. Spare shares are left empty."""
-    k, n_experts = routing.shape[2], len(ends)
+    """A counting sort, which fills the tables that `matmul` works from. Spare GEMMs are left empty."""
+    k = routing.shape[2]
+    n_experts = len(ends)
     for expert in range(n_experts):
         ends[expert] = 0
     for token in range(len(routing)):
         for rank in range(k):
             ends[chosen(routing, token, rank, n_experts)] += 1
-    for share in shares:
-        share[MATRIX] = share[FIRST] = share[STOP] = 0
+    for gemm in gemms:
+        gemm[MATRIX] = gemm[FIRST] = gemm[STOP] = 0
     used = start = 0
     for expert in range(n_experts):
-        count, ends[expert] = ends[expert], start
+        count = ends[expert]
+        ends[expert] = start
         if count:
-            shares[used, MATRIX], shares[used, FIRST], shares[used, STOP] = expert, start, start + count
-            used, start = used + 1, start + count
+            gemms[used, MATRIX] = expert
+            gemms[used, FIRST] = start
+            gemms[used, STOP] = start + count
+            used += 1
+            start += count
     for token in range(len(routing)):
         for rank in range(k):
             expert = chosen(routing, token, rank, n_experts)
-            rows[ends[expert], SOURCE] = token if shared_input else token * k + rank
-            rows[ends[expert], TARGET] = token * k + rank
+            row_map[ends[expert], SOURCE] = token if shared_input else token * k + rank
+            row_map[ends[expert], TARGET] = token * k + rank
             ends[expert] += 1
 
 

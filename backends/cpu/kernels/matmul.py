@@ -1,17 +1,24 @@
-"""x @ weight.T for every format: a thread takes a panel, and computes its LANES outputs for every token.
+"""x @ weight.T for every format. Counterpart: ggml-cpu's repacked gemv and gemm.
 
-With few tokens the limit is memory bandwidth, and weights are unpacked in registers as they stream by. With
-many it is arithmetic, so the panel is unpacked once into scratch memory and then reused from the cache.
-Either way each output is one lane that adds up its groups from left to right, so the bits are the same.
+A work item is one panel (LANES rows of the matrix: see `formats/layout.py`), and computes those outputs for
+every token. Quantized weights meet activations that `activations.py` has quantized to int8.
+
+Decode, with few tokens, is bound by memory bandwidth: `multiply` unpacks weights in registers as they stream
+by. Prefill is bound by arithmetic: the panel is expanded once into scratch memory, a byte for each weight,
+and `multiply_many` reuses it from the CPU's cache. Either way each output is one SIMD lane that adds up its
+groups from left to right, so a token's result has the same bits in any batch.
+
+A `@simd` function is traced at compile time: its loops unroll, and its `if`s cost nothing.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
-from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.formats.layout import GROUP, Block, Layout
-from refllm.backends.cpu.kernels.activations import SCALE, SUMS, record_words
+from refllm.backends.cpu.calls import ceil_div, kernel
+from refllm.backends.cpu.formats.layout import GROUP, Block, CpuLayout
+from refllm.backends.cpu.kernels.activations import SCALE, SUMS, int8_block_words
 from refllm.backends.cpu.simd import (
     CACHE_LINE,
     LANES,
@@ -34,73 +41,79 @@ from refllm.backends.cpu.simd import (
 from refllm.backends.cpu.simd.vector import Operand
 from refllm.jit import inline
 
-LOOK_AHEAD = 8192  # bytes; half as far is 15% slower on a server, and no prefetching 25%
+PREFETCH_DISTANCE = 8192  # bytes; on a server, half of this is 15% slower, and no prefetching 25%
 TWO_LINES = 2 * CACHE_LINE
 
 
-# A share of a product is one matrix of the stack, and a range of `rows`, each of which pairs a row of x with
-# a row of the result. A plain product has a stack of one; a mixture of experts has a share for each expert.
+# Every product is a grouped GEMM. A row of `gemms` names one matrix of a stack, and a range of `row_map`.
+# A row of `row_map` names a row of x, and the row of the result that it goes to. A plain product has a stack
+# of one matrix; a mixture of experts has a GEMM for each chosen expert.
 MATRIX, FIRST, STOP = range(3)
 SOURCE, TARGET = range(2)
 
 
 @simd
-def tile_starts(array: Array, rows: Array, side: int, count: int) -> Vec:
-    """Where the first `count` of these rows start. A tile that overhangs them repeats the last."""
+def row_offsets(array: Array, rows: Array, side: int, count: int) -> Vec:
+    """Where the next `count` rows of a row map start in `array`. If there are fewer, the last is repeated."""
     last = full(1, rows.shape[0] - 1, np.int64, lanes=0)
     chosen = [rows[minimum(last, offset)].scalar(side) for offset in range(count)]
     return stack(chosen).astype(np.int64) * array.shape[1]
 
 
 @simd
-def add_block(sums: Vec, layout: Layout, panel: Array, index: Vec, x: Array, starts: Vec, ahead: Vec) -> Vec:
-    """sums[t, r] += (block `index` of row r) . (the matching activations of token t)
+def add_block(
+    sums: Vec, layout: CpuLayout, panel: Array, index: Vec, x: Array, x_offsets: Vec, ahead: Vec
+) -> Vec:
+    """The inner loop: sums[t, r] += (block `index` of weight row r) . (the matching activations of token t)
 
-    Meanwhile as many bytes as a block has are fetched, from `ahead` in the panel on, unless that is False.
+    It also prefetches a block's worth of the panel from byte `ahead` on, unless that is False.
     """
-    parts = layout.unpack(Block(layout, panel.view(np.uint8, index * layout.block_bytes)))
-    per_record = 1 if layout.is_float else record_words(layout.group_size)
-    per_block = layout.block_size // (1 if layout.is_float else GROUP) * per_record
-    rows = [x.view(x.dtype, start).view(x.dtype, index * per_block) for start in starts]
-    n_parts = layout.block_size // (1 if layout.is_float else layout.group_size)
-    lines = -(-layout.block_bytes // CACHE_LINE)
+    if layout.is_float:
+        n_groups = x_words = layout.block_size  # each weight is a group of its own
+    else:
+        n_groups = layout.block_size // layout.group_size
+        x_words = layout.block_size // GROUP * int8_block_words(layout.group_size)
+    tokens = [x.view(x.dtype, offset).view(x.dtype, index * x_words) for offset in x_offsets]
+    lines = math.ceil(layout.block_bytes / CACHE_LINE)
 
-    def words(offset: int) -> Vec:
-        return stack([row.scalar(offset) for row in rows])
+    def x_word(offset: int) -> Vec:
+        return stack([token.scalar(offset) for token in tokens])
 
-    for number, part in enumerate(parts):
+    block = Block(layout, panel.view(np.uint8, index * layout.block_bytes))
+    for number, group in enumerate(layout.unpack(block)):
         if ahead is not False:
-            first, last = (CACHE_LINE * (lines * n // n_parts) for n in (number, number + 1))
+            first, last = (CACHE_LINE * (lines * n // n_groups) for n in (number, number + 1))
             prefetch(panel, ahead + first, last - first)
         if layout.is_float:
-            sums = fma(part, words(number), sums)
+            sums = fma(group, x_word(number), sums)
             continue
-        record, position = divmod(number * layout.group_size, GROUP)
-        start = record * per_record
-        activations = words_for_dot(rows, start + position // 4, len(part.codes))
-        correction = words(start + SUMS + position // layout.group_size)
+        x_block, position = divmod(number * layout.group_size, GROUP)
+        start = x_block * int8_block_words(layout.group_size)
+        activations = words_for_dot(tokens, start + position // 4, len(group.codes))
+        correction = x_word(start + SUMS + position // layout.group_size)  # for the zero point or the offset
         total = full(len(sums), 0 if layout.has_offset else correction, np.int32)
-        product = dot(total, part.codes, activations, layout.top).astype(np.float32) * part.scale
-        sums = fma(product, words(start + SCALE).view(np.float32), sums)
-        if part.offset is not None:
-            sums = fma(part.offset, correction.view(np.float32), sums)
-        sums = pin(sums)  # or all of a block's prefetches come at once, and stall: 1.6x on Q4_K
+        product = dot(total, group.codes, activations, layout.max_code).astype(np.float32) * group.scale
+        sums = fma(product, x_word(start + SCALE).view(np.float32), sums)
+        if group.offset is not None:
+            sums = fma(group.offset, correction.view(np.float32), sums)
+        sums = pin(sums)  # or LLVM issues all of a block's prefetches at once, and Q4_K is 1.6 times slower
     return sums
 
 
 @simd
 def store_sums(out: Array, rows: Array, column: Vec, sums: Vec) -> None:
-    for start, values in zip(tile_starts(out, rows, TARGET, len(sums)), sums, strict=True):
+    """Write each token's LANES outputs to its row of the result."""
+    for start, values in zip(row_offsets(out, rows, TARGET, len(sums)), sums, strict=True):
         store_part(Array(out.pointer(start), out.shape[1:], out.dtype), column, values)
 
 
 @simd
-def expand_block(layout: Layout, panel: Array, index: Vec, out: Array) -> None:
+def expand_block(layout: CpuLayout, panel: Array, index: Vec, out: Array) -> None:
     """Write a block in the form of `layout.expanded`."""
     if layout.is_float:  # never reached, but Numba compiles both sides of the branch around it
         return
     data = panel.view(np.uint8, index * layout.block_bytes)
-    prefetch(data, LOOK_AHEAD, layout.block_bytes)
+    prefetch(data, PREFETCH_DISTANCE, layout.block_bytes)
     blocks = out.view(np.uint8, index * (layout.block_size // GROUP * layout.expanded.block_bytes))
     parts = GROUP // layout.group_size
     for number, group in enumerate(layout.unpack(Block(layout, data))):
@@ -113,7 +126,7 @@ def expand_block(layout: Layout, panel: Array, index: Vec, out: Array) -> None:
 
 
 @simd
-def copy_block(layout: Layout, row: Array, index: Operand, panel: Array, lane: Operand) -> None:
+def copy_block(layout: CpuLayout, row: Array, index: Operand, panel: Array, lane: Operand) -> None:
     """Move one row's block to its place in a panel."""
     for offset, unit in layout.units():
         piece = row.view(unit, index * layout.block.itemsize + offset).scalar(0)
@@ -121,10 +134,10 @@ def copy_block(layout: Layout, row: Array, index: Operand, panel: Array, lane: O
 
 
 @inline
-def locate(item: int, shares: np.ndarray, rows: np.ndarray, n_out: int) -> tuple[int, int, np.ndarray]:
-    """An item's matrix, panel and rows."""
-    share, number = divmod(item, -(-n_out // LANES))
-    return shares[share, MATRIX], number, rows[shares[share, FIRST] : shares[share, STOP]]
+def locate(item: int, gemms: np.ndarray, row_map: np.ndarray, n_out: int) -> tuple[int, int, np.ndarray]:
+    """A work item's matrix, the number of its panel, and its part of the row map."""
+    gemm, panel_number = divmod(item, ceil_div(n_out, LANES))
+    return gemms[gemm, MATRIX], panel_number, row_map[gemms[gemm, FIRST] : gemms[gemm, STOP]]
 
 
 @kernel(writes=["panels"])
@@ -133,17 +146,17 @@ def interleave(
     thread: int,
     layout: Any,
     matrices: np.ndarray,
-    shares: np.ndarray,
+    gemms: np.ndarray,
     panels: np.ndarray,
-    scratch: int,
+    in_scratch: int,
 ) -> None:
-    """Make a panel of LANES rows, in its own place or in the thread's. The last row pads the last panel."""
-    share, number = divmod(item, -(-matrices.shape[1] // LANES))
-    if shares[share, FIRST] < shares[share, STOP]:
-        matrix = matrices[shares[share, MATRIX]]
-        panel = panels[0, thread] if scratch else panels[shares[share, MATRIX], number]
+    """Repack LANES rows into a panel, at load or in the thread's scratch. The last row pads the last one."""
+    gemm, panel_number = divmod(item, ceil_div(matrices.shape[1], LANES))
+    if gemms[gemm, FIRST] < gemms[gemm, STOP]:
+        matrix = matrices[gemms[gemm, MATRIX]]
+        panel = panels[0, thread] if in_scratch else panels[gemms[gemm, MATRIX], panel_number]
         for lane in range(LANES):
-            row = matrix[min(number * LANES + lane, len(matrix) - 1)]
+            row = matrix[min(panel_number * LANES + lane, len(matrix) - 1)]
             for index in range(len(panel) // layout.block_bytes):
                 copy_block(layout, row, index, panel, lane)
 
@@ -154,35 +167,43 @@ def multiply(
     thread: int,
     layout: Any,
     panels: np.ndarray,
-    scratch: int,
+    in_scratch: int,
     expanded: np.ndarray,
     x: np.ndarray,
-    shares: np.ndarray,
-    all_rows: np.ndarray,
+    gemms: np.ndarray,
+    row_map: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """The product for a few tokens. For more, it only expands the panel, and `multiply_many` follows."""
-    matrix, number, rows = locate(item, shares, all_rows, out.shape[1])
-    panel = panels[0, thread] if scratch else panels[matrix, number]
-    n_blocks, column = len(panel) // layout.block_bytes, number * LANES
+    """The product for a few tokens. For more, it only expands the panel, and `multiply_many` follows.
+
+    `panels` is [matrices, panels, bytes], or with `in_scratch` one panel for each thread, as `expanded` is.
+    """
+    matrix, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
+    panel = panels[0, thread] if in_scratch else panels[matrix, panel_number]
+    n_blocks = len(panel) // layout.block_bytes
+    column = panel_number * LANES
     biases = load_part(bias[matrix], column)  # an empty bias reads as zeros
 
     if len(rows) == 1:
-        one, first_x = zeros(1), tile_starts(x, rows, SOURCE, 1)
+        single = zeros(1)
+        x_offset = row_offsets(x, rows, SOURCE, 1)
         for index in range(n_blocks):
-            one = add_block(one, layout, panel, index, x, first_x, index * layout.block_bytes + LOOK_AHEAD)
-        store_sums(out, rows, column, one + biases)
-    elif len(rows) <= layout.most_without_expanding:
-        # The first pass finds the panel in the cache, because all passes over the one before fetched it.
-        passes = -(-len(rows) // layout.small_tile)
-        ahead, step = len(panel) if passes > 1 else LOOK_AHEAD, layout.block_bytes // max(passes, 1)
+            ahead = index * layout.block_bytes + PREFETCH_DISTANCE
+            single = add_block(single, layout, panel, index, x, x_offset, ahead)
+        store_sums(out, rows, column, single + biases)
+    elif len(rows) <= layout.max_tokens_packed:
+        # A tile is as many tokens as fit the registers. The passes for all tiles prefetch the next panel.
+        passes = ceil_div(len(rows), layout.small_tile)
+        ahead = len(panel) if passes > 1 else PREFETCH_DISTANCE
+        step = layout.block_bytes // max(passes, 1)
         for first in range(0, len(rows), layout.small_tile):
-            few, starts = zeros(layout.small_tile), tile_starts(x, rows[first:], SOURCE, layout.small_tile)
+            tile = zeros(layout.small_tile)
+            x_offsets = row_offsets(x, rows[first:], SOURCE, layout.small_tile)
             for index in range(n_blocks):
-                few = add_block(few, layout, panel, index, x, starts, ahead)
+                tile = add_block(tile, layout, panel, index, x, x_offsets, ahead)
                 ahead += step
-            store_sums(out, rows[first:], column, few + biases)
+            store_sums(out, rows[first:], column, tile + biases)
     elif not layout.is_float:
         for index in range(n_blocks):
             expand_block(layout, panel, index, expanded[0, thread])
@@ -194,30 +215,32 @@ def multiply_many(
     thread: int,
     layout: Any,
     panels: np.ndarray,
-    scratch: int,
+    in_scratch: int,
     packed: np.ndarray,
-    fewest: int,
+    min_tokens: int,
     x: np.ndarray,
-    shares: np.ndarray,
-    all_rows: np.ndarray,
+    gemms: np.ndarray,
+    row_map: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """`layout` is a float or expanded one, so most formats share this kernel.
+    """The product for many tokens. `layout` is a float or expanded one, so most formats share this kernel.
 
-    Meanwhile the next of the `packed` panels is fetched, so that no time goes to waiting for it.
+    Meanwhile it prefetches the next of the `packed` panels, which the next work item will expand.
     """
-    matrix, number, rows = locate(item, shares, all_rows, out.shape[1])
-    if len(rows) < fewest:
+    matrix, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
+    if len(rows) < min_tokens:
         return
-    panel = panels[0, thread] if scratch else panels[matrix, number]
-    n_blocks, biases = len(panel) // layout.block_bytes, load_part(bias[matrix], number * LANES)
-    ahead = (matrix * packed.shape[1] + number + 1) * packed.shape[2]
-    step = packed.shape[2] // (n_blocks * -(-len(rows) // layout.tile))
+    panel = panels[0, thread] if in_scratch else panels[matrix, panel_number]
+    n_blocks = len(panel) // layout.block_bytes
+    biases = load_part(bias[matrix], panel_number * LANES)
+    ahead = (matrix * packed.shape[1] + panel_number + 1) * packed.shape[2]
+    step = packed.shape[2] // (n_blocks * ceil_div(len(rows), layout.tile))
     for first in range(0, len(rows), layout.tile):
-        many, starts = zeros(layout.tile), tile_starts(x, rows[first:], SOURCE, layout.tile)
+        sums = zeros(layout.tile)
+        x_offsets = row_offsets(x, rows[first:], SOURCE, layout.tile)
         for index in range(n_blocks):
             prefetch(packed, ahead, TWO_LINES)
-            many = add_block(many, layout, panel, index, x, starts, False)
+            sums = add_block(sums, layout, panel, index, x, x_offsets, False)
             ahead += step
-        store_sums(out, rows[first:], number * LANES, many + biases)
+        store_sums(out, rows[first:], panel_number * LANES, sums + biases)

@@ -1,4 +1,4 @@
-"""Into the cache and out again: rotating and encoding a token's heads, and decoding a page."""
+"""Writing and reading the KV cache: the Hadamard rotation, quantizing a head, and decoding a page."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from numba.extending import overload
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CACHE_TYPES, LARGEST_HALF
-from refllm.backends.cpu.calls import kernel
+from refllm.backends.cpu.calls import ceil_div, kernel
 from refllm.backends.cpu.simd import (
     LANES,
     Array,
@@ -31,7 +31,7 @@ BLOCK = 32  # values that share a scale
 
 
 @dataclass(frozen=True)
-class Stored:
+class CacheType:
     """A cache type, as part of a kernel's signature."""
 
     name: str
@@ -68,7 +68,9 @@ def butterflies(x: Vec) -> Vec:
 @kernel(writes=["out"], per_token=True)
 def rotate(token: int, thread: int, x: np.ndarray, size: int, out: np.ndarray) -> None:
     """Multiply each run of `size` values by the Hadamard matrix, in log2(size) passes."""
-    row, step, factor = out[token], LANES, 1 / np.sqrt(size)
+    row = out[token]
+    step = LANES
+    factor = 1 / np.sqrt(size)
     for i in range(0, len(row), LANES):
         store(row, i, butterflies(load(x[token], i) * factor))
     while step < size:
@@ -81,23 +83,23 @@ def rotate(token: int, thread: int, x: np.ndarray, size: int, out: np.ndarray) -
 
 
 @simd
-def encode_run(stored: Stored, row: Array, index: Vec, out: Array) -> None:
+def encode_run(cache_type: CacheType, row: Array, index: Vec, out: Array) -> None:
     """The same bytes as the encoders of `refllm.quant` give."""
-    if not stored.is_quantized:
+    if not cache_type.is_quantized:
         x = load_part(row, index * LANES)
-        store(out, index * LANES, x if stored.name == "f32" else to_half(x))
+        store(out, index * LANES, x if cache_type.name == "f32" else to_half(x))
         return
     x = minimum(maximum(load(row, index * BLOCK, BLOCK), -LARGEST_HALF), LARGEST_HALF)
     peak = largest_magnitude(x)
-    d = peak / 127.0 if stored.name == "q8_0" else where(x.max() >= peak, peak, -peak) / -8.0
+    d = peak / 127.0 if cache_type.name == "q8_0" else where(x.max() >= peak, peak, -peak) / -8.0
     x *= where(peak > 1e-30, 1.0 / d, 0.0)
-    if stored.name == "q8_0":
+    if cache_type.name == "q8_0":
         codes = _floor(maximum(x, -x) + 0.5)
         codes = where(x < 0.0, -codes, codes)
     else:
         codes = minimum(_floor(x + 8.5), 15)
         codes = codes.take(range(16)) | codes.take(range(16, 32)) << 4
-    start = index * stored.block_units
+    start = index * cache_type.block_units
     store(out, start, to_half(d))
     store(out.view(np.uint8, start + 1), 0, codes.astype(np.uint8))
 
@@ -108,10 +110,10 @@ def _floor(x: Vec) -> Vec:
 
 
 @kernel(writes=["out"], per_token=True)
-def encode(token: int, thread: int, stored: Any, x: np.ndarray, out: np.ndarray) -> None:
+def encode(token: int, thread: int, cache_type: Any, x: np.ndarray, out: np.ndarray) -> None:
     for head in range(x.shape[1]):
-        for index in range(-(-x.shape[2] // stored.run)):
-            encode_run(stored, x[token, head], index, out[token, head])
+        for index in range(ceil_div(x.shape[2], cache_type.run)):
+            encode_run(cache_type, x[token, head], index, out[token, head])
 
 
 @kernel(writes=["keys", "values"], per_token=True)
@@ -133,13 +135,13 @@ def put(
 
 
 @simd
-def decode_keys(stored: Stored, page: Array, block: Vec, column: Vec, out: Array) -> None:
+def decode_keys(cache_type: CacheType, page: Array, block: Vec, column: Vec, out: Array) -> None:
     """One block of LANES keys. Each lane holds a unit of another token."""
-    first = block * stored.block_units
+    first = block * cache_type.block_units
     d = from_half(load(page[first], column))
-    for number in range(stored.block_units - 1):
+    for number in range(cache_type.block_units - 1):
         unit = load(page[first + 1 + number], column).astype(np.int32)
-        if stored.name == "q8_0":
+        if cache_type.name == "q8_0":
             codes = {0: unit << 24 >> 24, 1: unit << 16 >> 24}
         else:
             codes = {n // 2 + 16 * (n % 2): (unit >> 4 * n & 15) - 8 for n in range(4)}
@@ -148,10 +150,11 @@ def decode_keys(stored: Stored, page: Array, block: Vec, column: Vec, out: Array
 
 
 @simd
-def decode_values(stored: Stored, row: Array, block: Vec, out: Array) -> None:
-    first = block * stored.block_units
-    d, data = from_half(row.scalar(first)), row.view(np.int8, first + 1)
-    if stored.name == "q8_0":
+def decode_values(cache_type: CacheType, row: Array, block: Vec, out: Array) -> None:
+    first = block * cache_type.block_units
+    d = from_half(row.scalar(first))
+    data = row.view(np.int8, first + 1)
+    if cache_type.name == "q8_0":
         store(out, block * BLOCK, d * load(data, 0, BLOCK).astype(np.float32))
     else:
         pairs = load(data, 0, BLOCK // 2).astype(np.int32)
@@ -159,25 +162,25 @@ def decode_values(stored: Stored, row: Array, block: Vec, out: Array) -> None:
             store(out, block * BLOCK + 16 * half, d * ((pairs >> 4 * half & 15) - 8).astype(np.float32))
 
 
-def as_floats(stored: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+def as_floats(cache_type: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
     """The page if it holds floats, or else `scratch` with the page decoded into it. For compiled code."""
     raise NotImplementedError
 
 
 @overload(as_floats, inline="always", strict=False)
-def _as_floats_for(stored: Any, page: Any, scratch: Any) -> Any:
-    def keys(stored: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+def _as_floats_for(cache_type: Any, page: Any, scratch: Any) -> Any:
+    def keys(cache_type: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
         for block in range(len(scratch) // BLOCK):
             for column in range(0, PAGE_SIZE, LANES):
-                decode_keys(stored, page, block, column, scratch)
+                decode_keys(cache_type, page, block, column, scratch)
         return scratch
 
-    def values(stored: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+    def values(cache_type: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
         for place in range(PAGE_SIZE):
             for block in range(scratch.shape[1] // BLOCK):
-                decode_values(stored, page[place], block, scratch[place])
+                decode_values(cache_type, page[place], block, scratch[place])
         return scratch
 
-    if not stored.value.is_quantized:
-        return lambda stored, page, scratch: page
-    return keys if stored.value.transposed else values
+    if not cache_type.value.is_quantized:
+        return lambda cache_type, page, scratch: page
+    return keys if cache_type.value.transposed else values

@@ -1,6 +1,6 @@
 """Recurrent layers. Tokens depend on each other, so a thread takes a whole span of some channels or a head.
 
-Prompts and decoding run the same recurrence, token by token. A row of `spans` is the first token, the token
+Prefill and decode run the same recurrence, token by token. A row of `spans` is the first token, the token
 after the last, and the state slot to start from. Counterparts: `ggml_ssm_conv`, `ggml_gated_delta_net`.
 """
 
@@ -12,7 +12,8 @@ from refllm.backends.cpu.simd import LANES, fma, load, load_part, prefetch, stor
 from refllm.jit import inline
 
 CHANNELS = 512  # of the convolution, for one item
-LOOK_AHEAD, VECTOR_BYTES = 1024, 4 * LANES  # floats; bytes
+PREFETCH_DISTANCE = 1024  # floats
+VECTOR_BYTES = 4 * LANES
 
 
 @inline
@@ -33,17 +34,21 @@ def causal_conv(
     out: np.ndarray,
     all_windows: np.ndarray,
 ) -> None:
-    span, start = spans[item % len(spans)], item // len(spans) * CHANNELS
-    part, taps = slice(start, start + CHANNELS), len(weights)
+    span = spans[item % len(spans)]
+    start = item // len(spans) * CHANNELS
+    part = slice(start, start + CHANNELS)
+    taps = len(weights)
     window = all_windows[thread]  # a ring: the input of token t is in row t mod taps
     for tap in range(taps - 1):
         earlier = history[max(span[2], 0), tap][part]
         copy(earlier if span[2] >= 0 else earlier[:0], window[(span[0] + 1 + tap) % taps])
     for token in range(span[0], span[1]):
-        result, oldest = out[token][part], (token + 1) % taps
+        result = out[token][part]
+        oldest = (token + 1) % taps
         copy(x[token][part], window[token % taps])
         for i in range(0, len(result), LANES):
-            total, row = zeros(1), oldest
+            total = zeros(1)
+            row = oldest
             for tap in range(taps):
                 total = fma(load(window[row], i), load_part(weights[tap], start + i), total)
                 row = row + 1 if row + 1 < taps else 0
@@ -71,9 +76,13 @@ def delta_rule(
     all_states: np.ndarray,
     all_rows: np.ndarray,
 ) -> None:
-    """Two sweeps over S per token: one recalls the key, and one corrects S and reads it with the query."""
-    span, head, width = spans[item % len(spans)], item // len(spans), v.shape[2]
-    change, answer, old = all_rows[thread, 0], all_rows[thread, 1], all_states[thread]
+    """Two sweeps over S per token: one computes k @ S, and one corrects S and reads it with the query."""
+    span = spans[item % len(spans)]
+    head = item // len(spans)
+    width = v.shape[2]
+    change = all_rows[thread, 0]
+    answer = all_rows[thread, 1]
+    old = all_states[thread]
     if span[2] >= 0:
         old = memory[span[2], head]
     else:
@@ -82,25 +91,27 @@ def delta_rule(
 
     for token in range(span[0], span[1]):
         new = memory[state_out[token], head] if state_out[token] >= 0 else all_states[thread]
-        query, key = q[token, head % k.shape[1]], k[token, head % k.shape[1]]
+        query = q[token, head % k.shape[1]]
+        key = k[token, head % k.shape[1]]
         key_scale = 1 / np.sqrt(sum_of_squares(key) + eps)
         query_scale = 1 / np.sqrt((sum_of_squares(query) + eps) * width)
         softplus = max(alpha[token, head], 0) + np.log1p(np.exp(-abs(alpha[token, head])))
-        fade, step = np.exp(rates[head] * softplus), 1 / (1 + np.exp(-beta[token, head]))
+        decay = np.exp(rates[head] * softplus)
+        step = 1 / (1 + np.exp(-beta[token, head]))
 
         for j in range(0, width, LANES):
             store(change, j, zeros(1))
             store(answer, j, zeros(1))
         for i in range(width):
             for j in range(0, width, LANES):
-                prefetch(old[i], j + LOOK_AHEAD, VECTOR_BYTES)
+                prefetch(old[i], j + PREFETCH_DISTANCE, VECTOR_BYTES)
                 store(change, j, fma(load_part(old[i], j), key[i], load(change, j)))
         for j in range(0, width, LANES):
-            miss = load_part(v[token, head], j) - load(change, j) * (fade * key_scale)
-            store(change, j, miss * (step * key_scale))
+            error = load_part(v[token, head], j) - load(change, j) * (decay * key_scale)
+            store(change, j, error * (step * key_scale))
         for i in range(width):
             for j in range(0, width, LANES):
-                row = fma(load(change, j), key[i], load_part(old[i], j) * fade)
+                row = fma(load(change, j), key[i], load_part(old[i], j) * decay)
                 store_part(new[i], j, row)
                 store(answer, j, fma(row, query[i], load(answer, j)))
         for j in range(0, width, LANES):

@@ -1,4 +1,4 @@
-"""Ops that treat each token alone. A run of them becomes one stage of the tape, with no waiting between."""
+"""Ops that treat each token alone. A run of them is fused into one parallel loop."""
 
 import math
 from collections.abc import Callable
@@ -87,7 +87,9 @@ def layer_norm(
     token: int, thread: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray
 ) -> None:
     for part in range(x.shape[1]):
-        row, result, total = x[token, part], out[token, part], zeros(1)
+        row = x[token, part]
+        result = out[token, part]
+        total = zeros(1)
         for i in range(0, len(row), LANES):
             total += load_part(row, i)
         mean = lane_sum(total) / len(row)
@@ -123,19 +125,24 @@ def glu(token: int, thread: int, gate: np.ndarray, up: np.ndarray, kind: Any, ou
 
 
 @kernel(writes=["out"], per_token=True)
-def rope(token: int, thread: int, x: np.ndarray, turns: np.ndarray, neox: int, out: np.ndarray) -> None:
-    """`turns` is [T, 2, pairs]: the cosines, then the sines."""
-    cos, sin, pairs = turns[token, 0], turns[token, 1], turns.shape[2]
+def rope(token: int, thread: int, x: np.ndarray, cos_sin: np.ndarray, neox: int, out: np.ndarray) -> None:
+    """`cos_sin` is [T, 2, pairs]: the cosines, then the sines."""
+    cos = cos_sin[token, 0]
+    sin = cos_sin[token, 1]
+    pairs = cos_sin.shape[2]
     for head in range(x.shape[1]):
-        old, new = x[token, head], out[token, head]
+        old = x[token, head]
+        new = out[token, head]
         if neox:
             for i in range(pairs):
                 a, b = old[i], old[pairs + i]
-                new[i], new[pairs + i] = a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]
+                new[i] = a * cos[i] - b * sin[i]
+                new[pairs + i] = a * sin[i] + b * cos[i]
         else:
             for i in range(pairs):
                 a, b = old[2 * i], old[2 * i + 1]
-                new[2 * i], new[2 * i + 1] = a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]
+                new[2 * i] = a * cos[i] - b * sin[i]
+                new[2 * i + 1] = a * sin[i] + b * cos[i]
         for i in range(2 * pairs, len(old)):
             new[i] = old[i]
 

@@ -1,9 +1,9 @@
-"""The ops on the CPU. Each checks its shapes, since kernels check nothing, and then launches kernels."""
+"""The launches of each op on the CPU."""
 
-from refllm.backends.cpu.ops.products import ProductOps
-from refllm.backends.cpu.ops.rows import RowOps
-from refllm.backends.cpu.ops.sequences import SequenceOps
+from refllm.backends.cpu.ops.products import ProductKernels
+from refllm.backends.cpu.ops.rows import RowKernels
+from refllm.backends.cpu.ops.sequences import SequenceKernels
 
 
-class CpuOps(RowOps, ProductOps, SequenceOps):
-    """Whether a launch runs at once or goes on a tape is up to the subclass: see `backend.py`."""
+class CpuKernels(RowKernels, ProductKernels, SequenceKernels):
+    """Implements `backends.kernels.Kernels`."""

@@ -1,4 +1,7 @@
-"""Cut a batch's attention into pieces for the threads: by tokens, and if those are too few, by keys too."""
+"""Cut a batch's attention into pieces for the threads: by tokens, and if those are too few, by keys too.
+
+The second is split-KV, also known as flash-decoding.
+"""
 
 from typing import NamedTuple
 
@@ -6,35 +9,39 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE, Batch
 from refllm.backends.cpu.kernels.attention import SEGMENT_PAGES, TILE_TOKENS
+from refllm.backends.recording import ceil_div
 
 SEGMENT = SEGMENT_PAGES * PAGE_SIZE
 EXTRA_RESULTS = 2048  # room for results of single segments, beyond one result for each token
 
 
-class Plan(NamedTuple):
+class AttentionSplit(NamedTuple):
     pieces: np.ndarray  # a row for each, as `kernels.attention` describes
-    owned: np.ndarray  # [T + 1]: where each token's results start
+    result_starts: np.ndarray  # [T + 1]: where each token's results start
 
 
-def plan_attention(batch: Batch, window: int, wanted: int) -> Plan:
+def split_attention(batch: Batch, window: int, wanted: int) -> AttentionSplit:
     """`wanted` is how many pieces would keep the threads evenly busy."""
-    tiles, token = [], 0
-    for number, span in enumerate(batch.spans):
+    tiles = []
+    token = 0
+    for span in batch.spans:
         for start in range(span.start, span.stop, TILE_TOKENS):
             count = min(TILE_TOKENS, span.stop - start)
             first_key = max(0, start + 1 - window) if window else 0
             stop_key = start + count if batch.causal else span.stop
-            tiles.append((number, token, count, range(first_key // SEGMENT, -(-stop_key // SEGMENT))))
+            tiles.append((token, count, range(first_key // SEGMENT, ceil_div(stop_key, SEGMENT))))
             token += count
 
-    n_results = sum(count * len(segments) for _, _, count, segments in tiles)
+    n_results = sum(count * len(segments) for _, count, segments in tiles)
     by_keys = len(tiles) < wanted and n_results <= batch.size + EXTRA_RESULTS
-    pieces, owned = [], [0]
-    for number, token, count, segments in tiles:
-        result, stride = owned[-1], len(segments) if by_keys else 1
+    pieces = []
+    starts = [0]
+    for token, count, segments in tiles:
+        result = starts[-1]
+        stride = len(segments) if by_keys else 1
         if by_keys:
-            pieces += [(number, token, count, s, s + 1, result + i, stride) for i, s in enumerate(segments)]
+            pieces += [(token, count, s, s + 1, result + i, stride) for i, s in enumerate(segments)]
         else:
-            pieces.append((number, token, count, segments.start, segments.stop, result, stride))
-        owned += range(result + stride, result + stride * count + 1, stride)
-    return Plan(np.array(pieces, np.int32), np.array(owned, np.int32))
+            pieces.append((token, count, segments.start, segments.stop, result, stride))
+        starts += range(result + stride, result + stride * count + 1, stride)
+    return AttentionSplit(np.array(pieces, np.int32), np.array(starts, np.int32))

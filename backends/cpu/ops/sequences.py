@@ -1,166 +1,113 @@
 """Ops through which a token depends on the tokens before it: attention and the recurrent layers."""
 
 import operator
-from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE, Batch
-from refllm.backends.cache import Encoding, LayerCache
-from refllm.backends.cpu.cache import CpuCache, padded_units, unit, whole_vectors
+from refllm.backends.cache import Encoding
+from refllm.backends.cpu.cache import CpuCache, padded_units, unit
+from refllm.backends.cpu.executable import Launch
 from refllm.backends.cpu.kernels import attention, pages, recurrent
-from refllm.backends.cpu.ops.base import Launcher, constant
-from refllm.backends.cpu.ops.pieces import EXTRA_RESULTS, plan_attention
-from refllm.backends.cpu.tape import Launch
-from refllm.backends.recording import Size, TapeTensor, expect_shape, flat, n_tokens
+from refllm.backends.cpu.ops.base import CpuLauncher, flat
+from refllm.backends.cpu.ops.pieces import EXTRA_RESULTS, split_attention
+from refllm.backends.cpu.simd import LANES
+from refllm.backends.kernels import StateSlots, VisibleKeys
+from refllm.backends.recording import TapeTensor, ceil_div, round_up
 from refllm.backends.state import LayerState
 
 PIECES_PER_THREAD = 8
 
 
-class SequenceOps(Launcher):
-    def store(self, cache: LayerCache, k: TapeTensor, v: TapeTensor, batch: Batch) -> None:
-        assert isinstance(cache, CpuCache)
-        spec, tokens, encoded = cache.spec, self.count(batch, n_tokens), []
-        for x, encoding in ((k, spec.keys), (v, spec.values)):
-            expect_shape("this cache", x, (tokens, spec.n_kv_heads, spec.head_dim))
-            encoded.append(self.new(tokens, spec.n_kv_heads, padded_units(encoding), dtype=unit(encoding)))
-            self.launch(
-                Launch(pages.encode, (_stored(encoding), self._rotate(x, encoding), encoded[-1]), tokens)
-            )
-        slots = self._checked(batch, Batch.check_pages, cache.n_pages, _slots, tokens)
-        self.launch(Launch(pages.put, (*encoded, slots, cache.key_tensor, cache.value_tensor), tokens))
+class SequenceKernels(CpuLauncher):
+    def store(self, cache: CpuCache, k: TapeTensor, v: TapeTensor, slots: TapeTensor) -> None:
+        encoded = []
+        for x, encoding in ((k, cache.spec.keys), (v, cache.spec.values)):
+            encoded.append(self.ops.new(*x.shape[:2], padded_units(encoding), dtype=unit(encoding)))
+            arguments = _cache_type(encoding), self._rotated(x, encoding), encoded[-1]
+            self.ops.launch(Launch(pages.encode, arguments, x.shape[0]))
+        self.by_token(pages.put, *encoded, slots, cache.key_tensor, cache.value_tensor)
 
     def attend(
-        self, q: TapeTensor, cache: LayerCache, batch: Batch, scale: float, sinks: np.ndarray | None = None
-    ) -> TapeTensor:
-        assert isinstance(cache, CpuCache)
-        spec, tokens = cache.spec, self.count(batch, n_tokens)
-        group, width = q.shape[1] // spec.n_kv_heads, whole_vectors(spec.head_dim)
-        expect_shape("attention", q, (tokens, group * spec.n_kv_heads, spec.head_dim))
-        sinks = np.full(q.shape[1], attention.NO_SCORE) if sinks is None else sinks
-
+        self,
+        out: TapeTensor,
+        q: TapeTensor,
+        cache: CpuCache,
+        batch: Batch,
+        keys: VisibleKeys,
+        scale: float,
+        sinks: TapeTensor | None,
+    ) -> None:
+        spec = cache.spec
+        new = self.ops.new
+        tokens, n_heads, head_dim = q.shape
         wanted = PIECES_PER_THREAD * self.threads // spec.n_kv_heads
-        pieces, owned, key_ranges = self.once(
-            ("pieces", spec.window, wanted), partial(self._plan, batch, spec.window, wanted)
-        )
-        table_shape = self.count(batch, _n_spans), self.count(batch, _n_table_columns)
-        page_table = self._checked(batch, Batch.check_pages, cache.n_pages, _page_table, *table_shape)
-        results = self.new(
-            self.derive(tokens, operator.add, EXTRA_RESULTS), q.shape[1], attention.MIXED + width
-        )
-        height = attention.TILE_TOKENS * group + 2 * attention.MANY_ROWS
-        scratch = (
-            self.new(self.threads, height, width),
-            self.new(self.threads, height, attention.MIXED + width),
-            self.new(self.threads, height, 2, dtype=np.int32),
-            self.new(self.threads, attention.SEGMENT_PAGES, height, PAGE_SIZE),
-            self.new(self.threads, spec.head_dim, PAGE_SIZE),
-            self.new(self.threads, PAGE_SIZE, spec.head_dim),
-        )
-        stored = (
-            _stored(spec.keys, transposed=True),
-            cache.key_tensor,
-            _stored(spec.values),
-            cache.value_tensor,
-        )
-        inputs = self._rotate(q, spec.keys), float(scale), *stored, pieces, key_ranges, page_table
-        out = self.new(*q.shape)
-        self.launch(
-            Launch(attention.attend, (*inputs, results, *scratch), pieces.shape[0], spec.n_kv_heads),
-            Launch(attention.finish, (results, owned, constant("sinks", sinks, q.shape[1]), out), tokens),
-        )
-        return self._rotate(out, spec.values)
 
-    def causal_conv(self, x: TapeTensor, kernel: np.ndarray, state: LayerState, batch: Batch) -> TapeTensor:
-        taps, channels = state.spec.conv_taps, state.spec.conv_channels
-        expect_shape("this convolution", x, (self.count(batch, n_tokens), channels))
-        spans, state_out = self._state_slots(batch, state)
-        weights, history = (
-            constant("a convolution", kernel, taps, channels),
-            TapeTensor.holding(state.history),
+        def read_split() -> tuple[TapeTensor, TapeTensor]:
+            split = lru_cache(1)(partial(split_attention, window=spec.window, wanted=wanted))
+            n_pieces = self.ops.count(batch, lambda b: len(split(b).pieces))
+            return (
+                self.ops.read(batch, lambda b: split(b).pieces, n_pieces, attention.PIECE_WORDS),
+                self.ops.read(batch, lambda b: split(b).result_starts, self.derive(tokens, operator.add, 1)),
+            )
+
+        pieces, result_starts = self.ops.once(("pieces", spec.window, wanted), read_split)
+        width = round_up(head_dim, LANES)
+        results = new(self.derive(tokens, operator.add, EXTRA_RESULTS), n_heads, attention.OUTPUT + width)
+        height = attention.TILE_TOKENS * (n_heads // spec.n_kv_heads) + 2 * attention.MANY_ROWS
+        scratch = (
+            new(self.threads, height, width),
+            new(self.threads, height, attention.OUTPUT + width),
+            new(self.threads, height, 2, dtype=np.int32),
+            new(self.threads, attention.SEGMENT_PAGES, height, PAGE_SIZE),
+            new(self.threads, head_dim, PAGE_SIZE),
+            new(self.threads, PAGE_SIZE, head_dim),
         )
-        out, windows = self.new(*x.shape), self.new(self.threads, taps, recurrent.CHANNELS)
-        arguments = x, weights, spans, state_out, history, out, windows
-        self.launch(
-            Launch(recurrent.causal_conv, arguments, spans.shape[0], -(-channels // recurrent.CHANNELS))
+        cached_k = _cache_type(spec.keys, transposed=True), cache.key_tensor
+        cached_v = _cache_type(spec.values), cache.value_tensor
+        arguments = self._rotated(q, spec.keys), scale, *cached_k, *cached_v, pieces, *keys, results, *scratch
+        sinks = sinks or TapeTensor.holding(np.full(n_heads, attention.NO_SCORE, np.float32))
+        heads = out if spec.values.rotation == 1 else new(*out.shape)
+        self.ops.launch(
+            Launch(attention.attend, arguments, pieces.shape[0], spec.n_kv_heads),
+            Launch(attention.finish, (results, result_starts, sinks, heads), tokens),
         )
-        return out
+        if heads is not out:  # the rotation is its own inverse
+            self.by_token(pages.rotate, flat(heads), spec.values.rotation, flat(out))
+
+    def causal_conv(
+        self, out: TapeTensor, x: TapeTensor, kernel: TapeTensor, state: LayerState, slots: StateSlots
+    ) -> None:
+        taps, channels = kernel.shape
+        windows = self.ops.new(self.threads, taps, recurrent.CHANNELS)
+        arguments = x, kernel, slots.spans, slots.state_out, TapeTensor.holding(state.history), out, windows
+        parts = ceil_div(channels, recurrent.CHANNELS)
+        self.ops.launch(Launch(recurrent.causal_conv, arguments, slots.spans.shape[0], parts))
 
     def delta_rule(
         self,
-        q: TapeTensor,
-        k: TapeTensor,
-        v: TapeTensor,
-        alpha: TapeTensor,
-        beta: TapeTensor,
-        rates: np.ndarray,
+        out: TapeTensor,
+        inputs: tuple[TapeTensor, ...],
         state: LayerState,
-        batch: Batch,
+        slots: StateSlots,
         eps: float,
-    ) -> TapeTensor:
-        tokens, heads, width = self.count(batch, n_tokens), state.spec.n_heads, state.spec.head_dim
-        for x, shape in zip(
-            (q, k, v, alpha, beta), [(q.shape[1], width)] * 2 + [(heads, width)] + [(heads,)] * 2, strict=True
-        ):
-            expect_shape("the delta rule", x, (tokens, *shape))
-        spans, state_out = self._state_slots(batch, state)
-        inputs = q, k, v, alpha, beta, constant("the delta rule", rates, heads), float(eps), spans, state_out
-        scratch = self.new(self.threads, width, width), self.new(self.threads, 2, whole_vectors(width))
-        out = self.new(*v.shape)
-        arguments = *inputs, TapeTensor.holding(state.memory), out, *scratch
-        self.launch(Launch(recurrent.delta_rule, arguments, spans.shape[0], heads))
+    ) -> None:
+        _, n_heads, width = out.shape
+        states = self.ops.new(self.threads, width, width)
+        rows = self.ops.new(self.threads, 2, round_up(width, LANES))
+        memory = TapeTensor.holding(state.memory)
+        arguments = *inputs, eps, slots.spans, slots.state_out, memory, out, states, rows
+        self.ops.launch(Launch(recurrent.delta_rule, arguments, slots.spans.shape[0], n_heads))
+
+    def _rotated(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
+        """With the Hadamard rotation of a quantized cache."""
+        if encoding.rotation == 1:
+            return x
+        out = self.ops.new(*x.shape)
+        self.by_token(pages.rotate, flat(x), encoding.rotation, flat(out))
         return out
 
-    def _rotate(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
-        return x if encoding.rotation == 1 else self.by_token(pages.rotate, x, flat(x), encoding.rotation)
 
-    def _plan(self, batch: Batch, window: int, wanted: int) -> tuple[TapeTensor, ...]:
-        plan, tokens = lru_cache(1)(lambda b: plan_attention(b, window, wanted)), self.count(batch, n_tokens)
-        n_pieces = self.count(batch, lambda b: len(plan(b).pieces))
-        return (
-            self.read(batch, lambda b: plan(b).pieces, n_pieces, attention.PIECE_WORDS),
-            self.read(batch, lambda b: plan(b).owned, self.derive(tokens, operator.add, 1)),
-            self.read(batch, lambda b: b.key_ranges(window), tokens, 2),
-        )
-
-    def _state_slots(self, batch: Batch, state: LayerState) -> tuple[TapeTensor, TapeTensor]:
-        checked = partial(self._checked, batch, Batch.check_states, state.n_slots)
-        n_spans, tokens = self.count(batch, _n_spans), self.count(batch, n_tokens)
-        return checked(_spans, n_spans, 3), checked(_state_out, tokens)
-
-    def _checked(
-        self,
-        batch: Batch,
-        check: Callable[[Batch, int], None],
-        limit: int,
-        get: Callable[[Batch], np.ndarray],
-        *shape: Size,
-    ) -> TapeTensor:
-        """An array of page or slot numbers, which are about to become addresses."""
-
-        def fill(batch: Batch) -> np.ndarray:
-            check(batch, limit)
-            return get(batch)
-
-        return self.once((get, limit), lambda: self.read(batch, fill, *shape))
-
-
-_slots, _page_table, _state_out = map(operator.attrgetter, ("slots", "page_table", "state_out"))
-
-
-def _spans(batch: Batch) -> np.ndarray:
-    return np.array([(r.start, r.stop, s) for r, s in zip(batch.span_rows(), batch.state_in, strict=True)])
-
-
-def _n_spans(batch: Batch) -> int:
-    return len(batch.spans)
-
-
-def _n_table_columns(batch: Batch) -> int:
-    return batch.page_table.shape[1]
-
-
-def _stored(encoding: Encoding, transposed: bool = False) -> pages.Stored:
-    return pages.Stored(encoding.format.name.lower(), transposed)
+def _cache_type(encoding: Encoding, transposed: bool = False) -> pages.CacheType:
+    return pages.CacheType(encoding.format.name.lower(), transposed)

@@ -25,7 +25,8 @@ class Array:
 
     def pointer(self, index: Operand, to: Any = None) -> Any:
         """The address of an element, counting through all axes."""
-        builder, element = BUILDER.get(), llvm_type(self.dtype)
+        builder = BUILDER.get()
+        element = llvm_type(self.dtype)
         start = builder.bitcast(self.data, ir.PointerType(element))
         address = builder.gep(start, full(1, index, np.int64, lanes=0).rows, inbounds=False)
         return address if to is None else builder.bitcast(address, ir.PointerType(to))

@@ -1,4 +1,4 @@
-"""What threads need to agree with each other, on the elements of an int64 array."""
+"""Atomic operations and spin-wait hints, on the elements of an int64 array."""
 
 import numpy as np
 from llvmlite import ir

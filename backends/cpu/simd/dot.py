@@ -1,4 +1,4 @@
-"""The byte dot product, where a quantized model spends its time. Each tier has its own instructions."""
+"""The int8 dot product (VNNI, maddubs, sdot, i8mm), where a quantized model spends its time."""
 
 import itertools
 import operator
@@ -18,13 +18,13 @@ HAS_SDOT = "dotprod" in TIER.features
 HAS_SMMLA = "i8mm" in TIER.features
 
 
-def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
+def dot(total: Vec, codes: Vec, x: Iterable[Vec], max_code: int) -> Vec:
     """total + the exact sum of code * x, for each token and lane: int32 [tokens, LANES].
 
-    Lane r of `codes[j]` holds four codes of weight row r, from 0 to `top`. `x[j]` holds the four int8
+    Lane r of `codes[j]` holds four codes of weight row r, from 0 to `max_code`. `x[j]` holds the four int8
     activations that go with them, one word per token. See `dot_zero` for codes above 127.
     """
-    signed = top > 127 and not HAS_VNNI
+    signed = max_code > 127 and not HAS_VNNI
     codes = codes ^ 0x80808080 if signed else codes
     if HAS_SMMLA and len(total) % 2 == len(codes) % 2 == 0:
         return _smmla(total, codes, list(x))
@@ -33,10 +33,10 @@ def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
         return reduce(lambda total, step: _vnni(total, *step), steps, total)
     if HAS_SDOT:
         return reduce(lambda total, step: _on_arm("sdot", total, *step), steps, total)
-    room = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
-    while pair_sums := [_pair_products(a, b, signed) for a, b in itertools.islice(steps, room)]:
+    per_int16 = 32767 // (2 * min(max_code, 128) * 127)  # how many pair sums an int16 can hold
+    while pair_sums := [_pair_products(a, b, signed) for a, b in itertools.islice(steps, per_int16)]:
         total += _widen_pairs(reduce(operator.add, pair_sums))
-        if room < 4:  # or the compiler puts the additions off, and runs out of registers
+        if per_int16 < 4:  # or the compiler puts the additions off, and runs out of registers
             total = pin(total)
     return total
 
@@ -50,19 +50,20 @@ def words_for_dot(tokens: list[Array], start: int, count: int) -> Iterator[Vec]:
             yield stack([token.scalar(start + j) for token in tokens])
 
 
-def dot_class(top: int) -> int:
+def dot_class(max_code: int) -> int:
     """Formats with the same class get the same instructions from `dot`."""
-    return 0 if HAS_VNNI else top
+    return 0 if HAS_VNNI else max_code
 
 
-def dot_zero(zero: int, top: int) -> int:
+def dot_zero(zero: int, max_code: int) -> int:
     """What is left of a zero point after `dot`. Without VNNI, codes above 127 have 128 taken off."""
-    return zero - 128 if top > 127 and not HAS_VNNI else zero
+    return zero - 128 if max_code > 127 and not HAS_VNNI else zero
 
 
 def _vnni(total: Vec, codes: Vec, x: Vec) -> Vec:
     if binding.llvm_version_info[0] >= 22:  # earlier versions take the bytes as words
-        codes, x = codes.view(np.uint8), x.view(np.int8)
+        codes = codes.view(np.uint8)
+        x = x.view(np.int8)
     return instruction(f"llvm.x86.avx512.vpdpbusd.{8 * TIER.register_bytes}", np.int32, total, codes, x)
 
 
@@ -102,9 +103,11 @@ def _regroup(two_rows: Vec, order: np.ndarray) -> Vec:
 def _pair_products(codes: Vec, x: Vec, signed: bool) -> Vec:
     """The products of bytes, with each two neighbours added: int16."""
     if not (HAS_AVX2 or HAS_NEON):
-        a, b = codes.view(np.int16), x.view(np.int16)
+        a = codes.view(np.int16)
+        b = x.view(np.int16)
         return (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8)
-    codes, x = codes.view(np.int8), x.view(np.int8)
+    codes = codes.view(np.int8)
+    x = x.view(np.int8)
     if HAS_NEON:
         products = codes.astype(np.int16) * x.astype(np.int16)
         low, high = ([i for i in range(4 * LANES) if i // 8 % 2 == half] for half in range(2))

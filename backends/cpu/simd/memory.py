@@ -47,7 +47,9 @@ def store(array: Array, start: Operand, x: Vec) -> None:
 @simd
 def load_part(array: Array, start: Operand) -> Vec:
     """Like `load`, with zeros for what lies beyond the end of a one-dimensional float32 array."""
-    builder, kind, inside = BUILDER.get(), llvm_type(np.float32, LANES), array.shape[0] - start
+    builder = BUILDER.get()
+    kind = llvm_type(np.float32, LANES)
+    inside = array.shape[0] - start
     with builder.if_else(_fills_vector(inside), likely=True) as (all_inside, at_end):
         with all_inside:
             whole = load(array, start).rows[0], builder.block
@@ -63,7 +65,8 @@ def load_part(array: Array, start: Operand) -> Vec:
 @simd
 def store_part(array: Array, start: Operand, x: Vec) -> None:
     """Store one row, less what would lie beyond the end of a one-dimensional float32 array."""
-    (row,), inside = x.rows, array.shape[0] - start
+    (row,) = x.rows
+    inside = array.shape[0] - start
     with BUILDER.get().if_else(_fills_vector(inside), likely=True) as (all_inside, at_end):
         with all_inside:
             store(array, start, x)

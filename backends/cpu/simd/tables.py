@@ -23,7 +23,8 @@ from refllm.backends.cpu.simd.vector import (
 
 def look_up_bytes(table: np.ndarray, indices: Vec) -> Vec:
     """Replace each byte, which must be below 16, by that entry of a table of 16 bytes."""
-    table, index = table.astype(np.uint8), indices.view(np.uint8)
+    table = table.astype(np.uint8)
+    index = indices.view(np.uint8)
     if not (HAS_AVX2 or HAS_NEON):
         entries = [full(1, entry, np.uint8, index.lanes) for entry in table.tolist()]
         return _choose(entries, index, first_bit=0).view(np.uint32)
@@ -55,13 +56,15 @@ def _choose(options: list[Vec], index: Vec, first_bit: int) -> Vec:
     if len(options) == 1:
         return options[0]
     half = len(options) // 2
-    low, high = _choose(options[:half], index, first_bit), _choose(options[half:], index, first_bit)
+    low = _choose(options[:half], index, first_bit)
+    high = _choose(options[half:], index, first_bit)
     return where((index & half << first_bit).equals(0), low, high)
 
 
 def _gather(table: np.ndarray, indices: Vec) -> Iterator[Vec]:
     """A loop swaps indices for entries on the stack. Taking them from registers one by one costs far more."""
-    builder, wide = BUILDER.get(), table.astype(np.uint32)
+    builder = BUILDER.get()
+    wide = table.astype(np.uint32)
     values = cgutils.create_constant_array(I32, np.concatenate([wide, wide << 16]).tolist())
     entries = Array(cgutils.global_constant(builder, "table", values), (2, len(table)), wide.dtype)
     slots = cgutils.alloca_once(builder, llvm_type(np.uint32, LANES), len(indices))

@@ -87,7 +87,8 @@ def _arm_features() -> set[str]:
 
 
 def _apple_feature(name: str) -> bool:
-    value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+    value = ctypes.c_int(0)
+    size = ctypes.c_size_t(4)
     key = f"hw.optional.arm.{name}".encode()
     ctypes.CDLL(None).sysctlbyname(key, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return bool(value.value)

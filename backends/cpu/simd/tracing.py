@@ -28,7 +28,9 @@ class VecType(types.Type):
     """Lets Numba code keep a `Vec` in a variable, which is to say in registers."""
 
     def __init__(self, dtype: np.dtype, height: int, lanes: int) -> None:
-        self.element, self.height, self.lanes = dtype, height, lanes
+        self.element = dtype
+        self.height = height
+        self.lanes = lanes
         super().__init__(f"Vec_{dtype.name}_{height}x{lanes}")
 
 

@@ -31,7 +31,8 @@ def llvm_type(dtype: DTypeLike, lanes: int = 0) -> Any:
 
 
 def call_intrinsic(name: str, result: Any, *args: Any) -> Any:
-    builder, kind = BUILDER.get(), ir.FunctionType(result, [arg.type for arg in args])
+    builder = BUILDER.get()
+    kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
@@ -61,7 +62,8 @@ class Vec:
     """Shape [len(rows), lanes]. With no lanes, each row is a scalar that spreads over any number of them."""
 
     def __init__(self, rows: Sequence[Any], dtype: DTypeLike) -> None:
-        self.rows, self.dtype = list(rows), np.dtype(dtype)
+        self.rows = list(rows)
+        self.dtype = np.dtype(dtype)
         self.lanes: int = getattr(self.rows[0].type, "count", 0)
 
     __add__ = __radd__ = _arithmetic("add", floating="fadd")
@@ -70,8 +72,11 @@ class Vec:
     __rsub__ = _arithmetic("sub", floating="fsub", swap=True)
     __truediv__ = _arithmetic("", floating="fdiv")
     __rtruediv__ = _arithmetic("", floating="fdiv", swap=True)
-    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr", "lshr")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals = _comparison("==")
 
@@ -92,7 +97,8 @@ class Vec:
 
     def astype(self, dtype: DTypeLike) -> "Vec":
         """Convert each number. (For floats to integers there is `round_to_int`.)"""
-        old, new = self.dtype, np.dtype(dtype)
+        old = self.dtype
+        new = np.dtype(dtype)
         if old.kind == new.kind == "f":
             instruction = "fpext" if new.itemsize > old.itemsize else "fptrunc"
         elif old.kind == "f":
@@ -142,7 +148,8 @@ def instruction(name: str, dtype: type, *operands: Vec) -> Vec:
 
     results = []
     for rows in zip(*(operand.rows for operand in operands), strict=True):
-        first, second = on_half(lambda n: range(n // 2), rows), on_half(lambda n: range(n // 2, n), rows)
+        first = on_half(lambda n: range(n // 2), rows)
+        second = on_half(lambda n: range(n // 2, n), rows)
         results.append(shuffle(first, second, range(2 * kind.count)))
     return Vec(results, dtype)
 
@@ -182,7 +189,8 @@ def stack(parts: Sequence[Vec]) -> Vec:
 def where(condition: Vec, yes: Operand, no: Operand) -> Vec:
     """`yes` where the condition holds, and `no` elsewhere. One of the two must be a `Vec`."""
     a, b = broadcast(yes, no)
-    height, lanes = max(len(a), len(condition)), max(a.lanes, condition.lanes)
+    height = max(len(a), len(condition))
+    lanes = max(a.lanes, condition.lanes)
     choices = (full(height, part, part.dtype, lanes).rows for part in (condition, a, b))
     return Vec([BUILDER.get().select(*rows) for rows in zip(*choices, strict=True)], a.dtype)
 

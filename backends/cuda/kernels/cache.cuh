@@ -1,23 +1,23 @@
-// The cache types, with the bytes that `backends/cache.py` defines. A lane reads or writes its eight values of
+// The KV cache's types, with the bytes that `backends/cache.py` defines. A lane reads or writes its eight values of
 // one head's row; the four lanes of a block of 32 write together.
 #include "teams.cuh"
 
-// A key or a query, turned on the way if there are `pairs` to turn: `rope`, for pairs that come in eights.
-INLINE Floats load_head(const float* head, const float* turns, int pairs, bool neox) {
+// Load a key or a query, and apply RoPE if `pairs` is not 0. It must then be a multiple of 8.
+INLINE Floats load_head(const float* head, const float* cos_sin, int pairs, bool neox) {
     int d = first_dim();
     Floats x = load(head, d, HEAD_DIM), y;
     if (HEAD_DIM % 8 || d >= 2 * pairs) return x;
     if (neox) {
         bool second = d >= pairs;
         Floats other = *(const Floats*)(head + (second ? d - pairs : d + pairs));
-        turns += second ? d - pairs : d;
-        Floats cos = *(const Floats*)turns, sin = *(const Floats*)(turns + pairs);
+        cos_sin += second ? d - pairs : d;
+        Floats cos = *(const Floats*)cos_sin, sin = *(const Floats*)(cos_sin + pairs);
 #pragma unroll
         for (int i = 0; i < 8; i++) y.at[i] = x.at[i] * cos.at[i] + (second ? other.at[i] : -other.at[i]) * sin.at[i];
     } else {
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-            float cos = turns[(d + i) / 2], sin = turns[pairs + (d + i) / 2];
+            float cos = cos_sin[(d + i) / 2], sin = cos_sin[pairs + (d + i) / 2];
             y.at[i] = x.at[i] * cos - x.at[i + 1] * sin;
             y.at[i + 1] = x.at[i] * sin + x.at[i + 1] * cos;
         }

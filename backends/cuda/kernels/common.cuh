@@ -10,11 +10,11 @@ using u32 = unsigned int;
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
-// A launch costs microseconds, so one launch does up to MAX_JOBS independent jobs, such as Q, K and V.
-template <class Job>
-struct Jobs {
-    int ends[MAX_JOBS];  // job i has the blocks from ends[i - 1] up to ends[i]
-    Job jobs[MAX_JOBS];
+// A launch costs microseconds, so up to MAX_MERGED independent ones, such as Q, K and V, are merged into one.
+template <class Args>
+struct Merged {
+    int ends[MAX_MERGED];  // launch i has the blocks from ends[i - 1] up to ends[i]
+    Args args[MAX_MERGED];
 };
 
 #if ARCH >= 70
@@ -23,16 +23,16 @@ struct Jobs {
 #define IN_PLACE
 #endif
 
-// Opens a kernel. Its body sees its `job`, and `block`, which counts from zero in each job. `compiler.py` reads
-// the job's struct, so that Python fills in the fields by name; a pointer that is not const is an output.
-#define KERNEL(name, Job, ...)                                                                       \
-    static INLINE void name##_block(const Job& job, int block);                                      \
-    extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const IN_PLACE Jobs<Job> all) {   \
-        int i = 0;                                                                                   \
-        for (int j = 0; j + 1 < MAX_JOBS; j++) i += (int)blockIdx.x >= all.ends[j];                  \
-        name##_block(all.jobs[i], blockIdx.x - (i ? all.ends[i - 1] : 0));                           \
-    }                                                                                                \
-    static INLINE void name##_block(const Job& job, int block)
+// Opens a kernel. Its body sees `args`, and `block`, which counts from zero in each merged launch. `compiler.py`
+// reads the struct, so that Python fills in the fields by name; a pointer that is not const is an output.
+#define KERNEL(name, Args, ...)                                                                        \
+    static INLINE void name##_block(const Args& args, int block);                                      \
+    extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const IN_PLACE Merged<Args> all) {  \
+        int i = 0;                                                                                     \
+        for (int j = 0; j + 1 < MAX_MERGED; j++) i += (int)blockIdx.x >= all.ends[j];                  \
+        name##_block(all.args[i], blockIdx.x - (i ? all.ends[i - 1] : 0));                             \
+    }                                                                                                  \
+    static INLINE void name##_block(const Args& args, int block)
 
 INLINE int lane() { return threadIdx.x % WARP; }
 

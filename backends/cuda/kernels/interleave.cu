@@ -14,15 +14,15 @@ struct Interleave {
 
 // A thread makes one word.
 KERNEL(interleave, Interleave, 256) {
-    int i = block * blockDim.x + threadIdx.x, block_words = PANEL * job.block_bytes / 4;
-    if (i >= job.n_words) return;
-    int panel = i / block_words / job.blocks_per_row, column = i / block_words % job.blocks_per_row;
+    int i = block * blockDim.x + threadIdx.x, block_words = PANEL * args.block_bytes / 4;
+    if (i >= args.n_words) return;
+    int panel = i / block_words / args.blocks_per_row, column = i / block_words % args.blocks_per_row;
     u32 word = 0;
     for (int bit = 0; bit < 32; bit++) {
-        int source = job.sources[bit * block_words + i % block_words];  // a warp reads neighbours
-        int row = PANEL * panel + (source >> 16), byte = column * job.block_bytes + (source & 0xFFFF) / 8;
-        if (row < job.n_rows && byte < job.row_bytes)
-            word |= u32(job.rows[(size_t)row * job.row_bytes + byte] >> source % 8 & 1) << bit;
+        int source = args.sources[bit * block_words + i % block_words];  // a warp reads neighbours
+        int row = PANEL * panel + (source >> 16), byte = column * args.block_bytes + (source & 0xFFFF) / 8;
+        if (row < args.n_rows && byte < args.row_bytes)
+            word |= u32(args.rows[(size_t)row * args.row_bytes + byte] >> source % 8 & 1) << bit;
     }
-    job.panels[i] = word;
+    args.panels[i] = word;
 }

@@ -1,4 +1,4 @@
-// Products with many tokens, as in prompts. Counterpart: ggml-cuda's mmq.cu.
+// Products with many tokens, as in prefill (GEMM). Counterpart: ggml-cuda's mmq.cu.
 //
 // A block owns TILE_OUT rows of the matrix and TILE_TOKENS tokens. It unpacks a few groups of each row to int8
 // in shared memory, once for all its tokens. Each of its 8 warps then multiplies 32 rows by 32 tokens, in
@@ -65,7 +65,7 @@ INLINE void multiply_add(float* sums, const Floats* w, const Floats* x) {
     for (int c = 0; c < 4; c++) sums[c] = dot(w[row_of(c)], x[token_of(c)], sums[c]);
 }
 
-// Takes ZERO off each code here, once, rather than off every product. Going by way of 128 keeps bytes apart.
+// Subtracts the zero point from each code, once for all tokens. Adding 128 first keeps borrows out of the next byte.
 INLINE Group centred(Group w) {
     auto less_zero = [&](int k) { return (w.codes[k] + each_byte(128 - Format::ZERO)) ^ each_byte(128); };
     if (Format::ZERO) w.codes = codes_of(less_zero);
@@ -75,32 +75,32 @@ INLINE Group centred(Group w) {
 INLINE Floats centred(const Floats& w) { return w; }
 
 KERNEL(matmul, Product, THREADS, 2) {
-    // Records of 48 bytes put the words of a fragment in 32 different banks; the 2 does so for writing `x`.
+    // Against bank conflicts: structs of 48 bytes spread a fragment over all 32 banks, and + 2 does so for writing `x`.
     __shared__ Weights w[STEP][TILE_OUT];
     __shared__ Input x[STEP][TILE_TOKENS + 2];
 
     // Neighbouring blocks run together and share their weights, which then leave memory once, not once a tile.
-    int tile = block % job.n_tiles, top = block / job.n_tiles * TILE_OUT;
-    const int* listed = job.tiles ? job.tiles + tile * TILE_WORDS : nullptr;
+    int tile = block % args.n_tiles, top = block / args.n_tiles * TILE_OUT;
+    const int* listed = args.tiles ? args.tiles + tile * TILE_WORDS : nullptr;
     int expert = listed ? listed[0] : 0;
     if (expert < 0) return;
     auto out_row = [&](int token) {  // or -1, if the tile is not full
         int next = TILE_TOKENS * tile + token;
-        return listed ? listed[1 + token] : next < job.n_rows ? next : -1;
+        return listed ? listed[1 + token] : next < args.n_rows ? next : -1;
     };
 
     // What this thread brings in, and what its warp multiplies.
     int w_row = threadIdx.x % TILE_OUT, w_first = threadIdx.x / TILE_OUT * (STEP / 2);
     int x_token = threadIdx.x / STEP % TILE_TOKENS, x_group = threadIdx.x % STEP;
-    int matrix_row = min(top + w_row, job.n_out - 1);
-    const Format* panel = panel_of(job, expert, matrix_row / PANEL);
-    const Input* input = input_row(job, max(out_row(x_token), 0));
+    int matrix_row = min(top + w_row, args.n_out - 1);
+    const Format* panel = panel_of(args, expert, matrix_row / PANEL);
+    const Input* input = input_row(args, max(out_row(x_token), 0));
     int warp_row = threadIdx.x / WARP % 4 * 32, warp_token = threadIdx.x / WARP / 4 * 32;
-    bool has_work = top + warp_row < job.n_out && out_row(warp_token) >= 0;
+    bool has_work = top + warp_row < args.n_out && out_row(warp_token) >= 0;
 
     float sums[2][4][4] = {};
 #pragma unroll 1
-    for (u32 group = 0; group < job.n_groups; group += STEP) {
+    for (u32 group = 0; group < args.n_groups; group += STEP) {
         u32 chunk = group / CHUNK;
 #pragma unroll
         for (int i = 0; i < STEP / 2; i++) {
@@ -108,7 +108,7 @@ KERNEL(matmul, Product, THREADS, 2) {
             w[w_first + i][w_row] = centred(weights_at(panel, matrix_row % PANEL, chunk, chunk % 2, index));
         }
         if (threadIdx.x < STEP * TILE_TOKENS)
-            x[x_group][x_token] = input_at(job, input, chunk, group % CHUNK + x_group);
+            x[x_group][x_token] = input_at(args, input, chunk, group % CHUNK + x_group);
         __syncthreads();
 #pragma unroll 1
         for (int g = 0; has_work && g < STEP; g++)
@@ -131,7 +131,7 @@ KERNEL(matmul, Product, THREADS, 2) {
 #pragma unroll 1
         for (int token = 0; token < 8; token++) {
             int row = out_row(warp_token + 8 * j + token), column = top + warp_row + lane();
-            if (row >= 0 && column < job.n_out) finish(job, expert, row, column, staged[token][lane()]);
+            if (row >= 0 && column < args.n_out) finish(args, expert, row, column, staged[token][lane()]);
         }
         __syncwarp();
     }

@@ -1,4 +1,4 @@
-// Products with a few tokens, as in decoding. Counterpart: ggml-cuda's mmvq.cu.
+// Products with a few tokens, as in decode (GEMV). Counterpart: ggml-cuda's mmvq.cu.
 //
 // Memory limits these, so the aim is to have many wide loads in flight. A block owns one panel and TOKENS
 // tokens. A thread owns one of the panel's rows and every 16th chunk along it: half a warp reads 256 adjacent
@@ -29,24 +29,24 @@ INLINE float multiply_add(const Group& w, const Rounded& x, float sum) {
 
 KERNEL(matvec, Product, THREADS, TOKENS == 1 && Format::GROUPS <= CHUNK ? 3 : 2) {
     __shared__ float partial[THREADS / WARP][TOKENS][PANEL];
-    int passes = ceil_div(job.n_rows, TOKENS);  // neighbours share a panel, so it leaves memory only once
+    int passes = ceil_div(args.n_rows, TOKENS);  // neighbours share a panel, so it leaves memory only once
     int panel = block / passes, first = block % passes * TOKENS, row = threadIdx.x % PANEL;
-    int expert = job.routing ? chosen_expert(job.routing, first, job.top_k, job.n_experts) : 0;
+    int expert = args.routing ? chosen_expert(args.routing, first, args.top_k, args.n_experts) : 0;
 
-    const Format* weights = panel_of(job, expert, panel);
+    const Format* weights = panel_of(args, expert, panel);
     const Input* x[TOKENS];
 #pragma unroll
-    for (int t = 0; t < TOKENS; t++) x[t] = input_row(job, min(first + t, job.n_rows - 1));
+    for (int t = 0; t < TOKENS; t++) x[t] = input_row(args, min(first + t, args.n_rows - 1));
 
     // A warp's two slices are both even or both odd, so that they take the same half of a block of 256.
     int warp = threadIdx.x / WARP, slice = warp / 2 * 4 + warp % 2 + lane() / PANEL * 2;
     float sums[TOKENS] = {};
 #pragma unroll 1
-    for (int chunk = slice; CHUNK * chunk < job.n_groups; chunk += SLICES) {
+    for (int chunk = slice; CHUNK * chunk < args.n_groups; chunk += SLICES) {
         auto add_group = [&](u32 half, u32 i) {
             Weights w = weights_at(weights, row, chunk, half, i);
 #pragma unroll
-            for (int t = 0; t < TOKENS; t++) sums[t] = multiply_add(w, input_at(job, x[t], chunk, i), sums[t]);
+            for (int t = 0; t < TOKENS; t++) sums[t] = multiply_add(w, input_at(args, x[t], chunk, i), sums[t]);
         };
         auto add_chunk = [&](u32 half) {
 #pragma unroll
@@ -69,10 +69,10 @@ KERNEL(matvec, Product, THREADS, TOKENS == 1 && Format::GROUPS <= CHUNK ? 3 : 2)
     }
     __syncthreads();
     int t = threadIdx.x / PANEL, column = PANEL * panel + row;
-    if (t < TOKENS && first + t < job.n_rows && column < job.n_out) {
+    if (t < TOKENS && first + t < args.n_rows && column < args.n_out) {
         float sum = 0;
 #pragma unroll
         for (int from = 0; from < THREADS / WARP; from++) sum += partial[from][t][row];
-        finish(job, expert, first + t, column, sum);
+        finish(args, expert, first + t, column, sum);
     }
 }

@@ -24,9 +24,9 @@ struct Product {
     int rows_per_input;
 };
 
-INLINE const Format* panel_of(const Product& job, int expert, int panel) {
-    size_t blocks_per_row = ceil_div(job.n_groups, CHUNK) * CHUNK / Format::GROUPS;
-    return job.weights + ((size_t)expert * ceil_div(job.n_out, PANEL) + panel) * blocks_per_row;
+INLINE const Format* panel_of(const Product& args, int expert, int panel) {
+    size_t blocks_per_row = ceil_div(args.n_groups, CHUNK) * CHUNK / Format::GROUPS;
+    return args.weights + ((size_t)expert * ceil_div(args.n_out, PANEL) + panel) * blocks_per_row;
 }
 
 // Group `index` of a chunk. In a block of two chunks, `half` is chunk % 2. A row of small blocks may end in
@@ -38,17 +38,17 @@ INLINE Weights weights_at(const Format* panel, int row, u32 chunk, u32 half, u32
     else return (panel + CHUNK / GROUPS * chunk)[index / GROUPS].unpack(row, index % GROUPS);
 }
 
-INLINE Input input_at(const Product& job, const Input* x, int chunk, int index) {
+INLINE Input input_at(const Product& args, const Input* x, int chunk, int index) {
     int group = CHUNK * chunk + index;
-    return x[Format::GROUPS < CHUNK ? min(group, job.n_groups - 1) : group];
+    return x[Format::GROUPS < CHUNK ? min(group, args.n_groups - 1) : group];
 }
 
-INLINE const Input* input_row(const Product& job, int row) {
-    return job.x + (size_t)(row / job.rows_per_input) * job.n_groups;
+INLINE const Input* input_row(const Product& args, int row) {
+    return args.x + (size_t)(row / args.rows_per_input) * args.n_groups;
 }
 
-INLINE void finish(const Product& job, int expert, int row, int column, float sum) {
-    size_t at = (size_t)row * job.n_out + column;
-    if (job.bias) sum += job.bias[expert * job.n_out + column];
-    job.out[at] = job.residual ? sum + job.residual[at] : sum;
+INLINE void finish(const Product& args, int expert, int row, int column, float sum) {
+    size_t at = (size_t)row * args.n_out + column;
+    if (args.bias) sum += args.bias[expert * args.n_out + column];
+    args.out[at] = args.residual ? sum + args.residual[at] : sum;
 }

@@ -1,4 +1,4 @@
-// The gated delta net. A span may overwrite the state that it starts from, so one thread does all the reading and
+// Gated DeltaNet. A span may overwrite the state that it starts from, so one thread does all the reading and
 // writing of a piece of state. Counterparts: ggml-cuda's ssm-conv.cu and gated_delta_net.cu.
 #include "functions.cuh"
 #include "teams.cuh"
@@ -14,7 +14,7 @@ struct Convolution {
     const float* kernel;  // [TAPS, channels]
     const Span* spans;
     const int* span_of;  // [T]
-    const int* keep;  // [T]: the slot for the state after each token, or -1
+    const int* state_out;  // [T]: the slot for the state after each token, or -1
     float* history;  // [slot, TAPS - 1, channels]
     float* out;
     int size;
@@ -22,25 +22,25 @@ struct Convolution {
     int function;  // applied to the result
 };
 
-// A thread owns one channel of one token. That of a span's first token also does those that need the history.
+// A thread owns one channel of one token. The thread of a span's first token does all that need the history.
 KERNEL(convolve, Convolution, 256) {
-    int i = block * blockDim.x + threadIdx.x, token = i / job.channels, channel = i % job.channels;
-    if (i >= job.size) return;
-    Span span = job.spans[job.span_of[token]];
+    int i = block * blockDim.x + threadIdx.x, token = i / args.channels, channel = i % args.channels;
+    if (i >= args.size) return;
+    Span span = args.spans[args.span_of[token]];
     int early = min(span.first + max(TAPS - 1, 1), span.stop);
     if (token >= span.stop || (token != span.first && token < early)) return;
 
     float window[TAPS];
-    auto at = [&](size_t row) { return row * job.channels + channel; };
+    auto at = [&](size_t row) { return row * args.channels + channel; };
     auto compute = [&](int t) {
         float sum = 0;
 #pragma unroll
-        for (int j = 0; j < TAPS; j++) sum += job.kernel[at(j)] * window[j];
-        job.out[at(t)] = apply(job.function, sum, 0);
+        for (int j = 0; j < TAPS; j++) sum += args.kernel[at(j)] * window[j];
+        args.out[at(t)] = apply(args.function, sum, 0);
     };
     auto load_window = [&](int t) {
 #pragma unroll
-        for (int j = 0; j < TAPS; j++) window[j] = job.x[at(t + 1 - TAPS + j)];
+        for (int j = 0; j < TAPS; j++) window[j] = args.x[at(t + 1 - TAPS + j)];
     };
 
     if (token >= early) {
@@ -48,18 +48,18 @@ KERNEL(convolve, Convolution, 256) {
         return compute(token);
     }
 #pragma unroll
-    for (int j = 1; j < TAPS; j++) window[j] = span.slot < 0 ? 0 : job.history[at(span.slot * (TAPS - 1) + j - 1)];
+    for (int j = 1; j < TAPS; j++) window[j] = span.slot < 0 ? 0 : args.history[at(span.slot * (TAPS - 1) + j - 1)];
     for (int t = span.first; t < span.stop; t++) {
-        int slot = job.keep[t];
+        int slot = args.state_out[t];
         if (t < early) {
 #pragma unroll
-            for (int j = 0; j < TAPS; j++) window[j] = j + 1 < TAPS ? window[(j + 1) % TAPS] : job.x[at(t)];
+            for (int j = 0; j < TAPS; j++) window[j] = j + 1 < TAPS ? window[(j + 1) % TAPS] : args.x[at(t)];
             compute(t);
         }
         if (slot < 0) continue;
         if (t >= early) load_window(t);
 #pragma unroll
-        for (int j = 1; j < TAPS; j++) job.history[at(slot * (TAPS - 1) + j - 1)] = window[j];
+        for (int j = 1; j < TAPS; j++) args.history[at(slot * (TAPS - 1) + j - 1)] = window[j];
     }
 }
 
@@ -71,7 +71,7 @@ struct Delta {
     const float* beta;
     const float* rates;  // [Hv]
     const Span* spans;
-    const int* keep;
+    const int* state_out;
     float* memory;  // [slot, Hv, value, key]: transposed, so that a column of S is a row here
     float* out;
     int n_spans;  // with padding
@@ -84,32 +84,32 @@ struct Delta {
 // The columns of S do not affect each other. A team keeps COLUMNS of them in registers for a whole span.
 KERNEL(delta_rule, Delta, WARPS * WARP, 1) {
     constexpr int WARPS_PER_HEAD = (HEAD_DIM + COLUMNS * TEAMS - 1) / (COLUMNS * TEAMS);
-    int warp = warp_number(block), head = warp / WARPS_PER_HEAD % job.n_heads;
+    int warp = warp_number(block), head = warp / WARPS_PER_HEAD % args.n_heads;
     int first_column = (warp % WARPS_PER_HEAD * TEAMS + team()) * COLUMNS;
-    int first_span = warp / WARPS_PER_HEAD / job.n_heads;
-    if (first_span >= job.spans_at_once) return;
+    int first_span = warp / WARPS_PER_HEAD / args.n_heads;
+    if (first_span >= args.spans_at_once) return;
 
     auto column = [&](int c) { return min(first_column + c, HEAD_DIM - 1); };
     auto memory = [&](size_t slot, int c) {
-        return job.memory + ((slot * job.n_heads + head) * HEAD_DIM + column(c)) * HEAD_DIM;
+        return args.memory + ((slot * args.n_heads + head) * HEAD_DIM + column(c)) * HEAD_DIM;
     };
     struct Token {
         Floats q, k;
         float v[COLUMNS], alpha, beta;
-        int keep;
+        int state_out;
     };
     auto fetch = [&](size_t t) {
-        size_t mine = t * job.n_heads + head, shared = (t * job.n_key_heads + head % job.n_key_heads) * HEAD_DIM;
-        Token token = {load(job.q + shared, first_dim(), HEAD_DIM), load(job.k + shared, first_dim(), HEAD_DIM)};
+        size_t mine = t * args.n_heads + head, shared = (t * args.n_key_heads + head % args.n_key_heads) * HEAD_DIM;
+        Token token = {load(args.q + shared, first_dim(), HEAD_DIM), load(args.k + shared, first_dim(), HEAD_DIM)};
 #pragma unroll
-        for (int c = 0; c < COLUMNS; c++) token.v[c] = job.v[mine * HEAD_DIM + column(c)];
-        token.alpha = job.alpha[mine], token.beta = job.beta[mine], token.keep = job.keep[t];
+        for (int c = 0; c < COLUMNS; c++) token.v[c] = args.v[mine * HEAD_DIM + column(c)];
+        token.alpha = args.alpha[mine], token.beta = args.beta[mine], token.state_out = args.state_out[t];
         return token;
     };
 
-    float rate = job.rates[head];
-    for (int number = first_span; number < job.n_spans; number += job.spans_at_once) {
-        Span span = job.spans[number];
+    float rate = args.rates[head];
+    for (int number = first_span; number < args.n_spans; number += args.spans_at_once) {
+        Span span = args.spans[number];
         if (span.first == span.stop) return;
         Floats S[COLUMNS] = {};
 #pragma unroll
@@ -121,20 +121,20 @@ KERNEL(delta_rule, Delta, WARPS * WARP, 1) {
         for (int t = span.first; t < span.stop; t++) {
             Token token = next;
             next = fetch(min(t + 1, span.stop - 1));  // it arrives while this one is worked on
-            Floats q = times(token.q, rsqrtf((team_dot(token.q, token.q) + job.eps) * HEAD_DIM));
-            Floats k = times(token.k, rsqrtf(team_dot(token.k, token.k) + job.eps));
-            float fade = expf(rate * softplus(token.alpha)), step = sigmoid(token.beta), y[COLUMNS];
+            Floats q = times(token.q, rsqrtf((team_dot(token.q, token.q) + args.eps) * HEAD_DIM));
+            Floats k = times(token.k, rsqrtf(team_dot(token.k, token.k) + args.eps));
+            float decay = expf(rate * softplus(token.alpha)), step = sigmoid(token.beta), y[COLUMNS];
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++) {
-                S[c] = times(S[c], fade);
+                S[c] = times(S[c], decay);
                 add_times(S[c], k, step * (token.v[c] - team_dot(k, S[c])));
                 y[c] = team_dot(q, S[c]);
             }
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++) {
                 if (first_column + c >= HEAD_DIM) continue;
-                if (first_dim() == 0) job.out[((size_t)t * job.n_heads + head) * HEAD_DIM + column(c)] = y[c];
-                if (token.keep >= 0) save(memory(token.keep, c), first_dim(), HEAD_DIM, S[c]);
+                if (first_dim() == 0) args.out[((size_t)t * args.n_heads + head) * HEAD_DIM + column(c)] = y[c];
+                if (token.state_out >= 0) save(memory(token.state_out, c), first_dim(), HEAD_DIM, S[c]);
             }
         }
     }

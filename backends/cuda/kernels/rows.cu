@@ -1,5 +1,5 @@
 // The ops that treat each token alone. A thread owns eight values, or one where rows are rearranged.
-// When decoding, these take about as long as an empty launch does, so the tape fuses what it can.
+// In decode these take about as long as an empty launch does, so `fusion.py` fuses what it can.
 #include "functions.cuh"
 #include "values.cuh"
 
@@ -15,10 +15,10 @@ struct Pointwise {
 
 KERNEL(pointwise, Pointwise, 256) {
     int start = 8 * (block * blockDim.x + threadIdx.x);
-    Floats x = load(job.x, start, job.width), y = job.y ? load(job.y, start, job.width) : Floats{};
+    Floats x = load(args.x, start, args.width), y = args.y ? load(args.y, start, args.width) : Floats{};
 #pragma unroll
-    for (int i = 0; i < 8; i++) x.at[i] = apply(job.function, x.at[i], job.y ? y.at[i] : job.constant);
-    emit(job.out, job.rounded, 0, start, job.width, x);
+    for (int i = 0; i < 8; i++) x.at[i] = apply(args.function, x.at[i], args.y ? y.at[i] : args.constant);
+    emit(args.out, args.rounded, 0, start, args.width, x);
 }
 
 static INLINE float block_sum(float x) {
@@ -34,7 +34,7 @@ static INLINE float block_sum(float x) {
 struct Norm {
     const float* x;
     const float* weight;
-    const float* bias;  // if given, this is a layer norm; if not, an RMS norm
+    const float* bias;  // if given, this is LayerNorm; if not, RMSNorm
     float* out;
     Rounded* rounded;
     int width;
@@ -43,32 +43,32 @@ struct Norm {
 
 // A block owns a row.
 KERNEL(normalize, Norm, 1024) {
-    const float* row = job.x + (size_t)block * job.width;
+    const float* row = args.x + (size_t)block * args.width;
     int first = 8 * threadIdx.x, step = 8 * blockDim.x;
     float mean = 0, squares = 0;
-    if (job.bias) {
-        for (int i = threadIdx.x; i < job.width; i += blockDim.x) mean += row[i];
-        mean = block_sum(mean) / job.width;
+    if (args.bias) {
+        for (int i = threadIdx.x; i < args.width; i += blockDim.x) mean += row[i];
+        mean = block_sum(mean) / args.width;
     }
-    for (int start = first; start < job.width; start += step) {
-        Floats x = load(row, start, job.width);
+    for (int start = first; start < args.width; start += step) {
+        Floats x = load(row, start, args.width);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            if (start + i < job.width) squares += (x.at[i] - mean) * (x.at[i] - mean);
+            if (start + i < args.width) squares += (x.at[i] - mean) * (x.at[i] - mean);
     }
-    float factor = 1 / sqrtf(block_sum(squares) / job.width + job.eps);
-    for (int start = first; start < job.width; start += step) {
-        Floats x = load(row, start, job.width), weight = load(job.weight, start, job.width);
-        Floats bias = job.bias ? load(job.bias, start, job.width) : Floats{};
+    float factor = 1 / sqrtf(block_sum(squares) / args.width + args.eps);
+    for (int start = first; start < args.width; start += step) {
+        Floats x = load(row, start, args.width), weight = load(args.weight, start, args.width);
+        Floats bias = args.bias ? load(args.bias, start, args.width) : Floats{};
 #pragma unroll
         for (int i = 0; i < 8; i++) x.at[i] = (x.at[i] - mean) * factor * weight.at[i] + bias.at[i];
-        emit(job.out, job.rounded, block, start, job.width, x);
+        emit(args.out, args.rounded, block, start, args.width, x);
     }
 }
 
 struct Rotation {
     const float* x;
-    const float* turns;  // [T, 2, pairs]: cosines, then sines
+    const float* cos_sin;  // [T, 2, pairs]: cosines, then sines
     float* out;
     int size;
     int n_heads;
@@ -78,16 +78,16 @@ struct Rotation {
 };
 
 KERNEL(rope, Rotation, 256) {
-    int i = block * blockDim.x + threadIdx.x, d = i % job.head_dim, token = i / job.head_dim / job.n_heads;
-    if (i >= job.size) return;
-    float x = job.x[i];
-    if (d < 2 * job.pairs) {
-        bool second = job.neox ? d >= job.pairs : d % 2;
-        int pair = job.neox ? d % job.pairs : d / 2, distance = job.neox ? job.pairs : 1;
-        const float* turn = job.turns + token * 2 * job.pairs + pair;
-        x = x * turn[0] + (second ? job.x[i - distance] : -job.x[i + distance]) * turn[job.pairs];
+    int i = block * blockDim.x + threadIdx.x, d = i % args.head_dim, token = i / args.head_dim / args.n_heads;
+    if (i >= args.size) return;
+    float x = args.x[i];
+    if (d < 2 * args.pairs) {
+        bool second = args.neox ? d >= args.pairs : d % 2;
+        int pair = args.neox ? d % args.pairs : d / 2, distance = args.neox ? args.pairs : 1;
+        const float* cosine = args.cos_sin + token * 2 * args.pairs + pair;
+        x = x * cosine[0] + (second ? args.x[i - distance] : -args.x[i + distance]) * cosine[args.pairs];
     }
-    job.out[i] = x;
+    args.out[i] = x;
 }
 
 struct Gather {
@@ -102,8 +102,8 @@ struct Gather {
 
 KERNEL(gather, Gather, 256) {
     int i = block * blockDim.x + threadIdx.x;
-    if (i >= job.size) return;
-    int row = job.rows ? job.rows[i / job.width_out] : i / job.width_out;
-    int column = job.first_column + i % job.width_out;
-    job.out[i] = column < job.width_in ? job.x[(size_t)row * job.width_in + column] : 0;
+    if (i >= args.size) return;
+    int row = args.rows ? args.rows[i / args.width_out] : i / args.width_out;
+    int column = args.first_column + i % args.width_out;
+    args.out[i] = column < args.width_in ? args.x[(size_t)row * args.width_in + column] : 0;
 }

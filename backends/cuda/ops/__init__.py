@@ -1,9 +1,9 @@
-"""The ops on the GPU. Each checks its shapes, since kernels check nothing, and then launches kernels."""
+"""The launches of each op on the GPU."""
 
-from refllm.backends.cuda.ops.attention import AttentionOps
-from refllm.backends.cuda.ops.products import ProductOps
-from refllm.backends.cuda.ops.recurrent import RecurrentOps
+from refllm.backends.cuda.ops.attention import AttentionKernels
+from refllm.backends.cuda.ops.products import ProductKernels
+from refllm.backends.cuda.ops.recurrent import RecurrentKernels
 
 
-class CudaOps(ProductOps, AttentionOps, RecurrentOps):
-    """Whether a launch runs at once or goes on a tape is up to the subclass: see `backend.py`."""
+class CudaKernels(ProductKernels, AttentionKernels, RecurrentKernels):
+    """Implements `backends.kernels.Kernels`."""

@@ -1,58 +1,37 @@
-"""What the ops ask of whoever runs them."""
+"""What the launches of all ops share."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from refllm.backends.batch import Batch
+from refllm.backends.cuda.compiler import Kernel
 from refllm.backends.cuda.device import Device
 from refllm.backends.cuda.launch import Launch
-from refllm.backends.ops import Ops
-from refllm.backends.recording import Size, TapeTensor, upper_bound
+from refllm.backends.kernel_ops import KernelOps
+from refllm.backends.recording import TapeTensor, ceil_div, upper_bound
 
-T = TypeVar("T")
-Fill = Callable[[Batch], np.ndarray]
+THREADS = 256
+WARPS = 4  # in a block of the kernels that work in teams
 
 
-class Launcher(Ops, ABC):
+class CudaLauncher:
     """On a tape, kernels see the upper bound of each size. Rows beyond the batch's own are padding."""
 
-    tensor_type = TapeTensor
-    device: Device
+    def __init__(self, ops: KernelOps, device: Device, verify: Callable[..., None]) -> None:
+        self.ops = ops
+        self.device = device
+        self.verify = verify
 
-    @abstractmethod
-    def launch(self, launch: Launch) -> None:
-        """Run it, now or at every replay."""
+    def launch(self, kernel: Kernel, blocks: int, threads: int, /, **fields: Any) -> None:
+        if blocks:
+            self.ops.launch(Launch(kernel, blocks, threads, **fields))
 
-    @abstractmethod
-    def new(self, *shape: Size, dtype: DTypeLike = np.float32) -> TapeTensor:
-        """A tensor with nothing in it yet."""
+    def by_value(self, kernel: Kernel, out: TapeTensor, /, **fields: Any) -> None:
+        """Launch a kernel that has a thread for each value of its result."""
+        self.launch(kernel, ceil_div(size_of(out), THREADS), THREADS, out=out, size=size_of(out), **fields)
 
-    @abstractmethod
-    def count(self, batch: Batch, of: Callable[[Batch], int]) -> Size:
-        """The batch's number of tokens, or of outputs."""
-
-    @abstractmethod
-    def read(
-        self, batch: Batch, fill: Fill, *shape: Size, dtype: DTypeLike = np.int32, padding: int | None = 0
-    ) -> TapeTensor:
-        """An array that Python makes from the batch. What it lacks of `shape` is `padding`, or never read."""
-
-    @abstractmethod
-    def check(self, batch: Batch, method: Callable[[Batch, int], None], limit: int) -> None:
-        """Have the batch checked before any kernel sees it."""
-
-    @abstractmethod
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` returns, perhaps remembered from an earlier op with the same key."""
-
-    @abstractmethod
-    def verify(self, family: str, *variant: Any) -> None:
-        """Make sure that these kernels give right answers on this GPU: see `self_check.py`."""
+    def by_warp(self, kernel: Kernel, warps: int, fields: dict[str, Any]) -> None:
+        self.launch(kernel, ceil_div(warps, WARPS), 32 * WARPS, **fields)
 
 
 def rows_of(x: TapeTensor) -> int:
@@ -61,3 +40,8 @@ def rows_of(x: TapeTensor) -> int:
 
 def size_of(x: TapeTensor) -> int:
     return math.prod(map(upper_bound, x.shape))
+
+
+def team_size(head_dim: int) -> int:
+    """The lanes that hold a head, as in `teams.cuh`."""
+    return next(lanes for lanes in (4, 8, 16, 32) if head_dim <= 8 * lanes)

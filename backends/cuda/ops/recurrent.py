@@ -1,92 +1,49 @@
 """The ops that carry a state from token to token."""
 
-import numpy as np
-
-from refllm.backends.batch import Batch
 from refllm.backends.cuda.cache import CudaState
-from refllm.backends.cuda.compiler import Kernel, Source
-from refllm.backends.cuda.launch import ceil_div
-from refllm.backends.cuda.ops.attention import by_warp, team_size
-from refllm.backends.cuda.ops.base import rows_of
-from refllm.backends.cuda.ops.rows import RowOps
-from refllm.backends.recording import TapeTensor, expect_shape, n_tokens
-from refllm.backends.state import LayerState, StateSpec
+from refllm.backends.cuda.compiler import Kernel, KernelSource
+from refllm.backends.cuda.ops.base import CudaLauncher, rows_of, team_size
+from refllm.backends.kernels import StateSlots
+from refllm.backends.recording import TapeTensor, ceil_div
+from refllm.backends.state import StateShapes
 
 COLUMNS = 4  # of a head's matrix, in one team's registers
-SPANS_AT_ONCE = 8  # a batch with more has them take turns
+SPANS_AT_ONCE = 8  # in a batch with more, each warp loops over several
 
 
-class RecurrentOps(RowOps):
-    def causal_conv(self, x: TapeTensor, kernel: TapeTensor, state: LayerState, batch: Batch) -> TapeTensor:
-        assert isinstance(state, CudaState)
-        spec, tokens = state.spec, self.count(batch, n_tokens)
-        expect_shape("this state's convolution", x, (tokens, spec.conv_channels))
-        expect_shape("the convolution's kernel", kernel, (spec.conv_taps, spec.conv_channels))
-        return self.by_value(
-            Kernel(state_source(spec), "convolve"),
-            self.new(*x.shape),
-            x=x,
-            kernel=kernel,
-            history=state.history.buffer,
-            channels=spec.conv_channels,
-            **self._slots(state, batch),
-            span_of=self.once("span_of", lambda: self.read(batch, lambda b: b.span_of, tokens)),
-        )
+class RecurrentKernels(CudaLauncher):
+    def causal_conv(
+        self, out: TapeTensor, x: TapeTensor, kernel: TapeTensor, state: CudaState, slots: StateSlots
+    ) -> None:
+        fields = {"x": x, "kernel": kernel, "history": state.history.buffer, "channels": x.width}
+        self.by_value(self._kernel("convolve", state.spec), out, **fields, **slots._asdict())
 
     def delta_rule(
-        self,
-        q: TapeTensor,
-        k: TapeTensor,
-        v: TapeTensor,
-        alpha: TapeTensor,
-        beta: TapeTensor,
-        rates: TapeTensor,
-        state: LayerState,
-        batch: Batch,
-        eps: float,
-    ) -> TapeTensor:
-        assert isinstance(state, CudaState)
-        spec, tokens = state.spec, self.count(batch, n_tokens)
-        for tensor in (q, k):
-            expect_shape("the delta rule's keys", tensor, (tokens, k.shape[1], spec.head_dim))
-        expect_shape("the delta rule's values", v, (tokens, spec.n_heads, spec.head_dim))
-        for tensor in (alpha, beta):
-            expect_shape("the delta rule's gates", tensor, (tokens, spec.n_heads))
-        expect_shape("the delta rule's rates", rates, (spec.n_heads,))
-        out, spans_at_once = self.new(*v.shape), min(rows_of(v), SPANS_AT_ONCE)
-        job = {
-            **{"q": q, "k": k, "v": v, "alpha": alpha, "beta": beta, "rates": rates},
-            **self._slots(state, batch),
+        self, out: TapeTensor, inputs: tuple[TapeTensor, ...], state: CudaState, slots: StateSlots, eps: float
+    ) -> None:
+        _, n_heads, head_dim = out.shape
+        spans_at_once = min(rows_of(slots.spans), SPANS_AT_ONCE)
+        fields = dict(zip(("q", "k", "v", "alpha", "beta", "rates"), inputs, strict=True)) | {
+            "spans": slots.spans,
+            "state_out": slots.state_out,
             "memory": state.memory.buffer,
             "out": out,
-            "n_spans": rows_of(v),
+            "n_spans": rows_of(slots.spans),
             "spans_at_once": spans_at_once,
-            "n_heads": spec.n_heads,
-            "n_key_heads": k.shape[1],
-            "eps": float(eps),
+            "n_heads": n_heads,
+            "n_key_heads": inputs[1].shape[1],
+            "eps": eps,
         }
-        warps_per_head = ceil_div(spec.head_dim, COLUMNS * 32 // team_size(spec.head_dim))
-        warps = spans_at_once * spec.n_heads * warps_per_head
-        self.launch(by_warp(Kernel(state_source(spec), "delta_rule"), warps, job))
-        return out
+        warps_per_head = ceil_div(head_dim, COLUMNS * 32 // team_size(head_dim))
+        self.by_warp(self._kernel("delta_rule", state.spec), spans_at_once * n_heads * warps_per_head, fields)
 
-    def _slots(self, state: LayerState, batch: Batch) -> dict[str, TapeTensor]:
-        """Which state each span starts from, and after which tokens it is kept."""
-        tokens = self.count(batch, n_tokens)
-        self.check(batch, Batch.check_states, state.n_slots)
-        self.verify("recurrence", state.spec.head_dim, state.spec.conv_taps)
-        return {
-            "spans": self.once("spans", lambda: self.read(batch, _spans, tokens, 3)),
-            "keep": self.once("keep", lambda: self.read(batch, lambda b: b.state_out, tokens)),
-        }
+    def _kernel(self, name: str, spec: StateShapes) -> Kernel:
+        """One source has both kernels. A state that serves only one gets any size for the other."""
+        head_dim = spec.memory_shape[-1] if "memory" in spec.shapes else 32
+        taps = spec.history_shape[0] + 1 if "history" in spec.shapes else 2
+        self.verify("recurrence", head_dim, taps)
+        return Kernel(state_source(head_dim, taps), name)
 
 
-def state_source(spec: StateSpec) -> Source:
-    return Source.of("kernels/recurrent.cu", HEAD_DIM=spec.head_dim, TAPS=spec.conv_taps, COLUMNS=COLUMNS)
-
-
-def _spans(batch: Batch) -> np.ndarray:
-    spans = [
-        (rows.start, rows.stop, slot) for rows, slot in zip(batch.span_rows(), batch.state_in, strict=True)
-    ]
-    return np.array(spans + [(0, 0, 0)] * (batch.size - len(spans)), np.int32)
+def state_source(head_dim: int, taps: int) -> KernelSource:
+    return KernelSource.of("kernels/recurrent.cu", HEAD_DIM=head_dim, TAPS=taps, COLUMNS=COLUMNS)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
-from typing import TYPE_CHECKING, cast
 
 from refllm.api.loading import LoadOptions, load_runner, open_file
 from refllm.backends.cache import CacheSpec
@@ -23,9 +22,6 @@ from refllm.tools.bench.workload import (
     cache_bytes_per_step,
     weight_bytes_per_step,
 )
-
-if TYPE_CHECKING:
-    from refllm.backends.cuda import CudaBackend
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +52,7 @@ class Result:
     generation: Speed = field(default_factory=Speed)
     bandwidths: list[float] = field(default_factory=list)  # bytes per second, after each repetition
     peak_bytes: int = 0
+    uses_gpu: bool = False
     profile: dict[str, tuple[float, float]] = field(default_factory=dict)  # op -> seconds, bytes read
 
     @property
@@ -76,7 +73,7 @@ def measure(
     peer: Peer | None = None,
     bandwidth: Callable[[int | None], float] | None = None,
 ) -> Iterator[Result]:
-    """After each of our repetitions the peer has one, so that a change in the machine's load hits both."""
+    """Our repetitions alternate with the peer's, so that a change in the machine's load hits both."""
     gc.collect()  # or an earlier model might count towards this one's memory
     reset_peak_memory()
     options = replace(
@@ -87,14 +84,17 @@ def measure(
     )
     file = open_file(model, options)
     with load_runner(file, options) as runner:
+        backends = [stage.backend for stage in runner.stages if isinstance(stage, LocalStage)]
+        names = "+".join(backend.name for backend in backends) or "ray"
         for workload in workloads:
             log.info("%s: %s", model.name, workload)
             step_bytes = weight_bytes_per_step(file) + cache_bytes_per_step(runner.specs, workload)
-            result = Result(file, options, _backend_names(runner), workload, step_bytes)
+            result = Result(file, options, names, workload, step_bytes)
+            result.uses_gpu = any(backend.is_gpu for backend in backends)
             sequences = Sequences(runner, workload)
-            if warm_up:
-                whole = "cuda" in result.backend  # which records a graph for each new size of batch
-                sequences.read_prompts(workload.n_prompt if whole else min(workload.n_prompt, WARM_UP_PROMPT))
+            if warm_up:  # a GPU captures a graph for each new size of batch, so it needs the whole prompt
+                n_prompt = workload.n_prompt
+                sequences.read_prompts(n_prompt if result.uses_gpu else min(n_prompt, WARM_UP_PROMPT))
                 sequences.generate(WARM_UP_TOKENS)
                 sequences.rewind(0)
             for _ in range(repetitions):
@@ -102,8 +102,8 @@ def measure(
                 _add_repetition(result, sequences)
                 if bandwidth and workload.n_gen and result.backend == "cpu":
                     result.bandwidths.append(bandwidth(options.threads))
-                elif workload.n_gen and result.backend == "cuda":
-                    result.bandwidths.append(cast("CudaBackend", runner.backend).read_bandwidth())
+                elif workload.n_gen and len(backends) == 1 and (rate := backends[0].read_bandwidth()):
+                    result.bandwidths.append(rate)
                 if peer and peer.is_batched:
                     prompt, generation = peer.batched_bench(model, options, workload)
                     result.prompt.peers.append(prompt)
@@ -118,14 +118,10 @@ def measure(
             yield result
 
 
-def _backend_names(runner: Runner) -> str:
-    stages = [stage.backend.name for stage in runner.stages if isinstance(stage, LocalStage)]
-    return "+".join(stages) or "ray"
-
-
 def _add_repetition(result: Result, sequences: Sequences) -> None:
     workload = result.workload
-    reading, generating = sequences.read_prompts(workload.n_prompt), sequences.generate(workload.n_gen)
+    reading = sequences.read_prompts(workload.n_prompt)
+    generating = sequences.generate(workload.n_gen)
     for speed, tokens, seconds in (
         (result.prompt, workload.n_prompt, reading),
         (result.generation, workload.n_gen, generating),
@@ -137,7 +133,7 @@ def _add_repetition(result: Result, sequences: Sequences) -> None:
 
 def _profile(runner: Runner, sequences: Sequences) -> dict[str, tuple[float, float]]:
     sample: Callable | None = getattr(runner.backend, "profile", None)
-    if sample is None or _backend_names(runner) != "cpu":
+    if sample is None or len(runner.stages) > 1 or not isinstance(runner.stages[0], LocalStage):
         raise UnsupportedError("only a model that runs wholly on the cpu backend can be profiled")
     workload = sequences.workload
     with sample() as profile:

@@ -42,7 +42,8 @@ class Peer:
         if not found:
             raise InvalidInputError(f"--peer must be {program} or its folder, which {path} is not")
         self.program = Path(found)
-        self.is_batched, self._repacked = program == "llama-batched-bench", False
+        self.is_batched = program == "llama-batched-bench"
+        self._repacked = False
 
     def warn_if_handicapped(self, ours: tuple[str, ...]) -> None:
         """A build without this machine's vector instructions can be ten times slower than a native one."""
@@ -59,7 +60,8 @@ class Peer:
             sizes = ["-p", 0, "-n", 0, "-pg", f"{workload.n_prompt},{workload.n_gen}", *sizes[4:]]
         elif warm_up and workload.n_prompt > WARM_UP_PROMPT and not workload.n_depth:
             # Its own warm-up would read the whole prompt twice. A short one first does as well.
-            sizes[1], warm_up = f"{WARM_UP_PROMPT},{workload.n_prompt}", False
+            sizes[1] = f"{WARM_UP_PROMPT},{workload.n_prompt}"
+            warm_up = False
         arguments = [*sizes, "-r", 1, "-o", "jsonl", "-v", *["--no-warmup"] * (not warm_up)]
         runs = self._both_ways(model, options, arguments, ["--repack", 0])
         return max(float(run["avg_ts"]) for run in runs)

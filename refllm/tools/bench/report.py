@@ -17,7 +17,9 @@ Record = dict[str, Any]
 
 def bench_record(result: Result) -> Record:
     bandwidth = mean(result.bandwidths) if result.bandwidths else None
-    workload, speeds, rate = result.workload, result.whole.ours, result.bytes_per_second
+    workload = result.workload
+    speeds = result.whole.ours
+    rate = result.bytes_per_second
     record = _settings(result) | {
         "test": str(workload),
         "n_prompt": workload.n_prompt,
@@ -32,13 +34,15 @@ def bench_record(result: Result) -> Record:
         "peak_memory_mb": result.peak_bytes / 1e6,
     }
     record |= _against_peer(result.whole, "peer_avg_ts", "ratio")
-    record |= {"ngl": result.options.n_gpu_layers} if "cuda" in result.backend else {}
+    record |= {"ngl": result.options.n_gpu_layers} if result.uses_gpu else {}
     return record | ({"profile": _profile_records(result)} if result.profile else {})
 
 
 def batched_record(result: Result) -> Record:
     workload = result.workload
-    pp, tg, pl = workload.n_prompt, workload.n_gen, workload.n_sequences
+    pp = workload.n_prompt
+    tg = workload.n_gen
+    pl = workload.n_sequences
     record = _settings(result) | {"pp": pp, "tg": tg, "pl": pl, "n_kv": pl * (pp + tg)}
     for suffix, tokens, speed in (
         ("_pp", pp, result.prompt),
@@ -135,7 +139,9 @@ def _cell(template: str, record: Record) -> str:
 
 
 def _settings(result: Result) -> Record:
-    file, options, sizes = result.file, result.options, Counter[str]()
+    file = result.file
+    options = result.options
+    sizes = Counter[str]()
     for tensor in file.tensors.values():
         sizes[tensor.format.name] += tensor.data.nbytes
     n_params = sum(math.prod(tensor.shape) for tensor in file.tensors.values())

@@ -39,7 +39,8 @@ class Sequences:
     """The sequences of a workload in a runner's cache, ready to be run any number of times."""
 
     def __init__(self, runner: Runner, workload: Workload) -> None:
-        self.runner, self.workload = runner, workload
+        self.runner = runner
+        self.workload = workload
         self._sequences = [CachedSequence() for _ in range(workload.n_sequences)]
         self._random = np.random.default_rng(0)
 
@@ -75,7 +76,8 @@ class Sequences:
         return time.perf_counter() - started
 
     def generate(self, n_tokens: int) -> float:
-        tokens, started = self._tokens(n_tokens), time.perf_counter()
+        tokens = self._tokens(n_tokens)
+        started = time.perf_counter()
         for token in tokens:
             self.runner.step([Chunk(sequence, [token]) for sequence in self._sequences])
         return time.perf_counter() - started

@@ -128,5 +128,5 @@ extern "C" __attribute__((visibility("hidden"))) char __start_shared[], __stop_s
 
 #define EXPORT(name, max_threads)                                                    \
     extern "C" const Entry name##_entry = {                                          \
-        [](const void* jobs) { name(*(const decltype(argument_of(name))*)jobs); },   \
+        [](const void* args) { name(*(const decltype(argument_of(name))*)args); },   \
         sizeof(argument_of(name)), max_threads, __start_shared, __stop_shared};

@@ -101,13 +101,13 @@ static Status run_block(int threads, bool backwards) {
 
 static void on_signal(int number) { siglongjmp(launch_site, number == SIGSEGV ? BAD_ADDRESS : TRAPPED); }
 
-extern "C" int launch(void (*entry)(const void*), const void* jobs, int blocks, int threads, bool backwards,
+extern "C" int launch(void (*entry)(const void*), const void* args, int blocks, int threads, bool backwards,
                       char* shared, size_t shared_bytes) {
     const int SIGNALS[] = {SIGSEGV, SIGILL, SIGTRAP, SIGFPE};
     struct sigaction ours = {}, theirs[4];
     ours.sa_handler = on_signal;
     for (int i = 0; i < 4; i++) sigaction(SIGNALS[i], &ours, &theirs[i]);
-    kernel = entry, argument = jobs, blockDim.x = threads;
+    kernel = entry, argument = args, blockDim.x = threads;
     volatile int status = sigsetjmp(launch_site, 1);
     for (int i = 0; i < blocks && status == FINE; i++) {
         memset(shared, 0xFF, shared_bytes);  // NaN

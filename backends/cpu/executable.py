@@ -1,0 +1,156 @@
+"""Compile kernel launches into tables that threads can replay without Python.
+
+Three passes: fuse launches into parallel loops, find where threads must wait for each other, and place the
+temporaries in one block of memory. Sizes and the addresses of a batch's arrays are patched in for each run.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numba import from_dtype, types
+
+from refllm.backends.cpu.calls import Kernel, addresses_of
+from refllm.backends.cpu.pool import Dispatch
+from refllm.backends.cpu.replay import FIRST_CALL, ITEMS, LAST_CALL, LOOP_WORDS, WAIT_FOR
+from refllm.backends.cpu.simd import Static
+from refllm.backends.memory import lazy_zeros
+from refllm.backends.recording import Buffer, Count, Size, TapeTensor, place_buffers
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Call `kernel` for each of `rows * parts` work items."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    rows: Size
+    parts: int = 1
+    chained: bool = False  # each item continues the same item of the launch before, on the same thread
+    name: str = ""  # for profiles
+    item_bytes: int = 0  # of weights that an item reads, for profiles
+    needed: Size = 1  # if 0, the last launch of a chain is skipped
+
+    def buffers(self, written: bool = False) -> list[Buffer]:
+        return [
+            argument.buffer
+            for position, argument in enumerate(self.arguments)
+            if isinstance(argument, TapeTensor) and (position in self.kernel.written or not written)
+        ]
+
+
+@dataclass
+class ParallelLoop:
+    """Fused launches. Threads divide the items, and run all the launches for one item back to back."""
+
+    launches: list[Launch] = field(default_factory=list)
+    used: list[Buffer] = field(default_factory=list)
+    written: set[Buffer] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        kernels = dict.fromkeys(launch.kernel.function.__name__ for launch in self.launches)
+        return self.launches[-1].name or " + ".join(kernels)
+
+    def conflicts_with(self, other: "ParallelLoop") -> bool:
+        return not (self.written.isdisjoint(other.used) and other.written.isdisjoint(self.used))
+
+
+def fuse(launches: Sequence[Launch]) -> list[ParallelLoop]:
+    """Join neighbours that work token by token: a token goes through all of them while it is in cache."""
+    loops: list[ParallelLoop] = []
+    for launch in launches:
+        last = loops[-1].launches[-1] if loops else None
+        by_token = last and last.kernel.per_token and launch.kernel.per_token and last.rows == launch.rows
+        if not (by_token or launch.chained):
+            loops.append(ParallelLoop())
+        loops[-1].launches.append(launch)
+        loops[-1].used += launch.buffers()
+        loops[-1].written.update(launch.buffers(written=True))
+    return loops
+
+
+def group_phases(loops: list[ParallelLoop]) -> list[list[ParallelLoop]]:
+    """Runs of independent loops, like the products for Q, K and V. Threads wait only between phases."""
+    phases: list[list[ParallelLoop]] = []
+    for loop in loops:
+        if not phases or any(map(loop.conflicts_with, phases[-1])):
+            phases.append([])
+        phases[-1].append(loop)
+    return phases
+
+
+class Executable:
+    def __init__(self, launches: Sequence[Launch], per_batch: Collection[Buffer] = ()) -> None:
+        """The buffers in `per_batch` are arrays that each run brings."""
+        loops = fuse(launches)
+        phases = group_phases(loops)
+        self.labels = [(loop.name, loop.launches[-1].item_bytes) for loop in loops]
+        self._kept_alive = [loop.used for loop in loops]
+        temporaries = [
+            [one for loop in phase for one in loop.used if one.array is None and one not in per_batch]
+            for phase in phases
+        ]
+        self._offsets, nbytes = place_buffers(temporaries)
+        self._memory = lazy_zeros((nbytes,), np.uint8)
+
+        # One array holds the argument words of every call, and then `rows` and `needed` of every loop.
+        words: list[Any] = []
+        calls = []
+        for launch in launches:
+            trampoline, kernel = addresses_of(launch.kernel, tuple(map(_numba_type, launch.arguments)))
+            calls.append((trampoline, 8 * len(words)))
+            words += [kernel, *(word for argument in launch.arguments for word in self._words(argument))]
+        words += [size for loop in loops for size in (loop.launches[0].rows, loop.launches[-1].needed)]
+
+        # A word that is a Count or a Buffer is a variable, which `bind` evaluates once and patches in.
+        self._patched = np.array([i for i, word in enumerate(words) if isinstance(word, Count | Buffer)], int)
+        variables = dict.fromkeys(words[i] for i in self._patched)
+        self._variables = {variable: number for number, variable in enumerate(variables)}
+        self._sources = np.array([self._variables[words[i]] for i in self._patched], int)
+        self._values = np.array([0 if word in variables else word for word in words], np.int64)
+
+        self._calls = np.array(calls, np.int64).reshape(-1, 2)
+        self._calls[:, 1] += self._values.ctypes.data
+        self._table = np.zeros((len(loops), LOOP_WORDS), np.int64)
+        self._ends = np.cumsum([len(loop.launches) for loop in loops])
+        self._table[1:, FIRST_CALL] = self._ends[:-1]
+        self._parts = np.array([loop.launches[0].parts for loop in loops])
+        lengths = np.array([len(phase) for phase in phases], int)
+        self._phase_start = np.repeat(lengths.cumsum() - lengths, lengths)
+
+    def bind(self, batch: Any = None, arrays: Any = None) -> Dispatch:
+        """Patch in a batch's sizes, and the addresses of its arrays."""
+        values = [
+            variable.of(batch) if isinstance(variable, Count) else arrays[variable].ctypes.data
+            for variable in self._variables
+        ]
+        self._values[self._patched] = np.array(values, np.int64)[self._sources]
+        rows, needed = self._values[-2 * len(self._table) :].reshape(-1, 2).T
+        self._table[:, LAST_CALL] = np.where(needed, self._ends, self._ends - 1)
+        items = self._table[:, ITEMS] = rows * self._parts
+        self._table[:, WAIT_FOR] = (items.cumsum() - items)[self._phase_start]
+        return Dispatch(self._table, self._calls, self, arrays)
+
+    def _words(self, argument: Any) -> Iterator[Any]:
+        if isinstance(argument, TapeTensor):
+            buffer = argument.buffer
+            if buffer.array is not None:
+                yield buffer.array.ctypes.data
+            else:
+                yield self._memory.ctypes.data + self._offsets[buffer] if buffer in self._offsets else buffer
+            yield from argument.shape
+        elif isinstance(argument, Integral):
+            yield int(argument)
+        elif isinstance(argument, Real):
+            yield int(np.float64(argument).view(np.int64))
+
+
+def _numba_type(argument: Any) -> Any:
+    if isinstance(argument, TapeTensor):
+        return types.Array(from_dtype(argument.dtype), len(argument.shape), "C")
+    if isinstance(argument, Real):
+        return types.int64 if isinstance(argument, Integral) else types.float64
+    return Static(argument)

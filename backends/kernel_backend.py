@@ -1,0 +1,85 @@
+"""The base of the fast backends: eager mode and recording. A subclass supplies kernels, memory and replay."""
+
+import logging
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refllm.backends.batch import Batch
+from refllm.backends.interface import Backend, Forward, Program
+from refllm.backends.kernel_ops import KernelOps, R
+from refllm.backends.kernels import Kernels
+from refllm.backends.recording import Buffer, Fill, Size, TapeTensor, nbytes_of
+from refllm.backends.tape import NotRecordable, Tape
+from refllm.errors import InvalidInputError
+
+log = logging.getLogger(__name__)
+
+
+class KernelBackend(KernelOps, Backend):
+    """A subclass also defines `launch` and `to_numpy`. Its matrices and experts are `HostTable`s."""
+
+    window_pages = True
+
+    @abstractmethod
+    def kernels_for(self, ops: KernelOps) -> Kernels:
+        """Kernels whose launches and scratch tensors go through `ops`: this backend, or a recorder."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    @abstractmethod
+    def upload(self, array: np.ndarray) -> Buffer: ...
+
+    @abstractmethod
+    def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
+        """A program that replays tapes. `record(tokens, outputs)` makes one for batches up to that size."""
+
+    def record(self, forward: Forward, max_tokens: int) -> Program:
+        try:
+            replay = self.compile(partial(Tape, self, forward), max_tokens)
+        except NotRecordable:
+            log.info("this forward pass cannot be recorded, so it runs op by op, more slowly")
+            return super().record(forward, max_tokens)
+        lock = threading.Lock()  # a replay has one set of temporaries
+
+        def run(batch: Batch) -> np.ndarray:
+            if batch.size > max_tokens:
+                raise InvalidInputError(f"the batch has {batch.size} tokens, but the limit is {max_tokens}")
+            with lock:
+                return replay(batch)
+
+        return run
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.kernels_for(self)
+
+    def from_numpy(self, array: np.ndarray) -> TapeTensor:
+        if array.ndim < 2 or 0 in array.shape[1:]:
+            raise InvalidInputError(f"activations need a row of values per token, not shape {array.shape}")
+        return self.constant(np.ascontiguousarray(array, np.float32))
+
+    def new(self, *shape: Size, dtype: DTypeLike = np.float32) -> TapeTensor:
+        return TapeTensor(self.allocate(nbytes_of(shape, dtype)), shape, np.dtype(dtype), self)
+
+    def constant(self, array: np.ndarray) -> TapeTensor:
+        return TapeTensor(self.upload(array), array.shape, array.dtype, self)
+
+    def count(self, batch: Batch, of: Callable[[Batch], int], per_token: int = 1) -> Size:
+        return of(batch)
+
+    def read(
+        self, batch: Batch, fill: Fill, *shape: Size, dtype: DTypeLike = np.int32, padding: int | None = 0
+    ) -> TapeTensor:
+        return self.constant(np.ascontiguousarray(fill(batch), dtype))
+
+    def check(self, batch: Batch, function: Callable[..., None], *arguments: int) -> None:
+        function(batch, *arguments)
+
+    def once(self, key: Hashable, make: Callable[[], R]) -> R:
+        return make()

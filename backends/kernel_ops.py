@@ -1,0 +1,287 @@
+"""The ops of every fast backend. Each checks shapes, reads what it needs of the batch, and calls a kernel.
+
+Kernels check nothing, so no wrong shape, page or slot may get past here. Launches run at once in
+`KernelBackend` (eager mode), and go on a tape in `Recorder`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable
+from functools import lru_cache, partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refllm.backends.activations import ACTIVATIONS, GATES
+from refllm.backends.batch import PAGE_SIZE, Batch, pages_for
+from refllm.backends.cache import CacheSpec, LayerCache
+from refllm.backends.kernels import Kernels, StateSlots, VisibleKeys
+from refllm.backends.ops import Ops, Rope, Tensor, Vector, checked_rows
+from refllm.backends.recording import Fill, Size, TapeTensor
+from refllm.backends.state import LayerState
+from refllm.backends.table import HostTable
+from refllm.errors import InvalidInputError, UnsupportedError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class KernelOps(Ops, ABC):
+    tensor_type = TapeTensor
+
+    @property
+    @abstractmethod
+    def kernels(self) -> Kernels: ...
+
+    @abstractmethod
+    def launch(self, *launches: Any) -> None:
+        """Run the backend's launches, now or at every replay."""
+
+    @abstractmethod
+    def new(self, *shape: Size, dtype: DTypeLike = np.float32) -> TapeTensor:
+        """An uninitialized tensor."""
+
+    @abstractmethod
+    def constant(self, array: np.ndarray) -> TapeTensor:
+        """A tensor that is the same for every batch."""
+
+    @abstractmethod
+    def count(self, batch: Batch, of: Callable[[Batch], int], per_token: int = 1) -> Size:
+        """A size that depends on the batch, and is at most `per_token` for each of its tokens."""
+
+    @abstractmethod
+    def read(
+        self, batch: Batch, fill: Fill, *shape: Size, dtype: DTypeLike = np.int32, padding: int | None = 0
+    ) -> TapeTensor:
+        """A tensor that the host makes from the batch. See `Input`."""
+
+    @abstractmethod
+    def check(self, batch: Batch, function: Callable[..., None], *arguments: int) -> None:
+        """Call `function(batch, *arguments)` before any kernel sees the batch."""
+
+    @abstractmethod
+    def once(self, key: Hashable, make: Callable[[], R]) -> R:
+        """What `make` returns. On a tape, ops with the same key share one result."""
+
+    def embed(self, table: HostTable, batch: Batch) -> TapeTensor:
+        return self._read_rows(batch, table.look_up, table.shape[1])
+
+    def look_up(self, table: HostTable, batch: Batch, rows: Fill) -> TapeTensor:
+        def fill(batch: Batch) -> np.ndarray:
+            return table.decode_rows(checked_rows(rows(batch).reshape(batch.size), table.shape[0]))
+
+        return self._read_rows(batch, fill, table.shape[1])
+
+    def given(self, batch: Batch, width: int) -> TapeTensor:
+        self.check(batch, Batch.check_embeddings, width)
+        return self._read_rows(batch, lambda b: np.asarray(b.embeddings), width)
+
+    def add(self, x: TapeTensor, y: TapeTensor) -> TapeTensor:
+        _expect("+", y, *x.shape)
+        return self._result(x.shape, self.kernels.add, x, y)
+
+    def scale(self, x: TapeTensor, factor: float) -> TapeTensor:
+        return self._result(x.shape, self.kernels.scale, x, float(factor))
+
+    def activate(self, x: TapeTensor, kind: str) -> TapeTensor:
+        return self._result(x.shape, self.kernels.activate, x, _one_of(ACTIVATIONS, kind))
+
+    def glu(self, gate: TapeTensor, up: TapeTensor, kind: str) -> TapeTensor:
+        _expect("glu", up, *gate.shape)
+        return self._result(gate.shape, self.kernels.glu, gate, up, _one_of(GATES, kind))
+
+    def rms_norm(self, x: TapeTensor, weight: Vector, eps: float) -> TapeTensor:
+        weight = self._vector("a norm", weight, x.shape[-1])
+        return self._result(x.shape, self.kernels.rms_norm, x, weight, float(eps))
+
+    def layer_norm(self, x: TapeTensor, weight: Vector, bias: Vector, eps: float) -> TapeTensor:
+        weight, bias = (self._vector("a norm", values, x.shape[-1]) for values in (weight, bias))
+        return self._result(x.shape, self.kernels.layer_norm, x, weight, bias, float(eps))
+
+    def rope(self, x: TapeTensor, batch: Batch, rope: Rope) -> TapeTensor:
+        pairs = len(rope.frequencies)
+        _expect("rope", x, self.count(batch, n_tokens), x.shape[1], max(x.shape[-1], 2 * pairs))
+        table = self.once(rope, lambda: self._read_rows(batch, lambda b: rope.cos_sin(b.positions), 2, pairs))
+        return self._result(x.shape, self.kernels.rope, x, table, rope.neox)
+
+    def columns(self, x: TapeTensor, start: int, stop: int) -> TapeTensor:
+        if not 0 <= start < stop <= x.shape[-1]:
+            raise InvalidInputError(f"columns {start} to {stop} are not all among {x.shape[-1]}")
+        return self._result((*x.shape[:-1], int(stop - start)), self.kernels.columns, x, int(start))
+
+    def select(self, x: TapeTensor, batch: Batch) -> TapeTensor:
+        _expect("select", x, self.count(batch, n_tokens), *x.shape[1:])
+        rows = self.read(batch, lambda b: b.outputs, self.count(batch, n_outputs))
+        return self._result((*rows.shape, *x.shape[1:]), self.kernels.select, x, rows)
+
+    def matmul(self, x: TapeTensor, weight: HostTable, bias: Vector | None = None) -> TapeTensor:
+        n_out, n_in = weight.shape
+        _expect(f"a product with {weight.tensor.name or 'a matrix'}", x, x.shape[0], n_in)
+        bias = self._vector("a bias", bias, n_out)
+        return self._result((x.shape[0], n_out), self.kernels.matmul, x, weight, bias)
+
+    def route(self, scores: TapeTensor, k: int) -> TapeTensor:
+        _expect("route", scores, scores.shape[0], scores.width)
+        if not 1 <= k <= scores.width:
+            raise InvalidInputError(f"{k} experts cannot be chosen from {scores.width}")
+        return self._result((scores.shape[0], 2, k), self.kernels.route, scores)
+
+    def matmul_experts(
+        self, x: TapeTensor, weights: HostTable, routing: TapeTensor, bias: Vector | None = None
+    ) -> TapeTensor:
+        n_experts, n_out, n_in = weights.shape
+        tokens, k = _routed(x, routing)
+        _expect("a product with experts", x, *((tokens, n_in) if len(x.shape) == 2 else (tokens, k, n_in)))
+        bias = self._vector("a bias", bias, n_experts, n_out)
+        return self._result((tokens, k, n_out), self.kernels.matmul_experts, x, weights, routing, bias)
+
+    def mix(self, y: TapeTensor, routing: TapeTensor) -> TapeTensor:
+        tokens, k = _routed(y, routing)
+        _expect("mix", y, tokens, k, y.shape[-1])
+        return self._result((tokens, y.shape[-1]), self.kernels.mix, y, routing)
+
+    def store(self, cache: LayerCache, k: TapeTensor, v: TapeTensor, batch: Batch) -> None:
+        spec = _supported(cache.spec)
+        tokens = self.count(batch, n_tokens)
+        for x in (k, v):
+            _expect("this cache", x, tokens, spec.n_kv_heads, spec.head_dim)
+        self.check(batch, _check_pages, spec.window, cache.n_pages)
+        read = partial(self.read, batch, lambda b: b.for_window(spec.window).slots, tokens, padding=-1)
+        self.kernels.store(cache, k, v, self.once(("slots", spec.window), read))
+
+    def attend(
+        self, q: TapeTensor, cache: LayerCache, batch: Batch, scale: float, sinks: Vector | None = None
+    ) -> TapeTensor:
+        spec = _supported(cache.spec)
+        n_heads = max(1, q.shape[1] // spec.n_kv_heads) * spec.n_kv_heads
+        _expect("attention", q, self.count(batch, n_tokens), n_heads, spec.head_dim)
+        sinks = self._vector("attention sinks", sinks, n_heads)
+        self.check(batch, _check_pages, spec.window, cache.n_pages)
+        keys = self.once(("keys", spec.window, cache.n_pages), lambda: self._visible_keys(batch, cache))
+        return self._result(q.shape, self.kernels.attend, q, cache, batch, keys, float(scale), sinks)
+
+    def causal_conv(self, x: TapeTensor, kernel: Vector, state: LayerState, batch: Batch) -> TapeTensor:
+        n_earlier, channels = state.spec.history_shape
+        _expect("this convolution", x, self.count(batch, n_tokens), channels)
+        kernel = self._vector("this convolution", kernel, n_earlier + 1, channels)
+        return self._result(x.shape, self.kernels.causal_conv, x, kernel, state, self._slots(batch, state))
+
+    def delta_rule(
+        self,
+        q: TapeTensor,
+        k: TapeTensor,
+        v: TapeTensor,
+        alpha: TapeTensor,
+        beta: TapeTensor,
+        rates: Vector,
+        state: LayerState,
+        batch: Batch,
+        eps: float,
+    ) -> TapeTensor:
+        n_heads, head_dim, value_dim = state.spec.memory_shape
+        if value_dim != head_dim:
+            raise UnsupportedError("only the reference backend has a delta rule whose state is not square")
+        tokens = self.count(batch, n_tokens)
+        for x, heads in ((q, k.shape[1]), (k, k.shape[1]), (v, n_heads)):
+            _expect("the delta rule", x, tokens, heads, head_dim)
+        for gate in (alpha, beta):
+            _expect("the delta rule", gate, tokens, n_heads)
+        inputs = q, k, v, alpha, beta, self._vector("the delta rule", rates, n_heads)
+        slots = self._slots(batch, state)
+        return self._result(v.shape, self.kernels.delta_rule, inputs, state, slots, float(eps))
+
+    def _result(
+        self,
+        shape: tuple[Size, ...],
+        kernel: Callable[Concatenate[TapeTensor, P], None],
+        *arguments: P.args,
+        **options: P.kwargs,
+    ) -> TapeTensor:
+        out = self.new(*shape)
+        kernel(out, *arguments, **options)
+        return out
+
+    def _vector(self, user: str, values: Vector | None, *shape: int) -> Tensor:
+        if isinstance(values, np.ndarray):
+            values = self.constant(np.ascontiguousarray(values, np.float32))
+        if values is not None:
+            _expect(user, values, *shape)
+        return values
+
+    def _read_rows(self, batch: Batch, fill: Fill, *shape: int) -> TapeTensor:
+        return self.read(batch, fill, self.count(batch, n_tokens), *shape, dtype=np.float32)
+
+    def _visible_keys(self, batch: Batch, cache: LayerCache) -> VisibleKeys:
+        tables = lru_cache(1)(partial(_key_tables, window=cache.spec.window))  # once for each batch
+        n_pages = self.count(batch, lambda b: len(tables(b)[1]), per_token=cache.n_pages)
+        return VisibleKeys(
+            self.read(batch, lambda b: tables(b)[0], self.count(batch, n_tokens), 3),
+            self.read(batch, lambda b: tables(b)[1], n_pages, padding=None),
+        )
+
+    def _slots(self, batch: Batch, state: LayerState) -> StateSlots:
+        def read() -> StateSlots:
+            tokens = self.count(batch, n_tokens)
+            return StateSlots(
+                self.read(batch, _spans, self.count(batch, lambda b: len(b.spans)), 3),
+                self.read(batch, lambda b: b.span_of, tokens),
+                self.read(batch, lambda b: b.state_out, tokens),
+            )
+
+        self.check(batch, Batch.check_states, state.n_slots)
+        return self.once("state slots", read)
+
+
+def n_tokens(batch: Batch) -> int:
+    return batch.size
+
+
+def n_outputs(batch: Batch) -> int:
+    return len(batch.outputs)
+
+
+def _supported(spec: CacheSpec) -> CacheSpec:
+    if spec.values.width != spec.head_dim:
+        raise UnsupportedError("only the reference backend takes values of another width than the keys")
+    return spec
+
+
+def _check_pages(batch: Batch, window: int, n_pages: int) -> None:
+    batch.for_window(window).check_pages(n_pages)
+
+
+def _key_tables(batch: Batch, window: int) -> tuple[np.ndarray, np.ndarray]:
+    """The arrays of `VisibleKeys`. Pages before a sliding window are left out: they may have been freed."""
+    ranges = np.empty((batch.size, 3), np.int32)
+    ranges[:, :2] = batch.key_ranges(window)
+    visible = []
+    n_pages = 0
+    page_table = batch.for_window(window).page_table
+    for span, rows, pages in zip(batch.spans, batch.span_rows(), page_table, strict=True):
+        first_page = int(ranges[rows.start, 0]) // PAGE_SIZE
+        ranges[rows.start : rows.stop, 2] = n_pages - first_page
+        visible.append(pages[first_page : pages_for(span.stop)])
+        n_pages += len(visible[-1])
+    return ranges, np.concatenate(visible)
+
+
+def _spans(batch: Batch) -> np.ndarray:
+    return np.array([(r.start, r.stop, s) for r, s in zip(batch.span_rows(), batch.state_in, strict=True)])
+
+
+def _routed(x: TapeTensor, routing: TapeTensor) -> tuple[Size, int]:
+    """The number of tokens, and of experts for each."""
+    _expect("a routing", routing, x.shape[0], 2, routing.shape[-1])
+    return x.shape[0], routing.shape[-1]
+
+
+def _expect(user: str, x: TapeTensor, *shape: Size) -> None:
+    if x.shape != shape:
+        wanted, found = ([size if isinstance(size, int) else "T" for size in s] for s in (shape, x.shape))
+        raise InvalidInputError(f"{user} needs a tensor of shape {wanted}, not {found}")
+
+
+def _one_of(known: Collection[str], kind: str) -> str:
+    if kind not in known:
+        raise InvalidInputError(f"there is no activation {kind!r}; choose from {', '.join(known)}")
+    return kind
