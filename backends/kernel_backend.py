@@ -3,7 +3,7 @@
 import logging
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from refllm.backends.batch import Batch
 from refllm.backends.interface import Backend, Forward, Program
-from refllm.backends.kernel_ops import KernelOps, R
+from refllm.backends.kernel_ops import KernelOps
 from refllm.backends.kernels import Kernels
-from refllm.backends.recording import Buffer, Fill, Size, TapeTensor, nbytes_of
+from refllm.backends.recording import Buffer, Size, TapeTensor, nbytes_of
 from refllm.backends.tape import NotRecordable, Tape
 from refllm.errors import InvalidInputError
 
@@ -69,17 +69,3 @@ class KernelBackend(KernelOps, Backend):
 
     def constant(self, array: np.ndarray) -> TapeTensor:
         return TapeTensor(self.upload(array), array.shape, array.dtype, self)
-
-    def count(self, batch: Batch, of: Callable[[Batch], int], per_token: int = 1) -> Size:
-        return of(batch)
-
-    def read(
-        self, batch: Batch, fill: Fill, *shape: Size, dtype: DTypeLike = np.int32, padding: int | None = 0
-    ) -> TapeTensor:
-        return self.constant(np.ascontiguousarray(fill(batch), dtype))
-
-    def check(self, batch: Batch, function: Callable[..., None], *arguments: int) -> None:
-        function(batch, *arguments)
-
-    def once(self, key: Hashable, make: Callable[[], R]) -> R:
-        return make()

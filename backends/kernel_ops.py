@@ -45,23 +45,25 @@ class KernelOps(Ops, ABC):
     def constant(self, array: np.ndarray) -> TapeTensor:
         """A tensor that is the same for every batch."""
 
-    @abstractmethod
+    # These four are eager here. `Recorder` defers them to each replay.
+
     def count(self, batch: Batch, of: Callable[[Batch], int], per_token: int = 1) -> Size:
         """A size that depends on the batch, and is at most `per_token` for each of its tokens."""
+        return of(batch)
 
-    @abstractmethod
     def read(
         self, batch: Batch, fill: Fill, *shape: Size, dtype: DTypeLike = np.int32, padding: int | None = 0
     ) -> TapeTensor:
         """A tensor that the host makes from the batch. See `Input`."""
+        return self.constant(np.ascontiguousarray(fill(batch), dtype))
 
-    @abstractmethod
     def check(self, batch: Batch, function: Callable[..., None], *arguments: int) -> None:
-        """Call `function(batch, *arguments)` before any kernel sees the batch."""
+        """Check the batch before any kernel sees it."""
+        function(batch, *arguments)
 
-    @abstractmethod
     def once(self, key: Hashable, make: Callable[[], R]) -> R:
         """What `make` returns. On a tape, ops with the same key share one result."""
+        return make()
 
     def embed(self, table: HostTable, batch: Batch) -> TapeTensor:
         return self._read_rows(batch, table.look_up, table.shape[1])

@@ -67,8 +67,8 @@ class MemoryEstimate:
             for spec in specs
         ]
 
-    def held(self, layers: range) -> int:
-        """Weights and cache, which are known exactly."""
+    def resident(self, layers: range) -> int:
+        """The bytes of weights and caches, which are known exactly."""
         return sum(self.weights[layer] + self.caches[layer] for layer in layers)
 
     def total(self, layers: range) -> int:
@@ -83,14 +83,14 @@ class MemoryEstimate:
         n_tokens = min(self.n_batch, self.n_ctx * self.n_sequences) if config.causal else self.n_ctx
         per_token = max(4 * widest, logits) + 8 * config.width + self.n_sequences * pages_for(self.n_ctx)
         reserved = self.reserved if layers.start == 0 else 0
-        return self.held(layers) + 4 * n_tokens * per_token + MARGIN + reserved
+        return self.resident(layers) + 4 * n_tokens * per_token + MARGIN + reserved
 
     def spread(self, count: int, free: Sequence[int], shares: Sequence[float]) -> list[range]:
         """A range of the last `count` layers for each GPU: by `shares`, or else by their free memory."""
         if not count:
             return [range(0)] * len(free)
         layers = self.wanted[len(self.wanted) - count :]
-        sizes = [self.held(range(layer, layer + 1)) for layer in layers]
+        sizes = [self.resident(range(layer, layer + 1)) for layer in layers]
         if not shares:
             overhead = self.total(layers) - sum(sizes)
             shares = [nbytes - overhead if nbytes - overhead >= max(sizes) else 0 for nbytes in free]
@@ -212,10 +212,10 @@ class Offloader:
 
     def _refuse_hopeless(self, gpu: int, layers: range) -> None:
         """Before any weight is read."""
-        if (held := self.estimate.held(layers)) > self._free[gpu]:
+        if (resident := self.estimate.resident(layers)) > self._free[gpu]:
             cache = sum(self.estimate.caches[layer] for layer in layers)
             raise OutOfGpuMemory(
-                f"GPU {gpu} is out of memory: {len(layers)} layers need {size_text(held - cache)} for "
+                f"GPU {gpu} is out of memory: {len(layers)} layers need {size_text(resident - cache)} for "
                 f"weights and {size_text(cache)} for the cache, and {size_text(self._free[gpu])} is free"
             )
 

@@ -164,10 +164,10 @@ def test_a_gpu_that_is_too_old_or_too_full_is_passed_over(emulate, file):
 @slow
 def test_the_estimate_is_close_to_what_is_taken(emulate, file):
     """The margin, which is left out here, covers the megabytes that attention takes to fill a large GPU."""
-    machine, demand = emulate(processors=4), MemoryEstimate(file, N_CTX, 8, gpu_type=CudaBackend)
+    machine, estimate = emulate(processors=4), MemoryEstimate(file, N_CTX, 8, gpu_type=CudaBackend)
     with load_runner(file, LoadOptions(**BASE)) as runner:
         runner.logits(range(8))
-        held, total = demand.held(range(N_LAYERS)), demand.total(range(N_LAYERS)) - MARGIN
+        held, total = estimate.resident(range(N_LAYERS)), estimate.total(range(N_LAYERS)) - MARGIN
         assert held <= machine.used() <= total < 1.1 * held
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp's benchmark programs, run one repetition at a time so that they can take turns with us."""
+"""llama.cpp's benchmark programs, run one repetition at a time so that they can alternate with ours."""
 
 import json
 import logging
@@ -62,7 +62,7 @@ class Peer:
             # Its own warm-up would read the whole prompt twice. A short one first does as well.
             sizes[1] = f"{WARM_UP_PROMPT},{workload.n_prompt}"
             warm_up = False
-        arguments = [*sizes, "-r", 1, "-o", "jsonl", "-v", *["--no-warmup"] * (not warm_up)]
+        arguments = [*sizes, "-r", 1, "-o", "jsonl", "-v"] + ([] if warm_up else ["--no-warmup"])
         runs = self._both_ways(model, options, arguments, ["--repack", 0])
         return max(float(run["avg_ts"]) for run in runs)
 
