@@ -31,6 +31,11 @@ class Backend(Ops):
     batch_invariant = False  # True if a token's result is the same, bit for bit, in any batch
     window_pages = False  # True if `store` and `attend` take their pages from `batch.for_window`
 
+    def __init_subclass__(cls) -> None:
+        """A class with attention of its own does not inherit `window_pages`; it has to say so itself."""
+        if "window_pages" not in vars(cls) and vars(cls).keys() & {"store", "attend"}:
+            cls.window_pages = False
+
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise InvalidInputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")

@@ -9,6 +9,8 @@ import re
 import shutil
 import sys
 import tempfile
+import weakref
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -145,3 +147,20 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+_fork_handlers: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
+def after_fork(owner: Any, handler: Callable[[Any], None]) -> None:
+    """Call `handler(owner)` in each forked child, where locks that other threads held would stay held."""
+    _fork_handlers[owner] = handler
+
+
+def _run_fork_handlers() -> None:
+    for owner, handler in list(_fork_handlers.items()):
+        handler(owner)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_run_fork_handlers)

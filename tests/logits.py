@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from refllm.backends import Batch, Span, open_backend
+from refllm.backends import PAGE_SIZE, Batch, Span, open_backend
 from refllm.backends.batch import pages_for
-from refllm.backends.state import StateSpec
+from refllm.backends.cache_interface import CacheGroup
 from refllm.files import open_model, write_gguf
 from refllm.models import load_model
 from refllm.quant import dequantize, quantize
@@ -37,9 +37,9 @@ class Stepper:
         self.pages = np.arange(pages_for(n_ctx) * n_sequences).reshape(-1, n_sequences).T
         self.lengths = [0] * n_sequences
         self.cache = [
-            backend.new_state(spec, n_sequences)
-            if isinstance(spec, StateSpec)
-            else backend.new_cache(spec, self.pages.size)
+            spec.create(
+                backend, n_sequences if spec.group is CacheGroup.STATE else self.pages.size * PAGE_SIZE
+            )
             for spec in model.cache_specs(model.config, cache_type, cache_type)
         ]
         options = {"hidden": not model.config.causal, **forward_options}

@@ -16,23 +16,23 @@ from refllm.tools.synthetic import TINY_SHAPES
 from tests.tiny_models import tiny_model
 
 FOLDERS = sorted((Path(__file__).parent / "data").glob("stored_*"))
-PROMPT, NEXT = [5, 6, 7, 8, 9], 10
+PROMPTS = {"stored_1": [5, 6, 7, 8, 9], "stored_2": [5 + i % 90 for i in range(650)]}
+NEXT = 10
 
 
 def load(folder):
-    return Llama(folder / "model.gguf", n_ctx=64, backend="reference", verbose=False)
+    return Llama(folder / "model.gguf", n_ctx=1024, n_batch=64, backend="reference", verbose=False)
 
 
 def write(folder):
-    """The model has one recurrent layer and one of attention, so a state holds both kinds."""
+    """Version 1's model is recurrent. This one has a sliding window, whose first pages are given back."""
     folder.mkdir()
-    settings = {"full_attention_interval": 2, "ssm.time_step_rank": 2, "ssm.inner_size": 64}
     sizes = {"n_layers": 2, "width": 64, "ffn_width": 64, "n_heads": 2, "n_kv_heads": 1}
-    settings = TINY_SHAPES["qwen35"].settings | settings
-    model = tiny_model(folder / "model.gguf", "Q4_0", like="qwen35", settings=settings, **sizes)
-    record(model, "reference", tokens=PROMPT[:2], steps=1).save(folder / "trace.safetensors")
+    settings = TINY_SHAPES["gemma3"].settings | {"attention.sliding_window_pattern": 2}
+    model = tiny_model(folder / "model.gguf", "Q4_0", like="gemma3", settings=settings, **sizes)
+    record(model, "reference", tokens=[5, 6], steps=1).save(folder / "trace.safetensors")
     with load(folder) as llm:
-        llm.eval(PROMPT)
+        llm.eval(PROMPTS[folder.name])
         llm.save_prompt_cache(folder / "prompt.cache")
         (folder / "state.pickle").write_bytes(pickle.dumps(llm.save_state()))
 
@@ -44,15 +44,16 @@ def folder(request):
 
 def test_a_prompt_cache_opens(folder):
     with load(folder) as llm:
-        assert llm.load_prompt_cache(folder / "prompt.cache") == PROMPT
+        assert llm.load_prompt_cache(folder / "prompt.cache") == PROMPTS[folder.name]
 
 
 def test_a_pickled_state_goes_on_as_a_fresh_run_does(folder):
+    prompt = PROMPTS[folder.name]
     with load(folder) as restored, load(folder) as fresh:
         restored.load_state(pickle.loads((folder / "state.pickle").read_bytes()))
         restored.eval([NEXT])
-        fresh.eval([*PROMPT, NEXT])
-        np.testing.assert_allclose(restored.scores[len(PROMPT)], fresh.scores[len(PROMPT)], atol=0.02)
+        fresh.eval([*prompt, NEXT])
+        np.testing.assert_allclose(restored.scores[len(prompt)], fresh.scores[len(prompt)], atol=0.02)
 
 
 def test_a_trace_still_agrees_with_its_model(folder):

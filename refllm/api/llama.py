@@ -9,20 +9,24 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from refllm.api import llama_arguments as arguments
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
+from refllm.api.chat_handler import projector_path
+from refllm.api.drafting import drafting_from
 from refllm.api.generation import Generation, GenerationOptions
 from refllm.api.image_sources import ImageSources
 from refllm.api.llama_tokens import LlamaTokens, Scored
 from refllm.api.llama_types import LlamaGrammar, LlamaRAMCache, StoppingCriteria, StoppingCriteriaList
+from refllm.api.loading import LoadOptions
 from refllm.api.replies import ChatReply, CompletionReply, Json, embedding_reply
 from refllm.api.task import POOLINGS
 from refllm.api.text_model import Prompt, TextModel
 from refllm.engine.sampler import LogitsProcessor
+from refllm.engine.sampling import Sampling
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.text import ChatTemplate
 
@@ -30,6 +34,20 @@ logger = logging.getLogger(__name__)
 
 MAX_BATCH = 16  # prompts of a list that are generated at once
 ANYWHERE = ImageSources(any_file=True, hosts=("*",))  # as in llama-cpp-python
+
+
+class LlamaSetup(NamedTuple):
+    """All that it takes to load a `Llama` again."""
+
+    model_path: str
+    options: LoadOptions
+    chat_format: str | None
+    pooling_type: int
+    seed: int | None
+    last_n_tokens_size: int
+    logits_all: bool
+    spm_infill: bool
+    verbose: bool
 
 
 class Llama(LlamaTokens):
@@ -69,24 +87,59 @@ class Llama(LlamaTokens):
         mmproj: str | os.PathLike[str] | None = None,
         image_min_tokens: int | None = None,
         image_max_tokens: int | None = None,
+        swa_full: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        self._arguments = {
-            name: value for name, value in locals().items() if name not in ("self", "kwargs", "__class__")
-        }
-        idle = arguments.check_other_arguments(kwargs)
+        self.verbose = verbose
+        if idle := arguments.check_other_arguments(kwargs):
+            with self._log_shown():
+                logger.info("no effect in refllm: %s", ", ".join(idle))
         if pooling_type not in range(-1, len(POOLINGS)):
             raise UnsupportedError(f"pooling_type {pooling_type} is not supported; use -1 to 3")
-        self.model_path, self.verbose = os.fspath(model_path), verbose
+        options = LoadOptions(
+            backend=backend,
+            threads=None if n_threads in (0, -1) else n_threads,
+            n_ctx=n_ctx,
+            n_batch=n_batch,
+            type_k=arguments.cache_type(type_k),
+            type_v=arguments.cache_type(type_v),
+            swa_full=bool(swa_full),
+            kv_overrides=kv_overrides or {},
+            rope_scaling=arguments.rope_scaling(rope_scaling_type),
+            rope_freq_base=rope_freq_base,
+            rope_freq_scale=rope_freq_scale,
+            yarn_orig_ctx=yarn_orig_ctx,
+            lora=[(lora_path, lora_scale)] if lora_path else [],
+            n_gpu_layers=arguments.gpu_layers(n_gpu_layers, backend, ray),
+            tensor_split=() if tensor_split is None else tensor_split,
+            ray=ray,
+            drafting=drafting_from(draft_model),
+            mmproj=projector_path(mmproj, chat_handler),
+            image_min_tokens=image_min_tokens,
+            image_max_tokens=image_max_tokens,
+            vocab_only=vocab_only,
+        )
+        self._load(
+            LlamaSetup(
+                os.fspath(model_path), options, chat_format=chat_format, pooling_type=pooling_type, seed=seed,
+                last_n_tokens_size=last_n_tokens_size, logits_all=logits_all, spm_infill=spm_infill,
+                verbose=verbose,
+            )
+        )  # fmt: skip
+
+    def _load(self, setup: LlamaSetup) -> None:
+        self._setup = setup
+        self.model_path = setup.model_path
+        self.verbose = setup.verbose
+        options = replace(setup.options, chat_template=arguments.template_from(setup.chat_format))
         with self._log_shown():
-            if idle:
-                logger.info("no effect in refllm: %s", ", ".join(idle))
-            model = TextModel(model_path, arguments.load_options(self._arguments))
+            model = TextModel(setup.model_path, options)
             for line in model.describe():
                 logger.info("%s", line)
-        super().__init__(model, logits_all and not vocab_only, seed, last_n_tokens_size)
-        self.n_batch = min(n_batch, model.n_ctx)
-        self.n_threads = n_threads if vocab_only else model.engine.runner.backend.threads
+        logits_all = setup.logits_all and not options.vocab_only
+        super().__init__(model, logits_all, setup.seed, setup.last_n_tokens_size)
+        self.n_batch = min(options.n_batch, model.n_ctx)
+        self.n_threads = options.threads if options.vocab_only else model.engine.runner.backend.threads
         self.metadata = arguments.metadata_texts(model.file.metadata)
 
     @classmethod
@@ -141,16 +194,20 @@ class Llama(LlamaTokens):
         Returns a dict, or with `stream` an iterator of dicts.
         """
         echo = echo and not stream  # as in llama-cpp-python
-        options = replace(
-            self._options(locals()), logprobs=logprobs, prompt_logprobs=echo and logprobs is not None
-        )
+        sampling = arguments.sampling_from(
+            temperature, top_k=top_k, top_p=top_p, min_p=min_p, typical_p=typical_p, tfs_z=tfs_z,
+            mirostat_mode=mirostat_mode, mirostat_tau=mirostat_tau, mirostat_eta=mirostat_eta,
+            repeat_penalty=repeat_penalty, frequency_penalty=frequency_penalty,
+            presence_penalty=presence_penalty, logit_bias=logit_bias,
+        )  # fmt: skip
+        options = self._options(sampling, seed, max_tokens, stop, grammar, logits_processor)
+        options = replace(options, logprobs=logprobs, prompt_logprobs=echo and logprobs is not None)
         if stopping_criteria is not None:
             options = replace(options, stop_when=StoppingCriteriaList(arguments.listed(stopping_criteria)))
         prompts = _as_list(prompt)
         texts = [each if isinstance(each, str) else None for each in prompts]
         if suffix is not None and self._model.can_infill:
-            suffix_first = self._arguments["spm_infill"]
-            prompts = [self._model.infill_prompt(each, suffix, suffix_first) for each in prompts]
+            prompts = [self._model.infill_prompt(each, suffix, self._setup.spm_infill) for each in prompts]
             suffix = None
         ids = [self._model.tokenize(each) for each in prompts]
 
@@ -202,7 +259,14 @@ class Llama(LlamaTokens):
         image_sources: ImageSources = ANYWHERE,
     ) -> Any:
         """The assistant's next message. Returns a dict, or with `stream` an iterator of dicts."""
-        options = replace(self._options(locals()), logprobs=(top_logprobs or 0) if logprobs else None)
+        sampling = arguments.sampling_from(
+            temperature, top_k=top_k, top_p=top_p, min_p=min_p, typical_p=typical_p, tfs_z=tfs_z,
+            mirostat_mode=mirostat_mode, mirostat_tau=mirostat_tau, mirostat_eta=mirostat_eta,
+            repeat_penalty=repeat_penalty, frequency_penalty=frequency_penalty,
+            presence_penalty=presence_penalty, logit_bias=logit_bias,
+        )  # fmt: skip
+        options = self._options(sampling, seed, max_tokens, stop, grammar, logits_processor)
+        options = replace(options, logprobs=(top_logprobs or 0) if logprobs else None)
         if functions is not None:  # the older spelling of tools
             tools = [{"type": "function", "function": function} for function in functions]
         if function_call is not None:
@@ -246,13 +310,13 @@ class Llama(LlamaTokens):
 
     @property
     def chat_format(self) -> str | None:
-        return self._arguments["chat_format"]
+        return self._setup.chat_format
 
     @chat_format.setter
     def chat_format(self, name: str | None) -> None:
         model = self._model
         model.template = ChatTemplate(model.file, model.tokenizer, arguments.template_from(name))
-        self._arguments["chat_format"] = name
+        self._setup = self._setup._replace(chat_format=name)
 
     def set_cache(self, cache: LlamaRAMCache | None) -> None:
         """Earlier prompts are always reused, from one context's worth of memory. This gives them more."""
@@ -264,14 +328,15 @@ class Llama(LlamaTokens):
             self._model.allow_sequences(min(1 + n_contexts, MAX_BATCH))
 
     def pooling_type(self) -> int:
-        asked = self._arguments["pooling_type"]
+        asked = self._setup.pooling_type
         return asked if asked >= 0 else POOLINGS.index(self._model.pooling or "none")
 
     def close(self) -> None:
         """Free the model's memory and threads. Any later use is an error."""
         if model := self._text_model:
             model.close()
-        self._text_model, self._scored = None, Scored(None)  # the tokenizer is large too
+        self._text_model = None  # the tokenizer is large too
+        self._scored = Scored(None)
 
     def __enter__(self) -> Self:
         return self
@@ -290,24 +355,32 @@ class Llama(LlamaTokens):
     def _repr_html_(self) -> str | None:
         return self._text_model._repr_html_() if self._text_model else None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> LlamaSetup:
         """A pickled model is loaded again from its file."""
-        return self._arguments
+        return self._setup
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Llama.__init__(self, **state)
+    def __setstate__(self, state: LlamaSetup | dict[str, Any]) -> None:
+        if isinstance(state, dict):  # as version 0.1.0 pickled it
+            Llama.__init__(self, **state)
+        else:
+            self._load(state)
 
-    def _options(self, a: Mapping[str, Any]) -> GenerationOptions:
+    def _options(
+        self,
+        sampling: Sampling,
+        seed: int | None,
+        max_tokens: int | None,
+        stop: str | Sequence[str] | None,
+        grammar: LlamaGrammar | None,
+        logits_processor: LogitsProcessor | None,
+    ) -> GenerationOptions:
         """From the arguments that completions and chats share."""
-        unlimited = a["max_tokens"] is None or (
-            isinstance(a["max_tokens"], Integral) and a["max_tokens"] <= 0
-        )
         return GenerationOptions(
-            sampling=self._sampling(a, a["temperature"]),
-            max_tokens=None if unlimited else a["max_tokens"],
-            stop=a["stop"] or (),
-            grammar=arguments.grammar_from(a["grammar"]),
-            logits_processors=arguments.listed(a["logits_processor"]),
+            sampling=self._seeded(sampling, seed),
+            max_tokens=None if isinstance(max_tokens, Integral) and max_tokens <= 0 else max_tokens,
+            stop=stop or (),
+            grammar=arguments.grammar_from(grammar),
+            logits_processors=arguments.listed(logits_processor),
         )
 
     @contextmanager
@@ -316,7 +389,8 @@ class Llama(LlamaTokens):
     ) -> Iterator[list[Generation]]:
         """Start the generations. Afterwards the last one is the sequence that `eval` and `scores` see."""
         self._model.allow_sequences(min(len(prompts), MAX_BATCH))
-        scored, last = self._new_scored(), prompts[-1]
+        scored = self._new_scored()
+        last = prompts[-1]
         tokens = last.tokens if isinstance(last, ChatPrompt) else last
         first = max(0, len(tokens) - 1)
         with self._lock:
@@ -367,7 +441,8 @@ class Llama(LlamaTokens):
     @contextmanager
     def _log_shown(self) -> Iterator[None]:
         """With `verbose`, our log goes to stderr for a while, unless the program has set up logging."""
-        ours, handler = logging.getLogger("refllm"), logging.StreamHandler(sys.stderr)
+        ours = logging.getLogger("refllm")
+        handler = logging.StreamHandler(sys.stderr)
         level = ours.level
         if not self.verbose or logging.getLogger().handlers or len(ours.handlers) > 1:
             yield

@@ -5,16 +5,14 @@ import os
 import shutil
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from refllm.api.chat_handler import projector_path
-from refllm.api.drafting import drafting_from
 from refllm.api.llama_types import LlamaGrammar
-from refllm.api.loading import LoadOptions
 from refllm.backends import is_gpu_backend
 from refllm.engine.grammar import Grammar
 from refllm.engine.sampling import Sampling, check_number
@@ -26,7 +24,7 @@ ROPE_SCALINGS = {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"}
 
 # These only say where or how fast llama.cpp computes the same thing.
 NO_EFFECT = {
-    *("split_mode", "main_gpu", "offload_kqv", "op_offload", "flash_attn", "swa_full"),
+    *("split_mode", "main_gpu", "offload_kqv", "op_offload", "flash_attn"),
     *("use_mmap", "use_mlock", "numa", "n_ubatch", "n_threads_batch", "no_perf", "lora_base"),
 }
 # These would change the result, so only the values that mean "as the model says" are accepted.
@@ -51,27 +49,10 @@ def check_other_arguments(arguments: Mapping[str, Any]) -> list[str]:
     return sorted(NO_EFFECT & arguments.keys())
 
 
-def load_options(a: Mapping[str, Any]) -> LoadOptions:
-    """From the arguments of `Llama`, by name."""
-    if a["rope_scaling_type"] not in ROPE_SCALINGS:
-        raise UnsupportedError(f"rope_scaling_type {a['rope_scaling_type']} is not supported; use -1 to 2")
-    same = ("backend", "n_ctx", "n_batch", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
-    return LoadOptions(
-        **{name: a[name] for name in (*same, "vocab_only", "ray")},
-        n_gpu_layers=_gpu_layers(a["n_gpu_layers"], a["backend"], a["ray"]),
-        tensor_split=() if a["tensor_split"] is None else a["tensor_split"],
-        threads=None if a["n_threads"] in (0, -1) else a["n_threads"],
-        type_k=_cache_type(a["type_k"]),
-        type_v=_cache_type(a["type_v"]),
-        kv_overrides=a["kv_overrides"] or {},
-        rope_scaling=ROPE_SCALINGS[a["rope_scaling_type"]],
-        lora=[(a["lora_path"], a["lora_scale"])] if a["lora_path"] else [],
-        drafting=drafting_from(a["draft_model"]),
-        mmproj=projector_path(a["mmproj"], a["chat_handler"]),
-        image_min_tokens=a["image_min_tokens"],
-        image_max_tokens=a["image_max_tokens"],
-        chat_template=template_from(a["chat_format"]),
-    )
+def rope_scaling(number: int | None) -> str | None:
+    if number not in ROPE_SCALINGS:
+        raise UnsupportedError(f"rope_scaling_type {number} is not supported; use -1 to 2")
+    return ROPE_SCALINGS[number]
 
 
 def template_from(chat_format: str | None) -> str | None:
@@ -81,28 +62,31 @@ def template_from(chat_format: str | None) -> str | None:
     )
 
 
-def sampling_from(a: Mapping[str, Any], temperature: float, last_n: int, seed: int | None) -> Sampling:
-    """From a call's arguments, by name. llama-cpp-python's chain differs a little from llama.cpp's."""
+def sampling_from(
+    temperature: float, *, top_k: int, top_p: float, min_p: float, typical_p: float, tfs_z: float,
+    mirostat_mode: int, mirostat_tau: float, mirostat_eta: float,
+    repeat_penalty: float, frequency_penalty: float, presence_penalty: float,
+    logit_bias: Mapping[int, float] | None = None,
+) -> Sampling:  # fmt: skip
+    """llama-cpp-python's sampler chain differs a little from llama.cpp's."""
     check_number("temperature", temperature)
     try:
-        bias = {int(token): float(value) for token, value in (a.get("logit_bias") or {}).items()}
+        bias = {int(token): float(value) for token, value in (logit_bias or {}).items()}
     except (AttributeError, TypeError, ValueError):
         raise InvalidInputError("logit_bias must map token ids to numbers") from None
-    common: dict[str, Any] = {
-        name: a[name] for name in ("repeat_penalty", "frequency_penalty", "presence_penalty")
-    }
-    common |= {"repeat_last_n": last_n, "penalize_prompt": False, "logit_bias": bias, "seed": seed}
+    penalties = Sampling(
+        repeat_penalty=repeat_penalty, frequency_penalty=frequency_penalty, presence_penalty=presence_penalty,
+        penalize_prompt=False, logit_bias=bias,
+    )  # fmt: skip
     if temperature <= 0:  # below zero means the model's own distribution
-        return Sampling(
-            **common, temperature=0.0 if temperature == 0 else 1.0, samplers=("penalties", "temperature")
+        return replace(
+            penalties, temperature=1.0 if temperature else 0.0, samplers=("penalties", "temperature")
         )
-    names = ("top_k", "top_p", "min_p", "typical_p", "tfs_z", "mirostat_tau", "mirostat_eta")
-    return Sampling(
-        **common,
-        **{name: a[name] for name in names},
-        mirostat=a["mirostat_mode"],
-        temperature=1.0 if a["mirostat_mode"] else temperature,
-    )
+    return replace(
+        penalties, temperature=1.0 if mirostat_mode else temperature,
+        top_k=top_k, top_p=top_p, min_p=min_p, typical_p=typical_p, tfs_z=tfs_z,
+        mirostat=mirostat_mode, mirostat_tau=mirostat_tau, mirostat_eta=mirostat_eta,
+    )  # fmt: skip
 
 
 def grammar_from(grammar: LlamaGrammar | None) -> Grammar | None:
@@ -168,7 +152,7 @@ def _matching_file(repo: str, pattern: str, companions: bool) -> str:
     raise InvalidInputError(f"{len(found)} files of {repo} match {pattern!r}; it has: {', '.join(names)}")
 
 
-def _gpu_layers(count: int | str, backend: str | None, ray: str | None) -> int | str:
+def gpu_layers(count: int | str, backend: str | None, ray: str | None) -> int | str:
     """llama-cpp-python's default is 0, which must not undo a GPU `backend`, or a node's own choice."""
     if ray and not (count or backend):
         return "auto"
@@ -176,6 +160,6 @@ def _gpu_layers(count: int | str, backend: str | None, ray: str | None) -> int |
     return "all" if everything else count
 
 
-def _cache_type(kind: int | str | None) -> str:
+def cache_type(kind: int | str | None) -> str:
     """llama-cpp-python takes ggml's number for a type."""
     return "f16" if kind is None else get_format(kind).name.lower()

@@ -1,7 +1,7 @@
 """The half of `Llama` that works on token ids: `eval`, `scores`, `sample`, `generate` and saved states.
 
 Its state is only a list of tokens and their logits. Each `eval` sends the engine the whole list, and the
-engine finds all but the new tokens in its cache.
+engine finds all but the new tokens in its prefix cache.
 """
 
 import os
@@ -9,10 +9,9 @@ import random
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,6 +33,7 @@ from refllm.engine.prefix_cache import common_prefix
 from refllm.engine.sampler import RANDOM_SEEDS, LogitsProcessor, Sampler
 from refllm.engine.sampling import Sampling, check_number
 from refllm.errors import BackendError, Cancelled, InvalidInputError
+from refllm.machine import after_fork
 from refllm.quant import PackedTensor
 
 
@@ -45,19 +45,23 @@ class Scored:
         self.all = None if shape is None else lazy_zeros(shape, np.float32)
         self.last: np.ndarray | None = None
         self.n_scored = 0  # `last` follows this many tokens
-        self.stale = False  # a hook may have changed them
+        self.stale = False  # a hook or a replaced weight may have changed them
 
     def record(self, index: int, logits: np.ndarray) -> None:
         if self.all is not None:
             self.all[index : index + len(logits)] = logits
-        self.last, self.n_scored = logits[-1].copy(), index + len(logits)
+        self.n_scored = 0  # until `last` is whole
+        self.last = logits[-1].copy()
+        self.n_scored = index + len(logits)
 
 
 class LlamaTokens:
     def __init__(self, model: TextModel, logits_all: bool, seed: int | None, last_n_tokens_size: int) -> None:
         self._text_model: TextModel | None = model
-        self._logits_all, self.last_n_tokens_size = logits_all, last_n_tokens_size
-        self._lock = threading.RLock()
+        self._logits_all = logits_all
+        self.last_n_tokens_size = last_n_tokens_size
+        self._new_lock()
+        after_fork(self, LlamaTokens._new_lock)
         self._scored = self._new_scored()
         self._n_cancels = 0
         self.set_seed(seed)
@@ -69,7 +73,8 @@ class LlamaTokens:
         self, tokens: Iterable[int], prev_tokens: Sequence[int] | None = None, special: bool = False
     ) -> bytes:
         """A token's bytes never depend on `prev_tokens`."""
-        ids, tokenizer = list(tokens), self._model.tokenizer
+        ids = list(tokens)
+        tokenizer = self._model.tokenizer
         text = tokenizer.decode(ids, special)
         return text.removeprefix(b" ") if ids[:1] == [tokenizer.bos] and tokenizer.add_space_prefix else text
 
@@ -182,7 +187,15 @@ class LlamaTokens:
         idx: int | None = None,
     ) -> int:
         """A token to follow those evaluated, or the one at `idx`. The penalties look at them all."""
-        sampler = self._sampler(locals(), penalize_prompt=True)
+        sampling = sampling_from(
+            temp, top_k=top_k, top_p=top_p, min_p=min_p, typical_p=typical_p, tfs_z=tfs_z,
+            mirostat_mode=mirostat_mode, mirostat_tau=mirostat_tau, mirostat_eta=mirostat_eta,
+            repeat_penalty=repeat_penalty, frequency_penalty=frequency_penalty,
+            presence_penalty=presence_penalty,
+        )  # fmt: skip
+        sampler = self._sampler(
+            replace(sampling, penalize_prompt=True), penalize_nl, grammar, logits_processor
+        )
         with self._lock:
             if idx is None or idx == self.n_tokens - 1:
                 return sampler.sample(self._last_logits(), self._scored.tokens)
@@ -212,7 +225,14 @@ class LlamaTokens:
         grammar: LlamaGrammar | None = None,
     ) -> Generator[int, Sequence[int] | None, None]:
         """Tokens, end of text included, until the context is full. Tokens that are sent in are added too."""
-        sampler, n_cancels = self._sampler(locals(), penalize_prompt=False), self._n_cancels
+        sampling = sampling_from(
+            temp, top_k=top_k, top_p=top_p, min_p=min_p, typical_p=typical_p, tfs_z=tfs_z,
+            mirostat_mode=mirostat_mode, mirostat_tau=mirostat_tau, mirostat_eta=mirostat_eta,
+            repeat_penalty=repeat_penalty, frequency_penalty=frequency_penalty,
+            presence_penalty=presence_penalty,
+        )  # fmt: skip
+        sampler = self._sampler(sampling, penalize_nl, grammar, logits_processor)
+        n_cancels = self._n_cancels
         criteria = StoppingCriteriaList(listed(stopping_criteria))
         context = ([] if reset else self._scored.tokens) + check_tokens(tokens, self.n_vocab())
         while True:
@@ -252,7 +272,8 @@ class LlamaTokens:
         with self._lock:
             self._model.restore(state.llama_state)
             tokens = check_tokens(state.input_ids[: state.n_tokens], self.n_vocab())
-            self._scored, self._seed = self._new_scored(), state.seed
+            self._scored = self._new_scored()
+            self._seed = state.seed
             if len(tokens) > self.n_ctx() or (self._logits_all and len(state.scores) < len(tokens)):
                 self.eval(tokens)  # it was saved without all its logits
             elif tokens:
@@ -283,6 +304,7 @@ class LlamaTokens:
     def replace_tensor(self, name: str, tensor: PackedTensor | ArrayLike) -> None:
         """Use other values for a weight from now on, and `reset`. The file is not changed."""
         with self._lock:
+            self._scored.stale = True
             self._model.replace_tensor(name, tensor)
             self.reset()
 
@@ -299,6 +321,9 @@ class LlamaTokens:
         if self._text_model is None:
             raise BackendError("the model has been closed")
         return self._text_model
+
+    def _new_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def _new_scored(self) -> Scored:
         return Scored((self.n_ctx(), self.n_vocab()) if self._logits_all else None)
@@ -319,20 +344,21 @@ class LlamaTokens:
         assert scored.last is not None
         return scored.last
 
-    def _sampling(self, arguments: Mapping[str, Any], temperature: float) -> Sampling:
+    def _seeded(self, sampling: Sampling, seed: int | None = None) -> Sampling:
         """A call with no seed of its own takes the next in the series that the model's seed starts."""
-        seed = arguments.get("seed")
         if seed is None and self._seed is not None:
             seed = self._seed = random.Random(int(self._seed)).randrange(2**32 - 1)
-        return sampling_from(arguments, temperature, self.last_n_tokens_size, seed)
+        return replace(sampling, seed=seed, repeat_last_n=self.last_n_tokens_size)
 
-    def _sampler(self, a: Mapping[str, Any], penalize_prompt: bool) -> Sampler:
-        if not a["penalize_nl"]:
+    def _sampler(
+        self,
+        sampling: Sampling,
+        penalize_nl: bool,
+        grammar: LlamaGrammar | None,
+        processor: LogitsProcessor | None,
+    ) -> Sampler:
+        if not penalize_nl:
             warnings.warn("penalize_nl has no effect, here or in llama-cpp-python", stacklevel=3)
-        sampling = replace(self._sampling(a, a["temp"]), penalize_prompt=penalize_prompt)
         return Sampler(
-            sampling,
-            self._model.vocabulary,
-            grammar_from(a["grammar"]),
-            listed(a["logits_processor"]),
+            self._seeded(sampling), self._model.vocabulary, grammar_from(grammar), listed(processor)
         )

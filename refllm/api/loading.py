@@ -13,8 +13,9 @@ from refllm.api.drafting import Drafting, load_drafters
 from refllm.api.images import ImageReader
 from refllm.backends import is_gpu_backend
 from refllm.cluster import check_address
+from refllm.engine.capacity import ContextParams
 from refllm.engine.engine import Engine
-from refllm.engine.hardware import ContextParams, Hardware
+from refllm.engine.hardware import Hardware
 from refllm.engine.placement import Placement, load_stages
 from refllm.engine.runner import Runner
 from refllm.engine.sampling import Sampling, check_number, samplers_by_name
@@ -64,6 +65,7 @@ class LoadOptions:
     image_max_tokens: int | None = None
     chat_template: str | None = None  # Jinja source or a built-in name
     vocab_only: bool = False
+    swa_full: bool = False  # sliding-window layers keep every token, so a context shift can move their keys
 
     def __post_init__(self) -> None:
         for name in ("n_ctx", "threads", "n_batch", "n_sequences", "yarn_orig_ctx"):
@@ -137,10 +139,12 @@ def open_images(engine: Engine, tokenizer: Tokenizer, options: LoadOptions) -> I
     """Only the projector's header is read. If it does not suit the model, the engine is closed."""
     if options.mmproj is None:
         return None
-    runner, fewest, most = engine.runner, options.image_min_tokens, options.image_max_tokens
+    runner = engine.runner
     try:
-        file, config = open_model(options.mmproj), runner.model.config
-        projector = Projector(file, runner.backend, config, min_tokens=fewest, max_tokens=most)
+        projector = Projector(
+            open_model(options.mmproj), runner.backend, runner.model.config,
+            min_tokens=options.image_min_tokens, max_tokens=options.image_max_tokens,
+        )  # fmt: skip
         return ImageReader(projector, tokenizer, runner.n_ctx)
     except BaseException:
         engine.close()
@@ -165,12 +169,14 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
     adapters = [(open_model(path), scale) for path, scale in options.lora]
-    sizes = ContextParams(n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v)
+    sizes = ContextParams(
+        n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v, options.swa_full
+    )
     hardware = Hardware(options.backend, options.threads, options.n_gpu_layers, options.tensor_split)
 
     def build(plan: Placement) -> T:
         stages = load_stages(file, plan, adapters, n_ctx)
-        return finish(Runner(stages[0].model, *sizes, stages=stages))
+        return finish(Runner(stages[0].model, **sizes._asdict(), stages=stages))
 
     if options.ray is None:
         projector = open_model(options.mmproj).tensors.values() if options.mmproj else ()
@@ -180,7 +186,7 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
 
     pipeline = Pipeline(options.ray, file, adapters, sizes, hardware)
     try:
-        return finish(Runner(pipeline.model, *sizes, stages=[pipeline]))
+        return finish(Runner(pipeline.model, **sizes._asdict(), stages=[pipeline]))
     except BaseException:
         pipeline.close()
         raise
@@ -196,7 +202,8 @@ def fingerprint(file: ModelFile, runner: Runner, replaced: Collection[str]) -> b
         digest.update(rope.frequencies.astype("<f4").tobytes())  # the last bits of a float64 power vary
     for name, tensor in sorted(runner.tensors.items()):
         digest.update(f"{name} {tensor.format.name} {tensor.shape}".encode())
-        data, n = tensor.data, _SAMPLE_BYTES
+        data = tensor.data
+        n = _SAMPLE_BYTES
         for part in [data] if name in replaced else [data[:n], data[len(data) // 2 :][:n], data[-n:]]:
             digest.update(part.tobytes())
     return digest.digest()

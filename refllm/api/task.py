@@ -8,8 +8,7 @@ import numpy as np
 from refllm.engine.engine import Engine
 from refllm.engine.job import Job, Listener, Request, Timings
 from refllm.errors import Cancelled, InvalidInputError
-
-POOLINGS = ("none", "mean", "cls", "last")  # in the order of llama.cpp's numbers for them
+from refllm.models.config import POOLINGS
 
 
 class Task(Listener):
@@ -41,13 +40,14 @@ class Task(Listener):
         return self
 
     def on_finish(self, job: Job) -> None:
-        self.job, self.done = job, True  # another thread may get here before `submit` returns
+        self.job = job  # another thread may get here before `submit` returns
+        self.done = True
         self._engine = None  # so that a kept result does not keep a closed model in memory
 
     def _run_until(self, ready: Callable[[], object]) -> None:
         try:
             if engine := self._engine:
-                engine.run_until(ready)
+                engine.run_until(ready, self.job)
         except BaseException:
             self.cancel()
             raise
@@ -79,7 +79,9 @@ class Embedding(Evaluation):
             raise InvalidInputError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
         parts = self._parts = list[np.ndarray]()
         super().__init__(lambda index, rows: parts.append(rows.copy()))
-        self._pooling, self._normalize, self._on_done = pooling, normalize, on_done
+        self._pooling = pooling
+        self._normalize = normalize
+        self._on_done = on_done
 
     def on_finish(self, job: Job) -> None:
         super().on_finish(job)

@@ -24,6 +24,7 @@ from refllm.api.loading import (
 from refllm.api.task import Embedding, Evaluation
 from refllm.engine.engine import Engine
 from refllm.engine.job import Request, check_tokens
+from refllm.engine.prefix_cache import PrefixCache
 from refllm.engine.sampling import Sampling
 from refllm.engine.snapshot import load_snapshot, save_snapshot
 from refllm.engine.vocabulary import TokenBytes
@@ -48,7 +49,7 @@ class TextModel:
         self.template = ChatTemplate(self.file, self.tokenizer, options.chat_template)
         self._engine = None if options.vocab_only else load_engine(self.file, options)
         self.images = open_images(self._engine, self.tokenizer, options) if self._engine else None
-        self.n_vocab = self._engine.scheduler.n_vocab if self._engine else self.tokenizer.n_vocab
+        self.n_vocab = self._engine.runner.model.config.n_vocab if self._engine else self.tokenizer.n_vocab
         self.n_ctx = self._engine.runner.n_ctx if self._engine else options.n_ctx or 0
         self._replaced: set[str] = set()
         self.load_s = time.perf_counter() - started
@@ -93,13 +94,15 @@ class TextModel:
     def summary(self) -> dict[str, str]:
         if self._engine is None:
             return {"model": str(self.file.path), "vocabulary": f"{self.n_vocab} tokens, and no weights"}
-        runner, tensors = self.engine.runner, self.file.tensors.values()
+        runner = self.engine.runner
+        tensors = self.file.tensors.values()
         sizes: dict[str, int] = {}
         for tensor in tensors:
             sizes[tensor.format.name] = sizes.get(tensor.format.name, 0) + tensor.data.nbytes
         types = ", ".join(f"{name} {size / 2**20:.1f} MiB" for name, size in sorted(sizes.items()))
         millions = sum(int(np.prod(tensor.shape)) for tensor in tensors) / 1e6
-        config, architecture = runner.model.config, self.file.get("general.architecture", str)
+        config = runner.model.config
+        architecture = self.file.get("general.architecture", str)
         return {
             "model": str(self.path),
             "shape": f"{architecture}, {millions:.0f}M weights, {config.n_layers} layers, "
@@ -126,7 +129,8 @@ class TextModel:
         """A raw prompt's ids: its markers count, and BOS is added if the model wants. Ids pass through."""
         if not isinstance(prompt, str):
             return check_tokens(prompt, self.n_vocab)
-        tokens, bos = self.tokenizer.encode(prompt, add_special=True, parse_special=True), self.tokenizer.bos
+        tokens = self.tokenizer.encode(prompt, add_special=True, parse_special=True)
+        bos = self.tokenizer.bos
         return tokens if tokens or bos is None else [bos]  # the model needs something to start from
 
     @property
@@ -155,7 +159,8 @@ class TextModel:
         on_piece: Callable[[Piece], object] | None = None,
     ) -> Generation:
         """Check a request and queue it. It runs when iterated or waited for, or after `engine.start()`."""
-        engine, ready = self.engine, prompt if isinstance(prompt, ChatPrompt) else self.tokenize(prompt)
+        engine = self.engine
+        ready = prompt if isinstance(prompt, ChatPrompt) else self.tokenize(prompt)
         options = options or GenerationOptions()
         return Generation(self.tokenizer, self.vocabulary, ready, options, on_piece).start(engine)
 
@@ -179,28 +184,35 @@ class TextModel:
         on_done: Callable[[Embedding], object] | None = None,
     ) -> Embedding:
         """Queue a text; `.result()` is its vector. `pooling` defaults to the file's, or else the mean."""
-        tokens, pooling = self.tokenize(prompt), pooling or self.pooling or "mean"
+        tokens = self.tokenize(prompt)
+        pooling = pooling or self.pooling or "mean"
         request = Request(tokens, rows_from=len(tokens) - 1 if pooling == "last" else 0, hidden=True)
         return Embedding(pooling, normalize, on_done).submit(self.engine, request)
 
     def allow_sequences(self, n_sequences: int) -> None:
-        """Make room to generate this many at once, if nothing is running. The cache starts afresh."""
+        """Make room to generate this many at once, unless other threads are. The cache starts afresh."""
         if n_sequences > self.engine.runner.n_sequences:
             self.engine.resize(n_sequences)
 
     def clear_cache(self) -> None:
-        with self.engine.paused() as scheduler:
-            scheduler.cache.clear()
+        self.engine.between_steps(lambda: self._cache.clear())
 
     def snapshot(self, tokens: Sequence[int]) -> bytes:
-        """The cache's contents for as many of these tokens as it holds."""
-        with self.engine.paused() as scheduler:
-            return save_snapshot(scheduler.cache, list(tokens), self._fingerprint())
+        """The KV cache's contents for as many of these tokens as it holds."""
+        return self.engine.between_steps(
+            lambda: save_snapshot(self._cache, list(tokens), self._fingerprint())
+        )
 
     def restore(self, snapshot: bytes, name: str = "the saved state") -> list[int]:
         """Put a snapshot back, so that prompts that start with its tokens are cached. Returns those."""
-        with self.engine.paused() as scheduler:
-            return load_snapshot(scheduler.cache, snapshot, self._fingerprint(), name)
+        return self.engine.between_steps(
+            lambda: load_snapshot(self._cache, snapshot, self._fingerprint(), name)
+        )
+
+    @property
+    def _cache(self) -> PrefixCache:
+        """Look it up only between steps: it is replaced after an interrupt."""
+        return self.engine.scheduler.cache
 
     def _fingerprint(self) -> bytes:
         return fingerprint(self.file, self.engine.runner, self._replaced)
@@ -220,12 +232,16 @@ class TextModel:
         """Use other weights from now on; an array is kept as F32. Running requests are cancelled."""
         name = full_name(name, self.engine.runner.tensors, "the model")
         packed = tensor if isinstance(tensor, PackedTensor) else quantize(tensor, "F32", name=name)
-        with self.engine.paused() as scheduler:
+        scheduler = self.engine.scheduler
+
+        def replace() -> None:
             scheduler.runner.replace_tensor(name, packed)
             self._replaced.add(name)
             for job in list(scheduler.running):
                 scheduler.finish(job, "cancelled")
             scheduler.cache.clear()
+
+        self.engine.between_steps(replace)
 
     def close(self) -> None:
         """Cancel what is running, stop the threads and free the memory."""

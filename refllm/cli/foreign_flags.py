@@ -16,7 +16,7 @@ _NO_EFFECT = {
     Foreign("none"): """
         --jinja --mlock --mmap --no-mmap --direct-io -dio --no-direct-io -ndio --warmup --no-warmup --repack
         -nr --no-repack --no-host -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload
-        -cmoe --cpu-moe --swa-full -kvu --kv-unified -no-kvu --no-kv-unified -cb --cont-batching -nocb
+        -cmoe --cpu-moe -kvu --kv-unified -no-kvu --no-kv-unified -cb --cont-batching -nocb
         --no-cont-batching -bs --backend-sampling --no-mmproj --no-mmproj-auto --mmproj-offload
         --no-mmproj-offload --cache-idle-slots --no-cache-idle-slots --perf --no-perf --log-prefix
         --no-log-prefix --log-timestamps --no-log-timestamps -cmoed --no-spec-draft-backend-sampling""",

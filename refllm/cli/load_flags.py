@@ -37,6 +37,8 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     for part, name in (("k", "keys"), ("v", "values")):
         flag(g, f"-ct{part} --cache-type-{part}", f"KV cache, {name}: f16 (default), f32, q8_0 or q4_0",
              f"CACHE_TYPE_{part.upper()}", type=str.lower, default="f16", metavar="TYPE")  # fmt: skip
+    flag(g, "--swa-full", "sliding-window layers keep every token in the KV cache", "SWA_FULL",
+         action="store_true")  # fmt: skip
     flag(g, "-ngl --gpu-layers --n-gpu-layers", "layers on the GPU (default: auto, as many as fit)",
          "N_GPU_LAYERS", type=layer_count, default="auto", metavar="N|all|auto")  # fmt: skip
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3,1 (default: by free memory)",
@@ -99,6 +101,7 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
         "n_batch": min(args.batch_size, args.ubatch_size),
         "type_k": args.cache_type_k,
         "type_v": args.cache_type_v,
+        "swa_full": args.swa_full or _moves_keys(args),
         "n_gpu_layers": args.gpu_layers,
         "tensor_split": args.tensor_split,
         "ray": args.ray,
@@ -141,6 +144,12 @@ def shares(text: str) -> tuple[float, ...]:
         return tuple(map(float, text.replace("/", ",").split(",")))
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected numbers such as 3,1 or 3/1, not {text!r}") from None
+
+
+def _moves_keys(args: argparse.Namespace) -> bool:
+    """A K-shift is far quicker than computing the tokens again, but needs the keys of them all."""
+    given = vars(args)
+    return bool(given.get("context_shift") or given.get("cache_reuse") or given.get("keep") is not None)
 
 
 def _inverse(text: str) -> float:

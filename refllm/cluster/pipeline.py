@@ -1,4 +1,4 @@
-"""A chain of workers, which the engine sees as one stage.
+"""Pipeline parallelism: a chain of workers, which the engine sees as one stage.
 
 A pass is one call on each worker, whose input is the result of the call before it. The driver makes all these
 calls without waiting, so while one batch is in the second worker, the next can be in the first.
@@ -11,14 +11,16 @@ import numpy as np
 import ray
 
 from refllm.backends import Batch, open_backend
+from refllm.backends.cache_interface import CacheGroup, owned_specs
 from refllm.cluster import LOCAL
 from refllm.cluster.actor import Actor, WorkerLost, patience, result_of
 from refllm.cluster.nodes import Node, connect, usable_nodes
 from refllm.cluster.source import Source
 from refllm.cluster.worker import Order
 from refllm.cluster.worker_group import WorkerGroup
-from refllm.engine.hardware import ContextParams, Hardware
-from refllm.engine.stage import CacheCapacity, CacheLost, ForwardPass, LocalStage, Place, Stage
+from refllm.engine.capacity import CacheCapacity, ContextParams
+from refllm.engine.hardware import Hardware
+from refllm.engine.stage import CacheLost, ForwardPass, LocalStage, Stage
 from refllm.errors import BackendError, InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models import architecture_of
@@ -46,9 +48,9 @@ class Pipeline(Stage):
         self.model = architecture(config, DryRunWeights(tensors_of(file)))
         if adapters:
             apply_adapters(self.model, file, adapters)
-        # Called only for their errors, which should not wait for a cluster.
-        self.model.cache_specs(config, sizes.type_k, sizes.type_v)
-        patience()
+        self._layer_specs = self.model.cache_specs(config, sizes.type_k, sizes.type_v)
+        self.specs = owned_specs(self._layer_specs)
+        patience()  # called for its error, which should not wait for a cluster
         connect(address)
         nodes, shares = choose_nodes(usable_nodes(), hardware.tensor_split, address == LOCAL)
         sources = [(Source.of(adapter), scale) for adapter, scale in adapters]
@@ -61,11 +63,11 @@ class Pipeline(Stage):
             self.close()
             raise
         self.depth = len(self.workers.actors)
+        self.window_pages = self.model.weights.backend.window_pages
 
-    def allocate(self, room: CacheCapacity) -> None:
-        self.specs = self.model.cache_specs(self.model.config, room.type_k, room.type_v)
+    def allocate(self, capacity: CacheCapacity) -> None:
         self._unconfirmed = []
-        self.workers.allocate(room)
+        self.workers.allocate(capacity)
 
     def run(self, work: ForwardPass, x: Any) -> list[ray.ObjectRef]:
         if work.hooks:
@@ -76,7 +78,8 @@ class Pipeline(Stage):
             self.workers.check()
             for actor in self.workers.actors:
                 x = actor.call("run", work, x)
-            calls, self._unconfirmed = [*self._unconfirmed, x], []
+            calls = [*self._unconfirmed, x]
+            self._unconfirmed = []
         return calls
 
     def wait(self, x: list[ray.ObjectRef]) -> np.ndarray:
@@ -89,21 +92,22 @@ class Pipeline(Stage):
                 raise self._report_loss(f"a pass was lost ({error})") from None
         return np.array(rows)  # out of Ray's object store, where it is read-only
 
-    def copy(self, source: Place, target: Place) -> None:
-        self._edit_cache(self.workers.actors, "copy", source, target)
+    def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:
+        self._edit_cache(self.workers.actors, "copy", group, source, target)
 
-    def move_back(self, source: np.ndarray, target: Batch) -> None:
+    def move_back(self, source: Batch, target: Batch) -> None:
         self._edit_cache(self.workers.actors, "move_back", source, target)
 
-    def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, index: int, slots: np.ndarray) -> Sequence[np.ndarray]:
         with self.workers.lock:
             if self.workers.cache_lost:
                 raise BackendError("the cache cannot be saved: part of it was lost with a worker")
-            actor = self._actor_of(index)
-            return actor.expect(actor.call("read", index, place), patience())
+            actor, index = self._locate(index)
+            return actor.expect(actor.call("read", index, slots), patience())
 
-    def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None:
-        self._edit_cache([self._actor_of(index)], "write", index, place, arrays)
+    def write(self, index: int, slots: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
+        actor, index = self._locate(index)
+        self._edit_cache([actor], "write", index, slots, arrays)
 
     @property
     def tensors(self) -> Mapping[str, PackedTensor]:
@@ -131,8 +135,14 @@ class Pipeline(Stage):
         self.workers.close()
         self.model.weights.backend.close()
 
-    def _actor_of(self, layer: int) -> Actor:
-        return next(actor for actor in self.workers.actors if layer in actor.layers)
+    def _locate(self, index: int) -> tuple[Actor, int]:
+        """The worker that has the cache of `specs[index]`, and which of its own caches that is."""
+        for actor in self.workers.actors:
+            n_caches = len(owned_specs(self._layer_specs[layer] for layer in actor.layers))
+            if index < n_caches:
+                break
+            index -= n_caches
+        return actor, index
 
     def _edit_cache(self, actors: Sequence[Actor], method: str, *arguments: object) -> None:
         with self.workers.lock:
@@ -142,7 +152,8 @@ class Pipeline(Stage):
     def _report_loss(self, reason: str) -> CacheLost:
         """The engine is told once all workers are there again, and then starts afresh."""
         self.workers.check()
-        self.workers.cache_lost, self._unconfirmed = False, []
+        self.workers.cache_lost = False
+        self._unconfirmed = []
         return CacheLost(reason)
 
 

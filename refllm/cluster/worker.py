@@ -11,10 +11,12 @@ import numpy as np
 
 from refllm import __version__
 from refllm.backends import Batch
+from refllm.backends.cache_interface import Cache, CacheGroup
 from refllm.cluster.source import Source
-from refllm.engine.hardware import ContextParams, Hardware
+from refllm.engine.capacity import CacheCapacity, ContextParams
+from refllm.engine.hardware import Hardware
 from refllm.engine.placement import Placement, load_stages
-from refllm.engine.stage import CacheCapacity, ForwardPass, LocalStage, Place
+from refllm.engine.stage import ForwardPass, LocalStage
 from refllm.machine import free_memory, peak_memory, usable_cores
 from refllm.models.loading import tensors_of
 from refllm.quant import PackedTensor, get_format
@@ -58,10 +60,11 @@ class Worker:
     def facts(self) -> Facts:
         return Facts(__version__, os.getpid(), usable_cores(), free_memory(), peak_memory())
 
-    def load(self, order: Order, layers: range, threads: int, room: CacheCapacity) -> Loaded:
+    def load(self, order: Order, layers: range, threads: int, capacity: CacheCapacity) -> Loaded:
         warnings = BufferingHandler(MAX_WARNINGS)  # they belong in the driver's log
         warnings.setLevel(logging.WARNING)
-        file, adapters = order.model.open(), []
+        file = order.model.open()
+        adapters = []
         order.model.check(file, tensors_of(file, layers))
         for source, scale in order.adapters:
             adapters.append((adapter := source.open(), scale))
@@ -70,7 +73,7 @@ class Worker:
 
         def build(plan: Placement) -> None:
             self.stages = load_stages(file, plan, adapters, order.sizes.n_ctx, layers)
-            self.allocate(room)
+            self.allocate(capacity)
 
         order.hardware._replace(threads=threads).load(build, file, order.sizes, layers)
         return Loaded(
@@ -79,30 +82,28 @@ class Worker:
             [record.getMessage() for record in warnings.buffer],
         )
 
-    def allocate(self, room: CacheCapacity) -> None:
+    def allocate(self, capacity: CacheCapacity) -> None:
         for stage in self.stages:
-            stage.allocate(room)
+            stage.allocate(capacity)
 
     def run(self, work: ForwardPass, x: Any) -> np.ndarray:
         for stage in self.stages:
             x = stage.run(work, x)
         return x
 
-    def copy(self, source: Place, target: Place) -> None:
+    def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:
         for stage in self.stages:
-            stage.copy(source, target)
+            stage.copy(group, source, target)
 
-    def move_back(self, source: np.ndarray, target: Batch) -> None:
+    def move_back(self, source: Batch, target: Batch) -> None:
         for stage in self.stages:
             stage.move_back(source, target)
 
-    def read(self, layer: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
-        stage = self._stage_of(layer)
-        return stage.read(layer - stage.layers.start, place)
+    def read(self, index: int, slots: np.ndarray) -> Sequence[np.ndarray]:
+        return self._cache(index).read_slots(slots)
 
-    def write(self, layer: int, place: Place, arrays: Sequence[np.ndarray]) -> None:
-        stage = self._stage_of(layer)
-        stage.write(layer - stage.layers.start, place, arrays)
+    def write(self, index: int, slots: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
+        self._cache(index).write_slots(slots, arrays)
 
     def replace_tensor(self, name: str, format_name: str, shape: tuple[int, ...], data: np.ndarray) -> None:
         tensor = PackedTensor(get_format(format_name), shape, data.copy(), name)  # out of Ray's object store
@@ -110,5 +111,5 @@ class Worker:
             if name in stage.tensors:
                 stage.replace_tensor(name, tensor)
 
-    def _stage_of(self, layer: int) -> LocalStage:
-        return next(stage for stage in self.stages if layer in stage.layers)
+    def _cache(self, index: int) -> Cache:
+        return [cache for stage in self.stages for _, cache in stage.owned][index]

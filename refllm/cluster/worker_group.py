@@ -13,8 +13,8 @@ import ray
 from refllm.cluster.actor import Actor, WorkerLost, patience, result_of
 from refllm.cluster.nodes import Node, usable_nodes
 from refllm.cluster.worker import Order
+from refllm.engine.capacity import CacheCapacity
 from refllm.engine.placement import split_layers
-from refllm.engine.stage import CacheCapacity
 from refllm.errors import BackendError, RefllmError
 from refllm.files import ModelFile
 from refllm.quant import PackedTensor
@@ -34,7 +34,7 @@ class WorkerGroup:
         self.actors: list[Actor] = []  # in the order of their layers
         self.cache_lost = False  # a worker has died, and the engine has yet to be told
         self.problem: str | None = None  # why it cannot be replaced
-        self._room: CacheCapacity | None = None
+        self._capacity: CacheCapacity | None = None
         self._edits: dict[str, PackedTensor] = {}  # which a replacement needs too
         self._started: list[Actor] = []  # with those that are still loading
         self._closed = threading.Event()
@@ -54,15 +54,15 @@ class WorkerGroup:
                 self._dismiss(actor)
         self.actors = list(self._started)
 
-    def allocate(self, room: CacheCapacity) -> None:
+    def allocate(self, capacity: CacheCapacity) -> None:
         """Start with empty caches. The first call also loads the weights, on all nodes at once."""
         with self.lock:
-            is_first, self._room = self._room is None, room
+            is_first, self._capacity = self._capacity is None, capacity
             if is_first:
                 self._load(self.actors)
                 self._watcher.start()
             else:
-                self._on_each(self.actors, lambda actor: actor.call("allocate", room))
+                self._on_each(self.actors, lambda actor: actor.call("allocate", capacity))
             self.cache_lost = False
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
@@ -140,7 +140,7 @@ class WorkerGroup:
 
     def _load(self, actors: Sequence[Actor], timeout: float | None = None) -> None:
         loading = {
-            actor.call("load", self.order, actor.layers, self._threads(actor), self._room): actor
+            actor.call("load", self.order, actor.layers, self._threads(actor), self._capacity): actor
             for actor in actors
         }
         while loading:  # as they finish, so that a refusal does not wait for another node's download

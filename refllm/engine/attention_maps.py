@@ -28,7 +28,7 @@ def attention_map(
 
 def apply_attention_map(weights: np.ndarray, cache: LayerCache, batch: Batch) -> np.ndarray:
     """[T, H, S] -> [T, H, Dh]"""
-    heads = np.empty((*weights.shape[:2], cache.spec.head_dim), np.float32)
+    heads = np.empty((*weights.shape[:2], cache.spec.values.width), np.float32)
     for rows, head, _, v in each_head(cache, batch, weights.shape[1]):
         heads[rows, head] = weights[rows, head, : len(v)] @ v
     return heads
@@ -38,12 +38,12 @@ def each_head(
     cache: LayerCache, batch: Batch, n_heads: int
 ) -> Iterator[tuple[slice, int, np.ndarray, np.ndarray]]:
     """For each span and query head: the span's rows, the head, and its keys and values [S, Dh]."""
-    group = n_heads // cache.spec.n_kv_heads
-    for span, rows in zip(batch.spans, batch.span_rows(), strict=True):
+    group = n_heads // cache.spec.n_kv_heads  # GQA
+    for span, rows in zip(batch.for_window(cache.spec.window).spans, batch.span_rows(), strict=True):
         k, v = cache.read(cache_slots(span.pages, 0, span.stop))
         if cache.spec.window:  # what has left the window may be anyone's by now
             gone = slice(max(0, span.start + 1 - cache.spec.window))
-            k[gone], v[gone] = 0, 0
+            k[gone] = v[gone] = 0
         for head in range(n_heads):
             yield slice(rows.start, rows.stop), head, k[:, head // group], v[:, head // group]
 

@@ -1,8 +1,8 @@
 """Run a DSpark drafter beside its target. `models/dspark.py` has the maths.
 
-The drafter is one more stage at the end of every pass, which turns the target's hidden states into keys and
-values of its own. As they have the same page numbers as the target's, they are shared, shifted, saved and
-taken back with them, and nothing here has to keep track of a sequence.
+The drafter is one more stage at the end of every pass, which turns the target's hidden states into a KV cache
+of its own. As that has the same page table as the target's, it is shared, shifted, saved and rolled back
+with it, and nothing here has to keep track of a sequence.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,11 @@ import numpy as np
 
 from refllm.backends import PAGE_SIZE, Batch, Span
 from refllm.backends.batch import pages_for
+from refllm.engine.capacity import CacheCapacity
 from refllm.engine.job import Job
 from refllm.engine.runner import Runner
 from refllm.engine.speculation import Drafter
-from refllm.engine.stage import CacheCapacity, ForwardPass, LocalStage, with_embeddings
+from refllm.engine.stage import ForwardPass, LocalStage, with_embeddings
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.files.file_guard import FileGuard
@@ -27,12 +28,14 @@ from refllm.quant import PackedTensor
 class BlockStage(LocalStage):
     model: DSparkModel
 
-    def allocate(self, room: CacheCapacity) -> None:
-        model, record = self.model, partial(self.backend.record, max_tokens=room.n_batch)
-        self._taps = [room.taps[layer] for layer in model.tapped_layers]
-        super().allocate(replace(room, taps={}))
+    def allocate(self, capacity: CacheCapacity) -> None:
+        model = self.model
+        record = partial(self.backend.record, max_tokens=capacity.params.n_batch)
+        self._taps = [capacity.taps[layer] for layer in model.tapped_layers]
+        super().allocate(replace(capacity, taps={}))
         self._remember = record(partial(model.remember, cache=self.cache))
-        self._scores, self._markov_scores = record(model.scores), record(model.markov_scores)
+        self._scores = record(model.scores)
+        self._markov_scores = record(model.markov_scores)
 
     def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         assert x is not None
@@ -48,15 +51,18 @@ class BlockStage(LocalStage):
 
         A block's keys and values are left in the slots that the next pass is about to write.
         """
-        model, size = self.model, spans[0].length
+        model = self.model
+        size = spans[0].length
         x = np.concatenate([model.block(token, size) for token in last_tokens])
         block = Batch(
             spans, embeddings=x, positions=np.add.outer(positions, range(size)).ravel(), causal=False
         )
         hidden = self._program(hidden=True)(block)
         logits = self._scores(with_embeddings(block, hidden)).reshape(len(spans), size, -1)
-        hidden, confidence = hidden.reshape(len(spans), size, -1), np.ones(logits.shape[:2])
-        rows, previous = Batch([Span(0, len(spans), [0] * pages_for(len(spans)))], last_tokens), last_tokens
+        hidden = hidden.reshape(len(spans), size, -1)
+        confidence = np.ones(logits.shape[:2])
+        rows = Batch([Span(0, len(spans), [0] * pages_for(len(spans)))], last_tokens)
+        previous = last_tokens
         for index in range(model.first_guess, size):
             markov_input = model.markov_input(previous)
             logits[:, index] += self._markov_scores(with_embeddings(rows, markov_input))
@@ -91,7 +97,8 @@ class BlockDrafter(Drafter):
         if min_probability and not model.conf_proj:
             raise InvalidInputError(f"{file.path} has no confidence head, so it takes no minimum probability")
         self.max_tokens = min(max_tokens or model.block_size, model.block_size - model.first_guess)
-        self.min_probability, self.stage = min_probability, BlockStage(model)
+        self.min_probability = min_probability
+        self.stage = BlockStage(model)
         self._files = FileGuard(t for each in (model, *target) for t in each.weights.tensors.values())
         runner.stages.append(self.stage)
         runner.tapped_layers = model.tapped_layers
@@ -99,7 +106,9 @@ class BlockDrafter(Drafter):
 
     def propose(self, wanted: Mapping[Job, int]) -> dict[Job, list[int]]:
         """A whole block is computed even if less is wanted, since that is how the drafter was trained."""
-        n_batch, jobs, drafts = self.stage.room.n_batch, list(wanted), {}
+        n_batch = self.stage.capacity.params.n_batch
+        jobs = list(wanted)
+        drafts = {}
         room = min(len(job.sequence.pages) * PAGE_SIZE - len(job.sequence.tokens) for job in jobs)
         size = min(self.max_tokens + self.stage.model.first_guess, n_batch, room)
         for start in range(0, len(jobs), n_batch // size):

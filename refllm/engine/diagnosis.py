@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from refllm.engine.hooks import Hook, Intermediate
+from refllm.engine.job import Job, NonFiniteOutput
+from refllm.engine.prefix_cache import PrefixCache
 from refllm.engine.runner import Runner
 from refllm.errors import NumericalError, RefllmError
 from refllm.quant import PackedTensor, dequantize
@@ -15,17 +17,25 @@ ROWS_AT_A_TIME = 1024
 
 def explain_non_finite(runner: Runner, tokens: Sequence[int]) -> str:
     """A message that names the first op whose result, for these tokens, is NaN or infinite."""
-    hooks = runner.hooks
-    runner.hooks = [*hooks, Hook("*", _stop_if_not_finite)]
+    hook = Hook("*", _stop_if_not_finite)
     try:
+        runner.hooks.append(hook)
         runner.logits(tokens, 1)
     except NumericalError as error:
         return f"{SYMPTOM}: {error}"
     except RefllmError as error:
         return f"{SYMPTOM}, and the search for the cause failed: {error}"
     finally:
-        runner.hooks = hooks
+        runner.hooks.remove(hook)
     return f"{SYMPTOM}, though not when the tokens run again op by op; `refllm doctor` checks the backend"
+
+
+def with_cause(error: NonFiniteOutput, job: Job, cache: PrefixCache) -> NonFiniteOutput:
+    if job.request.images:  # token ids alone would not give the same input
+        return error
+    cache.clear()  # makes room, and what is kept may hold NaN too
+    cache.rewind(job.sequence, 0)
+    return NonFiniteOutput(explain_non_finite(cache.runner, job.tokens))
 
 
 def _stop_if_not_finite(tensor: Intermediate) -> None:

@@ -1,4 +1,4 @@
-"""Two ways to guess: look the last few tokens up in the text so far, or ask a smaller model."""
+"""Two drafters for speculative decoding: prompt lookup by n-grams, and a small draft model."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -22,32 +22,32 @@ class NgramDrafter(Drafter):
     cost_per_token = False
 
     def __init__(self, max_tokens: int = 48, shortest: int = 3, longest: int = 48) -> None:
-        self.max_tokens, self.shortest, self.longest = max_tokens, shortest, max(shortest, longest)
+        self.max_tokens = max_tokens
+        self.shortest = shortest
+        self.longest = max(shortest, longest)
         self._texts: dict[Job, tuple[str, int]] = {}
 
     def propose(self, wanted: Mapping[Job, int]) -> dict[Job, list[int]]:
         drafts = {}
         for job, length in wanted.items():
             text, n_generated = self._texts.get(job, ("", 0))
-            if (
-                len(job.tokens) - len(text) != job.timings.n_generated - n_generated
-            ):  # the context was shifted
-                text = ""
+            if len(job.tokens) - len(text) != job.timings.n_generated - n_generated:
+                text = ""  # the context was shifted
             text += as_text(job.tokens[len(text) :])
             self._texts[job] = text, job.timings.n_generated
             drafts[job] = self.look_up(text, job.tokens, length)
         return drafts
 
     def look_up(self, text: str, tokens: Sequence[int], length: int) -> list[int]:
-        follows, size = len(tokens), self.shortest
+        follows = len(tokens)
+        size = self.shortest
         while (found := text.rfind(text[-size:], 0, len(text) - 1)) >= 0:
             follows = found + size
             if size == self.longest:
                 break
             size = min(2 * size, self.longest)
-        return list(
-            islice(cycle(tokens[follows : follows + length]), length)
-        )  # a short loop goes round again
+        repeated = cycle(tokens[follows : follows + length])  # a short loop goes round again
+        return list(islice(repeated, length))
 
     def release(self, job: Job) -> None:
         self._texts.pop(job, None)
@@ -65,11 +65,14 @@ class ModelDrafter(Drafter):
     """
 
     def __init__(self, runner: Runner, max_tokens: int = 8, min_probability: float = 0.0) -> None:
-        self.runner, self.max_tokens, self.min_probability = runner, max_tokens, min_probability
+        self.runner = runner
+        self.max_tokens = max_tokens
+        self.min_probability = min_probability
 
     def prepare(self, runner: Runner) -> None:
         own = self.runner
-        own.n_sequences, own.n_rollback = runner.n_sequences, self.max_tokens
+        own.n_sequences = runner.n_sequences
+        own.n_rollback = self.max_tokens
         own.allocate()
         self.cache = PrefixCache(own)
         self._sequences: dict[Job, CachedSequence] = {}
@@ -81,14 +84,15 @@ class ModelDrafter(Drafter):
         }
         unfinished = list(texts)
         while unfinished:
-            chunks, room = {}, self.runner.n_batch
+            chunks = {}
+            budget = self.runner.n_batch
             for job in unfinished:
                 start = len(self._sequences[job].tokens)
-                if tokens := [min(token, last) for token in texts[job][start : start + room]]:
-                    snapshots = [start] if start >= len(job.tokens) else job.snapshots
+                if tokens := [min(token, last) for token in texts[job][start : start + budget]]:
+                    checkpoints = [start] if start >= len(job.tokens) else job.checkpoints
                     n_outputs = int(start + len(tokens) == len(texts[job]))
-                    chunks[job] = Chunk(self._sequences[job], tokens, n_outputs, snapshots)
-                    room -= len(tokens)
+                    chunks[job] = Chunk(self._sequences[job], tokens, n_outputs, checkpoints)
+                    budget -= len(tokens)
             self.cache.make_room(list(chunks.values()))
             rows = self.runner.step(list(chunks.values()))
             for job, logits in zip([job for job in chunks if chunks[job].n_outputs], rows, strict=True):
@@ -97,7 +101,8 @@ class ModelDrafter(Drafter):
                     not self.min_probability
                     or 1 / np.exp(logits - logits[token]).sum() >= self.min_probability
                 )
-                texts[job] += [token] * bool(likely)
+                if likely:
+                    texts[job].append(token)
                 if not likely or len(texts[job]) == len(job.tokens) + wanted[job]:
                     unfinished.remove(job)
         return {job: text[len(job.tokens) :] for job, text in texts.items()}
@@ -110,6 +115,7 @@ class ModelDrafter(Drafter):
         """Take back the wrong part of the last draft."""
         if job not in self._sequences:
             self._sequences[job] = self.cache.open(job.tokens[:-1])
+            self._sequences[job].checkpoints = job.checkpoints
         sequence = self._sequences[job]
         self.cache.rewind(sequence, min(common_prefix(sequence.tokens, job.tokens), len(job.tokens) - 1))
         self.runner.page_manager.drop_states(

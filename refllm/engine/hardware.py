@@ -6,22 +6,13 @@ from typing import NamedTuple, TypeVar
 
 from refllm import machine
 from refllm.backends import Backend, backend_class, find_gpu_backend, is_gpu_backend, open_backend
+from refllm.engine.capacity import ContextParams
 from refllm.engine.placement import Placement
 from refllm.files import ModelFile
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-class ContextParams(NamedTuple):
-    """In the order of `Runner`'s arguments."""
-
-    n_ctx: int
-    n_batch: int
-    n_sequences: int
-    type_k: str
-    type_v: str
 
 
 class Hardware(NamedTuple):

@@ -1,8 +1,8 @@
 """Read or replace the tensors inside a forward pass. Counterpart: llama.cpp's `cb_eval`.
 
-The forward pass has no taps. It does everything through `ops`, so a stand-in for `ops` sees every step, and
-names each result after the weight that made it or after its input: `blk.3.attn_q`, then `blk.3.attn_q.rope`.
-Without hooks there is no stand-in, and so no cost.
+The forward pass knows nothing of hooks. It does everything through `ops`, so a proxy for `ops` sees every op,
+and names each result after the weight that made it or after its input: `blk.3.attn_q`, then
+`blk.3.attn_q.rope`. Without hooks there is no proxy, and so no cost.
 """
 
 import copy
@@ -45,14 +45,16 @@ class Intermediate:
 
     def logits(self) -> np.ndarray:
         """What the model would predict if these hidden states [T, D] were its last layer's. -> [T, V]"""
-        model, size = self._model, len(self.values)
+        model = self._model
+        size = len(self.values)
         if self.values.shape[1:] != (model.config.width,):
             raise InvalidInputError(f"{self.name} has shape {self.values.shape}, not that of hidden states")
         if model.layer_range.stop < model.config.n_layers:
             raise UnsupportedError("logits() needs the whole model on one backend")
         if not size:
             return np.empty((0, model.config.n_vocab), np.float32)
-        ops, batch = model.weights.backend, Batch([Span(0, size, range(pages_for(size)))], [0] * size)
+        ops = model.weights.backend
+        batch = Batch([Span(0, size, range(pages_for(size)))], [0] * size)
         return ops.to_numpy(model.head(ops, ops.from_numpy(self.values.copy()), batch))
 
 
@@ -83,7 +85,8 @@ def run_hooked(
     model: Model, hooks: Sequence[Hook], forward: Callable[[Model, Ops, Batch], Tensor], batch: Batch
 ) -> np.ndarray:
     """One pass, op by op, on the model's backend."""
-    watcher, watched = _Watcher(model, hooks, batch), copy.copy(model)
+    watcher = _Watcher(model, hooks, batch)
+    watched = copy.copy(model)
     watched.layer = partial(watcher.run_layer, partial(type(model).layer, watched))  # type: ignore[method-assign]
     watched.head = partial(watcher.run_head, partial(type(model).head, watched))  # type: ignore[method-assign]
 
@@ -114,15 +117,19 @@ class _Named:
 
 
 class _Watcher:
-    """Stands in for `ops`. A result is shown when the next step begins, so a layer's last can be renamed."""
+    """The proxy for `ops`. A result is shown when the next step begins, so a layer's last can be renamed."""
 
     def __init__(self, model: Model, hooks: Sequence[Hook], batch: Batch) -> None:
-        self._model, self._backend, self._hooks, self._batch = model, model.weights.backend, hooks, batch
+        self._model = model
+        self._backend = model.weights.backend
+        self._hooks = hooks
+        self._batch = batch
         loaded = model.weights.loaded.items()
         self._weight_names = {id(weight): name for name, weight in loaded if not isinstance(weight, float)}
         self._positions = batch.indices
         self._layer: int | None = None
-        self._layer_input, self._stored = "", tuple[str, ...]()
+        self._layer_input = ""
+        self._stored: tuple[str, ...] = ()  # the keys and values that last went into the KV cache
         self._names: set[str] = set()
         self._waiting: tuple[_Named, Intermediate] | None = None
 
@@ -130,7 +137,8 @@ class _Watcher:
         return partial(self.run, op)
 
     def run_layer(self, layer: Callable[..., _Named], ops: Ops, index: int, x: _Named, *rest: Any) -> _Named:
-        self._layer, self._layer_input = index, self.finish(x).name
+        self._layer_input = self.finish(x).name
+        self._layer = index
         result = self.finish(layer(ops, index, x, *rest), f"blk.{index}.out")
         self._layer = None
         return result
@@ -141,7 +149,8 @@ class _Watcher:
     def finish(self, x: Any, name: str | None = None) -> Any:
         """Show the result that is waiting, under `name` if that result is x. Returns x."""
         if self._waiting:
-            (result, about), self._waiting = self._waiting, None
+            result, about = self._waiting
+            self._waiting = None
             if name and result is x:
                 result.name = result.stem = name
             values = self._show(
@@ -192,9 +201,11 @@ class _Watcher:
         else:  # Q and K are called the same, with or without a norm before the rotation
             stem = inputs[0].stem.removesuffix("_norm") if op == "rope" else inputs[0].stem
             name = f"{stem}.{'glu' if op == 'swiglu' else op}"
-        unique, count = name, 1
+        unique = name
+        count = 1
         while unique in self._names:
-            unique = f"{name}.{(count := count + 1)}"
+            count += 1
+            unique = f"{name}.{count}"
         self._names.add(unique)
         return unique, stem
 
@@ -212,14 +223,16 @@ class _Watcher:
 
     def _show(self, about: Intermediate, read: Callable[[], np.ndarray]) -> np.ndarray | None:
         """Call the hooks that want it, each on what the one before left. Returns the replacement, if any."""
-        values, replaced = None, False
+        values = None
+        replaced = False
         for hook in self._hooks:
             if hook.wants(about.name):
                 values = np.array(read()) if values is None else values
                 values.flags.writeable = False
                 answer = hook.function(shown := replace(about, values=values))
                 if answer is not None and answer is not values:
-                    values, replaced = _checked(answer, shown), True
+                    values = _checked(answer, shown)
+                    replaced = True
         return np.array(values) if replaced else None
 
 

@@ -1,8 +1,8 @@
 """Prompts that hold images.
 
-An image is a run of embeddings. In the prompt, any valid tokens stand in its place. The cache knows those by
-another name, a negative number made from the image's digest, so it tells two images apart. An image takes
-fewer positions than tokens, so after one a token's position is no longer its index.
+An image is a run of embeddings. In the prompt, any valid tokens stand in its place. Their cache key is a
+negative number made from the image's digest, so the prefix cache tells two images apart. With M-RoPE an image
+takes fewer positions than tokens, so after one a token's position is no longer its index.
 """
 
 from collections.abc import Mapping
@@ -50,12 +50,12 @@ class ImageRuns:
     def ends(self) -> list[int]:
         return [run.stop for run, _ in self._runs]
 
-    def names(self, tokens: list[int]) -> list[int]:
-        """The tokens as the cache knows them."""
-        names = list(tokens)
+    def cache_keys(self, tokens: list[int]) -> list[int]:
+        """The tokens as the prefix cache knows them."""
+        keys = list(tokens)
         for run, image in self._runs:
-            names[run.start : run.stop] = [-1 - int.from_bytes(image.digest)] * len(run)
-        return names
+            keys[run.start : run.stop] = [-1 - int.from_bytes(image.digest)] * len(run)
+        return keys
 
     def boundary(self, start: int, stop: int) -> int:
         """Where a chunk [start, stop) has to end in order to be all text or all one image."""

@@ -1,7 +1,9 @@
-"""What the engine is asked to do, and how far it has got. Counterpart: llama-server's task and slot."""
+"""A request, and the job that tracks its progress. Counterpart: llama-server's task and slot."""
 
 import itertools
+import math
 import operator
+import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +17,10 @@ from refllm.engine.sampler import Sampler
 from refllm.errors import ContextOverflowError, InvalidInputError, NumericalError, UnsupportedError
 
 MIN_SHIFTED = 4  # a shift needs this much of the context beyond the tokens that are kept
-# Recurrent state is kept this many tokens before a prompt's end. The next prompt of a chat often parts from
-# it a little earlier than the end, because templates drop the opening of an earlier reply's thinking.
-SNAPSHOTS_BEFORE_END = (8, 64)
+MIN_RUN_AFTER_CUT = 16  # `cache_reuse` for a prompt that had to be truncated
+# Checkpoints are taken this many tokens before a prompt's end. The next prompt of a chat often diverges a
+# little before the end, because templates drop the opening of an earlier reply's thinking.
+CHECKPOINTS_BEFORE_END = (8, 64)
 
 
 @dataclass(frozen=True)
@@ -84,26 +87,29 @@ class Job:
     _numbers = itertools.count()
 
     def __init__(self, request: Request, listener: Listener, runner: Runner) -> None:
-        self.request, self.listener, self.number = request, listener, next(self._numbers)
-        self._n_ctx, self._width = runner.n_ctx, runner.model.config.width
-        # The prompt and what was generated, less what a shift has dropped.
+        self.request = request
+        self.listener = listener
+        self.number = next(self._numbers)
+        self.thread = threading.get_ident()  # that submitted it
+        self._n_ctx = runner.n_ctx
+        self._width = runner.model.config.width
+        # The prompt and what was generated, less what a context shift has dropped.
         self.tokens, self.keep = _fit(request, runner)
         self.n_prompt = len(self.tokens)
         self.truncated = self.n_prompt < len(request.prompt)  # whether any token was dropped
         self._images = ImageRuns(request.images, self.n_prompt) if request.images else None
-        self.names = self._images.names(self.tokens) if self._images else list(self.tokens)  # see images.py
-        self.sequence = (
-            CachedSequence()
-        )  # the start of `names` that is in the cache, and perhaps a draft after it
-        self.snapshots = {self.n_prompt - n for n in SNAPSHOTS_BEFORE_END if n < self.n_prompt}
-        self.snapshots.update(self._images.ends if self._images else ())  # for another question about one
+        # The tokens as the prefix cache knows them: an image's are made from its digest.
+        self.cache_keys = self._images.cache_keys(self.tokens) if self._images else list(self.tokens)
+        self.sequence = CachedSequence()  # those of them that are computed, and perhaps a draft
+        self.checkpoints = {self.n_prompt - n for n in CHECKPOINTS_BEFORE_END if n < self.n_prompt}
+        self.checkpoints.update(self._images.ends if self._images else ())  # for another question about one
         # The first token whose output is still needed. Those before it may come from the cache.
         self.next_row = self.n_prompt - 1
         if request.rows_from is not None:
             self.next_row = max(0, min(self.next_row, request.rows_from))
         self.timings = Timings()
         self.steps_waited = 0
-        self.n_losses = 0  # of the cache, since its last token
+        self.preempted = False
         self.cancelled = False
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
@@ -115,15 +121,44 @@ class Job:
         return max(0, len(self.tokens) - len(self.sequence.tokens))
 
     @property
-    def in_prompt(self) -> bool:
+    def in_prefill(self) -> bool:
         return not self.timings.n_generated
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether all that is pending is the token that was just sampled."""
+        return self.n_pending == 1 and not self.in_prefill
+
+    @property
+    def min_moved_run(self) -> int:
+        """The shortest run of cached tokens that is worth a K-shift to reuse; 0 moves none."""
+        if self.request.images:
+            return 0
+        return self.request.cache_reuse or (MIN_RUN_AFTER_CUT if self.truncated else 0)
+
+    @property
+    def accepts_moved_keys(self) -> bool:
+        return self.keep is not None or self.min_moved_run > 0
+
+    @property
     def room_for_draft(self) -> int:
-        request, room = self.request, self._n_ctx - len(self.tokens)
+        request = self.request
+        room = self._n_ctx - len(self.tokens)
         if request.max_tokens is not None:
             room = min(room, request.max_tokens - self.timings.n_generated - 1)
         return room if request.max_draft is None else min(room, request.max_draft)
+
+    def reusable_prefix(self) -> list[int]:
+        return self.cache_keys[: self.next_row] if self.request.cache_prompt else []
+
+    def begin(self, sequence: CachedSequence) -> None:
+        """Leave the queue, with the tokens that the prefix cache had."""
+        self.sequence = sequence
+        sequence.checkpoints = self.checkpoints
+        self.lap()  # time in the queue counts towards nothing
+        if self.in_prefill:
+            self.timings.n_cached = len(sequence.tokens)
+            self.listener.on_progress(self.timings.n_cached, self.n_prompt)
 
     def position_of(self, index: int) -> int:
         return self._images.position_of(index) if self._images else index
@@ -135,8 +170,8 @@ class Job:
         if self._images:
             stop = self._images.boundary(start, stop)
         n_outputs = max(0, stop - max(start, self.next_row)) + len(draft)
-        snapshots = range(stop, stop + len(draft)) if draft else self.snapshots
-        chunk = Chunk(self.sequence, [*self.names[start:stop], *draft], n_outputs, snapshots)
+        checkpoints = range(stop, stop + len(draft)) if draft else self.checkpoints
+        chunk = Chunk(self.sequence, [*self.cache_keys[start:stop], *draft], n_outputs, checkpoints)
         return self._images.complete(chunk, self._width) if self._images else chunk
 
     def advance(self, n_done: int, rows: np.ndarray, draft: Sequence[int] = ()) -> str | None:
@@ -145,9 +180,10 @@ class Job:
         Every token is sampled exactly as it would be without a draft. Where the draft guessed it, the logits
         that follow it are already here.
         """
-        timings, n_own = self.timings, len(rows) - len(draft)
+        timings = self.timings
+        n_own = len(rows) - len(draft)
         self._report(n_done, rows[:n_own])
-        if self.in_prompt:
+        if self.in_prefill:
             timings.n_prompt = max(timings.n_prompt, n_done - timings.n_cached)
             timings.prompt_s += self.lap()
             self.listener.on_progress(timings.n_cached + timings.n_prompt, self.n_prompt)
@@ -155,25 +191,30 @@ class Job:
             timings.generation_s += self.lap()
         if n_done < len(self.tokens):
             return None
-        timings.n_drafts += bool(draft)
-        timings.n_drafted += len(draft)
+        if draft:
+            timings.n_drafts += 1
+            timings.n_drafted += len(draft)
         reason = self._sample(rows[n_own - 1])
         for row, guess in enumerate(draft, n_own):
-            timings.n_accepted += self.tokens[-1] == guess
-            if reason or self.cancelled or self.tokens[-1] != guess:
+            if self.tokens[-1] != guess:
+                break
+            timings.n_accepted += 1
+            if reason or self.cancelled:
                 break
             self._report(len(self.tokens), rows[row : row + 1])
             reason = self._sample(rows[row])
         return reason
 
     def forget(self, start: int, count: int) -> None:
-        del self.tokens[start : start + count], self.names[start : start + count]
+        del self.tokens[start : start + count]
+        del self.cache_keys[start : start + count]
         self.next_row -= count
         self.truncated = True
 
     def lap(self) -> float:
         """Seconds since the last call."""
-        before, self._clock = self._clock, time.perf_counter()
+        before = self._clock
+        self._clock = time.perf_counter()
         return self._clock - before
 
     def _report(self, n_done: int, rows: np.ndarray) -> None:
@@ -188,15 +229,15 @@ class Job:
                 self.listener.on_rows(n_done - len(rows), rows)
 
     def _sample(self, logits: np.ndarray) -> str | None:
-        request, timings = self.request, self.timings
+        request = self.request
+        timings = self.timings
         if request.sampler is None or request.max_tokens == 0:
             return "length"
         timings.generation_s += self.lap()
         token = request.sampler.sample(logits, self.tokens)
         self.tokens.append(token)
-        self.names.append(token)
+        self.cache_keys.append(token)
         seconds = self.lap()
-        self.n_losses = 0
         timings.n_generated += 1
         timings.sampling_s += seconds
         timings.generation_s += seconds
@@ -208,7 +249,9 @@ class Job:
 
 def _fit(request: Request, runner: Runner) -> tuple[list[int], int | None]:
     """Check a request. Returns the tokens to run, and how many a context shift keeps."""
-    config, n_ctx, keep = runner.model.config, runner.n_ctx, request.keep
+    config = runner.model.config
+    n_ctx = runner.n_ctx
+    keep = request.keep
     tokens = check_tokens(request.prompt, config.n_vocab)
     if not tokens:
         raise InvalidInputError("the prompt has no tokens")
@@ -226,7 +269,8 @@ def _fit(request: Request, runner: Runner) -> tuple[list[int], int | None]:
         if len(tokens) > limit and request.rows_from is None:
             # Cut where shifts would have, so that a long chat finds its last turn in the cache.
             discard = (n_ctx - keep) // 2
-            del tokens[keep : keep + -(-(len(tokens) - limit) // discard) * discard]
+            n_shifts = math.ceil((len(tokens) - limit) / discard)
+            del tokens[keep : keep + n_shifts * discard]
     if len(tokens) > limit:
         raise ContextOverflowError(
             f"the prompt has {len(tokens)} tokens, which is too many for a context of {n_ctx}"

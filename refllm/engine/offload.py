@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from refllm.backends import PAGE_SIZE, Backend, StateSpec, is_gpu_backend, open_backend
+from refllm.backends import Backend, is_gpu_backend, open_backend
 from refllm.backends.batch import pages_for
+from refllm.backends.cache_interface import owned_specs
 from refllm.backends.gpu import OutOfGpuMemory, SelfCheckFailed, UnusableGpu, size_text
+from refllm.engine.capacity import CacheCapacity, ContextParams
 from refllm.engine.placement import Placement, split_sizes, tensors_by_layer
-from refllm.engine.runner import state_slots
 from refllm.errors import BackendError, InvalidInputError
 from refllm.files import ModelFile
 from refllm.models import architecture_of
@@ -39,6 +40,7 @@ class MemoryEstimate:
     n_sequences: int = 1
     type_k: str = "f16"
     type_v: str = "f16"
+    swa_full: bool = False
     layers: range | None = None
     reserved: int = 0  # beside the first layer, for what is loaded later
     gpu_type: type[Backend] = Backend
@@ -59,13 +61,9 @@ class MemoryEstimate:
     @cached_property
     def caches(self) -> list[int]:
         specs = architecture_of(self.file).cache_specs(self.config, self.type_k, self.type_v)
-        state_bytes = sum(spec.bytes_per_slot for spec in specs if isinstance(spec, StateSpec))
-        n_states = state_slots(state_bytes, self.n_sequences)
-        n_slots = self.n_sequences * pages_for(self.n_ctx) * PAGE_SIZE
-        return [
-            n_states * spec.bytes_per_slot if isinstance(spec, StateSpec) else n_slots * spec.bytes_per_token
-            for spec in specs
-        ]
+        params = ContextParams(self.n_ctx, self.n_batch, self.n_sequences, swa_full=self.swa_full)
+        capacity = CacheCapacity.plan(owned_specs(specs), params)
+        return [capacity.nbytes(owned_specs([wanted])) for wanted in specs]
 
     def resident(self, layers: range) -> int:
         """The bytes of weights and caches, which are known exactly."""

@@ -1,14 +1,17 @@
-"""Keep finished sequences in the cache, so that a prompt computes only what no earlier one did.
+"""Prefix caching: finished sequences stay in the KV cache, so a prompt computes only what none of them did.
 
-A new sequence shares the pages of the one that starts most like it, and copies a page before writing to it.
-A recurrent one also needs a copy of a state, so it starts at a snapshot. Finished sequences and snapshots
-give way, least recently used first. Counterpart: llama-server's slots, prompt cache and context checkpoints.
+A new sequence shares the pages of the one with the longest common prefix, copy-on-write. Recurrent state and
+sliding windows are not kept for every token, so such a model may have to start at an earlier checkpoint.
+Eviction is least recently used first. Counterpart: llama-server's prompt cache and context checkpoints.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from refllm.backends.batch import PAGE_SIZE, cache_slots, pages_for
-from refllm.engine.pages import CachedSequence
+from refllm.backends.cache_interface import CacheGroup
+from refllm.engine.pages import FREED, CachedSequence, RefCountedAllocator
 from refllm.engine.runner import Chunk, Runner
 
 MAX_IDLE = 256  # finished sequences that are kept; each new prompt is compared with all of them
@@ -16,7 +19,8 @@ MAX_IDLE = 256  # finished sequences that are kept; each new prompt is compared 
 
 def common_prefix(a: list[int], b: list[int]) -> int:
     """How many tokens two sequences start with in common."""
-    limit, n = min(len(a), len(b)), 0
+    limit = min(len(a), len(b))
+    n = 0
     while n + PAGE_SIZE <= limit and a[n : n + PAGE_SIZE] == b[n : n + PAGE_SIZE]:  # slices compare faster
         n += PAGE_SIZE
     while n < limit and a[n] == b[n]:
@@ -26,7 +30,8 @@ def common_prefix(a: list[int], b: list[int]) -> int:
 
 class PrefixCache:
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.page_manager = runner, runner.page_manager
+        self.runner = runner
+        self.page_manager = runner.page_manager
         self.active: list[CachedSequence] = []
         self.idle: list[CachedSequence] = []  # least recently used first
 
@@ -38,12 +43,14 @@ class PrefixCache:
         """
         source, n_common = self.best_match(tokens, approximate)
         runs: list[tuple[int, int]] = []
-        if min_run and self.idle and self.runner.can_move_keys:
+        if min_run and self.idle:
             edited = source if n_common and source in self.idle else self.idle[-1]
             n_start = common_prefix(edited.tokens, tokens)
-            found = _displaced_runs(edited.tokens, tokens, n_start, min_run)
+            found = self._can_move(edited) and _displaced_runs(edited.tokens, tokens, n_start, min_run)
             if found and n_start + sum(stop - start for start, stop in found) > n_common:
-                source, n_common, runs = edited, n_start, found
+                source = edited
+                n_common = n_start
+                runs = found
 
         if source in self.idle and (runs or n_common > source.n_exact or n_common == len(source.tokens)):
             self.idle.remove(source)  # nothing to gain from sharing it, or it may not be shared
@@ -57,41 +64,51 @@ class PrefixCache:
             if sequence is not source and n_common in source.states and n_common:
                 self._copy_state(source, sequence, n_common)
             self._splice(sequence, n_common, runs)
-        except BaseException:
+        except Exception:
             self.close(sequence, keep=False)
             raise
         return sequence
 
     def best_match(self, tokens: list[int], approximate: bool = False) -> tuple[CachedSequence, int]:
-        """The sequence that can supply the longest start of `tokens`, and that length."""
-        best, n_best = CachedSequence(), 0
+        """The sequence that can supply the longest prefix of `tokens`, and that length."""
+        best = CachedSequence()
+        n_best = 0
         for sequence in (*reversed(self.idle), *self.active):
             n = common_prefix(sequence.tokens, tokens)
             if not approximate or sequence in self.active:
                 n = min(n, sequence.n_exact)
             if n > n_best and (n := self.page_manager.resumable(sequence, n)) > n_best:
-                best, n_best = sequence, n
+                best = sequence
+                n_best = n
         return best, n_best
 
     def n_seen(self, tokens: list[int]) -> int:
-        """How many of these tokens some sequence starts with, whether or not it has a snapshot there."""
+        """How many of these tokens some sequence starts with, whether or not it has a checkpoint there."""
         return max((common_prefix(other.tokens, tokens) for other in (*self.idle, *self.active)), default=0)
 
     def make_room(self, chunks: Sequence[Chunk]) -> None:
-        """For a batch. Only finished sequences and snapshots ever have to give way."""
+        """For a batch. Only finished sequences and checkpoints are ever evicted."""
         n_states = 0
         for chunk in chunks:
             start = len(chunk.sequence.tokens)
             self.grow(chunk.sequence, start + len(chunk.tokens))
-            n_states += sum(start <= n < start + len(chunk.tokens) for n in chunk.snapshots)
+            n_states += sum(start <= n < start + len(chunk.tokens) for n in chunk.checkpoints)
         self.free_states(n_states)
 
     def grow(self, sequence: CachedSequence, n_tokens: int) -> None:
         while self.idle and pages_for(n_tokens) - len(sequence.pages) > self.page_manager.n_free:
             self._evict()
+        self.free_window_pages(pages_for(n_tokens) - len(sequence.window_pages))
         if self.page_manager.recurrent and not sequence.states:
             self.free_states(1)
         self.page_manager.grow(sequence, n_tokens)
+
+    def free_window_pages(self, count: int) -> None:
+        """Pages that are just behind a window go first, then finished sequences, then checkpoints."""
+        if windows := self.page_manager.windows:
+            while not windows.reclaim(count) and self.idle:
+                self._evict()
+            windows.reclaim(count, keep_checkpoints=False)
 
     def free_states(self, count: int) -> None:
         """As far as that can be done without a running sequence's current state."""
@@ -110,11 +127,14 @@ class PrefixCache:
                     self.idle.remove(sequence)
 
     def shift(self, sequence: CachedSequence, keep: int, discard: int) -> None:
-        """Forget `discard` tokens after the first `keep`, and close the gap.
+        """Context shift: forget `discard` tokens after the first `keep`, and close the gap.
 
         Where keys cannot be moved, all the later tokens are forgotten, and have to be computed again.
         """
-        self._splice(sequence, keep, [(keep + discard, len(sequence.tokens))] * self.runner.can_move_keys)
+        if self._can_move(sequence):
+            self._splice(sequence, keep, [(keep + discard, len(sequence.tokens))])
+        else:
+            self.rewind(sequence, keep)
 
     def rewind(self, sequence: CachedSequence, n_tokens: int) -> None:
         """Go back to at most `n_tokens`, ready to be added to."""
@@ -140,25 +160,18 @@ class PrefixCache:
         while self.idle:
             self._evict()
 
-    def recover(self) -> None:
-        """Ctrl+C can land while a page or state is changing hands. Free all that no finished sequence has."""
-        self.active.clear()
-        self.page_manager.pages.recount(page for sequence in self.idle for page in sequence.pages)
-        self.page_manager.states.recount(
-            state for sequence in self.idle for state in sequence.states.values()
-        )
+    def _can_move(self, sequence: CachedSequence) -> bool:
+        return self.runner.can_move_keys and FREED not in sequence.window_pages
 
     def _evict(self, index: int = 0) -> None:
         self.page_manager.truncate(self.idle.pop(index), 0)
 
     def _copy_state(self, source: CachedSequence, sequence: CachedSequence, n_tokens: int) -> None:
-        state = self.page_manager.touch(
-            source.states[n_tokens]
-        )  # the most recently used, so another gives way
+        state = self.page_manager.touch(source.states[n_tokens])  # so that another is evicted before it
         self.free_states(1)
         copy = sequence.states[n_tokens] = self.page_manager.touch(self.page_manager.states.take())
         if copy != state:
-            self.runner.copy(state, copy)
+            self.runner.copy(CacheGroup.STATE, np.array([state]), np.array([copy]))
 
     def _splice(self, sequence: CachedSequence, n_kept: int, runs: Sequence[tuple[int, int]]) -> None:
         """Keep the first `n_kept` tokens and then these runs of later ones, ready to be added to."""
@@ -167,42 +180,57 @@ class PrefixCache:
         try:
             self.page_manager.truncate(sequence, runs[-1][1] if runs else n_kept)
             for index in range(n_kept // PAGE_SIZE, pages_for(n_total)):
-                self._make_private(sequence, index)
+                self._copy_on_write(sequence, index)
             if runs:
                 sequence.altered_from = min(n_kept, sequence.n_exact)
             for start, stop in runs:
                 self.runner.move_back(sequence, start, stop, start - len(tokens))
                 tokens += sequence.tokens[start:stop]
             sequence.tokens[:] = tokens
-        except BaseException:
+        except Exception:
             n_total = n_kept - n_kept % PAGE_SIZE  # the pages after that may be half copied
             raise
         finally:
             self.page_manager.truncate(sequence, n_total)
 
-    def _make_private(self, sequence: CachedSequence, index: int) -> None:
-        page, pages = sequence.pages[index], self.page_manager.pages
-        while pages.is_shared(page) and not pages.n_free:
+    def _copy_on_write(self, sequence: CachedSequence, index: int) -> None:
+        """Give the sequence its own copy of this page, if it shares it."""
+        n_used = min(PAGE_SIZE, len(sequence.tokens) - index * PAGE_SIZE)
+
+        def unshare(group: CacheGroup, allocator: RefCountedAllocator, table: list[int]) -> None:
+            if allocator.is_shared(page := table[index]):
+                table[index] = allocator.take()
+                allocator.release(page)
+                self.runner.copy(
+                    group, cache_slots([page], 0, n_used), cache_slots([table[index]], 0, n_used)
+                )
+
+        pages = self.page_manager.pages
+        while pages.is_shared(sequence.pages[index]) and not pages.n_free:
             self._evict()
-        if pages.is_shared(page):
-            copy = sequence.pages[index] = pages.take()
-            pages.release(page)
-            used = min(PAGE_SIZE, len(sequence.tokens) - index * PAGE_SIZE)
-            self.runner.copy(cache_slots([page], 0, used), cache_slots([copy], 0, used))
+        unshare(CacheGroup.FULL, pages, sequence.pages)
+        if (windows := self.page_manager.windows) and windows.allocator.is_shared(
+            sequence.window_pages[index]
+        ):
+            self.free_window_pages(1)
+            unshare(CacheGroup.WINDOW, windows.allocator, sequence.window_pages)
 
 
 def _displaced_runs(
     cached: list[int], wanted: list[int], n_common: int, min_run: int
 ) -> list[tuple[int, int]]:
-    """Runs [start, stop) of `cached` that, joined, continue `wanted` after the start they have in common."""
+    """Runs [start, stop) of `cached` that, joined, continue `wanted` after their common prefix."""
     if min(cached) < 0:  # after an image, how far a token moves in the cache says nothing of its position
         return []
-    runs, start, n_found = [], n_common + 1, n_common
+    runs = []
+    start = n_common + 1
+    n_found = n_common
     while start + min_run <= len(cached) and n_found + min_run <= len(wanted):
         if cached[start : start + min_run] == wanted[n_found : n_found + min_run]:
             length = common_prefix(cached[start:], wanted[n_found:])
             runs.append((start, start + length))
-            start, n_found = start + length, n_found + length
+            start += length
+            n_found += length
         else:
             start += 1
     return runs

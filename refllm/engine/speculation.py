@@ -10,11 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+from refllm.backends import PAGE_SIZE
+from refllm.engine.capacity import CHECKPOINT_BYTES
 from refllm.engine.job import Job
 from refllm.engine.prefix_cache import PrefixCache
-from refllm.engine.runner import SNAPSHOT_BYTES, Runner
+from refllm.engine.runner import Runner
 
-FIRST_CHANCE = 0.6  # that a guess is right, before any has been checked
+FIRST_CHANCE = 0.6  # the acceptance rate that is assumed before any guess has been checked
 CHANCE_RATE = 0.12  # how far each checked guess moves that estimate
 # A step without a draft measures nothing about drafts. Each raises the chance and lowers the costs by this
 # much, so that drafting is tried again some time, however bad it once looked.
@@ -24,14 +26,14 @@ MIN_ROLLBACK = 4
 
 
 class Drafter(ABC):
-    """Something that guesses. It runs in the engine's thread, between two passes."""
+    """Proposes draft tokens. It runs in the engine's thread, between two passes."""
 
     max_tokens: int  # in one draft
     min_tokens = 0  # drafts are asked for this long at least, whatever they cost
     cost_per_token = True  # False if a draft takes the same time whatever its length
 
     def prepare(self, runner: Runner) -> None:  # noqa: B027
-        """Called before the first draft, and again when the runner's room has changed."""
+        """Called before the first draft, and again whenever the runner's cache starts afresh."""
 
     @abstractmethod
     def propose(self, wanted: Mapping[Job, int]) -> Mapping[Job, Sequence[int]]:
@@ -45,12 +47,13 @@ class Speculation:
     """Asks the drafters in turn, until one has a draft. Costs are in units of a pass over one token."""
 
     def __init__(self, runner: Runner, drafters: Sequence[Drafter]) -> None:
-        self.runner, self.drafters = runner, drafters
+        self.runner = runner
+        self.drafters = drafters
         self.limit = max((drafter.max_tokens for drafter in drafters), default=0)
         for drafter in drafters:
             drafter.prepare(runner)
         if runner.state_bytes and drafters:  # each drafted token leaves a state to go back to
-            self.limit = min(self.limit, max(MIN_ROLLBACK, SNAPSHOT_BYTES // runner.state_bytes))
+            self.limit = min(self.limit, max(MIN_ROLLBACK, CHECKPOINT_BYTES // runner.state_bytes))
             if runner.n_rollback != self.limit:
                 runner.n_rollback = self.limit
                 runner.allocate()
@@ -69,20 +72,21 @@ class Speculation:
                 most = 0 if job in drafts else min(limit, self.limit, drafter.max_tokens, job.room_for_draft)
                 if most > 0 and (length := self._length(drafter, job, most, len(jobs))):
                     wanted[job] = length
-                    # A drafter may use the job's own pages for its work.
-                    cache.grow(job.sequence, min(len(job.tokens) + drafter.max_tokens, self.runner.n_ctx))
+                    scratch = min(drafter.max_tokens, PAGE_SIZE)  # DSpark works in the job's own pages
+                    cache.grow(job.sequence, min(len(job.tokens) + scratch, self.runner.n_ctx))
             if wanted:
                 drafts |= self._ask(drafter, wanted)
         return drafts
 
     def score(self, job: Job, n_drafted: int, n_accepted: int) -> None:
-        """The guesses after a wrong one say nothing."""
-        chances, drafter = self._chances[job], self._drafted_by[job]
+        """Update the acceptance rate. Guesses after the first wrong one do not count."""
+        chances = self._chances[job]
+        drafter = self._drafted_by[job]
         chance = 1 - (1 - chances[drafter]) * (1 - CHANCE_RATE) ** n_accepted
         chances[drafter] = chance * (1 - CHANCE_RATE) if n_accepted < n_drafted else chance
 
     def time_step(self, n_tokens: int, seconds: float) -> None:
-        """The blame for a wrong forecast is shared between the pass's two costs, by their sizes."""
+        """Correct a pass's fixed cost and its cost per token, each by its part in the forecast."""
         cost = 1 + self.token_cost * (n_tokens - 1)
         self.unit_s = self.unit_s or seconds / cost
         correction = _correction(seconds, self.unit_s * cost)
@@ -96,13 +100,14 @@ class Speculation:
             drafter.release(job)
 
     def _length(self, drafter: Drafter, job: Job, most: int, n_jobs: int) -> int:
-        chances, cost = self._chances.setdefault(job, {}), self._draft_cost[drafter]
+        chances = self._chances.setdefault(job, {})
+        cost = self._draft_cost[drafter]
         length = best_length(
             chances.setdefault(drafter, FIRST_CHANCE),
             most,
             step_cost=(1 + self.token_cost * (n_jobs - 1)) / n_jobs,
-            token_cost=self.token_cost + cost * drafter.cost_per_token,
-            draft_cost=cost * (not drafter.cost_per_token),
+            token_cost=self.token_cost + (cost if drafter.cost_per_token else 0),
+            draft_cost=0 if drafter.cost_per_token else cost,
         )
         if not length:
             chances[drafter] = min(1.0, chances[drafter] + OPTIMISM)
@@ -111,26 +116,32 @@ class Speculation:
         return min(most, max(length, drafter.min_tokens))
 
     def _ask(self, drafter: Drafter, wanted: dict[Job, int]) -> dict[Job, list[int]]:
-        started, n_vocab = time.perf_counter(), self.runner.model.config.n_vocab
-        proposed, drafts = drafter.propose(wanted), {}
+        n_vocab = self.runner.model.config.n_vocab
+        started = time.perf_counter()
+        proposed = drafter.propose(wanted)
+        drafts = {}
         if self.unit_s:
             work = sum(wanted.values()) if drafter.cost_per_token else len(wanted)
             forecast = self._draft_cost[drafter] * work * self.unit_s
             self._draft_cost[drafter] *= _correction(time.perf_counter() - started, forecast)
         for job, tokens in proposed.items():
             if draft := list(takewhile(lambda token: 0 <= token < n_vocab, tokens[: wanted[job]])):
-                drafts[job], self._drafted_by[job] = draft, drafter
+                drafts[job] = draft
+                self._drafted_by[job] = drafter
         return drafts
 
 
 def best_length(chance: float, most: int, step_cost: float, token_cost: float, draft_cost: float) -> int:
     """The draft length that yields most tokens for its cost, if each guess is right with this chance."""
-    best, best_rate, n_tokens = 0, 1 / step_cost, 1.0
+    best = 0
+    best_rate = 1 / step_cost
+    n_tokens = 1.0  # expected from one pass
     for length in range(1, most + 1):
         n_tokens += chance**length
         rate = n_tokens / (step_cost + draft_cost + length * token_cost)
         if rate > best_rate:
-            best, best_rate = length, rate
+            best = length
+            best_rate = rate
         elif best or not draft_cost:
             break
     return best

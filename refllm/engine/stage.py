@@ -1,4 +1,4 @@
-"""A range of layers with its weights and its cache. A forward pass goes through a list of these.
+"""A pipeline stage: a range of layers with its weights and its caches. A forward pass runs each in turn.
 
 One stage holds a whole model; two split it between a GPU and the CPU. All stages use the same page and slot
 numbers, and are told everything in plain values, so a stage may as well be in another process.
@@ -7,41 +7,27 @@ numbers, and are told everything in plain values, so a stage may as well be in a
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from refllm.backends import Batch, CacheSpec, Ops
+from refllm.backends import Batch, Ops
+from refllm.backends.cache_interface import Cache, CacheGroup, CacheOf, LayerSpecs, Spec
 from refllm.backends.interface import Program
 from refllm.backends.ops import Tensor
-from refllm.backends.state import StateSpec
+from refllm.engine.capacity import CacheCapacity
 from refllm.engine.hooks import Hook, run_hooked
-from refllm.errors import BackendError
+from refllm.errors import BackendError, UnsupportedError
 from refllm.files.file_guard import FileGuard
 from refllm.machine import peak_memory
 from refllm.models import Model
 from refllm.quant import PackedTensor
 
-Spec = CacheSpec | StateSpec
-Place = np.ndarray | int  # the slots of some tokens' keys and values, or the slot of one state
-
 
 class CacheLost(BackendError):
     """A stage has been replaced by an empty one. It works again, and all sequences must be recomputed."""
-
-
-@dataclass(frozen=True)
-class CacheCapacity:
-    """What every stage sets memory aside for."""
-
-    n_batch: int
-    n_pages: int
-    n_states: int
-    type_k: str
-    type_v: str
-    taps: Mapping[int, np.ndarray] = field(default_factory=dict)  # each pass leaves these layers' inputs here
 
 
 @dataclass(frozen=True)
@@ -54,12 +40,13 @@ class ForwardPass:
 class Stage(ABC):
     """A stage may return before its work is done, but does everything in the order it was asked."""
 
-    depth = 1  # the batches that it can work on at once, if it does
-    specs: Sequence[Spec] = ()  # what each of its layers caches; set by `allocate`
+    depth = 1  # the batches that it can work on at once
+    window_pages = False  # as for `Backend`
+    specs: Sequence[Spec] = ()  # of the caches that its layers own; set by `allocate`
 
     @abstractmethod
-    def allocate(self, room: CacheCapacity) -> None:
-        """Start with an empty cache."""
+    def allocate(self, capacity: CacheCapacity) -> None:
+        """Start with empty caches."""
 
     @abstractmethod
     def run(self, work: ForwardPass, x: Any) -> Any:
@@ -70,19 +57,19 @@ class Stage(ABC):
         return x
 
     @abstractmethod
-    def copy(self, source: Place, target: Place) -> None:
-        """In every layer that has this kind of place."""
+    def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:
+        """Copy these slots in every cache of the group."""
 
     @abstractmethod
-    def move_back(self, source: np.ndarray, target: Batch) -> None:
-        """Move keys and values to the batch's slots, turning the keys back by the batch's positions."""
+    def move_back(self, source: Batch, target: Batch) -> None:
+        """Move keys and values from one batch's slots to another's, undoing RoPE by `target.positions`."""
 
     @abstractmethod
-    def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of keys and values, or the two parts of a state, from the layer of `specs[index]`."""
+    def read(self, index: int, slots: np.ndarray) -> Sequence[np.ndarray]:
+        """`Cache.read_slots`, on the cache of `specs[index]`."""
 
     @abstractmethod
-    def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None: ...
+    def write(self, index: int, slots: np.ndarray, arrays: Sequence[np.ndarray]) -> None: ...
 
     @property
     @abstractmethod
@@ -115,19 +102,25 @@ class LocalStage(Stage):
     """The layers that a model was loaded with, on its backend."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.backend, self.layers = model, model.weights.backend, model.layer_range
+        self.model = model
+        self.backend = model.weights.backend
+        self.layers = model.layer_range
+        self.window_pages = self.backend.window_pages
         self.files = FileGuard(model.weights.tensors.values())
+        self._half_replaced = False
 
-    def allocate(self, room: CacheCapacity) -> None:
-        backend, specs = self.backend, self.model.cache_specs(self.model.config, room.type_k, room.type_v)
-        self.room, self.specs = room, specs[self.layers.start : self.layers.stop]
-        self.cache: dict[int, Any] = {}  # the old one goes first
+    def allocate(self, capacity: CacheCapacity) -> None:
+        self.capacity = capacity
+        self.cache: dict[int, Any] = {}  # what each layer is given; the old memory is freed first
+        self.owned: list[tuple[int, Any]] = []  # each cache, after the layer that owns it
         self._programs: dict[bool, Program] = {}
-        for layer, spec in zip(self.layers, self.specs, strict=True):
-            if isinstance(spec, StateSpec):
-                self.cache[layer] = backend.new_state(spec, room.n_states)
-            else:
-                self.cache[layer] = backend.new_cache(spec, room.n_pages)
+        if self._half_replaced:
+            self.model.load(self.model.weights)
+            self._half_replaced = False
+        wanted = self.model.cache_specs(self.model.config, capacity.params.type_k, capacity.params.type_v)
+        for layer in self.layers:
+            self.cache[layer] = self._create(layer, wanted[layer])
+        self.specs = [cache.spec for _, cache in self.owned]
         self._program(hidden=not self.model.config.causal)  # compiles now, not in the first request
 
     def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
@@ -137,28 +130,25 @@ class LocalStage(Stage):
                 return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch)
             return self._program(work.hidden)(batch)
 
-    def copy(self, source: Place, target: Place) -> None:
-        for cache in self.cache.values():
-            if isinstance(cache.spec, StateSpec) and isinstance(source, int):
-                cache.copy(source, target)
-            elif isinstance(cache.spec, CacheSpec) and not isinstance(source, int):
-                cache.write_bytes(target, *cache.read_bytes(source))
+    def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:
+        for _, cache in self.owned:
+            if self.capacity.group_of(cache.spec) is group:
+                cache.copy_slots(source, target)
 
-    def move_back(self, source: np.ndarray, target: Batch) -> None:
-        for layer, cache in self.cache.items():
+    def move_back(self, source: Batch, target: Batch) -> None:
+        for layer, cache in self.owned:
             rope = self.model.config.rope_of(layer)
             assert rope is not None
             backwards = replace(rope, frequencies=-rope.frequencies, magnitude=1.0)
-            keys, values = cache.read(source)
-            cache.write(target.slots, Ops().rope(keys, target, backwards), values)
+            window = cache.spec.window
+            keys, values = cache.read(source.for_window(window).slots)
+            cache.write(target.for_window(window).slots, Ops().rope(keys, target, backwards), values)
 
-    def read(self, index: int, place: Place) -> tuple[np.ndarray, np.ndarray]:
-        cache = self.cache[self.layers[index]]
-        return cache.read(place) if isinstance(place, int) else cache.read_bytes(place)
+    def read(self, index: int, slots: np.ndarray) -> Sequence[np.ndarray]:
+        return self.owned[index][1].read_slots(slots)
 
-    def write(self, index: int, place: Place, arrays: Sequence[np.ndarray]) -> None:
-        cache = self.cache[self.layers[index]]
-        (cache.write if isinstance(place, int) else cache.write_bytes)(place, *arrays)
+    def write(self, index: int, slots: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
+        self.owned[index][1].write_slots(slots, arrays)
 
     @property
     def tensors(self) -> Mapping[str, PackedTensor]:
@@ -171,8 +161,10 @@ class LocalStage(Stage):
         return weights.tensors | adapters
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
+        self._half_replaced = True  # stays so after a Ctrl+C, for `allocate` to see
         self.model.replace_tensor(name, tensor)
         self._programs = {}
+        self._half_replaced = False
 
     def describe(self) -> str:
         if len(self.layers) == self.model.config.n_layers:
@@ -185,16 +177,34 @@ class LocalStage(Stage):
     def close(self) -> None:
         self.backend.close()
 
+    def _create(self, layer: int, wanted: LayerSpecs) -> Cache | tuple[Any, ...] | None:
+        match wanted:
+            case None:
+                return None
+            case tuple():
+                return tuple(self._create(layer, part) for part in wanted)
+            case CacheOf(owner):
+                if owner not in self.cache:
+                    raise UnsupportedError(
+                        f"layer {layer} reads the cache of layer {owner}, which must come before it on the "
+                        "same device; split the model elsewhere"
+                    )
+                return self.cache[owner]
+        cache = wanted.create(self.backend, self.capacity.n_slots(wanted))
+        self.owned.append((layer, cache))
+        return cache
+
     def _program(self, hidden: bool) -> Program:
         hidden &= self.layers.stop == self.model.config.n_layers
         if hidden not in self._programs:
             self._programs[hidden] = self.backend.record(
-                partial(self._forward(hidden), self.model), self.room.n_batch
+                partial(self._forward(hidden), self.model), self.capacity.params.n_batch
             )
         return self._programs[hidden]
 
     def _forward(self, hidden: bool) -> Callable[[Model, Ops, Batch], Tensor]:
-        cache, taps = self.cache, self.room.taps  # a program that held the stage would delay its release
+        cache = self.cache  # a program that held the stage itself would delay its release
+        taps = self.capacity.taps
 
         def forward(model: Model, ops: Ops, batch: Batch) -> Tensor:
             return model.forward(ops, batch, cache, taps=taps, hidden=hidden)
@@ -206,5 +216,6 @@ def with_embeddings(batch: Batch, x: np.ndarray) -> Batch:
     """The same batch with x [T, D] in place of its input, and without the cost of checking it again."""
     assert len(x) == batch.size
     other = copy.copy(batch)
-    other.tokens, other.embeddings = None, x
+    other.tokens = None
+    other.embeddings = x
     return other

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from refllm.backends import Batch, CacheSpec, Ops
+from refllm.backends.cache_interface import LayerSpecs
 from refllm.backends.ops import Tensor
-from refllm.backends.state import StateSpec
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile
 from refllm.models.config import Config
@@ -32,12 +32,11 @@ class Model(ABC):
         return Config.read(file)
 
     @classmethod
-    def cache_specs(
-        cls, config: Config, type_k: str = "f16", type_v: str = "f16"
-    ) -> list[CacheSpec | StateSpec]:
-        """What each layer keeps between steps."""
+    def cache_specs(cls, config: Config, type_k: str = "f16", type_v: str = "f16") -> Sequence[LayerSpecs]:
+        """What each layer keeps between steps: a spec, `CacheOf` an earlier layer, several, or None."""
         return [
-            cfg.state or CacheSpec(cfg.n_kv_heads, cfg.head_dim, type_k, type_v, cfg.window)
+            cfg.state
+            or CacheSpec(cfg.n_kv_heads, cfg.head_dim, type_k, type_v, cfg.window, value_dim=cfg.value_dim)
             for cfg in config.layers
         ]
 
@@ -59,7 +58,7 @@ class Model(ABC):
 
     @abstractmethod
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: Any) -> Tensor:
-        """`cache` is the `LayerCache` or `LayerState` that `cache_specs` asked for. [T, D] -> [T, D]"""
+        """`cache` is what `cache_specs` asked for, usually the layer's KV cache. [T, D] -> [T, D]"""
 
     @abstractmethod
     def final_hidden(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:

@@ -196,7 +196,7 @@ async def metrics(request: Request) -> Response:
         ),
         "llamacpp:requests_processing": (len(scheduler.running), "Sequences in the batch"),
         "llamacpp:requests_deferred": (len(scheduler.waiting), "Sequences waiting for a place in it"),
-        "llamacpp:n_busy_slots_per_decode": (ratio(scheduler.n_shares, scheduler.n_steps), "Mean batch size"),
+        "llamacpp:n_busy_slots_per_decode": (ratio(scheduler.n_chunks, scheduler.n_steps), "Mean batch size"),
         "refllm:cache_pages": (page_manager.n_pages, "Pages that the KV cache may grow to"),
         "refllm:cache_pages_used": (
             page_manager.n_pages - page_manager.n_free,

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from refllm.api.loading import DEFAULT_CONTEXT
-from refllm.backends import CacheSpec, open_backend
+from refllm.backends import PAGE_SIZE, CacheSpec, open_backend
 from refllm.backends.cache import CACHE_TYPES
+from refllm.backends.cache_interface import CacheGroup, owned_specs
+from refllm.engine.capacity import CacheCapacity, ContextParams
 from refllm.errors import InvalidInputError, RefllmError
 from refllm.files import ModelFile, TensorEntry, open_model
 from refllm.files.opening import ModelSource
@@ -117,10 +119,10 @@ def inspect_model(
     trained = _setting(file, "context_length", DEFAULT_CONTEXT).max().item()
     n_ctx = min(trained, DEFAULT_CONTEXT) if n_ctx is None else n_ctx or trained
     if loaded:
-        specs = loaded.cache_specs(loaded.config, type_k, type_v)
-        cache = sum(
-            s.bytes_per_token * n_ctx if isinstance(s, CacheSpec) else s.bytes_per_slot for s in specs
-        )
+        specs = owned_specs(loaded.cache_specs(loaded.config, type_k, type_v))
+        n_window_slots = CacheCapacity.plan(specs, ContextParams(n_ctx)).n_window_pages * PAGE_SIZE
+        n_slots = {CacheGroup.FULL: n_ctx, CacheGroup.WINDOW: min(n_ctx, n_window_slots), CacheGroup.STATE: 1}
+        cache = sum(n_slots[spec.group] * spec.bytes_per_slot for spec in specs)
     else:
         cache = _plain_cache_bytes(file, n_ctx, type_k, type_v)
     weights = sum(entry.nbytes for entry in file.directory.values())

@@ -77,6 +77,29 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert run_with_model(model, code, env={"NUMBA_THREADING_LAYER": "workqueue"}) == "True\n"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_while_another_thread_generates_does_too(model):
+    code = """
+import multiprocessing
+inside, forked = threading.Event(), threading.Event()
+def hold(tokens, logits):
+    inside.set()
+    forked.wait()
+    return logits
+def evaluate():
+    with llm._lock:
+        llm([5, 6], max_tokens=1, logits_processor=hold)
+thread = threading.Thread(target=evaluate)
+thread.start()
+inside.wait()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    forked.set()
+    thread.join()
+    print(pool.apply_async(answer).get(300) == expected == answer())
+"""
+    assert run_with_model(model, code, env={"NUMBA_THREADING_LAYER": "workqueue"}) == "True\n"
+
+
 def test_ctrl_c_cuts_a_prompt_short_and_leaves_the_model_usable(model):
     code = """
 pool = llm._model.engine.runner.backend.pool

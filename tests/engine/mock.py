@@ -11,7 +11,9 @@ import numpy as np
 
 from refllm.backends import PAGE_SIZE, CacheSpec
 from refllm.backends.batch import cache_slots
+from refllm.backends.cache_interface import CacheGroup
 from refllm.backends.state import StateSpec
+from refllm.cluster.scheduler import PipelinedScheduler
 from refllm.engine.job import Listener, Request
 from refllm.engine.runner import Runner
 from refllm.engine.scheduler import Scheduler
@@ -51,12 +53,16 @@ class MockStage(Stage):
         self.batches, self.faults, self._queue = [], {}, deque()  # `faults` are by a batch's number
         self.most_under_way = 0
 
-    def allocate(self, room):
-        self.room = room
-        self.entries, self.states = np.full((room.n_pages * PAGE_SIZE, 4), STALE), [STALE] * room.n_states
+    window_pages = True
+
+    def allocate(self, capacity):
+        self.capacity = capacity
+        self.entries = np.full((capacity.n_pages * PAGE_SIZE, 4), STALE)
+        self.window_entries = np.full((capacity.n_window_pages * PAGE_SIZE, 4), STALE)
+        self.states = np.full(capacity.n_states, STALE)
 
     def run(self, work, x):
-        assert work.batch.size <= self.room.n_batch
+        assert work.batch.size <= self.capacity.params.n_batch
         if not self.asynchronous:
             return self._compute(work.batch)
         result = []
@@ -69,16 +75,21 @@ class MockStage(Stage):
             self._queue.popleft()()
         return x[0] if self.asynchronous else x
 
-    def copy(self, source, target):
+    def copy(self, group, source, target):
         def copy():
-            store = self.states if isinstance(source, int) else self.entries
+            store = {CacheGroup.FULL: self.entries, CacheGroup.WINDOW: self.window_entries}.get(
+                group, self.states
+            )
             store[target] = store[source]
 
         self._queue.append(copy) if self.asynchronous else copy()
 
     def move_back(self, source, target):
         def move():
-            self.entries[target.slots] = self.entries[source] - target.positions.T * [0, 1, 1, 1]
+            for window in {0, self.capacity.window}:
+                store = self.window_entries if window else self.entries
+                moved = store[source.for_window(window).slots] - target.positions.T * [0, 1, 1, 1]
+                store[target.for_window(window).slots] = moved
 
         self._queue.append(move) if self.asynchronous else move()
 
@@ -89,9 +100,16 @@ class MockStage(Stage):
         self.entries[batch.slots] = np.column_stack(
             [tokens, *np.broadcast_to(batch.positions, (3, batch.size))]
         )
+        if window := self.capacity.window:  # within its window, such a layer must see what the others do
+            windowed = batch.for_window(window)
+            self.window_entries[windowed.slots] = self.entries[batch.slots]
+            for span, other in zip(batch.spans, windowed.spans, strict=True):
+                seen = max(0, span.start + 1 - window), span.stop
+                full = self.entries[cache_slots(span.pages, *seen)]
+                assert (self.window_entries[cache_slots(other.pages, *seen)] == full).all()
         rows = []
         for span, source, span_rows in zip(batch.spans, batch.state_in, batch.span_rows(), strict=True):
-            state = self.states[source] if source >= 0 else 0
+            state = int(self.states[source]) if source >= 0 else 0
             for row in span_rows:
                 if self.recurrent:
                     state = next_state(state, int(tokens[row]))
@@ -103,7 +121,7 @@ class MockStage(Stage):
         if fault:
             if self.asynchronous:
                 self._queue.clear()
-                self.allocate(self.room)
+                self.allocate(self.capacity)
             raise fault
         return np.array(rows, np.float32).reshape(-1, V)
 
@@ -116,19 +134,35 @@ class MockStage(Stage):
     def close(self): ...
 
 
-def mock_runner(n_ctx=256, n_batch=32, n_sequences=4, *, state_bytes=0, depth=1, causal=True, rope=True):
+def mock_runner(
+    n_ctx=256,
+    n_batch=32,
+    n_sequences=4,
+    *,
+    state_bytes=0,
+    depth=1,
+    causal=True,
+    rope=True,
+    window=0,
+    **options,
+):
     config = SimpleNamespace(
         n_vocab=V, width=2, causal=causal, max_positions=None, rope_of=lambda layer: rope or None
     )
-    specs = [CacheSpec(1, 2), *([StateSpec(state_bytes // 4, 1, 1, 1)] if state_bytes else [])]
+    specs = [
+        CacheSpec(1, 2),
+        CacheSpec(1, 2, window=window),
+        *([StateSpec(state_bytes // 4, 1, 1, 1)] if state_bytes else []),
+    ]
     model = SimpleNamespace(
         config=config, weights=SimpleNamespace(backend=None), cache_specs=lambda *_: specs
     )
-    return Runner(model, n_ctx, n_batch, n_sequences, stages=[MockStage(bool(state_bytes), depth)])
+    return Runner(model, n_ctx, n_batch, n_sequences, stages=[MockStage(bool(state_bytes), depth)], **options)
 
 
 def mock_scheduler(*args, drafters=(), **options):
-    return Scheduler(mock_runner(*args, **options), drafters)
+    runner = mock_runner(*args, **options)
+    return (Scheduler if runner.depth == 1 else PipelinedScheduler)(runner, drafters)
 
 
 class Greedy:
@@ -176,6 +210,8 @@ def assert_all_freed(cache):
     assert not cache.active
     assert cache.page_manager.n_free == cache.page_manager.n_pages
     assert cache.page_manager.states.n_free == cache.page_manager.states.size
+    if windows := cache.page_manager.windows:
+        assert windows.allocator.n_free == windows.allocator.size
 
 
 def text(n, seed=0, n_vocab=V):

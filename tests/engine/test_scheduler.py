@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from refllm.engine.job import Request
-from refllm.engine.scheduler import PROMPT_CHUNK
+from refllm.engine.scheduler import PREFILL_BUDGET
 from refllm.engine.stage import CacheLost
 from refllm.errors import Cancelled, ContextOverflowError, InvalidInputError, UnsupportedError
 from tests.engine.mock import (
@@ -91,7 +91,7 @@ def test_a_long_prompt_does_not_stall_a_stream():
     for _ in range(4):
         scheduler.step()
     assert len(stream.listener.tokens) == 5
-    assert [batch.size for batch in batches(scheduler)[1:]] == [1 + PROMPT_CHUNK] * 4
+    assert [batch.size for batch in batches(scheduler)[1:]] == [1 + PREFILL_BUDGET] * 4
 
 
 def test_a_job_cancelled_in_its_prompt_leaves_what_it_computed():
@@ -198,7 +198,7 @@ def test_a_recurrent_model_resumes_near_the_end_of_the_last_prompt(dropped, n_ca
 
 def test_a_long_recurrent_chat_keeps_resuming_within_four_states():
     scheduler, prompt = mock_scheduler(1024, n_sequences=1, state_bytes=150 << 20), text(100)
-    assert scheduler.runner.room.n_states == 4
+    assert scheduler.runner.capacity.n_states == 4
     complete(scheduler, prompt)
     assert max(batch.state_out.max() for batch in batches(scheduler)) == 2  # a plain completion touches three
     for turn in range(6):

@@ -8,6 +8,7 @@ import pytest
 
 from refllm.cli.serve import server_settings
 from refllm.errors import InvalidInputError
+from tests.engine.pausing import paused
 from tests.images.helpers import NOISE, image, plain, user, website
 from tests.server.serving import CHAT, joined, parse_flags, serving
 
@@ -55,7 +56,7 @@ def test_the_reply_follows_the_pixels(client):
 def test_a_bad_image_is_refused_without_the_engine(client):
     header = b"IHDR" + struct.pack(">II", 30000, 30000) + NOISE[24:29]
     vast = NOISE[:12] + header + struct.pack(">I", zlib.crc32(header)) + NOISE[33:]
-    with client.model.engine.paused():
+    with paused(client.model.engine):
         assert "too many pixels" in refusal(client, vast)
         assert "damaged" in refusal(client, NOISE[:2000])
         assert "PNG, JPEG" in refusal(client, b"<svg/>")

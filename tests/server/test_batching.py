@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from refllm.engine.prefix_cache import common_prefix
+from tests.engine.pausing import paused
 from tests.server.serving import (
     CHAT,
     HELLO,
@@ -38,7 +39,7 @@ def test_sixteen_clients_at_once_get_what_they_get_alone(client):
     engine = client.model.engine
     client.model.clear_cache()
     with ThreadPoolExecutor(16) as pool:
-        with engine.paused() as scheduler:
+        with paused(engine) as scheduler:
             together, n_steps = pool.map(ask, range(16)), scheduler.n_steps
             until(lambda: len(engine.jobs) == 16)
         assert list(together) == alone  # the log-probabilities too, to the last bit
@@ -75,7 +76,7 @@ def test_a_stream_flows_while_a_long_prompt_is_read(client):
     with slowed(client.model):
         stream = client.send("/completion", {"prompt": "Hi", "stream": True, "ignore_eos": True})
         job = until(lambda: next((job for job in engine.jobs if job.timings.n_generated), None))
-        with engine.paused():
+        with paused(engine):
             long = client.send("/completion", {"prompt": [9] * 1000, "n_predict": 1, "cache_prompt": False})
             until(lambda: len(engine.jobs) == 2)
             n_before = job.timings.n_generated
@@ -86,17 +87,17 @@ def test_a_stream_flows_while_a_long_prompt_is_read(client):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("in_prompt", [True, False])
-def test_a_dropped_request_is_cancelled(coder, stream, in_prompt):
+@pytest.mark.parametrize("in_prefill", [True, False])
+def test_a_dropped_request_is_cancelled(coder, stream, in_prefill):
     with serving(coder, "-np", 1, "-b", 8) as client:
         with slowed(client.model):
-            body = {"prompt": [5] * (4000 if in_prompt else 4), "stream": stream, "ignore_eos": True}
+            body = {"prompt": [5] * (4000 if in_prefill else 4), "stream": stream, "ignore_eos": True}
             connection = client.send("/v1/completions", body)
             (job,) = until(lambda: list(client.model.engine.scheduler.running))
-            until(lambda: job.timings.n_prompt if in_prompt else job.timings.n_generated)
+            until(lambda: job.timings.n_prompt if in_prefill else job.timings.n_generated)
             connection.close()
             assert client.complete(n_predict=1)["tokens_predicted"] == 1
-        assert job.finish_reason == "cancelled" and job.in_prompt == in_prompt
+        assert job.finish_reason == "cancelled" and job.in_prefill == in_prefill
         until(lambda: client.server.service.n_admitted == 0)
 
 
@@ -104,7 +105,7 @@ def test_a_request_that_fails_midway_harms_no_other(client):
     expected = client.chat(max_tokens=20)["choices"]
     (b,) = client.post("/tokenize", content="~")["tokens"]
     doomed = {"messages": HELLO, "grammar": 'root ::= "a~"', "logit_bias": [[b, False]]}
-    with client.model.engine.paused():
+    with paused(client.model.engine):
         good = client.send(CHAT, {"messages": HELLO, "temperature": 0, "max_tokens": 20})
         whole, streamed = client.send(CHAT, doomed), client.send(CHAT, doomed | {"stream": True})
         until(lambda: len(client.model.engine.jobs) == 3)
@@ -135,7 +136,7 @@ def test_a_fault_in_the_engine_is_a_500_for_that_request_alone(client, monkeypat
 
 
 def test_a_silent_stream_is_kept_open_with_comments(coder):
-    with serving(coder, "--sse-ping-interval", 0.01) as client, client.model.engine.paused():
+    with serving(coder, "--sse-ping-interval", 0.01) as client, paused(client.model.engine):
         connection = client.send(CHAT, {"messages": HELLO, "stream": True})
         assert connection.getresponse().read(6) == b":\n\n:\n\n"
         connection.close()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from refllm.server import schema
 from refllm.server.running import Server
 from refllm.server.settings import ServerSettings
+from tests.engine.pausing import paused
 from tests.server.serving import CHAT, HELLO, WEATHER, Client, answer_on, serving, until
 
 GOOD = {
@@ -141,7 +142,7 @@ def test_the_size_of_a_body_its_time_and_the_queue_are_limited(coder):
         assert "--max-body-size" in refusal(answer_on(announced), 413)
         assert "--max-body-size" in refusal(client.ask(CHAT, iter([b" " * 6000] * 2)), 413)
 
-        with client.model.engine.paused():
+        with paused(client.model.engine):
             waiting = client.send(CHAT, GOOD[CHAT])
             stalled = client.send(CHAT, b"{", {"Content-Length": "100"})
             until(lambda: client.server.service.n_admitted == 2)

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mean
 
 from refllm.api.loading import LoadOptions, load_runner, open_file
-from refllm.backends.cache import CacheSpec
+from refllm.backends.cache_interface import CacheGroup
 from refllm.engine.runner import Runner
 from refllm.engine.stage import LocalStage
 from refllm.errors import UnsupportedError
@@ -143,6 +143,6 @@ def _profile(runner: Runner, sequences: Sequences) -> dict[str, tuple[float, flo
     if not workload.n_prompt:  # only the caller knows how much of the cache was in use
         for name, attends in (("attend", True), ("delta_rule", False)):
             if name in ops:
-                specs = [spec for spec in runner.specs if isinstance(spec, CacheSpec) == attends]
+                specs = [spec for spec in runner.specs if (spec.group is not CacheGroup.STATE) == attends]
                 ops[name] = ops[name][0], workload.n_gen * cache_bytes_per_step(specs, workload)
     return ops

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from refllm.backends import PAGE_SIZE, CacheSpec
-from refllm.backends.batch import cache_slots
+from refllm.backends import PAGE_SIZE
+from refllm.backends.cache_interface import CacheGroup, Spec
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
-from refllm.engine.stage import Spec
 from refllm.files import ModelFile
 
 WARM_UP_PROMPT = 40  # tokens; enough to take the path of a long prompt
@@ -41,7 +41,9 @@ class Sequences:
     def __init__(self, runner: Runner, workload: Workload) -> None:
         self.runner = runner
         self.workload = workload
-        self._sequences = [CachedSequence() for _ in range(workload.n_sequences)]
+        self._sequences = [
+            CachedSequence(checkpoints=[workload.n_depth]) for _ in range(workload.n_sequences)
+        ]
         self._random = np.random.default_rng(0)
 
     def rewind(self, n_tokens: int) -> None:
@@ -53,19 +55,28 @@ class Sequences:
 
     def invent(self, n_tokens: int) -> None:
         """Fill empty sequences with random keys and values, which is far quicker than reading a prompt."""
-        runner = self.runner
+        page_manager = self.runner.page_manager
+        parts = [
+            (stage, index, spec) for stage in self.runner.stages for index, spec in enumerate(stage.specs)
+        ]
+        pages = [
+            (*part, self._random_page(part[2])) for part in parts if part[2].group is not CacheGroup.STATE
+        ]
         for sequence in self._sequences:
-            runner.page_manager.grow(sequence, n_tokens)
-            sequence.tokens += self._tokens(n_tokens)
+            for start in range(0, n_tokens, PAGE_SIZE):
+                page_manager.grow(sequence, start + PAGE_SIZE)
+                sequence.tokens += self._tokens(min(PAGE_SIZE, n_tokens - start))
+                for stage, index, spec, page in pages:
+                    group = self.runner.capacity.group_of(spec)
+                    stage.write(index, sequence.slots(group, start, start + PAGE_SIZE), page)
             if sequence.states:
                 sequence.states[n_tokens] = sequence.states.pop(0)
-            for stage in runner.stages:
-                for index, spec in enumerate(stage.specs):
-                    if isinstance(spec, CacheSpec):
-                        x = self._random.normal(size=(PAGE_SIZE, spec.n_kv_heads, spec.head_dim))
-                        page = spec.keys.encode(x), spec.values.encode(x)
-                        for start in range(0, n_tokens, PAGE_SIZE):
-                            stage.write(index, cache_slots(sequence.pages, start, start + PAGE_SIZE), page)
+
+    def _random_page(self, spec: Any) -> list[np.ndarray]:
+        shape = PAGE_SIZE, spec.n_kv_heads
+        return [
+            part.encode(self._random.normal(size=(*shape, part.width))) for part in (spec.keys, spec.values)
+        ]
 
     def read_prompts(self, n_tokens: int) -> float:
         """Returns the seconds that it took."""
@@ -104,8 +115,6 @@ def cache_bytes_per_step(specs: Sequence[Spec], workload: Workload) -> float:
     """The same for the cache, on average over the workload's generated tokens."""
     depth = workload.n_ctx - workload.n_gen / 2
     return workload.n_sequences * sum(
-        spec.bytes_per_token * min(depth, spec.window or depth)
-        if isinstance(spec, CacheSpec)
-        else spec.bytes_per_slot
+        spec.bytes_per_slot * (1 if spec.group is CacheGroup.STATE else min(depth, spec.window or depth))
         for spec in specs
     )
