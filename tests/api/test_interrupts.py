@@ -117,7 +117,7 @@ def test_the_same_with_sliding_windows_recurrent_state_and_drafts(load, tmp_path
 
 def test_an_interrupt_in_the_forward_pass_keeps_what_was_cached(llm):
     complete(llm)
-    interrupted(lambda: complete(llm, [*PROMPT, 1, 2, 3, 4]), 1, ("refllm.backends.cpu",))
+    interrupted(lambda: complete(llm, [*PROMPT, 1, 2, 3, 4]), 1, ("refllm.backends.cpu.pool",))
     assert llm._model.generate([*PROMPT, 5], GenerationOptions(max_tokens=1)).wait().timings.n_cached == len(
         PROMPT
     )
