@@ -55,7 +55,7 @@ def compare(path: Path, address: str, n_prompt: int, rounds: int) -> None:
         print(f"peak memory of one process: {alone.stages[0].peak_memory() / 1e6:.0f} MB")
         for actor in spread.stages[0].workers.actors:
             peak = actor.expect(actor.call("facts")).peak_bytes
-            idle = actor.facts.peak_bytes
+            idle = actor.info.peak_bytes
             print(f"of a worker: {peak / 1e6:.0f} MB, {idle / 1e6:.0f} of them before it loaded anything")
 
 

@@ -104,17 +104,20 @@ class LlamaPromptLookupDecoding(LlamaDraftModel):
     """Guess that the text goes on as it did the last time that it ended in the same few tokens."""
 
     def __init__(self, max_ngram_size: int = 2, num_pred_tokens: int = 10) -> None:
-        self.max_ngram_size, self.num_pred_tokens = max_ngram_size, num_pred_tokens
+        self.max_ngram_size = max_ngram_size
+        self.num_pred_tokens = num_pred_tokens
 
     def __call__(self, input_ids: np.ndarray, /, **kwargs: Any) -> np.ndarray:
-        tokens, drafter = input_ids.tolist(), NgramDrafter(self.num_pred_tokens, 1, self.max_ngram_size)
+        tokens = input_ids.tolist()
+        drafter = NgramDrafter(self.num_pred_tokens, 1, self.max_ngram_size)
         return np.array(drafter.look_up(as_text(tokens), tokens, self.num_pred_tokens), np.intc)
 
 
 def drafting_from(draft_model: Any) -> Drafting:
     """From `Llama`'s argument."""
     if type(draft_model) is LlamaPromptLookupDecoding:  # the engine's own keeps its text from step to step
-        longest, n_tokens = draft_model.max_ngram_size, draft_model.num_pred_tokens
+        longest = draft_model.max_ngram_size
+        n_tokens = draft_model.num_pred_tokens
         return Drafting(ngram=True, ngram_shortest=1, ngram_longest=longest, ngram_max_tokens=n_tokens)
     if isinstance(draft_model, str | os.PathLike):
         return Drafting(model=draft_model)

@@ -48,7 +48,8 @@ class ImageSources:
 
     def _check_host(self, url: str) -> None:
         parts = urlsplit(url)
-        authority, usual_port = parts.netloc.lower(), _DEFAULT_PORTS.get(parts.scheme)
+        authority = parts.netloc.lower()
+        usual_port = _DEFAULT_PORTS.get(parts.scheme)
         name = authority.removesuffix(f":{usual_port}")
         listed = {host.lower() for host in self.hosts} & {"*", name, authority, f"{name}:{usual_port}"}
         if usual_port is None or not listed:
@@ -61,7 +62,8 @@ class ImageSources:
         from http.client import HTTPException
         from urllib import request
 
-        check_host, deadline = self._check_host, time.monotonic() + FETCH_S
+        check_host = self._check_host
+        deadline = time.monotonic() + FETCH_S
 
         def time_left() -> float:
             if (seconds := deadline - time.monotonic()) <= 0:
@@ -70,7 +72,8 @@ class ImageSources:
 
         class CheckedRedirects(request.HTTPRedirectHandler):
             def redirect_request(self, *args: Any) -> request.Request | None:
-                response, target = args[1], args[-1]
+                response = args[1]
+                target = args[-1]
                 response.close()  # or its body would be read, however long
                 check_host(target)
                 time_left()
@@ -78,7 +81,8 @@ class ImageSources:
 
         try:
             check_host(url)
-            wanted, data = request.Request(url, headers={"User-Agent": "refllm"}), bytearray()
+            wanted = request.Request(url, headers={"User-Agent": "refllm"})
+            data = bytearray()
             with request.build_opener(CheckedRedirects).open(wanted, timeout=time_left()) as response:
                 while len(data) <= MAX_BYTES and time_left() and (part := response.read1(1 << 20)):
                     data += part

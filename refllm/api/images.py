@@ -25,7 +25,8 @@ class ImageReader:
     """A projector, with the text model's markers for images. Safe to use from several threads."""
 
     def __init__(self, projector: Projector, tokenizer: Tokenizer, n_ctx: int) -> None:
-        self.projector, self.n_ctx = projector, n_ctx
+        self.projector = projector
+        self.n_ctx = n_ctx
         self._markers: list[int] = []
         for marker in (IMAGE_START, IMAGE_PAD, IMAGE_END):
             if (token := tokenizer.token_id(marker)) is None:
@@ -57,7 +58,8 @@ class ChatImages:
     """Takes the images out of one conversation, and puts them back into its prompt."""
 
     def __init__(self, reader: ImageReader | None, sources: ImageSources) -> None:
-        self._reader, self._sources = reader, sources
+        self._reader = reader
+        self._sources = sources
         self._images: list[ImageEmbedding] = []
         self.placeholders: dict[str, int] = {}  # for `ChatTemplate.encode`; image i is the id -1 - i
 
@@ -73,7 +75,8 @@ class ChatImages:
             return encoded, {}
         if not set(self.placeholders.values()) <= set(encoded):
             raise ChatTemplateError("the chat template has no place for an image in that message")
-        tokens, images = list[int](), {}
+        tokens = list[int]()
+        images = {}
         for token in encoded:
             if token >= 0:
                 tokens.append(token)
@@ -107,7 +110,8 @@ class ChatImages:
             case _:
                 raise InvalidInputError(f'{where} needs "image_url": {{"url": "..."}}')
         self._images.append(image)
-        n_tokens, n_ctx = sum(each.n_tokens for each in self._images), self._reader.n_ctx
+        n_tokens = sum(each.n_tokens for each in self._images)
+        n_ctx = self._reader.n_ctx
         if n_tokens >= n_ctx:  # before any more are decoded
             raise ContextOverflowError(
                 f"the images up to {where} take {n_tokens} tokens, too many for a context of {n_ctx} "

@@ -1,7 +1,8 @@
 """A model spread over a Ray cluster, one actor for each range of layers. Counterpart: llama.cpp's RPC.
 
 Read `pipeline`, which the engine sees as one stage, then `worker`, which is what runs on each node.
-`worker_group` starts and replaces workers. Ray is imported only when a model is loaded on a cluster.
+`worker_group` starts and replaces workers, and `scheduler` keeps them all busy.
+Ray is imported only when a model is loaded on a cluster.
 """
 
 import re
@@ -9,7 +10,8 @@ from importlib.util import find_spec
 
 from refllm.errors import BackendError, InvalidInputError
 
-LOCAL, AUTO = "local", "auto"  # start Ray on this machine; use the cluster that this machine is part of
+LOCAL = "local"  # start Ray on this machine
+AUTO = "auto"  # use the cluster that this machine is part of
 
 
 def check_address(address: str) -> tuple[str, int] | None:

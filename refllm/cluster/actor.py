@@ -11,11 +11,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from refllm import __version__
 from refllm.cluster.nodes import Node, check_connected, one_line
-from refllm.cluster.worker import Facts, Loaded, Worker
+from refllm.cluster.worker import Loaded, Worker, WorkerInfo
 from refllm.errors import BackendError, InvalidInputError, RefllmError
 
 START_S = 300
-DEFAULT_PATIENCE_S = 300
+DEFAULT_TIMEOUT_S = 300
 # A result up to this size comes in the reply, and a larger one through Ray's object store. With Ray's own
 # limit of 100 kB, a token's logits go the long way, which takes 12 ms more of CPU time.
 REPLY_BYTES = 1_100_000
@@ -28,13 +28,14 @@ class WorkerLost(BackendError):
 class Actor:
     """It belongs to this process, so Ray ends it when this process ends, however that happens."""
 
-    facts: Facts
+    info: WorkerInfo
     layers: range
     loaded: Loaded
 
     def __init__(self, node: Node, gpus: float) -> None:
         check_connected()
-        self.node, self.gpus = node, gpus
+        self.node = node
+        self.gpus = gpus
         self._handle = start_actor(Worker, node, gpus)
 
     def call(self, method: str, *arguments: object) -> ray.ObjectRef:
@@ -42,10 +43,10 @@ class Actor:
         check_connected()
         return getattr(self._handle, method).remote(*arguments)
 
-    def greet(self) -> None:
+    def wait_until_started(self) -> None:
         """Wait until it has started."""
-        self.facts = self.expect(self.call("facts"), START_S)
-        if self.facts.version != __version__:
+        self.info = self.expect(self.call("info"), START_S)
+        if self.info.version != __version__:
             raise BackendError(
                 f"the node {self.node.address} has refllm {self.facts.version}, and the driver {__version__}"
             )
@@ -65,7 +66,7 @@ class Actor:
     def is_alive(self) -> bool:
         """The answer comes after all earlier calls."""
         try:
-            result_of(self.call("ping"), patience())
+            result_of(self.call("ping"), batch_timeout())
         except WorkerLost:
             return False
         return True
@@ -101,9 +102,9 @@ def result_of(call: ray.ObjectRef, timeout: float | None = None) -> Any:
         raise (WorkerLost(one_line(cause)) if isinstance(cause, RayError) else cause) from None
 
 
-def patience() -> float:
+def batch_timeout() -> float:
     """Seconds for a batch to pass. Ray reports a dead worker, but not a stuck one."""
-    text = os.environ.get("REFLLM_RAY_TIMEOUT") or DEFAULT_PATIENCE_S
+    text = os.environ.get("REFLLM_RAY_TIMEOUT") or DEFAULT_TIMEOUT_S
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)

@@ -13,10 +13,10 @@ import ray
 from refllm.backends import Batch, open_backend
 from refllm.backends.cache_interface import CacheGroup, owned_specs
 from refllm.cluster import LOCAL
-from refllm.cluster.actor import Actor, WorkerLost, patience, result_of
+from refllm.cluster.actor import Actor, WorkerLost, batch_timeout, result_of
 from refllm.cluster.nodes import Node, connect, usable_nodes
-from refllm.cluster.source import Source
-from refllm.cluster.worker import Order
+from refllm.cluster.source import FileReference
+from refllm.cluster.worker import LoadRequest
 from refllm.cluster.worker_group import WorkerGroup
 from refllm.engine.capacity import CacheCapacity, ContextParams
 from refllm.engine.hardware import Hardware
@@ -50,14 +50,16 @@ class Pipeline(Stage):
             apply_adapters(self.model, file, adapters)
         self._layer_specs = self.model.cache_specs(config, sizes.type_k, sizes.type_v)
         self.specs = owned_specs(self._layer_specs)
-        patience()  # called for its error, which should not wait for a cluster
+        batch_timeout()  # called for its error, which should not wait for a cluster
         connect(address)
         nodes, shares = choose_nodes(usable_nodes(), hardware.tensor_split, address == LOCAL)
-        sources = [(Source.of(adapter), scale) for adapter, scale in adapters]
-        self.workers = WorkerGroup(Order(Source.of(file), sources, sizes, hardware._replace(tensor_split=())))
+        sources = [(FileReference.of(adapter), scale) for adapter, scale in adapters]
+        self.workers = WorkerGroup(
+            LoadRequest(FileReference.of(file), sources, sizes, hardware._replace(tensor_split=()))
+        )
         self._unconfirmed: list[ray.ObjectRef] = []  # edits of the cache, which the next pass counts on
         try:
-            self.workers.hire(file, nodes, shares)
+            self.workers.start_workers(file, nodes, shares)
             self.model.weights.backend = open_backend(hardware.host_backend, hardware.threads)
         except BaseException:
             self.close()
@@ -84,11 +86,11 @@ class Pipeline(Stage):
 
     def wait(self, x: list[ray.ObjectRef]) -> np.ndarray:
         try:
-            *_, rows = [result_of(call, patience()) for call in x]
+            *_, rows = [result_of(call, batch_timeout()) for call in x]
         except WorkerLost as error:
             with self.workers.lock:
                 if not self.workers.problem:
-                    self.workers.mend()
+                    self.workers.replace_dead()
                 raise self._report_loss(f"a pass was lost ({error})") from None
         return np.array(rows)  # out of Ray's object store, where it is read-only
 
@@ -103,7 +105,7 @@ class Pipeline(Stage):
             if self.workers.cache_lost:
                 raise BackendError("the cache cannot be saved: part of it was lost with a worker")
             actor, index = self._locate(index)
-            return actor.expect(actor.call("read", index, slots), patience())
+            return actor.expect(actor.call("read", index, slots), batch_timeout())
 
     def write(self, index: int, slots: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
         actor, index = self._locate(index)
@@ -129,7 +131,9 @@ class Pipeline(Stage):
         return self.workers.problem
 
     def peak_memory(self) -> int:
-        return max(actor.expect(actor.call("facts"), patience()).peak_bytes for actor in self.workers.actors)
+        return max(
+            actor.expect(actor.call("info"), batch_timeout()).peak_bytes for actor in self.workers.actors
+        )
 
     def close(self) -> None:
         self.workers.close()

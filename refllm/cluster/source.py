@@ -28,7 +28,7 @@ Checksums = dict[str, int]
 
 
 @dataclass(frozen=True)
-class Source:
+class FileReference:
     """A file of the driver's, in terms that can be sent to a node."""
 
     path: Path
@@ -37,7 +37,7 @@ class Source:
     checksums: Checksums
 
     @classmethod
-    def of(cls, file: ModelFile) -> "Source":
+    def of(cls, file: ModelFile) -> "FileReference":
         settings = {
             key: (value, file.metadata_types[key])
             for key, value in file.metadata.items()

@@ -12,7 +12,7 @@ import numpy as np
 from refllm import __version__
 from refllm.backends import Batch
 from refllm.backends.cache_interface import Cache, CacheGroup
-from refllm.cluster.source import Source
+from refllm.cluster.source import FileReference
 from refllm.engine.capacity import CacheCapacity, ContextParams
 from refllm.engine.hardware import Hardware
 from refllm.engine.placement import Placement, load_stages
@@ -25,16 +25,16 @@ MAX_WARNINGS = 100
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadRequest:
     """What every worker is asked to load, and how."""
 
-    model: Source
-    adapters: Sequence[tuple[Source, float]]
+    model: FileReference
+    adapters: Sequence[tuple[FileReference, float]]
     sizes: ContextParams
     hardware: Hardware
 
 
-class Facts(NamedTuple):
+class WorkerInfo(NamedTuple):
     version: str
     pid: int
     cores: int
@@ -57,25 +57,25 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def facts(self) -> Facts:
-        return Facts(__version__, os.getpid(), usable_cores(), free_memory(), peak_memory())
+    def info(self) -> WorkerInfo:
+        return WorkerInfo(__version__, os.getpid(), usable_cores(), free_memory(), peak_memory())
 
-    def load(self, order: Order, layers: range, threads: int, capacity: CacheCapacity) -> Loaded:
+    def load(self, request: LoadRequest, layers: range, threads: int, capacity: CacheCapacity) -> Loaded:
         warnings = BufferingHandler(MAX_WARNINGS)  # they belong in the driver's log
         warnings.setLevel(logging.WARNING)
-        file = order.model.open()
+        file = request.model.open()
         adapters = []
-        order.model.check(file, tensors_of(file, layers))
-        for source, scale in order.adapters:
+        request.model.check(file, tensors_of(file, layers))
+        for source, scale in request.adapters:
             adapters.append((adapter := source.open(), scale))
             source.check(adapter, adapter.tensors)
         logging.getLogger("refllm").addHandler(warnings)
 
         def build(plan: Placement) -> None:
-            self.stages = load_stages(file, plan, adapters, order.sizes.n_ctx, layers)
+            self.stages = load_stages(file, plan, adapters, request.sizes.n_ctx, layers)
             self.allocate(capacity)
 
-        order.hardware._replace(threads=threads).load(build, file, order.sizes, layers)
+        request.hardware._replace(threads=threads).load(build, file, request.sizes, layers)
         return Loaded(
             "; ".join(stage.describe() for stage in self.stages),
             {name: tensor.data.nbytes for stage in self.stages for name, tensor in stage.tensors.items()},

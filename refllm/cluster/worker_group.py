@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import ray
 
-from refllm.cluster.actor import Actor, WorkerLost, patience, result_of
+from refllm.cluster.actor import Actor, WorkerLost, batch_timeout, result_of
 from refllm.cluster.nodes import Node, usable_nodes
-from refllm.cluster.worker import Order
+from refllm.cluster.worker import LoadRequest
 from refllm.engine.capacity import CacheCapacity
 from refllm.engine.placement import split_layers
 from refllm.errors import BackendError, RefllmError
@@ -21,16 +21,17 @@ from refllm.quant import PackedTensor
 
 log = logging.getLogger(__name__)
 
-WATCH_S = 1.0  # between two looks at the workers
+WATCH_S = 1.0  # between two health checks
 LONGEST_PAUSE_S = 30.0  # between two attempts to replace one
-LOAD_PATIENCE = 10  # a replacement may take this many times as long to load as a batch may to pass
+LOAD_TIMEOUTS = 10  # a replacement may take this many times as long to load as a batch may to pass
 
 
 class WorkerGroup:
     """Whoever calls the actors holds `lock`, so that none is replaced meanwhile."""
 
-    def __init__(self, order: Order) -> None:
-        self.order, self.lock = order, threading.RLock()
+    def __init__(self, request: LoadRequest) -> None:
+        self.request = request
+        self.lock = threading.RLock()
         self.actors: list[Actor] = []  # in the order of their layers
         self.cache_lost = False  # a worker has died, and the engine has yet to be told
         self.problem: str | None = None  # why it cannot be replaced
@@ -42,22 +43,23 @@ class WorkerGroup:
             target=_watch, args=(weakref.ref(self), self._closed), name="refllm-workers", daemon=True
         )
 
-    def hire(self, file: ModelFile, nodes: Sequence[Node], shares: Sequence[float]) -> None:
+    def start_workers(self, file: ModelFile, nodes: Sequence[Node], shares: Sequence[float]) -> None:
         """Give each node its share of the layers, by default its share of the free memory."""
         actors = [self._start(node, self._gpus(node, nodes.count(node))) for node in nodes]
         for actor in actors:
-            actor.greet()
+            actor.wait_until_started()
         ranges = split_layers(file, shares or [_free_bytes(actor) or 1 for actor in actors])
         for actor, layers in zip(actors, ranges, strict=True):
             actor.layers = layers
             if not layers:
-                self._dismiss(actor)
+                self._stop(actor)
         self.actors = list(self._started)
 
     def allocate(self, capacity: CacheCapacity) -> None:
         """Start with empty caches. The first call also loads the weights, on all nodes at once."""
         with self.lock:
-            is_first, self._capacity = self._capacity is None, capacity
+            is_first = self._capacity is None
+            self._capacity = capacity
             if is_first:
                 self._load(self.actors)
                 self._watcher.start()
@@ -71,19 +73,19 @@ class WorkerGroup:
             holders = [actor for actor in self.actors if name in actor.loaded.sizes]
             self._on_each(holders, lambda actor: _send(actor, name, tensor))
 
-    def mend(self) -> None:
+    def replace_dead(self) -> None:
         """Replace the workers that are gone, or else set `problem`."""
         with self.lock:
             for index, actor in enumerate(self.actors):
                 if self._closed.is_set() or actor.is_alive():
                     continue
                 self.cache_lost = True
-                self._dismiss(actor)
+                self._stop(actor)
                 name = (
                     f"the worker for layers {actor.layers[0]} to {actor.layers[-1]} on {actor.node.address}"
                 )
                 try:
-                    self.actors[index] = self._successor(actor)
+                    self.actors[index] = self._replacement(actor)
                 except RefllmError as error:
                     is_news = self.problem is None and not self._closed.is_set()
                     self.problem = f"{name} died, and cannot be replaced: {error}"
@@ -109,30 +111,31 @@ class WorkerGroup:
         self.check()
         for actor, started in [(actor, call(actor)) for actor in actors]:
             try:
-                actor.expect(started, patience())
+                actor.expect(started, batch_timeout())
             except WorkerLost:
-                self.mend()
+                self.replace_dead()
                 self.check()
 
-    def _successor(self, dead: Actor) -> Actor:
+    def _replacement(self, dead: Actor) -> Actor:
         """On the same node if it is still there, or else on an idle one, or else beside another worker."""
-        busy, needed = [actor.node for actor in self._started], dead.weight_bytes
+        busy = [actor.node for actor in self._started]
+        needed = dead.weight_bytes
         reasons = []
         for node in sorted(usable_nodes(), key=lambda node: (node != dead.node, node in busy)):
             gpus = dead.gpus if node == dead.node else 0 if node in busy else self._gpus(node, 1)
             actor = self._start(node, gpus)
             actor.layers = dead.layers
             try:
-                actor.greet()
+                actor.wait_until_started()
                 if node != dead.node and _free_bytes(actor) < needed:
                     raise BackendError(
                         f"the node {node.address} has {_free_bytes(actor) >> 20} MiB free, "
                         f"and the layers need {needed >> 20}"
                     )
-                self._load([actor], LOAD_PATIENCE * patience())
+                self._load([actor], LOAD_TIMEOUTS * batch_timeout())
                 return actor
             except BaseException as error:
-                self._dismiss(actor)
+                self._stop(actor)
                 if not isinstance(error, RefllmError):
                     raise
                 reasons.append(str(error))
@@ -140,7 +143,7 @@ class WorkerGroup:
 
     def _load(self, actors: Sequence[Actor], timeout: float | None = None) -> None:
         loading = {
-            actor.call("load", self.order, actor.layers, self._threads(actor), self._capacity): actor
+            actor.call("load", self.request, actor.layers, self._threads(actor), self._capacity): actor
             for actor in actors
         }
         while loading:  # as they finish, so that a refusal does not wait for another node's download
@@ -160,23 +163,23 @@ class WorkerGroup:
         self._started.append(Actor(node, gpus))
         return self._started[-1]
 
-    def _dismiss(self, actor: Actor) -> None:
+    def _stop(self, actor: Actor) -> None:
         actor.kill()
         self._started = [other for other in self._started if other is not actor]
 
     def _gpus(self, node: Node, n_workers: int) -> float:
         """Ray hands out whole GPUs, or a fraction of one."""
-        if not (node.gpus and self.order.hardware.wants_gpus):
+        if not (node.gpus and self.request.hardware.wants_gpus):
             return 0
         return node.gpus // n_workers or 1 / math.ceil(n_workers / node.gpus)
 
     def _threads(self, actor: Actor) -> int:
         n_workers = sum(other.node == actor.node for other in self._started)
-        return self.order.hardware.threads or max(1, min(actor.facts.cores, actor.node.cpus) // n_workers)
+        return self.request.hardware.threads or max(1, min(actor.info.cores, actor.node.cpus) // n_workers)
 
 
 def _free_bytes(actor: Actor) -> int:
-    return min(actor.facts.free_bytes, actor.node.memory)
+    return min(actor.info.free_bytes, actor.node.memory)
 
 
 def _send(actor: Actor, name: str, tensor: PackedTensor) -> ray.ObjectRef:
@@ -184,25 +187,25 @@ def _send(actor: Actor, name: str, tensor: PackedTensor) -> ray.ObjectRef:
 
 
 def _watch(group: "weakref.ref[WorkerGroup]", closed: threading.Event) -> None:
-    """Mend an idle group too, so that `problem` is up to date. A weak reference lets an unclosed model go."""
+    """Health checks, when idle too, so that `problem` is up to date. A weak reference lets an unclosed model go."""
     atexit.register(closed.set)  # runs before Ray's own shutdown
     pings: list[ray.ObjectRef] = []
     pause = WATCH_S
     while not closed.wait(pause) and ray.is_initialized() and (watched := group()):
         with suppress(BackendError):  # Ray has been shut down meanwhile
-            pings = _look_at(watched, pings)
+            pings = _check_health(watched, pings)
         pause = min(2 * pause, LONGEST_PAUSE_S) if watched.problem else WATCH_S
         del watched
     atexit.unregister(closed.set)
 
 
-def _look_at(group: WorkerGroup, pings: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
+def _check_health(group: WorkerGroup, pings: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
     """Returns the pings that are under way. A busy worker answers late, and that is no fault."""
     answered, waiting = ray.wait(pings, num_returns=len(pings), timeout=0) if pings else ([], [])
     try:
         for ping in answered:
-            result_of(ping, patience())
+            result_of(ping, batch_timeout())
     except WorkerLost:
-        group.mend()
+        group.replace_dead()
         waiting = []
     return waiting or [actor.call("ping") for actor in group.actors]

@@ -133,10 +133,10 @@ def test_logits_are_those_of_one_process_even_if_workers_are_killed(paths, like,
 
         index = {("llama", 2): 0, ("llama", 3): 1}.get((like, n_stages), -1)
         victim = workers(model)[index]
-        assert interrupted(model, {10: lambda: os.kill(victim.facts.pid, signal.SIGKILL)}) == texts
+        assert interrupted(model, {10: lambda: os.kill(victim.info.pid, signal.SIGKILL)}) == texts
         successor = workers(model)[index]
         assert (successor.node, successor.layers) == (victim.node, victim.layers)
-        assert successor.facts.pid != victim.facts.pid and "has taken over" in caplog.text
+        assert successor.info.pid != victim.info.pid and "has taken over" in caplog.text
         pids = pids_in(model.summary()["backend"])
     wait_until_gone(pids)
     assert capfd.readouterr().out == ""  # a command's text goes there
@@ -151,14 +151,14 @@ def test_two_batches_are_worked_on_at_once(paths):
             return first.expect(first.call("read", 0, np.arange(64, 128)))[0].any()
 
         assert not has_second_batch()
-        os.kill(second.facts.pid, signal.SIGSTOP)
+        os.kill(second.info.pid, signal.SIGSTOP)
         try:
             thread = threading.Thread(target=runner.logits, args=[TOKENS])
             thread.start()
             until(has_second_batch)
             assert thread.is_alive()
         finally:
-            os.kill(second.facts.pid, signal.SIGCONT)
+            os.kill(second.info.pid, signal.SIGCONT)
         thread.join()
 
 
@@ -188,12 +188,12 @@ def test_llama_keeps_its_adapter_overrides_and_edits_through_a_replacement(paths
     with pytest.raises(UnsupportedError, match="hooks need the model"), llm.hook("*", lambda tensor: None):
         llm("Once")
 
-    os.kill(killed := workers(llm._model)[1].facts.pid, signal.SIGKILL)
+    os.kill(killed := workers(llm._model)[1].info.pid, signal.SIGKILL)
     crew = workers(llm._model)
-    until(lambda: crew[1].facts.pid != killed)  # though nothing is running
+    until(lambda: crew[1].info.pid != killed)  # though nothing is running
     assert llm("Once upon", max_tokens=8, temperature=0, logprobs=1)["choices"] == expected
 
-    pids = [worker.facts.pid for worker in crew]
+    pids = [worker.info.pid for worker in crew]
     crew = llm = None  # never closed
     gc.collect()
     wait_until_gone(pids)
@@ -204,7 +204,7 @@ def test_health_tells_of_a_worker_that_cannot_be_replaced(tmp_path):
     with serving(path, *QUICK, "--ray", "auto", "-ts", "1,1") as client:
         expected = client.complete()["content"]
         path.rename(tmp_path / "moved")
-        os.kill(workers(client.model)[0].facts.pid, signal.SIGKILL)
+        os.kill(workers(client.model)[0].info.pid, signal.SIGKILL)
         for answer, status in (
             (client.ask("/completion", {"prompt": "a"}), 500),
             (client.ask("/health"), 503),
@@ -337,11 +337,11 @@ def test_a_stuck_worker_and_then_a_whole_node_are_replaced(paths, monkeypatch):
         texts, victim = interrupted(model, {}), workers(model)[1]
         with monkeypatch.context() as patch:
             patch.setenv("REFLLM_RAY_TIMEOUT", "3")
-            assert interrupted(model, {5: lambda: os.kill(victim.facts.pid, signal.SIGSTOP)}) == texts
+            assert interrupted(model, {5: lambda: os.kill(victim.info.pid, signal.SIGSTOP)}) == texts
         assert workers(model)[1] is not victim
-        wait_until_gone([victim.facts.pid])  # its node kills it, so that must still be there
+        wait_until_gone([victim.info.pid])  # its node kills it, so that must still be there
 
-        worker = psutil.Process(workers(model)[1].facts.pid)
+        worker = psutil.Process(workers(model)[1].info.pid)
         assert worker.parent().name() == "raylet"
 
         def lose_node():

@@ -9,7 +9,7 @@ import pytest
 from refllm.api import LoadOptions
 from refllm.cli.main import main
 from refllm.cluster import source
-from refllm.cluster.source import Source
+from refllm.cluster.source import FileReference
 from refllm.engine.placement import split_layers
 from refllm.errors import InvalidInputError, ModelFileError
 from refllm.files import open_model
@@ -80,7 +80,7 @@ def test_a_large_tied_head_does_not_overload_either_of_two_workers(tmp_path):
 @pytest.mark.parametrize(("where", "what"), [("header", "its header"), ("weights", "blk.1.ffn_up.weight")])
 def test_one_changed_byte_makes_a_copy_another_file(path, where, what):
     file = open_model(path)
-    original, data = Source.of(file), bytearray(path.read_bytes())
+    original, data = FileReference.of(file), bytearray(path.read_bytes())
     original.check(original.open(), file.tensors)
     data[data.index(b"im_start") if where == "header" else file.directory[what].offset + 12345] ^= 1
     path.unlink()
@@ -92,9 +92,9 @@ def test_one_changed_byte_makes_a_copy_another_file(path, where, what):
 def test_a_large_files_checksums_are_kept_until_it_changes(path, tmp_path, monkeypatch):
     monkeypatch.setenv("REFLLM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(source, "SLOW_BYTES", 0)
-    first = Source.of(open_model(path)).checksums
+    first = FileReference.of(open_model(path)).checksums
     with monkeypatch.context() as patch:
         patch.setattr(source, "_checksum", None)
-        assert Source.of(open_model(path)).checksums == first
+        assert FileReference.of(open_model(path)).checksums == first
     shutil.move(tiny_model(tmp_path / "other.gguf", seed=1), path)
-    assert Source.of(open_model(path)).checksums != first
+    assert FileReference.of(open_model(path)).checksums != first
