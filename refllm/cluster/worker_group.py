@@ -187,7 +187,7 @@ def _send(actor: Actor, name: str, tensor: PackedTensor) -> ray.ObjectRef:
 
 
 def _watch(group: "weakref.ref[WorkerGroup]", closed: threading.Event) -> None:
-    """Health checks, when idle too, so that `problem` is up to date. A weak reference lets an unclosed model go."""
+    """Health checks keep `problem` up to date while idle. A weak reference lets an unclosed model go."""
     atexit.register(closed.set)  # runs before Ray's own shutdown
     pings: list[ray.ObjectRef] = []
     pause = WATCH_S

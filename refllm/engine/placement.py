@@ -18,7 +18,7 @@ Placement = Sequence[tuple[Backend, range]]
 
 def load_stages(
     file: ModelFile,
-    placement: Placement,
+    plan: Placement,
     adapters: Sequence[tuple[ModelFile, float]] = (),
     n_ctx: int | None = None,
     wanted: range | None = None,
@@ -28,13 +28,13 @@ def load_stages(
     The stage with the first layer also embeds, and the one with the last also runs the head.
     """
     wanted = wanted or range(architecture_of(file).read_config(file).n_layers)
-    ranges = [layers for _, layers in placement]
+    ranges = [layers for _, layers in plan]
     if not all(ranges) or [layer for layers in ranges for layer in layers] != list(wanted):
         raise InvalidInputError(
             f"the ranges must each hold a layer, and run from {wanted.start} to {wanted.stop}: {ranges}"
         )
     stages = []
-    for backend, layers in placement:
+    for backend, layers in plan:
         model = load_model(file, backend, layers, n_ctx)
         if adapters:
             apply_adapters(model, file, adapters)
