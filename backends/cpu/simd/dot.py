@@ -18,13 +18,13 @@ HAS_SDOT = "dotprod" in TIER.features
 HAS_SMMLA = "i8mm" in TIER.features
 
 
-def dot(total: Vec, codes: Vec, x: Iterable[Vec], max_code: int) -> Vec:
+def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
     """total + the exact sum of code * x, for each token and lane: int32 [tokens, LANES].
 
-    Lane r of `codes[j]` holds four codes of weight row r, from 0 to `max_code`. `x[j]` holds the four int8
+    Lane r of `codes[j]` holds four codes of weight row r, from 0 to `top`. `x[j]` holds the four int8
     activations that go with them, one word per token. See `dot_zero` for codes above 127.
     """
-    signed = max_code > 127 and not HAS_VNNI
+    signed = top > 127 and not HAS_VNNI
     codes = codes ^ 0x80808080 if signed else codes
     if HAS_SMMLA and len(total) % 2 == len(codes) % 2 == 0:
         return _smmla(total, codes, list(x))
@@ -33,7 +33,7 @@ def dot(total: Vec, codes: Vec, x: Iterable[Vec], max_code: int) -> Vec:
         return reduce(lambda total, step: _vnni(total, *step), steps, total)
     if HAS_SDOT:
         return reduce(lambda total, step: _on_arm("sdot", total, *step), steps, total)
-    per_int16 = 32767 // (2 * min(max_code, 128) * 127)  # how many pair sums an int16 can hold
+    per_int16 = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
     while pair_sums := [_pair_products(a, b, signed) for a, b in itertools.islice(steps, per_int16)]:
         total += _widen_pairs(reduce(operator.add, pair_sums))
         if per_int16 < 4:  # or the compiler puts the additions off, and runs out of registers
@@ -50,14 +50,14 @@ def words_for_dot(tokens: list[Array], start: int, count: int) -> Iterator[Vec]:
             yield stack([token.scalar(start + j) for token in tokens])
 
 
-def dot_class(max_code: int) -> int:
+def dot_class(top: int) -> int:
     """Formats with the same class get the same instructions from `dot`."""
-    return 0 if HAS_VNNI else max_code
+    return 0 if HAS_VNNI else top
 
 
-def dot_zero(zero: int, max_code: int) -> int:
+def dot_zero(zero: int, top: int) -> int:
     """What is left of a zero point after `dot`. Without VNNI, codes above 127 have 128 taken off."""
-    return zero - 128 if max_code > 127 and not HAS_VNNI else zero
+    return zero - 128 if top > 127 and not HAS_VNNI else zero
 
 
 def _vnni(total: Vec, codes: Vec, x: Vec) -> Vec:
