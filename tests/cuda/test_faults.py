@@ -97,7 +97,7 @@ def test_the_tensor_cores_twin_minds_the_fragment_layout(emulate, sabotage):
             "rotated<KEY_ROTATION>(query), 1",
             "attend/f16",
         ),
-        ("qwen35", "S[c] = times(S[c], fade);", "", "delta_rule"),
+        ("qwen35", "S[c] = times(S[c], decay);", "", "delta_rule"),
     ],
     ids=["rows", "products", "attention", "recurrence"],
 )
