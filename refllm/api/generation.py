@@ -39,6 +39,7 @@ class GenerationOptions:
     stop_when: Callable[[np.ndarray, np.ndarray], bool] | None = None
     on_logits: Callable[[int, np.ndarray], None] | None = None  # (index of a token, logits [n, V] from it on)
     logits_from: int | None = None  # the first token that `on_logits` needs; by default the prompt's last
+    index: int = 0  # among the prompts of one call; hooks are told it
 
     def __post_init__(self) -> None:
         minimums = {"max_tokens": 0, "logprobs": 0, "keep": -1, "cache_reuse": 0, "max_draft": 0}
@@ -124,6 +125,7 @@ class Generation(Task):
             0 if options.prompt_logprobs else rows_from,
             max_draft=options.max_draft,
             images=self._chat.images if self._chat else {},
+            index=options.index,
         )
         return self.submit(engine, request)
 

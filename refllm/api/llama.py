@@ -399,8 +399,9 @@ class Llama(LlamaTokens):
                 scored.all[:first] = self._scored.all[:first]
         generations = []
         try:
-            for each in prompts[:-1]:
-                generations.append(self._model.generate(each, options))
+            for index, each in enumerate(prompts[:-1]):
+                generations.append(self._model.generate(each, replace(options, index=index)))
+            options = replace(options, index=len(prompts) - 1)
             if not (isinstance(last, ChatPrompt) and last.images):  # `eval` cannot go on from ids alone
                 options = replace(options, on_logits=scored.record, logits_from=first)
             generations.append(self._model.generate(last, options))
@@ -436,7 +437,9 @@ class Llama(LlamaTokens):
         ids = [self.tokenize(text) if isinstance(text, str) else self._model.tokenize(text) for text in texts]
         ids = [tokens[: self.n_ctx()] if truncate else tokens for tokens in ids]
         pooling = POOLINGS[self.pooling_type()]
-        return [self._model.embed(tokens, pooling, normalize).result() for tokens in ids], sum(map(len, ids))
+        embed = self._model.embed
+        vectors = [embed(tokens, pooling, normalize, index=i).result() for i, tokens in enumerate(ids)]
+        return vectors, sum(map(len, ids))
 
     @contextmanager
     def _log_shown(self) -> Iterator[None]:

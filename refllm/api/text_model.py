@@ -182,11 +182,14 @@ class TextModel:
         pooling: str | None = None,
         normalize: bool = True,
         on_done: Callable[[Embedding], object] | None = None,
+        index: int = 0,
     ) -> Embedding:
         """Queue a text; `.result()` is its vector. `pooling` defaults to the file's, or else the mean."""
         tokens = self.tokenize(prompt)
         pooling = pooling or self.pooling or "mean"
-        request = Request(tokens, rows_from=len(tokens) - 1 if pooling == "last" else 0, hidden=True)
+        request = Request(
+            tokens, rows_from=len(tokens) - 1 if pooling == "last" else 0, hidden=True, index=index
+        )
         return Embedding(pooling, normalize, on_done).submit(self.engine, request)
 
     def allow_sequences(self, n_sequences: int) -> None:

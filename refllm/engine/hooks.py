@@ -42,6 +42,8 @@ class Intermediate:
     weight: str | None  # the name in the model file of the weight that the op used
     _arguments: tuple[Any, ...] = field(repr=False)
     _model: Model = field(repr=False)
+    # [T]: each row's prompt, as its index in the list that was given
+    sequences: np.ndarray = field(repr=False, kw_only=True, default_factory=lambda: np.zeros(0, int))
 
     def logits(self) -> np.ndarray:
         """What the model would predict if these hidden states [T, D] were its last layer's. -> [T, V]"""
@@ -82,10 +84,14 @@ class Hook:
 
 
 def run_hooked(
-    model: Model, hooks: Sequence[Hook], forward: Callable[[Model, Ops, Batch], Tensor], batch: Batch
+    model: Model,
+    hooks: Sequence[Hook],
+    forward: Callable[[Model, Ops, Batch], Tensor],
+    batch: Batch,
+    sequences: Sequence[int],
 ) -> np.ndarray:
     """One pass, op by op, on the model's backend."""
-    watcher = _Watcher(model, hooks, batch)
+    watcher = _Watcher(model, hooks, batch, sequences)
     watched = copy.copy(model)
     watched.layer = partial(watcher.run_layer, partial(type(model).layer, watched))  # type: ignore[method-assign]
     watched.head = partial(watcher.run_head, partial(type(model).head, watched))  # type: ignore[method-assign]
@@ -119,14 +125,15 @@ class _Named:
 class _Watcher:
     """The proxy for `ops`. A result is shown when the next step begins, so a layer's last can be renamed."""
 
-    def __init__(self, model: Model, hooks: Sequence[Hook], batch: Batch) -> None:
+    def __init__(self, model: Model, hooks: Sequence[Hook], batch: Batch, sequences: Sequence[int]) -> None:
         self._model = model
         self._backend = model.weights.backend
         self._hooks = hooks
         self._batch = batch
         loaded = model.weights.loaded.items()
         self._weight_names = {id(weight): name for name, weight in loaded if not isinstance(weight, float)}
-        self._positions = batch.indices
+        self._sequences = np.take(sequences, batch.span_of)
+        self._rows = np.arange(batch.size)  # of the batch, that `select` has left
         self._layer: int | None = None
         self._layer_input = ""
         self._stored: tuple[str, ...] = ()  # the keys and values that last went into the KV cache
@@ -169,8 +176,9 @@ class _Watcher:
         sources = tuple(x.name for x in inputs) + (self._stored if op == "attend" else ())
         plain = tuple(map(_plain, given))
         about = Intermediate(
-            name, op, self._layer, np.empty(0), self._positions, sources, weight, plain, self._model
-        )
+            name, op, self._layer, np.empty(0), self._batch.indices[self._rows], sources, weight, plain,
+            self._model, sequences=self._sequences[self._rows],
+        )  # fmt: skip
 
         result = self._attend_by_map(about) if op == "attend" else None
         if result is None:
@@ -179,7 +187,7 @@ class _Watcher:
         if op == "store":
             self._stored = sources
         elif op == "select":
-            self._positions = self._batch.indices[self._batch.outputs]
+            self._rows = self._batch.outputs
         if not isinstance(result, self._backend.tensor_type) or op == "to_numpy":
             return result
         named = _Named(self, result, name, stem)

@@ -38,6 +38,7 @@ class Request:
     hidden: bool = False  # that output is the final hidden state, not logits
     max_draft: int | None = None  # a lower limit than the drafters' own on a draft's length; 0 drafts nothing
     images: Mapping[int, Image] = field(default_factory=dict)  # by the index of their first token
+    index: int = 0  # among the prompts of one call; hooks are told it
 
 
 class Listener:
@@ -171,7 +172,13 @@ class Job:
             stop = self._images.boundary(start, stop)
         n_outputs = max(0, stop - max(start, self.next_row)) + len(draft)
         checkpoints = range(stop, stop + len(draft)) if draft else self.checkpoints
-        chunk = Chunk(self.sequence, [*self.cache_keys[start:stop], *draft], n_outputs, checkpoints)
+        chunk = Chunk(
+            self.sequence,
+            [*self.cache_keys[start:stop], *draft],
+            n_outputs,
+            checkpoints,
+            index=self.request.index,
+        )
         return self._images.complete(chunk, self._width) if self._images else chunk
 
     def advance(self, n_done: int, rows: np.ndarray, draft: Sequence[int] = ()) -> str | None:

@@ -32,6 +32,7 @@ class Chunk:
     checkpoints: Collection[int] = ()  # lengths of the sequence at which recurrent state should be kept
     embeddings: np.ndarray | None = None  # [T, D]: the model's input; `tokens` are then only cache keys
     positions: np.ndarray | None = None  # [axes, T], if they are not the tokens' indices
+    index: int = 0  # by which hooks know the sequence
 
 
 class Runner:
@@ -99,7 +100,7 @@ class Runner:
             for chunk in chunks:
                 self._check_length(len(chunk.sequence.tokens) + len(chunk.tokens))
                 self.page_manager.grow(chunk.sequence, len(chunk.sequence.tokens) + len(chunk.tokens))
-            work = ForwardPass(self._batch(chunks), hidden, hooks)
+            work = ForwardPass(self._batch(chunks), hidden, hooks, [chunk.index for chunk in chunks])
             x = None
             self.in_forward_pass = True
             for stage in self.stages:

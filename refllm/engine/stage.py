@@ -35,6 +35,7 @@ class ForwardPass:
     batch: Batch
     hidden: bool = False  # the last stage gives final hidden states, not logits
     hooks: Sequence[Hook] = ()
+    sequences: Sequence[int] = ()  # the number by which hooks know each span
 
 
 class Stage(ABC):
@@ -127,7 +128,7 @@ class LocalStage(Stage):
         batch = work.batch if x is None else with_embeddings(work.batch, x)
         with self.files.unchanged():
             if work.hooks:
-                return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch)
+                return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch, work.sequences)
             return self._program(work.hidden)(batch)
 
     def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:

@@ -16,6 +16,7 @@ import pytest
 import refllm
 from refllm import Llama
 from refllm.errors import BackendError, Cancelled, InvalidInputError, UnsupportedError
+from refllm.quant import dequantize
 from tests.api.helpers import GREEDY, HELLO, text_of
 from tests.outside import SMOLLM2, run_python
 from tests.tiny_models import tiny_model
@@ -295,3 +296,19 @@ def test_from_pretrained_takes_a_pattern_and_a_folder(hub, path, tmp_path):
 def test_from_pretrained_answers():
     with Llama.from_pretrained(SMOLLM2 + ":Q8_0", verbose=False, n_threads=1) as llm:
         assert text_of(llm("The capital of France is", temperature=0, max_tokens=1)) == " Paris"
+
+
+def test_a_hook_is_told_which_prompt_each_row_belongs_to(llm):
+    prompts, rows, last_rows = [[5, 6, 7, 8], [9], [10, 11]], {}, []
+
+    def note(tensor):
+        for sequence, position, row in zip(tensor.sequences, tensor.positions, tensor.values, strict=True):
+            rows[sequence, position] = row
+
+    with llm.hook("token_embd", note), llm.hook("logits", lambda t: last_rows.extend(t.sequences)):
+        llm(prompts, max_tokens=1)
+    table = dequantize(llm.tensor("token_embd.weight"))
+    assert last_rows == [1, 2, 0]  # the shortest prompt goes first
+    assert {key: row.tolist() for key, row in rows.items()} == {
+        (i, j): table[token].tolist() for i, prompt in enumerate(prompts) for j, token in enumerate(prompt)
+    }
