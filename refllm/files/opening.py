@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from refllm.errors import UnsupportedError
-from refllm.files import gguf_reader, legacy
+from refllm.files import gguf_reader, legacy, ollama
 from refllm.files.mapped import MappedFile
 from refllm.files.model_file import ModelFile
 
@@ -43,6 +43,7 @@ def open_model(
     magic = file.bytes[:4]
     if magic == gguf_reader.MAGIC:
         model = gguf_reader.read_gguf(file)
+        ollama.translate_gemma3(model)
     elif magic in legacy.CONTAINERS:
         model = legacy.read_legacy(file)
     else:

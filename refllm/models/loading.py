@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from refllm.backends import Backend
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import ModelFile
+from refllm.files.ollama import refuse_ollama_layout
 from refllm.models.arcee import ArceeModel
 from refllm.models.bert import BertModel
 from refllm.models.config import Config
@@ -56,6 +57,7 @@ def register_architecture(name: str, model_class: type[Model]) -> None:
 
 def architecture_of(file: ModelFile) -> type[Model]:
     name = file.get("general.architecture", str)
+    refuse_ollama_layout(file)
     if name not in ARCHITECTURES:
         _register_installed(name, file)
     if ARCHITECTURES[name] is LlamaModel and Settings(file).get("expert_count", int, 0):
