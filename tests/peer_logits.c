@@ -1,8 +1,9 @@
 // llama.cpp's logits after every token of a text, or the hidden states of a model that has no logits.
 // Usage: peer_logits MODEL default|exact|q8_0|q4_0 OUTPUT.f32 [MMPROJ IMAGE PROMPT] < TOKENS.i32
 // "exact" keeps the cache in F32 and turns flash attention off; q8_0 and q4_0 are types of cache.
-// A prompt, with <__media__> standing for the image, goes before the tokens.
+// A prompt, with <__media__> standing for the image, goes before the tokens. PEER_LORA may name an adapter.
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "llama.h"
@@ -57,6 +58,11 @@ int main(int argc, char **argv) {
     if (strcmp(argv[2], "q4_0") == 0) settings.type_k = settings.type_v = GGML_TYPE_Q4_0;
     struct llama_context *context = llama_init_from_model(model, settings);
     if (!context) return 1;
+    if (getenv("PEER_LORA")) {
+        struct llama_adapter_lora *adapter = llama_adapter_lora_init(model, getenv("PEER_LORA"));
+        float scale = 1;
+        if (!adapter || llama_set_adapters_lora(context, &adapter, 1, &scale) != 0) return 1;
+    }
 
     llama_pos start = argc == 7 ? read_prompt(context, argv + 4, settings.flash_attn_type) : 0;
     for (int index = 0; index < batch.n_tokens; index++) {

@@ -13,6 +13,8 @@ from refllm.api.drafting import Drafting, load_drafters
 from refllm.api.images import ImageReader
 from refllm.backends import is_gpu_backend
 from refllm.cluster import check_address
+from refllm.convert import resolve_model
+from refllm.convert.adapters import open_adapter
 from refllm.engine.capacity import ContextParams
 from refllm.engine.engine import Engine
 from refllm.engine.hardware import Hardware
@@ -99,7 +101,7 @@ class LoadOptions:
 
 def open_file(path: str | os.PathLike[str], options: LoadOptions) -> ModelFile:
     """The file, with the options that stand for metadata written over its own."""
-    file = open_model(path, options.kv_overrides)
+    file = open_model(resolve_model(os.fspath(path)), options.kv_overrides)
     prefix = file.get("general.architecture", str, "") + ".rope."
     scaling = options.rope_scaling
     if scaling is None and options.rope_freq_scale and file.metadata.get(prefix + "scaling.type") == "none":
@@ -168,7 +170,7 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
         logger.warning(
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
-    adapters = [(open_model(path), scale) for path, scale in options.lora]
+    adapters = [(open_adapter(path, file), scale) for path, scale in options.lora]
     sizes = ContextParams(
         n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v, options.swa_full
     )

@@ -31,11 +31,11 @@ def add_image_arguments(parser: argparse.ArgumentParser, serving: bool = False) 
 def projector_options(args: argparse.Namespace) -> dict[str, Any]:
     """Fields of `LoadOptions`. The projector is fetched here, if need be."""
     from refllm.convert import resolve_model
-    from refllm.files.listing import parse_repo
+    from refllm.files.address import parse_address
 
     path = args.mmproj or None
     if path and args.hf_repo and not Path(path).exists():
-        path = resolve_model(None, parse_repo(args.hf_repo)[0], path, offline=args.offline)
+        path = resolve_model(None, parse_address(args.hf_repo).top, path, offline=args.offline)
     limits = {name: getattr(args, name) for name in ("image_min_tokens", "image_max_tokens")}
     return {"mmproj": path} | {name: None if n == -1 else n for name, n in limits.items()}
 

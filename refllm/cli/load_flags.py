@@ -44,9 +44,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3,1 (default: by free memory)",
          "TENSOR_SPLIT", type=shares, default=(), metavar="N,N,...")  # fmt: skip
     add_ray_argument(g)
-    flag(g, "--lora", "an adapter; may be repeated", action="append", default=[], metavar="FILE")
-    flag(g, "--lora-scaled", "the same, with a scale", action="append", nargs="+", default=[],
-         metavar="FILE:SCALE")  # fmt: skip
+    add_lora_arguments(g, "a LoRA adapter")
 
     g = parser.add_argument_group("RoPE (default: as the model file says)")
     flag(g, "--rope-scaling", "how to stretch the context", "ROPE_SCALING_TYPE",
@@ -63,6 +61,13 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     for names, text, level in (("--log-disable", "only errors", 1), ("-v --verbose --log-verbose", "all", 4)):
         flag(g, names, text, action="store_const", const=level, dest="verbosity")
     flag(g, "--log-file", "write the log there too", "LOG_FILE", metavar="FILE")
+
+
+def add_lora_arguments(group: argparse._ActionsContainer, meaning: str) -> None:
+    flag(group, "--lora", f"{meaning}: a GGUF file or a PEFT folder; may be repeated", action="append",
+         default=[], metavar="PATH")  # fmt: skip
+    flag(group, "--lora-scaled", "the same, with a scale", action="append", nargs="+", default=[],
+         metavar="PATH:SCALE")  # fmt: skip
 
 
 def add_ray_argument(group: argparse._ActionsContainer) -> None:
@@ -106,7 +111,7 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
         "tensor_split": args.tensor_split,
         "ray": args.ray,
         "kv_overrides": kv_overrides(args),
-        "lora": _adapters(args),
+        "lora": lora_adapters(args),
         "chat_template": chat_template(args) if "chat_template" in args else None,
     }
     if "spec_type" in args:
@@ -159,7 +164,7 @@ def _inverse(text: str) -> float:
         raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}") from None
 
 
-def _adapters(args: argparse.Namespace) -> list[tuple[str, float]]:
+def lora_adapters(args: argparse.Namespace) -> list[tuple[str, float]]:
     adapters = [(path, 1.0) for option in args.lora for path in option.split(",")]
     for words in args.lora_scaled:  # FILE:SCALE,... today, and FILE SCALE in older scripts
         for item in ":".join(words).split(","):

@@ -11,7 +11,7 @@ from refllm.errors import InvalidInputError
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model (default: SmolLM2-135M-Instruct at Q8_0, from Hugging Face)")
-    flag(group, "-m --model", "a GGUF or legacy GGML file", "MODEL", metavar="FILE")
+    flag(group, "-m --model", "a GGUF or legacy GGML file, or a checkpoint folder", "MODEL", metavar="FILE")
     add_hub_arguments(group)
     add_override_argument(group)
 

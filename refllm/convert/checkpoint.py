@@ -1,23 +1,32 @@
-"""A Hugging Face checkpoint folder: JSON settings, and tensors in one or more safetensors files."""
+"""A Hugging Face checkpoint folder: JSON settings, and tensors in safetensors or PyTorch files."""
 
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import REQUIRED, read_text
+from refllm.files.pytorch import read_pytorch
 from refllm.files.safetensors import StoredTensor, read_safetensors
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-WEIGHT_INDEX = "model.safetensors.index.json"
-TOKENIZER_FILES = re.compile(
-    r"tokenizer\.(json|model)|(tokenizer_config|added_tokens|special_tokens_map)\.json"
+ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+INDEX_SUFFIX = ".index.json"  # after the name of a weight file, it lists that file's shards
+# The weight files that go with each config, in order of preference.
+WEIGHT_FILES = {
+    CONFIG: ("model.safetensors", "pytorch_model.bin"),
+    ADAPTER_CONFIG: ("adapter_model.safetensors", "adapter_model.bin"),
+}
+SMALL_FILES = re.compile(
+    r"(adapter_|generation_|preprocessor_|tokenizer_|\d+_\w+/)?config\.json|tokenizer\.(json|model)"
+    r"|(added_tokens|special_tokens_map|modules)\.json|vocab\.(json|txt)|merges\.txt"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
-    r"|modules\.json|1_Pooling/config\.json|preprocessor_config\.json"
+    r"|(model\.safetensors|pytorch_model\.bin)\.index\.json"
 )
 
 
@@ -66,13 +75,29 @@ class JsonConfig:
             raise UnsupportedError(f"{self.source}: refllm cannot convert {key} = {self.values[key]!r:.60}")
 
 
+def has_weights(config_name: str, exists: Callable[[str], bool]) -> bool:
+    """Whether a folder or repository holds a checkpoint (`CONFIG`) or an adapter (`ADAPTER_CONFIG`)."""
+    names = WEIGHT_FILES[config_name]
+    return exists(config_name) and any(exists(name) or exists(name + INDEX_SUFFIX) for name in names)
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights(CONFIG, lambda n: (folder / n).is_file())
+
+
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config_name: str = CONFIG) -> None:
         self.folder = folder
-        if not (folder / CONFIG).is_file():
-            raise ModelFileError(f"{folder} has no {CONFIG}, so it is not a Hugging Face checkpoint")
+        self._weight_names = WEIGHT_FILES[config_name]
+        if config_name == CONFIG and is_adapter(folder):
+            raise ModelFileError(f"{folder} is a LoRA adapter, not a model; pass it with --lora")
+        if not (folder / config_name).is_file():
+            kind = "Hugging Face checkpoint" if config_name == CONFIG else "PEFT adapter"
+            inner = sorted(path.parent for path in folder.glob(f"*/{config_name}"))
+            hint = f"; did you mean {inner[-1]}?" if inner else ""
+            raise ModelFileError(f"{folder} has no {config_name}, so it is not a {kind}{hint}")
         self.paths: list[Path] = []  # every file read so far: the output must not replace one
-        self.config = self.settings(CONFIG)
+        self.config = self.settings(config_name)
 
     def find(self, name: str) -> Path | None:
         path = self.folder / name
@@ -97,23 +122,33 @@ class Checkpoint:
             raise ModelFileError(f"{path} should hold a JSON object")
         return JsonConfig(str(self.folder / name), values)
 
-    def weight_files(self) -> list[str]:
-        """Names only, so that a download can ask before it has the weights."""
-        weight_map = self.settings(WEIGHT_INDEX).section("weight_map")
-        names = sorted({weight_map.get(tensor, str) for tensor in weight_map.values})
-        for name in names:
-            if Path(name).name != name:
-                raise ModelFileError(f"{weight_map.source} names {name!r}, which is outside its folder")
-        return [WEIGHTS] if not names or (self.folder / WEIGHTS).exists() else names
+    def weight_files(self, exists: Callable[[str], bool] | None = None) -> tuple[list[str], list[str]]:
+        """Their names, and the tensors' if an index gives them. A download asks before it has the weights.
+
+        Saving over an older checkpoint leaves files behind. An index decides, unless its shards are all gone.
+        """
+        exists = exists or (lambda name: (self.folder / name).is_file())
+        for single in self._weight_names:
+            weight_map = self.settings(single + INDEX_SUFFIX).section("weight_map")
+            shards = sorted({weight_map.get(tensor, str) for tensor in weight_map.values})
+            for name in shards:
+                if Path(name).name != name:
+                    raise ModelFileError(f"{weight_map.source} names {name!r}, which is outside its folder")
+            if any(map(exists, shards)):
+                return shards, list(weight_map.values)
+            if exists(single):
+                return [single], []
+            if shards and not exists(self._weight_names[-1]):
+                return shards, list(weight_map.values)  # so that the error names the missing shard
+        return [self._weight_names[0]], []
 
     def tensors(self) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
-        for name in self.weight_files():
+        for name in self.weight_files()[0]:
             path = self.find(name)
             if path is None:
-                hint = "; refllm reads safetensors, not PyTorch's pickles" if name == WEIGHTS else ""
-                raise ModelFileError(f"{self.folder / name} is missing{hint}")
-            shard = read_safetensors(path)
+                raise ModelFileError(f"{self.folder / name} is missing")
+            shard = read_pytorch(path) if path.suffix == ".bin" else read_safetensors(path)
             if repeated := shard.keys() & tensors.keys():
                 raise ModelFileError(f"{path} repeats {min(repeated)}, which an earlier shard holds")
             tensors |= shard

@@ -5,13 +5,15 @@ Counterparts: llama.cpp's convert_hf_to_gguf.py and convert_llama_ggml_to_gguf.p
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refllm.convert.checkpoint import Checkpoint, JsonConfig
+from refllm.convert.checkpoint import ADAPTER_CONFIG, Checkpoint, JsonConfig, is_adapter
 from refllm.convert.gemma import plan_gemma3
+from refllm.convert.generation import add_generation_config
 from refllm.convert.gpt2 import plan_bert, plan_gpt2
 from refllm.convert.gpt_oss import plan_gpt_oss
 from refllm.convert.llama import plan_arcee, plan_llama, plan_mixtral, plan_phi3
@@ -20,7 +22,7 @@ from refllm.convert.pooling import convert_pooling
 from refllm.convert.projector import plan_projector
 from refllm.convert.qwen import plan_qwen2, plan_qwen3, plan_qwen3moe, plan_qwen35
 from refllm.convert.vocabulary import convert_vocabulary
-from refllm.convert.weights import encode_weight, is_matrix, match_weights
+from refllm.convert.weights import encode_weight, is_matrix, match_names, match_weights
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, check_output, open_model, write_gguf
 from refllm.files.gguf_writer import Tensor, parts_of
@@ -82,6 +84,8 @@ def open_source(
         choices = f"auto, {', '.join(FILE_TYPES)}" if source.is_dir() else "auto, as this is not a folder"
         raise InvalidInputError(f"for {outtype}, quantize the result; the converter takes only {choices}")
     if source.is_dir():
+        if (source / ADAPTER_CONFIG).is_file() and not is_adapter(source):
+            log.warning("%s also holds a LoRA adapter, which applies only if --lora names it", source)
         model = _from_checkpoint(Checkpoint(source), outtype, name or source.resolve().name, mmproj)
         model.override(overrides or {})
         return model
@@ -112,15 +116,45 @@ def write_converted(outfile: str | os.PathLike[str], model: ModelFile) -> None:
 
 def plan_conversion(config: JsonConfig) -> ConversionPlan:
     """Everything that can be refused from config.json alone is refused here, before any weight is read."""
-    classes = [str(name) for name in config.get("architectures", list)]
+    classes = [str(name) for name in config.get("architectures", list, [])]
+    model_type = config.get("model_type", str, "")
     planner = next((PLANNERS[name] for name in classes if name in PLANNERS), None)
+    has_own_code = "auto_map" in config.values  # whose maths may differ from that of its namesake
+    if planner is None and not has_own_code and (name := _full_class(classes, model_type)):
+        planner = PLANNERS[name]
+        if classes:  # it has no output matrix, so the embedding table stands in
+            config = JsonConfig(config.source, config.values | {"tie_word_embeddings": True})
     if planner is None:
         raise UnsupportedError(
-            f"cannot convert the architecture {', '.join(classes)}; supported: {', '.join(PLANNERS)}"
+            f"cannot convert the architecture {', '.join(classes) or model_type or '(none is named)'}; "
+            f"supported: {', '.join(PLANNERS)}"
         )
     if config.get("quantization_config", dict, None) and planner is not plan_gpt_oss:
         raise UnsupportedError(f"{config.source} is for quantized weights; convert the original checkpoint")
     return planner(config)
+
+
+def check_small_files(checkpoint: Checkpoint, tensor_names: list[str]) -> None:
+    """Raise what converting would, as far as that shows without the weights."""
+    plan = plan_conversion(checkpoint.config)
+    if tensor_names:
+        match_names(checkpoint, plan, tensor_names)
+    convert_pooling(checkpoint)
+    convert_vocabulary(checkpoint, plan.hyperparameters["vocab_size"])
+
+
+def _full_class(classes: list[str], model_type: str) -> str | None:
+    """For a config that names no class, or one with no head, such as sentence-transformers' Qwen3Model."""
+    stems = (
+        [name.removesuffix("Model") for name in classes if name.endswith("Model")]
+        if classes
+        else [model_type]
+    )
+    stems = [stem.replace("_", "").lower().removesuffix("text") for stem in stems]
+    for name in PLANNERS:
+        if re.sub("(ForCausalLM|LMHeadModel|Model)$", "", name).replace("_", "").lower() in stems:
+            return name
+    return None
 
 
 def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmproj: bool) -> ModelFile:
@@ -154,7 +188,10 @@ def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmpr
         **({} if mmproj else convert_vocabulary(checkpoint, keys["vocab_size"])),
         **plan.metadata,
     }
-    model = ModelFile(tuple(checkpoint.paths), "safetensors", tensors={t.name: t for t in tensors})
+    model = ModelFile((checkpoint.folder,), "safetensors", tensors={t.name: t for t in tensors})
     for key, value in metadata.items():
         model.set(key, value)
+    if not mmproj:
+        add_generation_config(checkpoint, model)
+    model.paths = tuple(checkpoint.paths)
     return model

@@ -1,5 +1,7 @@
 """How a sentence-transformers checkpoint turns the hidden states of a text into one embedding."""
 
+import re
+
 from refllm.convert.checkpoint import Checkpoint
 from refllm.errors import UnsupportedError
 from refllm.models.config import POOLINGS
@@ -9,10 +11,13 @@ _OLD_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 
 def convert_pooling(checkpoint: Checkpoint) -> dict[str, int]:
     """The `pooling_type` key, if the checkpoint names a pooling."""
+    folder = "1_Pooling"
     for step in checkpoint.settings("modules.json", list_key="modules").sections("modules"):
         if (kind := step.get("type", str).rpartition(".")[2]) not in ("Transformer", "Pooling", "Normalize"):
             raise UnsupportedError(f"{step.source}: refllm cannot convert a {kind} module")
-    settings = checkpoint.settings("1_Pooling/config.json")
+        if kind == "Pooling" and re.fullmatch(r"\w+", step.get("path", str, "")):
+            folder = step.get("path", str)
+    settings = checkpoint.settings(f"{folder}/config.json")
     if not settings.values:
         return {}
     flagged = [

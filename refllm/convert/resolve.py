@@ -5,24 +5,41 @@ Counterpart: `common_params_handle_model` in llama.cpp's common/arg.cpp.
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from refllm.convert.checkpoint import CONFIG, TOKENIZER_FILES, WEIGHT_INDEX, WEIGHTS, Checkpoint
-from refllm.convert.conversion import FILE_TYPES, convert_model, plan_conversion
+from refllm.convert.checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    SMALL_FILES,
+    Checkpoint,
+    JsonConfig,
+    has_weights,
+)
+from refllm.convert.conversion import FILE_TYPES, check_small_files, convert_model, plan_conversion
 from refllm.errors import DownloadError, InvalidInputError
 from refllm.files import hub
-from refllm.files.listing import Listing, parse_repo, saved_listings
+from refllm.files.address import HubAddress, parse_address
+from refllm.files.listing import Listing, saved_listings
+from refllm.files.local_copies import hub_cache_listings, link_local_copy
+from refllm.files.pytorch import require_torch
+from refllm.files.stored_models import conversion_path
 
 log = logging.getLogger(__name__)
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TYPE = "Q8_0"
-CONVERTER_VERSION = 1  # raise it when a fix changes the output, so that cached conversions are redone
+CONVERTER_VERSION = 2  # raise it when a fix changes the output, so that cached conversions are redone
+_FIRST_PARTS = re.compile(  # the files after which 0.1.0 named a checkpoint's folder
+    r"(tokenizer_|preprocessor_|1_Pooling/)?config\.json|.*\.safetensors|model\.safetensors\.index\.json"
+    r"|tokenizer\.(json|model)|(added_tokens|special_tokens_map|modules)\.json|chat_template\.(jinja|json)"
+    r"|additional_chat_templates/[^/]+\.jinja"
+)
 
-# For each file that this process got from the hub, how another machine can get its own copy.
+# For each file that this process fetched or converted, how another machine can get its own copy.
 FETCHERS: dict[Path, Callable[[], Path]] = {}
 
 
@@ -37,12 +54,13 @@ def resolve_model(
     """The local file for `path`, or for `repo` ("OWNER/REPO[:QUANT]"), or for the default model.
 
     A model is downloaded, and converted from safetensors if need be, only once: after that the hub is
-    not asked again unless `refresh` is set. `file` names one file of the repository.
+    not asked again unless `refresh` is set. `file` names one file of the repository. `path` may be a
+    checkpoint folder, which is converted again only when it changes.
     """
     if path is not None:
         if repo is not None or file is not None:
             raise InvalidInputError("name either a model file (-m) or a repository (-hf), not both")
-        return Path(path)
+        return _converted_folder(Path(path).resolve()) if Path(path).is_dir() else Path(path)
     if repo is None:
         if file is not None:
             raise InvalidInputError("--hf-file needs the repository that has it: -hf OWNER/REPO")
@@ -50,42 +68,86 @@ def resolve_model(
         log.info(
             "no model named, so using %s at %s; choose another with -m or -hf", DEFAULT_REPO, DEFAULT_TYPE
         )
-    name, quant = parse_repo(repo)
-    if quant and file is not None:
-        raise InvalidInputError(f"choose a file either by :{quant} or by --hf-file, not both")
-    found = _from_hub(name, lambda local: local.model(quant, file), offline, refresh)
+    address = parse_address(repo)
+    if file is not None and address.file is not None:
+        raise InvalidInputError("choose a file either by its address or by --hf-file, not both")
+    if file is not None:
+        address = address._replace(file=address.folder + file)
+    if address.quant and address.file is not None:
+        raise InvalidInputError(f"choose a file either by :{address.quant} or by --hf-file, not both")
+    found = _from_hub(address, _LocalRepo.model, offline, refresh)
     FETCHERS[found] = partial(resolve_model, None, repo, file, offline=offline)
     return found
 
 
 def resolve_source(repo: str, *, offline: bool = False) -> Path:
-    """What there is to convert in a repository: its checkpoint folder, or else its model file."""
-    name, quant = parse_repo(repo)
-    if quant:
+    """What there is to convert in a repository: its checkpoint or adapter folder, or else its model file."""
+    address = parse_address(repo)
+    if address.quant or address.file:
         return resolve_model(repo=repo, offline=offline)
-    return _from_hub(
-        name,
-        lambda local: local.checkpoint() if local.has_checkpoint else local.model(None, None),
-        offline,
-        False,
-    )
+    return _from_hub(address, _LocalRepo.source, offline, refresh=False)
 
 
-def _from_hub(repo: str, provide: Callable[["_LocalRepo"], Path], offline: bool, refresh: bool) -> Path:
+def resolve_config(repo: str, *, offline: bool = False) -> JsonConfig:
+    """A repository's config.json, with none of its other files."""
+    return Checkpoint(_from_hub(parse_address(repo), _LocalRepo.config, offline, refresh=False)).config
+
+
+def folder_stamp(folder: Path) -> str:
+    """It changes when a file that converting reads does."""
+    paths = {path.relative_to(folder).as_posix(): path for path in [*folder.glob("*"), *folder.glob("*/*")]}
+    statuses = {name: path.stat() for name, path in paths.items() if _is_part(name) and path.is_file()}
+    stamps = sorted((name, status.st_size, status.st_mtime_ns) for name, status in statuses.items())
+    return repr((CONVERTER_VERSION, stamps))
+
+
+def _is_part(name: str) -> bool:
+    """Whether a checkpoint or adapter may need this file."""
+    return bool(SMALL_FILES.fullmatch(name) or re.fullmatch(r"[^/]+\.safetensors|[^/]*model[^/]*\.bin", name))
+
+
+def _converted_folder(folder: Path) -> Path:
+    Checkpoint(folder)  # refuses a folder that holds no model
+    target = conversion_path(folder, folder_stamp(folder), DEFAULT_TYPE)
+    if not target.exists():
+        log.info("converting %s to %s; this happens once", folder, DEFAULT_TYPE)
+        convert_model(folder, target, DEFAULT_TYPE)
+    FETCHERS[target] = partial(resolve_model, folder)
+    return target
+
+
+def _from_hub(
+    address: HubAddress, provide: Callable[["_LocalRepo"], Path], offline: bool, refresh: bool
+) -> Path:
+    """Try our own copies, then the hub, then Hugging Face's cache, which may be incomplete."""
     offline = offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     problems = []
-    for listing in saved_listings(repo) if offline or not refresh else []:
+    for listing in saved_listings(address.repo, address.ref) if offline or not refresh else []:
         try:
-            return provide(_LocalRepo(listing, may_fetch=False))
+            return provide(_LocalRepo(listing, address, may_fetch=False))
         except DownloadError as problem:
             problems.append(problem)
-    if offline:
-        raise (
-            problems[0] if problems else DownloadError(f"{repo} has not been downloaded, and we are offline")
-        )
-    listing = hub.fetch_listing(repo)
-    listing.save()
-    return provide(_LocalRepo(listing, may_fetch=True))
+    if not offline:
+        try:
+            listing = hub.fetch_listing(address.repo, address.ref)
+        except DownloadError as problem:
+            if refresh:
+                raise
+            problems = [problem]
+        else:
+            listing.save()
+            return provide(_LocalRepo(listing, address, may_fetch=True))
+    for listing in hub_cache_listings(address.repo, address.ref):
+        listing.save()  # so that `refllm list` knows its files
+        try:
+            return provide(_LocalRepo(listing, address, may_fetch=False))
+        except DownloadError as problem:
+            problems.append(problem)
+    raise (
+        problems[0]
+        if problems
+        else DownloadError(f"{address.repo} has not been downloaded, and we are offline")
+    )
 
 
 @dataclass(frozen=True)
@@ -93,67 +155,108 @@ class _LocalRepo:
     """Our copy of one revision of a repository, filled in as files are asked for."""
 
     listing: Listing
+    address: HubAddress
     may_fetch: bool
 
-    @property
-    def has_checkpoint(self) -> bool:
-        return CONFIG in self.listing.files and bool({WEIGHTS, WEIGHT_INDEX} & self.listing.files.keys())
-
-    def model(self, quant: str | None, file: str | None) -> Path:
+    def model(self) -> Path:
         listing = self.listing
-        name = listing.choose(quant) if file is None else file
+        quant = self.address.quant
+        name = self.address.file or listing.choose(quant, self.address.folder)
         if name is not None:
             shards = listing.shards_of(name)
             return self._fetch(listing.folder_for(shards), shards) / shards[0]
-        if self.has_checkpoint:
+        if has_weights(CONFIG, self._exists):
             return self._converted(quant or DEFAULT_TYPE)
+        if has_weights(ADAPTER_CONFIG, self._exists):
+            raise DownloadError(
+                f"{listing.repo} is a LoRA adapter, not a model; `refllm convert {listing.repo}` "
+                "makes a file for --lora"
+            )
         if models := listing.model_files():
-            raise DownloadError(f"{listing.repo} has no {quant} file; it has: {', '.join(models)}")
-        raise DownloadError(f"{listing.repo} has no model in GGUF, GGML or safetensors form")
+            raise DownloadError(f"{listing.repo} has no {quant or 'such'} file; it has: {', '.join(models)}")
+        inner = sorted(name.removesuffix(CONFIG) for name in listing.files if name.endswith("/" + CONFIG))
+        hint = f"; for a folder in it, write {listing.repo}/tree/main/{inner[0]}" if inner else ""
+        raise DownloadError(f"{listing.repo} has no model in GGUF, GGML, safetensors or PyTorch form{hint}")
 
-    def checkpoint(self) -> Path:
-        folder = self._checkpoint_folder()
-        files = self.listing.files
-        plan_conversion(Checkpoint(self._fetch(folder, [CONFIG])).config)  # refuse before the big download
-        self._fetch(folder, [name for name in files if TOKENIZER_FILES.fullmatch(name)])
-        if WEIGHTS in files:
-            return self._fetch(folder, [WEIGHTS])
-        return self._fetch(folder, Checkpoint(self._fetch(folder, [WEIGHT_INDEX])).weight_files())
+    def source(self) -> Path:
+        if has_weights(CONFIG, self._exists):
+            return self._checkpoint()
+        if not has_weights(ADAPTER_CONFIG, self._exists):
+            return self.model()
+        folder = self._fetch_parts([name for name in (ADAPTER_CONFIG, CONFIG) if self._exists(name)])
+        return self._fetch_parts(Checkpoint(folder, ADAPTER_CONFIG).weight_files(self._exists)[0])
+
+    def config(self) -> Path:
+        return self._fetch_parts([CONFIG])
+
+    def _checkpoint(self) -> Path:
+        """What can be refused is refused before the large files are downloaded."""
+        older = self._first_folder()
+        if not self.may_fetch and (older / CONFIG).exists():
+            weights, _ = Checkpoint(older).weight_files(self._exists)
+            if older != self._checkpoint_folder() and all((older / name).exists() for name in weights):
+                return older
+        plan_conversion(Checkpoint(self.config()).config)
+        names = [name for name in self._parts() if SMALL_FILES.fullmatch(name) and name != ADAPTER_CONFIG]
+        if "tokenizer.json" in names:  # which holds the same
+            names = [name for name in names if not name.startswith(("vocab.", "merges."))]
+        checkpoint = Checkpoint(self._fetch_parts(names))
+        weights, tensor_names = checkpoint.weight_files(self._exists)
+        if not all((checkpoint.folder / name).exists() for name in weights):
+            if weights[0].endswith(".bin"):
+                require_torch(f"{weights[0]} of {self.listing.repo}")
+            check_small_files(checkpoint, tensor_names)
+        return self._fetch_parts(weights)
 
     def _converted(self, outtype: str) -> Path:
         repo = self.listing.repo
         if outtype not in FILE_TYPES:
             raise DownloadError(
-                f"{repo} has no {outtype} file. Its safetensors can be run as {', '.join(FILE_TYPES)}, or "
+                f"{repo} has no {outtype} file. Its checkpoint can be run as {', '.join(FILE_TYPES)}, or "
                 f"make a file with `refllm convert {repo} --outtype {outtype}`"
             )
         name = repo.rpartition("/")[2]
         target = self._checkpoint_folder() / f"gguf-{CONVERTER_VERSION}" / f"{name}-{outtype}.gguf"
         if not target.exists():
-            folder = self.checkpoint()
+            older = self._first_folder() / "gguf-1" / target.name
+            if older.exists() and not self.may_fetch:
+                return older
+            folder = self._checkpoint()
             log.info("converting %s to %s; this happens once", repo, outtype)
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             convert_model(folder, target, outtype, name=name)
         return target
 
+    def _exists(self, name: str) -> bool:
+        return self.address.folder + name in self.listing.files
+
+    def _parts(self) -> list[str]:
+        """The checkpoint's files, named from its own folder."""
+        prefix = self.address.folder
+        names = (name.removeprefix(prefix) for name in self.listing.files if name.startswith(prefix))
+        return list(filter(_is_part, names))
+
     def _checkpoint_folder(self) -> Path:
-        return self.listing.folder_for(
-            name
-            for name in self.listing.files
-            if name in (CONFIG, WEIGHT_INDEX)
-            or name.endswith(".safetensors")
-            or TOKENIZER_FILES.fullmatch(name)
-        )
+        return self.listing.folder_for(self.address.folder + name for name in self._parts())
+
+    def _first_folder(self) -> Path:
+        """Where 0.1.0 kept the checkpoint. What is there stays in use until `refllm download` updates it."""
+        names = [] if self.address.folder else filter(_FIRST_PARTS.fullmatch, self.listing.files)
+        return self.listing.folder_for(names)
+
+    def _fetch_parts(self, names: list[str]) -> Path:
+        prefix = self.address.folder
+        return self._fetch(self._checkpoint_folder(), [prefix + name for name in names]) / prefix
 
     def _fetch(self, folder: Path, names: list[str]) -> Path:
+        listing = self.listing
+        if missing := [name for name in names if name not in listing.files]:
+            raise DownloadError(f"{listing.repo} lacks {missing[0]}")
         for name in names:
-            if name not in self.listing.files:
-                raise DownloadError(f"{self.listing.repo} lacks {name}")
             if (folder / name).exists():
                 continue
-            if not self.may_fetch:
-                raise DownloadError(
-                    f"{name} of {self.listing.repo} has not been downloaded, and we are offline"
-                )
-            hub.fetch_file(self.listing, name, folder / name)
+            if self.may_fetch:
+                hub.fetch_file(listing, name, folder / name)
+            elif not link_local_copy(listing, name, folder / name):
+                raise DownloadError(f"{name} of {listing.repo} has not been downloaded, and we are offline")
         return folder

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refllm.convert.checkpoint import Checkpoint, JsonConfig
+from refllm.convert.old_tokenizers import read_tokenizer
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import read_text
 from refllm.text.split_patterns import name_split_rule
@@ -38,8 +39,8 @@ class _Token(NamedTuple):
 
 def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     """`size` is the number of embedding rows, which often exceeds the number of tokens."""
-    tokenizer = checkpoint.settings("tokenizer.json")
     config = checkpoint.settings("tokenizer_config.json")
+    tokenizer = read_tokenizer(checkpoint, config)
     model = tokenizer.section("model")
     keys: dict[str, Any] = {"model": "llama", "pre": "default"}
     is_wordpiece = "max_input_chars_per_word" in model.values or model.values.get("type") == "WordPiece"
@@ -58,7 +59,10 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         steps = tokenizer.section("normalizer"), tokenizer.section("pre_tokenizer")
         keys["add_space_prefix"] = any(map(_prepends_space, steps))
     else:
-        raise ModelFileError(f"{checkpoint.folder} has neither tokenizer.json nor tokenizer.model")
+        raise ModelFileError(
+            f"{checkpoint.folder} has neither tokenizer.json nor tokenizer.model; "
+            "if a trainer wrote it, copy in the base model's tokenizer files"
+        )
     if beyond := [index for index in known if not 0 <= index < size]:
         raise ModelFileError(f"the tokenizer has token {beyond[0]}, but config.json's vocab_size is {size}")
 

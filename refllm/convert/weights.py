@@ -1,7 +1,7 @@
 """Match a plan's weights with a checkpoint's tensors, and encode them as they are written."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -14,27 +14,59 @@ from refllm.files.safetensors import StoredTensor
 from refllm.quant import Format, PackedTensor, dequantize, get_format, quantize
 
 _CHUNK_WEIGHTS = 1 << 22  # encoded at once, so that a 5 GB embedding table never has to be in memory
+_HEAD = "lm_head.weight"
+_VALUE_HEAD = "v_head."  # only reinforcement learning uses it
+# What torch.compile, DDP, FSDP, activation checkpointing, TRL and PEFT add to the names of tensors.
+_WRAPPERS = re.compile(
+    r"^(_orig_mod\.|module\.|pretrained_model\.|base_model\.model\.)+"
+    r"|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
+)
 
 
 def match_weights(checkpoint: Checkpoint, plan: ConversionPlan) -> list[tuple[Weight, list[StoredTensor]]]:
     """Each GGUF tensor's sources. Nothing may be missing, misshapen or left over."""
-    stored = _renamed(checkpoint.tensors(), plan)
+    stored = checkpoint.tensors()
+    matched = []
+    for weight, names in match_names(checkpoint, plan, stored):
+        for name, shape in zip(names, weight.sources.values(), strict=True):
+            check_source(stored[name], shape, weight)
+        matched.append((weight, [stored[name] for name in names]))
+    return matched
+
+
+def match_names(
+    checkpoint: Checkpoint, plan: ConversionPlan, names: Iterable[str]
+) -> list[tuple[Weight, list[str]]]:
+    """The part of `match_weights` that needs only the tensors' names."""
+    stored: dict[str, str] = {}
+    for name in names:
+        if (other := stored.setdefault(usual_name(name, plan), name)) != name:
+            raise ModelFileError(f"{other} and {name} are two names for one tensor")
     matched = []
     for weight in plan.weights:
-        if missing := [name for name in weight.sources if name not in stored]:
-            if weight.required:
-                raise ModelFileError(f"{checkpoint.folder} lacks the tensor {missing[0]}")
-            continue
-        for name, shape in weight.sources.items():
-            _check(stored[name], shape, weight)
-        matched.append((weight, [stored[name] for name in weight.sources]))
+        missing = [name for name in weight.sources if name not in stored]
+        may_be_tied = checkpoint.config.text_model().values.get("tie_word_embeddings") is not False
+        if missing and weight.name == "token_embd.weight" and _HEAD in stored and may_be_tied:
+            stored[missing.pop()] = stored.pop(_HEAD)  # of two tied tensors, safetensors may keep either
+        if not missing:
+            matched.append((weight, [stored[name] for name in weight.sources]))
+        elif weight.required:
+            raise ModelFileError(f"{checkpoint.folder} lacks the tensor {missing[0]}")
     used = {name for weight, _ in matched for name in weight.sources}
-    if left_over := [name for name in stored if name not in used and not re.search(plan.ignored, name)]:
-        raise UnsupportedError(
-            f"{checkpoint.folder} has the tensor {stored[left_over[0]].name}, which has no place in a "
-            f"{plan.architecture} model with this config.json"
-        )
+    for name in stored:
+        if name not in used and not re.search(plan.ignored, name) and not name.startswith(_VALUE_HEAD):
+            raise UnsupportedError(
+                f"{checkpoint.folder} has the tensor {stored[name]}, which has no place in a "
+                f"{plan.architecture} model with this config.json"
+            )
     return matched
+
+
+def usual_name(name: str, plan: ConversionPlan) -> str:
+    name = _WRAPPERS.sub("", name)
+    for pattern, usual in plan.renames.items():
+        name = re.sub(pattern, usual, name)
+    return name
 
 
 def encode_weight(weight: Weight, sources: list[StoredTensor], matrix_format: Format) -> LazyTensor:
@@ -53,17 +85,7 @@ def is_matrix(weight: Weight) -> bool:
     return len(weight.shape) > 1 and weight.name.endswith(".weight") and not weight.format
 
 
-def _renamed(tensors: dict[str, StoredTensor], plan: ConversionPlan) -> dict[str, StoredTensor]:
-    renamed: dict[str, StoredTensor] = {}
-    for name, tensor in tensors.items():
-        for pattern, usual in plan.renames.items():
-            name = re.sub(pattern, usual, name)
-        if renamed.setdefault(name, tensor) is not tensor:
-            raise ModelFileError(f"{renamed[name].name} and {tensor.name} are two names for one tensor")
-    return renamed
-
-
-def _check(source: StoredTensor, shape: tuple[int, ...], weight: Weight) -> None:
+def check_source(source: StoredTensor, shape: tuple[int, ...], weight: Weight) -> None:
     if source.shape != shape:
         raise ModelFileError(f"{source.name} has shape {source.shape}; config.json implies {shape}")
     if not weight.repack:

@@ -1,11 +1,10 @@
-"""List a Hugging Face repository and fetch its files. Nothing else loads the hub client.
+"""List a Hugging Face repository and fetch its files. The hub client is imported only when needed.
 
 The client does the transfer. We keep the partial file ourselves, because `hf_hub_download` discards its own
 when it is interrupted.
 Counterpart: llama.cpp's common/download.cpp.
 """
 
-import hashlib
 import logging
 import os
 import shutil
@@ -13,29 +12,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from refllm.errors import DownloadError
-from refllm.files.atomic import atomic_write
+from refllm.files.address import MAIN
 from refllm.files.listing import Listing, RemoteFile, is_safe_name
+from refllm.files.local_copies import has_checksum, link_local_copy
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
 
 
-def fetch_listing(repo: str) -> Listing:
+def fetch_listing(repo: str, ref: str = MAIN) -> Listing:
     from huggingface_hub import HfApi
 
     with _hub_errors(repo):
-        info = HfApi().model_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
-        revision = info.sha or "main"
+        info = HfApi().model_info(
+            repo, revision=None if ref == MAIN else ref, files_metadata=True, timeout=TIMEOUT_SECONDS
+        )
+        revision = info.sha or ref
         files = {
             file.rfilename: RemoteFile(file.size, file.lfs.sha256 if file.lfs else file.blob_id or revision)
             for file in info.siblings or []
             if is_safe_name(file.rfilename)
         }
-    return Listing(repo, revision, files)
+    return Listing(repo, revision, files, ref)
 
 
 def fetch_file(listing: Listing, name: str, target: Path) -> None:
@@ -44,14 +47,21 @@ def fetch_file(listing: Listing, name: str, target: Path) -> None:
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):  # a second process waits here, then finds the file
-        if target.exists() or _link_from_hub_cache(listing, name, target):
+        if target.exists():
             return
         listing = _with_size(listing, name)
+        if link_local_copy(listing, name, target):
+            return
         partial = target.with_name(f"{target.name}.partial")
-        with partial.open("ab") as file:
-            _download(listing, name, file)
-            file.flush()
-            os.fsync(file.fileno())
+        size = listing.files[name].size
+        _check_free_space(name, size, partial)
+        if _needs_xet(size):
+            _download_with_xet(listing, name, partial)
+        else:
+            with partial.open("ab") as file:
+                _download(listing, name, file)
+                file.flush()
+                os.fsync(file.fileno())
         if problem := _mismatch(partial, listing.files[name]):
             partial.unlink()
             raise DownloadError(f"{name} from {listing.repo} arrived damaged ({problem}); try again")
@@ -71,19 +81,29 @@ def _with_size(listing: Listing, name: str) -> Listing:
     return replace(listing, files={name: RemoteFile(found.size, found.etag or "")})
 
 
-def _link_from_hub_cache(listing: Listing, name: str, target: Path) -> bool:
-    """Another program may have the file already. A hard link to it takes no space."""
-    from huggingface_hub import try_to_load_from_cache
+def _check_free_space(name: str, size: int | None, partial: Path) -> None:
+    needed = (size or 0) - (partial.stat().st_size if partial.exists() else 0)
+    if needed > (free := shutil.disk_usage(partial.parent).free):
+        raise DownloadError(
+            f"{name} needs {needed} more bytes, and the disk has {free}; set REFLLM_CACHE to another disk"
+        )
 
-    cached = try_to_load_from_cache(listing.repo, name, revision=listing.revision)
-    if not isinstance(cached, str) or _mismatch(Path(cached), listing.files[name]):
-        return False
-    try:
-        target.hardlink_to(Path(cached).resolve())
-    except OSError:
-        with Path(cached).open("rb") as source, atomic_write(target) as copy:
-            shutil.copyfileobj(source, copy)
-    return True
+
+def _needs_xet(size: int | None) -> bool:
+    from huggingface_hub import constants
+
+    return size is not None and size > constants.MAX_HTTP_DOWNLOAD_SIZE
+
+
+def _download_with_xet(listing: Listing, name: str, partial: Path) -> None:
+    """The hub does not serve its largest files over plain HTTP. This way cannot resume."""
+    from huggingface_hub import hf_hub_download
+
+    log.info("downloading %s from %s", name, listing.repo)
+    with TemporaryDirectory(dir=partial.parent) as folder, _hub_errors(f"{name} from {listing.repo}"):
+        Path(hf_hub_download(listing.repo, name, revision=listing.revision, local_dir=folder)).replace(
+            partial
+        )
 
 
 def _download(listing: Listing, name: str, file: BinaryIO) -> None:
@@ -94,11 +114,6 @@ def _download(listing: Listing, name: str, file: BinaryIO) -> None:
 
     size = listing.files[name].size
     done = file.tell()
-    if size is not None and size - done > (free := shutil.disk_usage(Path(file.name).parent).free):
-        raise DownloadError(
-            f"{name} needs {size - done} more bytes, and the disk has {free}; set REFLLM_CACHE to "
-            "a folder with room"
-        )
     if size is None or done < size:
         log.info("%s %s from %s", "resuming" if done else "downloading", name, listing.repo)
         url = hf_hub_url(listing.repo, name, revision=listing.revision)
@@ -109,10 +124,8 @@ def _download(listing: Listing, name: str, file: BinaryIO) -> None:
 def _mismatch(path: Path, expected: RemoteFile) -> str | None:
     if expected.size not in (None, path.stat().st_size):
         return f"expected {expected.size} bytes, found {path.stat().st_size}"
-    if len(expected.checksum) == 64:  # small files have only Git's id, which is shorter
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != expected.checksum:
-                return "its SHA-256 is wrong"
+    if len(expected.checksum) == 64 and not has_checksum(path, expected.checksum):
+        return "its SHA-256 is wrong"
     return None
 
 

@@ -18,6 +18,7 @@ from refllm.quant import dequantize, quantize
 logger = logging.getLogger(__name__)
 
 EMBEDDINGS = "token_embd.weight"
+_MERGE = "try `refllm convert BASE --lora`"
 
 
 def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[ModelFile, float]]) -> None:
@@ -25,8 +26,8 @@ def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[Model
     weights = model.weights
     pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for file, scale in adapters:
-        _check_kind(file, base, scale)
-        for name, a, b in _read_pairs(file, base, scale):
+        check_adapter(file, base, scale)
+        for name, a, b in read_pairs(file, base, scale):
             if name in weights.tensors:  # a range of layers has only its own
                 pairs.setdefault(name, []).append((a, b))
     for name, parts in pairs.items():
@@ -37,13 +38,15 @@ def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[Model
         elif "output.weight" in base.tensors:  # `embed` is no matmul, so merge the update into the table
             weights.replace(name, quantize(dequantize(weights.tensors[name]) + b @ a, "F32", name=name))
         else:
-            raise UnsupportedError(f"cannot adapt {name}: this model also uses it as its output matrix")
+            raise UnsupportedError(
+                f"cannot adapt {name}: this model also uses it as its output matrix; {_MERGE}"
+            )
     model.load(weights)
     if unused := sorted(weights.adapters.keys() - weights.adapted):
         raise UnsupportedError(f"refllm cannot apply an adapter to {unused[0]}")
 
 
-def _check_kind(file: ModelFile, base: ModelFile, scale: float) -> None:
+def check_adapter(file: ModelFile, base: ModelFile, scale: float) -> None:
     if (file.get("general.type", str, ""), file.get("adapter.type", str, "")) != ("adapter", "lora"):
         raise ModelFileError(f"{file.path} is not a LoRA adapter")
     adapted, loaded = (each.get("general.architecture", str) for each in (file, base))
@@ -57,7 +60,7 @@ def _check_kind(file: ModelFile, base: ModelFile, scale: float) -> None:
         raise InvalidInputError(f"the scale of {file.path} must be finite, not {scale}")
 
 
-def _read_pairs(
+def read_pairs(
     file: ModelFile, base: ModelFile, scale: float
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Each adapted matrix's name, A [rank, in] and B [out, rank], with every scale folded into B."""
@@ -69,6 +72,8 @@ def _read_pairs(
     for name in sorted(adapted):
         if name in file.tensors or not {f"{name}.lora_a", f"{name}.lora_b"} <= file.tensors.keys():
             raise ModelFileError(f"{file.path}: {name} needs exactly a .lora_a and a .lora_b")
+        if name == "output.weight" and name not in base.tensors:
+            raise UnsupportedError(f"{file.path} adapts a tied output matrix; {_MERGE}")
         if name not in base.tensors:
             raise ModelFileError(
                 f"{file.path} adapts {name}, which the model lacks; is it for another model?"

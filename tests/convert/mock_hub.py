@@ -72,12 +72,12 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"127.0.0.1:{self.server_port}"
         self.url = f"http://{self.address}"
-        self.repos = {"me/m": {"m-Q8_0.gguf": DATA, "README.md": b"hello"}}
+        self.repos = {"me/m": {"m-Q8_0.gguf": DATA, "README.md": b"hello"}}  # a branch is OWNER/REPO@NAME
         self.strays = []  # every other address that someone tried to reach
         self.requests = []  # every path asked for
         self.sent = []  # (file name, first byte) of every download
         self.cut_at = None  # no download gets past this byte
-        self.corrupt = self.ignore_ranges = self.bare_listing = False
+        self.corrupt = self.ignore_ranges = self.bare_listing = self.xet = False
         self.token = None  # if set, every request needs it
 
 
@@ -90,14 +90,18 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401)
-        if (repo := path.removeprefix("/api/models/")) in hub.repos:
+        if (repo := path.removeprefix("/api/models/").replace("/revision/", "@")) in hub.repos:
             return self.reply(200, json.dumps(self.listing(repo)).encode())
         match = re.fullmatch("/([^/]+/[^/]+)/(resolve|cdn)/[^/]+/(.+)", path)
-        if not match or match[3] not in hub.repos.get(match[1], {}):
+        branches = [files for name, files in hub.repos.items() if match and name.split("@")[0] == match[1]]
+        files = next((each for each in branches if _commit(each) in path), branches[0] if branches else {})
+        if not match or match[3] not in files:
             return self.reply(404)
-        data = hub.repos[match[1]][match[3]]
+        data = files[match[3]]
         if self.command == "HEAD":
-            return self.reply(200, data, {"ETag": f'"{_sha256(data)}"', "X-Repo-Commit": "0" * 40})
+            headers = {"ETag": f'"{_sha256(data)}"', "X-Repo-Commit": _commit(files)}
+            xet = {"X-Xet-Hash": _sha256(data), "X-Xet-Refresh-Route": hub.url} if hub.xet else {}
+            return self.reply(200, data, headers | xet)
         if match[2] == "resolve":
             return self.reply(302, headers={"Location": self.path.replace("/resolve/", "/cdn/")})
         return self.download(match[3], data[::-1] if hub.corrupt else data)
@@ -112,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "size": len(data),
                 "lfs": {"size": len(data), "sha256": _sha256(data), "pointerSize": 1},
             }
-        return {"id": repo, "sha": _sha256(b"".join(files.values()))[:40], "siblings": siblings}
+        return {"id": repo, "sha": _commit(files), "siblings": siblings}
 
     def download(self, name, data):
         hub, wanted = self.server, self.headers["Range"]
@@ -130,6 +134,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+def _commit(files):
+    return _sha256(b"".join(files.values()))[:40]
 
 
 def _sha256(data):

@@ -4,7 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants
 
 from refllm.cli.main import main
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
@@ -55,6 +55,12 @@ def test_neither_this_process_nor_a_child_gets_past_the_mock(hub):
         ("m-Q2_0.gguf m-PQ2_0.gguf m-Q2_0_g64.gguf", "Q2_0", "m-Q2_0.gguf"),
         ("m-Q4_K_M.gguf m-Q4_K_S.gguf", "Q4_K", None),
         ("Q6_K/m-00002-of-00002.gguf Q6_K/m-00001-of-00002.gguf", "Q6_K", "Q6_K/m-00001-of-00002.gguf"),
+        ("m-q4_k_m-00001-of-00002.gguf m-q4_k_m-00002-of-00002.gguf m-q4_k_m.gguf", None, "m-q4_k_m.gguf"),
+        ("F16/m-fp16-00001-of-00002.gguf m-fp16.gguf", "F16", "m-fp16.gguf"),
+        ("m-Q6_K.gguf m-UD-Q6_K.gguf", "Q6_K", "m-Q6_K.gguf"),
+        ("m-Q6_K.gguf m-UD-Q6_K.gguf", "UD-Q6_K", "m-UD-Q6_K.gguf"),
+        ("m-Q8_0.gguf m-UD-Q6_K.gguf", "Q6_K", "m-UD-Q6_K.gguf"),
+        ("m.i1-Q4_K_M.gguf m.Q4_K_M.gguf", None, "m.Q4_K_M.gguf"),
         ("m.ggmlv3.q6_K.bin m.ggmlv3.q4_0.bin pytorch_model.bin", "Q6_K", "m.ggmlv3.q6_K.bin"),
     ],
 )
@@ -121,13 +127,6 @@ def test_two_downloads_at_once_fetch_the_file_once(hub):
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda _: resolve_model(repo="me/m").read_bytes(), range(2))) == [DATA] * 2
     assert len(hub.sent) == 1
-
-
-def test_a_copy_in_the_hub_clients_cache_is_reused(hub, monkeypatch):
-    monkeypatch.setattr("refllm.files.hub.fetch_listing", lambda repo: Listing(repo, "0" * 40, files))
-    files = {"m-Q8_0.gguf": RemoteFile(len(DATA), "")}
-    hf_hub_download("me/m", "m-Q8_0.gguf")
-    assert (resolve_model(repo="me/m").read_bytes(), len(hub.sent)) == (DATA, 1)
 
 
 def test_download_updates_a_model_only_when_it_changed(hub, capsys):

@@ -168,7 +168,7 @@ def test_a_config_that_we_cannot_honour_is_refused(convert, config, error, messa
         ({"model-00002-of-00002.safetensors": b"version https://git-lfs"}, "Git LFS pointer"),
         ({"model-00002-of-00002.safetensors": safetensors(hf_weights())[:-1]}, "incomplete"),
         ({"model.safetensors.index.json": b'{"weight_map": {"a": "../b"}}'}, "outside its folder"),
-        ({"model.safetensors.index.json": None}, "not PyTorch's pickles"),
+        ({"model.safetensors.index.json": None}, "model.safetensors is missing"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named(convert, changes, message):
