@@ -15,6 +15,7 @@ logging.getLogger("refllm").addHandler(logging.NullHandler())
 
 if TYPE_CHECKING:
     from refllm.api.drafting import LlamaDraftModel, LlamaPromptLookupDecoding
+    from refllm.api.drop_in import install_as_llama_cpp
     from refllm.api.llama import Llama
     from refllm.api.llama_types import (
         GGML_TYPE_F16,
@@ -59,6 +60,7 @@ __all__ = [
     "LlamaState",
     "LogitsProcessorList",
     "StoppingCriteriaList",
+    "install_as_llama_cpp",
 ]
 
 _HOMES = {
@@ -66,6 +68,7 @@ _HOMES = {
     "Llama": "api.llama",
     "LlamaDraftModel": "api.drafting",
     "LlamaPromptLookupDecoding": "api.drafting",
+    "install_as_llama_cpp": "api.drop_in",
 }
 
 

@@ -20,7 +20,13 @@ from refllm.api.drafting import drafting_from
 from refllm.api.generation import Generation, GenerationOptions
 from refllm.api.image_sources import ImageSources
 from refllm.api.llama_tokens import LlamaTokens, Scored
-from refllm.api.llama_types import LlamaGrammar, LlamaRAMCache, StoppingCriteria, StoppingCriteriaList
+from refllm.api.llama_types import (
+    ContextSizes,
+    LlamaGrammar,
+    LlamaRAMCache,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 from refllm.api.loading import LoadOptions
 from refllm.api.replies import ChatReply, CompletionReply, Json, embedding_reply
 from refllm.api.task import POOLINGS
@@ -134,6 +140,8 @@ class Llama(LlamaTokens):
         options = replace(setup.options, chat_template=arguments.template_from(setup.chat_format))
         with self._log_shown():
             model = TextModel(setup.model_path, options)
+            if model.template.fallback:  # llama-cpp-python takes a file with no template for Llama 2
+                model.template = ChatTemplate(model.file, model.tokenizer, default="llama2")
             for line in model.describe():
                 logger.info("%s", line)
         logits_all = setup.logits_all and not options.vocab_only
@@ -292,6 +300,22 @@ class Llama(LlamaTokens):
             )
         with self._running([prompt], options) as generations:
             return _with_function_call(reply(generations).whole(), "message", legacy)
+
+    def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
+        """`create_chat_completion`, with its results as objects of the `openai` package."""
+        try:
+            from openai.types.chat import ChatCompletion, ChatCompletionChunk
+        except ImportError:
+            raise UnsupportedError("create_chat_completion_openai_v1 needs the openai package") from None
+        reply = self.create_chat_completion(*args, **kwargs)
+        # `construct` does not validate, so it lets our finish reason "cancelled" through.
+        if isinstance(reply, dict):
+            return ChatCompletion.construct(**reply)
+        return (ChatCompletionChunk.construct(**chunk) for chunk in reply)
+
+    @property
+    def context_params(self) -> ContextSizes:
+        return ContextSizes(self.n_ctx(), self.n_batch, self.n_threads)
 
     def create_embedding(self, input: str | Sequence[str], model: str | None = None) -> Json:
         return embedding_reply(model or self.model_path, *self._embed(input, False, True))

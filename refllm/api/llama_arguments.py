@@ -26,6 +26,7 @@ ROPE_SCALINGS = {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"}
 NO_EFFECT = {
     *("split_mode", "main_gpu", "offload_kqv", "op_offload", "flash_attn"),
     *("use_mmap", "use_mlock", "numa", "n_ubatch", "n_threads_batch", "no_perf", "lora_base"),
+    *("f16_kv", "n_parts", "device"),  # LangChain passes these, and llama-cpp-python ignores them
 }
 # These would change the result, so only the values that mean "as the model says" are accepted.
 NOT_IMPLEMENTED = {

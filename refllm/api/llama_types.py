@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,14 @@ class LlamaGrammar:
     @classmethod
     def from_json_schema(cls, json_schema: str | Mapping[str, Any], verbose: bool = True) -> "LlamaGrammar":
         return cls(Grammar.from_json_schema(json_schema))
+
+
+class ContextSizes(NamedTuple):
+    """The fields of llama.cpp's `llama_context_params` that libraries read."""
+
+    n_ctx: int
+    n_batch: int
+    n_threads: int | None
 
 
 class LogitsProcessorList(list[LogitsProcessor]):

@@ -35,11 +35,17 @@ class RenderedPrompt(NamedTuple):
 class ChatTemplate:
     """`template` is Jinja source or a built-in name. Left out, it is the file's own, or else a fallback.
 
+    The fallback is the built-in template that the special tokens suggest, or else `default`.
     A fault in the file's template shows when it is rendered, so that it cannot get in the way of plain text.
     """
 
     def __init__(
-        self, model_file: ModelFile, tokenizer: Tokenizer | None = None, template: str | None = None
+        self,
+        model_file: ModelFile,
+        tokenizer: Tokenizer | None = None,
+        template: str | None = None,
+        *,
+        default: str = "chatml",
     ) -> None:
         self._tokenizer = tokenizer = tokenizer or Tokenizer(model_file)
         if template is not None and not re.search("{[{%]", template) and not find_format(template):
@@ -51,8 +57,8 @@ class ChatTemplate:
         source = template or own[0] or own[1]
         self.fallback: str | None = None  # the name of the built-in template, if the file has none
         if not source:
-            present = (marker for marker in FALLBACK_BY_MARKER if tokenizer.token_id(marker) is not None)
-            source = self.fallback = FALLBACK_BY_MARKER[next(present, "<|im_start|>")]
+            present = [marker for marker in FALLBACK_BY_MARKER if tokenizer.token_id(marker) is not None]
+            source = self.fallback = FALLBACK_BY_MARKER[present[0]] if present else default
         self._warn_of_fallback = self.fallback is not None
         builtin = find_format(source)
         self.source = builtin.source if builtin else source

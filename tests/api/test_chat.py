@@ -70,7 +70,8 @@ def test_a_file_with_no_template_is_told_its_fallback_once(load, tmp_path, caplo
     llm = load(tiny_model(tmp_path / "m.gguf", metadata=spm_metadata()))
     for _ in range(2):
         llm.create_chat_completion(HELLO, max_tokens=1)
-    assert caplog.text.count("no chat template; using the built-in 'chatml'") == 1
+    assert caplog.text.count("no chat template; using the built-in 'llama2'") == 1
+    assert b"[INST] Hello [/INST]" in llm.detokenize(llm.eval_tokens)
 
 
 def reply(path, template, text=None, messages=HELLO, **options):
