@@ -24,6 +24,7 @@ from refllm.engine.sampling import Sampling, check_number, samplers_by_name
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile, open_model
 from refllm.models import architecture_of
+from refllm.models.control_vectors import open_control_vector
 from refllm.models.projector import Projector
 from refllm.text import Tokenizer
 
@@ -58,6 +59,8 @@ class LoadOptions:
     rope_freq_scale: float = 0.0  # 1 / the factor by which the context is stretched
     yarn_orig_ctx: int = 0
     lora: Sequence[tuple[str | os.PathLike[str], float]] = ()  # adapter files, each with its scale
+    control_vectors: Sequence[tuple[str | os.PathLike[str], float]] = ()  # likewise
+    control_vector_layers: tuple[int, int] | None = None  # the first and last layer that they steer
     n_gpu_layers: int | str = "auto"  # as many as fit; or "all", or a number
     tensor_split: Sequence[float] = ()  # each GPU's share of them; by default, as its free memory
     ray: str | None = None  # a Ray cluster's address, "auto" or "local"; the shares are then its nodes'
@@ -78,6 +81,12 @@ class LoadOptions:
                 check_number(name, value, whole=True, low=1)
                 if self.mmproj is None:
                     raise InvalidInputError(f"{name} needs a projector (--mmproj)")
+        if self.control_vector_layers is not None:
+            first, last = self.control_vector_layers
+            check_number("the first of control_vector_layers", first, whole=True, high=2**31 - 1)
+            check_number("the last of control_vector_layers", last, whole=True, high=2**31 - 1)
+            if not self.control_vectors or first > last > 0:
+                raise InvalidInputError("a range of layers needs a control vector, and must not be empty")
         check_number("rope_freq_base", self.rope_freq_base, low=0)
         check_number("rope_freq_scale", self.rope_freq_scale, low=0)
         if self.rope_scaling not in (None, "none", "linear", "yarn"):
@@ -171,6 +180,8 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
             "the context of %d tokens is longer than the %d the model was trained on", n_ctx, trained
         )
     adapters = [(open_adapter(path, file), scale) for path, scale in options.lora]
+    for path, scale in options.control_vectors:
+        adapters.append((open_control_vector(path, options.control_vector_layers), scale))
     sizes = ContextParams(
         n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v, options.swa_full
     )

@@ -40,14 +40,11 @@ _NO_EFFECT = {
 
 # After a slash is the end of the flag's LLAMA_ARG_ variable.
 _REFUSED = {
-    "control vectors are not implemented": """
-        --control-vector --control-vector-scaled --control-vector-layer-range""",
     "self-extend is not implemented; use --rope-scaling": """
         -gan --grp-attn-n/GRP_ATTN_N -gaw --grp-attn-w/GRP_ATTN_W""",
     "YaRN's finer settings come from the model file": """
         --yarn-ext-factor/YARN_EXT_FACTOR --yarn-attn-factor/YARN_ATTN_FACTOR
         --yarn-beta-slow/YARN_BETA_SLOW --yarn-beta-fast/YARN_BETA_FAST""",
-    "the adaptive-p sampler is not implemented": "--adaptive-target --adaptive-decay",
     "a model comes from a file (-m) or from Hugging Face (-hf)": """
         -mu --model-url/MODEL_URL -dr --docker-repo/DOCKER_REPO""",
     "set HF_TOKEN, which keeps the token out of the list of processes": "-hft --hf-token",
@@ -57,8 +54,6 @@ _REFUSED = {
     "name a projector's file with --mmproj": "-mmu --mmproj-url/MMPROJ_URL --mmproj-auto",
     "set the template's own variable with --chat-template-kwargs": """
         --reasoning-preserve --no-reasoning-preserve""",
-    "name the model with -hf; editors expect --port 8012 -ub 1024 -c 0 --cache-reuse 256": """
-        --fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-30b-default""",
     "audio and video input are not implemented": "--audio --video",
 }
 

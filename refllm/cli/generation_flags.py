@@ -36,6 +36,8 @@ _SAMPLING: dict[str, tuple[Any, ...]] = {
     "dry_penalty_last_n": ("--dry-penalty-last-n", int, "tokens that DRY looks back; -1 is all (64)"),
     "dynatemp_range": ("--dynatemp-range", float, "how far entropy moves the temperature (0, off)"),
     "dynatemp_exponent": ("--dynatemp-exp", float, "the power of the entropy (1)"),
+    "adaptive_target": ("--adaptive-target", float, "adaptive_p prefers tokens this likely (-1, off)"),
+    "adaptive_decay": ("--adaptive-decay", float, "the decay of its moving average, up to 0.99 (0.9)"),
     "mirostat": ("--mirostat", int, "version 1 or 2, in place of top-k, top-p and the like (0, off)"),
     "mirostat_eta": ("--mirostat-lr", float, "its learning rate (0.1)"),
     "mirostat_tau": ("--mirostat-ent", float, "its target surprise, in bits (5)"),

@@ -48,6 +48,7 @@ def _write(args: argparse.Namespace) -> None:
         shared = corpus_options(args)
         file = open_file(model_path(args), shared["options"])
         inputs += [args.file, *file.paths, *(path for path, _ in shared["options"].lora)]
+        inputs += [path for path, _ in shared["options"].control_vectors]
         check_output(args.output, inputs)
         with tool_progress(" chunks") as progress:
             measured = measure_importance(

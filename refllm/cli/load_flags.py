@@ -45,6 +45,12 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
          "TENSOR_SPLIT", type=shares, default=(), metavar="N,N,...")  # fmt: skip
     add_ray_argument(g)
     add_lora_arguments(g, "a LoRA adapter")
+    flag(g, "--control-vector", "steer the model with it; may be repeated", action="append", default=[],
+         metavar="FILE")  # fmt: skip
+    flag(g, "--control-vector-scaled", "the same, with a scale", action="append", nargs="+", default=[],
+         metavar="FILE:SCALE")  # fmt: skip
+    flag(g, "--control-vector-layer-range", "steer only these layers, both ends included", type=int, nargs=2,
+         metavar=("FIRST", "LAST"))  # fmt: skip
 
     g = parser.add_argument_group("RoPE (default: as the model file says)")
     flag(g, "--rope-scaling", "how to stretch the context", "ROPE_SCALING_TYPE",
@@ -112,6 +118,10 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
         "ray": args.ray,
         "kv_overrides": kv_overrides(args),
         "lora": lora_adapters(args),
+        "control_vectors": _scaled_files(
+            args.control_vector, args.control_vector_scaled, "--control-vector-scaled"
+        ),
+        "control_vector_layers": args.control_vector_layer_range and tuple(args.control_vector_layer_range),
         "chat_template": chat_template(args) if "chat_template" in args else None,
     }
     if "spec_type" in args:
@@ -165,12 +175,16 @@ def _inverse(text: str) -> float:
 
 
 def lora_adapters(args: argparse.Namespace) -> list[tuple[str, float]]:
-    adapters = [(path, 1.0) for option in args.lora for path in option.split(",")]
-    for words in args.lora_scaled:  # FILE:SCALE,... today, and FILE SCALE in older scripts
+    return _scaled_files(args.lora, args.lora_scaled, "--lora-scaled")
+
+
+def _scaled_files(plain: list[str], scaled: list[list[str]], scaled_flag: str) -> list[tuple[str, float]]:
+    adapters = [(path, 1.0) for option in plain for path in option.split(",")]
+    for words in scaled:  # FILE:SCALE,... today, and FILE SCALE in older scripts
         for item in ":".join(words).split(","):
             path, _, scale = item.rpartition(":")
             try:
                 adapters.append((path, float(scale)))
             except ValueError:
-                raise InvalidInputError(f"--lora-scaled {item!r}: expected FILE:SCALE") from None
+                raise InvalidInputError(f"{scaled_flag} {item!r}: expected FILE:SCALE") from None
     return adapters

@@ -46,6 +46,10 @@ class Sampler:
         self.grammar_waits = False  # while set, tokens are free and the grammar does not see them
         self._n_sampled = 0
         self._mu = 2.0 * settings.mirostat_tau  # the surprisal that mirostat allows, in bits
+        self._adapts = (
+            "adaptive_p" in settings.samplers and settings.adaptive_target >= 0 and not settings.mirostat
+        )
+        self._mean_probability = settings.adaptive_target  # adaptive-p's moving average over chosen tokens
         self._bias = dict(settings.logit_bias)
         if self._bias and max(self._bias) >= self.n_vocab:
             raise InvalidInputError(
@@ -80,7 +84,12 @@ class Sampler:
             if not self._matcher.allows(token):
                 token, probability = self._choose(everything.take(self._matcher.allowed()), tokens)
             self._matcher.accept(token)
-        self._mu -= self.settings.mirostat_eta * (-math.log2(probability) - self.settings.mirostat_tau)
+        if self._adapts:
+            self._mean_probability += (1 - self.settings.adaptive_decay) * (
+                probability - self._mean_probability
+            )
+        elif self.settings.mirostat:
+            self._mu -= self.settings.mirostat_eta * (-math.log2(probability) - self.settings.mirostat_tau)
         self._n_sampled += 1
         return token
 
@@ -98,10 +107,16 @@ class Sampler:
                 return samplers.mirostat_1(c, self._mu, self.n_vocab)
             return samplers.mirostat_2(c, self._mu) if self.settings.mirostat == 2 else c
 
+    def adapted(self, c: Candidates) -> Candidates:
+        """Adaptive-p, which always comes last. It aims as far past its target as recent tokens fell short."""
+        target = 2 * self.settings.adaptive_target - self._mean_probability
+        return samplers.adaptive_p(c, min(max(target, 0.0), 1.0))
+
     def _choose(self, c: Candidates, tokens: list[int]) -> tuple[int, float]:
         c = self.narrow(c, tokens)
         probabilities = c.probabilities()
-        index = samplers.draw(probabilities, self._random.random())
+        weights = self.adapted(c).probabilities() if self._adapts else probabilities
+        index = samplers.draw(weights, self._random.random())
         return int(c.ids[index]), float(probabilities[index])
 
     def _apply(self, name: str, c: Candidates, tokens: list[int]) -> Candidates:

@@ -131,6 +131,13 @@ def dynamic_temperature(c: Candidates, t: float, spread: float, exponent: float)
     return temperature(c, low + (t + spread - low) * scaled_entropy**exponent)
 
 
+def adaptive_p(c: Candidates, target: float) -> Candidates:
+    """Adaptive-p: score each token by how near its probability is to the target, not by how high it is."""
+    distance = np.abs(c.probabilities() - target) / 0.3  # the constants are llama.cpp's
+    scores = -10 * distance**2 / (1 + distance)  # quadratic near the target, and linear far from it
+    return Candidates(c.ids, np.where(c.logits > -np.inf, scores, -np.inf))
+
+
 def mirostat_1(c: Candidates, mu: float, n_vocab: int) -> Candidates:
     """Mirostat: fit Zipf's law to the 100 best, and choose top-k's k for a surprisal of mu bits."""
     logits = top_k(c, 100).logits.astype(np.float64)

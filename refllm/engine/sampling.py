@@ -10,8 +10,8 @@ import numpy as np
 from refllm.errors import InvalidInputError
 
 ORDER = ("penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc", "temperature")
-NAMES = (*ORDER, "infill")
-LETTERS = "edskfypmxti"  # the same, as --sampler-seq spells them
+NAMES = (*ORDER, "infill", "adaptive_p")
+LETTERS = "edskfypmxtia"  # the same, as --sampler-seq spells them
 _ALIASES = {"nucleus": "top_p", "typical": "typ_p", "typical_p": "typ_p", "typ": "typ_p"}
 _ALIASES |= {"tfs": "tfs_z", "temp": "temperature"}
 MAX_BREAKERS = 64
@@ -32,6 +32,8 @@ _RANGES = {
     "dry_allowed_length": (0, math.inf),
     "dry_penalty_last_n": (-1, math.inf),
     "dynatemp_exponent": (0, _LARGE),
+    "adaptive_target": (-math.inf, 1),
+    "adaptive_decay": (0, 0.99),
     "mirostat": (0, 2),
 }
 
@@ -62,6 +64,8 @@ class Sampling:
     xtc_threshold: float = 0.1
     dynatemp_range: float = 0.0
     dynatemp_exponent: float = 1.0
+    adaptive_target: float = -1.0
+    adaptive_decay: float = 0.9
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1

@@ -159,7 +159,7 @@ class LocalStage(Stage):
             for name, pair in weights.adapters.items()
             for letter, part in zip("ab", pair, strict=True)
         }
-        return weights.tensors | adapters
+        return weights.tensors | adapters | {row.name: row for row in weights.directions.values()}
 
     def replace_tensor(self, name: str, tensor: PackedTensor) -> None:
         self._half_replaced = True  # stays so after a Ctrl+C, for `allocate` to see

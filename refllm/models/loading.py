@@ -26,6 +26,7 @@ from refllm.quant import PackedTensor
 GROUP = "refllm.architectures"
 _COMPANIONS = {  # files that go with a model: what each is, and its flag
     "clip": ("an image projector", "--mmproj"),
+    "controlvector": ("a control vector", "--control-vector"),
     "dflash": ("a drafter", "-md"),
     "dspark": ("a drafter", "-md"),
 }

@@ -12,6 +12,7 @@ import numpy as np
 
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import ModelFile
+from refllm.models.control_vectors import add_control_vector, is_control_vector
 from refllm.models.model import Model
 from refllm.quant import dequantize, quantize
 
@@ -26,6 +27,9 @@ def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[Model
     weights = model.weights
     pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for file, scale in adapters:
+        if is_control_vector(file):
+            add_control_vector(model, file, scale)
+            continue
         check_adapter(file, base, scale)
         for name, a, b in read_pairs(file, base, scale):
             if name in weights.tensors:  # a range of layers has only its own

@@ -89,6 +89,8 @@ class Model(ABC):
             if index in taps:
                 ops.export(x, taps[index])
             x = self.layer(ops, index, x, batch, cache[index])
+            if index in self._directions:  # a control vector: a table of one row, added to every token
+                x = x + ops.look_up(self._directions[index], batch, _first_row)
         if layers.stop in taps:
             ops.export(x, taps[layers.stop])
         if layers.stop < self.config.n_layers:
@@ -99,6 +101,7 @@ class Model(ABC):
         if self.layer_range.start == 0:
             self.load_input(weights)
         self.layers = {index: self.load_layer(weights.layer(index), index) for index in self.layer_range}
+        self._directions = {i: weights.backend.load_matrix(row) for i, row in weights.directions.items()}
         if self.layer_range.stop == self.config.n_layers:
             self.load_output(weights)
 
@@ -106,6 +109,10 @@ class Model(ABC):
         """Use another tensor of the same shape from now on. Programs recorded earlier keep the old one."""
         self.weights.replace(name, tensor)
         self.load(self.weights)
+
+
+def _first_row(batch: Batch) -> np.ndarray:
+    return np.zeros_like(batch.tokens)
 
 
 def _within(layers: range | None, available: range) -> range:

@@ -59,6 +59,7 @@ class Weights:
         self.backend = backend
         self.loaded: dict[str, Any] = {}
         self.adapters: dict[str, tuple[PackedTensor, PackedTensor]] = {}  # see lora.py
+        self.directions: dict[int, PackedTensor] = {}  # by layer; see control_vectors.py
         self.adapted: set[str] = set()
         self._parts: dict[str, TensorSlice] = {}  # of fused tensors
         self._prefix = ""

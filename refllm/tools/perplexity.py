@@ -89,7 +89,9 @@ def measure_perplexity(
         runner = stack.enter_context(load_runner(file, options))
         base = None
         if base_file:
-            plain = replace(options, lora=(), type_k="f16", type_v="f16")
+            plain = replace(
+                options, lora=(), control_vectors=(), control_vector_layers=None, type_k="f16", type_v="f16"
+            )
             base = stack.enter_context(load_runner(base_file, plain))
             _check_comparable(file, runner, base_file, base)
         for done, tokens in enumerate(parts, 1):

@@ -158,11 +158,11 @@ def test_the_file_suggests_sampling_and_flags_win(tmp_path):
 @pytest.mark.parametrize(
     ("line", "status", "cause"),
     [
-        ("--control-vector v.gguf", 2, "--control-vector is not supported: control vectors"),
+        ("--control-vector missing.gguf", 1, "missing.gguf"),
+        ("--rpc host:1", 2, "--rpc is not supported: use --ray"),
         ("--tmep 1", 2, "--tmep is not supported; did you mean --temp?"),
         ("-fxyz", 2, "-fxyz is not supported"),
         ("--rpc-draft x", 2, "--rpc-draft is not supported; "),
-        ("--fim-qwen-3b-default", 2, "--cache-reuse 256"),
         ("-tb", 2, "-tb: expected one argument"),
         ("-n many", 2, "-n"),
         ("-l 5", 2, "TOKEN+BIAS"),

@@ -123,6 +123,19 @@ class Libllama:
             data = data[data["logit"] > -np.inf]  # left in, these make its typical sampler's entropy NaN
         return distribution(data["id"], data["logit"])
 
+    def adaptive_p(self, target, decay, inputs):
+        """For each row of logits, the token that it chose and the distribution that it drew from."""
+        sampler = self.new("sampler_init_adaptive_p", c.c_float(target), c.c_float(decay), 0)
+        for logits in inputs:
+            data = np.zeros(N_VOCAB, [("id", "i4"), ("logit", "f4"), ("p", "f4")])
+            data["id"], data["logit"] = np.arange(N_VOCAB), logits
+            candidates = _Candidates(data.ctypes.data, len(data), -1, False)
+            self.lib.llama_sampler_apply(sampler, c.byref(candidates))
+            token = int(data["id"][candidates.selected])
+            self.lib.llama_sampler_accept(sampler, token)
+            yield token, distribution(data["id"], data["logit"])
+        self.lib.llama_sampler_free(sampler)
+
     def _chain(self, s):
         f, keep = c.c_float, c.c_size_t(s.min_keep)
         breakers = (c.c_char_p * len(s.dry_sequence_breakers))(*map(str.encode, s.dry_sequence_breakers))

@@ -99,6 +99,40 @@ def test_mirostat_steers_the_surprise_to_its_target(version, tau, vocabulary):
     assert np.mean(surprises[100:]) == pytest.approx(tau, abs=0.15)
 
 
+@pytest.mark.parametrize("target", [0.1, 0.25, 0.6])
+def test_adaptive_p_steers_the_chosen_tokens_probability_to_its_target(target, vocabulary):
+    logits = np.full(vocabulary.n_vocab, -np.inf, np.float32)
+    probabilities = np.array([0.6, 0.25, 0.1, 0.04, 0.01])
+    logits[:5] = np.log(probabilities)
+    sampler = Sampler(only("adaptive_p", adaptive_target=target, seed=0), vocabulary)
+    chosen = [sampler.sample(logits, []) for _ in range(1000)]
+    assert probabilities[chosen].mean() == pytest.approx(target, abs=0.03)  # plain sampling gives 0.43
+
+
+def test_adaptive_p_is_off_unless_it_is_named_and_has_a_target(vocabulary):
+    def run(settings):
+        sampler = Sampler(replace(settings, seed=0), vocabulary)
+        return [sampler.sample(*random_input(seed)) for seed in range(20)]
+
+    plain = run(Sampling(samplers=()))
+    assert run(only("adaptive_p", adaptive_target=-0.01)) == plain
+    assert run(Sampling(samplers=(), adaptive_target=0.2)) == plain
+    assert run(only("adaptive_p", adaptive_target=0.2)) != plain
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(("target", "decay"), [(0.0, 0.9), (0.3, 0.9), (0.8, 0.5), (1.0, 0.0)])
+def test_adaptive_p_follows_llama_cpps_from_token_to_token(target, decay, vocabulary, tiny_path, monkeypatch):
+    inputs = [random_input(seed)[0] for seed in range(100)]
+    sampler = Sampler(only("adaptive_p", adaptive_target=target, adaptive_decay=decay), vocabulary)
+    for logits, (token, expected) in zip(
+        inputs, Libllama(tiny_path).adaptive_p(target, decay, inputs), strict=True
+    ):
+        np.testing.assert_allclose(distribution(*sampler.adapted(candidates(logits))), expected, rtol=1e-3)
+        monkeypatch.setattr(samplers, "draw", lambda weights, uniform, token=token: token)
+        sampler.sample(logits, [])
+
+
 def test_zero_is_a_seed_and_no_seed_is_random(vocabulary):
     def run(seed):
         sampler = Sampler(Sampling(seed=seed), vocabulary)
@@ -151,5 +185,6 @@ def test_numpy_numbers_are_settings_like_any_other():
 def test_samplers_are_named_as_in_llama_cpp():
     expected = ("top_k", "top_p", "typ_p", "temperature")
     assert samplers_by_name("top-k; nucleus;typical;temp") == samplers_by_letter("kpyt") == expected
-    with pytest.raises(InvalidInputError, match="adaptive_p"):
-        Sampling(samplers=samplers_by_name(["adaptive-p"]))
+    assert samplers_by_name(["adaptive-p"]) == samplers_by_letter("a") == ("adaptive_p",)
+    with pytest.raises(InvalidInputError, match="best_p"):
+        Sampling(samplers=samplers_by_name(["best-p"]))
