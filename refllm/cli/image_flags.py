@@ -45,7 +45,7 @@ def image_sources(args: argparse.Namespace) -> "ImageSources":
     from refllm.api import ImageSources
 
     hosts = [host.strip() for host in args.media_hosts.split(",") if host.strip()]
-    if (hosts or args.media_path is not None) and not args.mmproj:
+    if (hosts or args.media_path is not None) and not (args.mmproj or args.models_dir):
         raise InvalidInputError("--media-path and --media-hosts need --mmproj")
     if args.media_path is not None and not (args.media_path and Path(args.media_path).is_dir()):
         raise InvalidInputError(f"--media-path {args.media_path!r} is not a folder")

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from refllm.cli.generation_flags import (
@@ -25,11 +27,47 @@ from refllm.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from refllm.api import GenerationOptions, TextModel
+    from refllm.server.model_pool import Loader
     from refllm.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_PARALLEL = 4
+
+_FOR_ONE_MODEL = {
+    "model": "-m",
+    "hf_repo": "-hf",
+    "alias": "--alias",
+    "lora": "--lora",
+    "lora_scaled": "--lora-scaled",
+    "control_vector": "--control-vector",
+    "control_vector_scaled": "--control-vector-scaled",
+    "mmproj": "--mmproj",
+    "spec_draft_model": "-md",
+    "spec_draft_hf": "-hfd",
+}
+# llama-server's, which llama.vim and llama.vscode tell their users to run. A second model is the draft.
+_FIM_PRESETS = {
+    "--fim-qwen-1.5b-default": ["Qwen2.5-Coder-1.5B"],
+    "--fim-qwen-3b-default": ["Qwen2.5-Coder-3B"],
+    "--fim-qwen-7b-default": ["Qwen2.5-Coder-7B"],
+    "--fim-qwen-30b-default": ["Qwen3-Coder-30B-A3B-Instruct"],
+    "--fim-qwen-7b-spec": ["Qwen2.5-Coder-7B", "Qwen2.5-Coder-0.5B"],
+    "--fim-qwen-14b-spec": ["Qwen2.5-Coder-14B", "Qwen2.5-Coder-0.5B"],
+}
+
+
+class _FimPreset(argparse.Action):
+    """Changes defaults, so other flags win wherever they stand."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, *unused: object) -> None:
+        values: dict[str, object] = {"port": 8012, "ubatch_size": 1024, "ctx_size": 0, "cache_reuse": 256}
+        sources = [("hf_repo", "hf_file"), ("spec_draft_hf", "spec_draft_model")]
+        for name, (repo, file) in zip(self.const, sources, strict=False):
+            values |= {repo: f"ggml-org/{name}-Q8_0-GGUF", file: f"{name.lower()}-q8_0.gguf"}
+        for name, value in values.items():
+            if getattr(args, name) == parser.get_default(name):
+                setattr(args, name, value)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,9 +89,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "--spm-infill", "put the suffix before the prefix in /infill", action="store_true")
     flag(g, "--pooling", "of embeddings (default: the file's, or mean)", "POOLING",
          choices=("none", "mean", "cls", "last"))  # fmt: skip
+    flag(g, "--truncate-embeddings", "cut an input that is longer than the context", action="store_true")
     flag(g, "--ui --webui", "serve the chat page", "UI", **toggle)
     flag(g, "--slots", "serve /slots", "ENDPOINT_SLOTS", **toggle)
     flag(g, "--metrics --embedding --embeddings", "these are always served", action="store_true")
+
+    g = parser.add_argument_group("several models")
+    flag(g, "--models-dir", "serve every model in this folder, each loaded when a request names it",
+         "MODELS_DIR", metavar="DIR")  # fmt: skip
+    flag(g, "--models-max", "most models loaded at once; 0 is no limit (default: 4)", "MODELS_MAX", type=int,
+         default=4)  # fmt: skip
+    flag(g, "--sleep-idle-seconds", "unload a model that is unused for so long (default: -1, never)",
+         type=float, default=-1)  # fmt: skip
+
+    g = parser.add_argument_group("presets for code completion in editors (the model is downloaded)")
+    for names, repos in _FIM_PRESETS.items():
+        flag(g, names, ", drafted by ".join(repos), action=_FimPreset, nargs=0, const=repos)
 
     g = parser.add_argument_group("access and limits")
     flag(g, "--api-key", "require one of these (or set LLAMA_API_KEY)", action="append", metavar="KEY,...")
@@ -80,10 +131,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from refllm.server.guard import is_loopback
     from refllm.server.running import Server
-    from refllm.server.warm_up import warm_up
 
     settings = server_settings(args)
-    n_sequences = DEFAULT_PARALLEL if args.parallel == -1 else args.parallel
     with (
         command_log(args),
         _server_process() as signals,
@@ -94,18 +143,43 @@ def run(args: argparse.Namespace) -> None:
         logger.info("listening on %s", server.url)
         if not (settings.api_keys or is_loopback(settings.host)):
             logger.warning("anyone who can reach this address can use the model; see --api-key")
-        model = later.enter_context(load_model(args, n_sequences=n_sequences))
-        defaults = _request_defaults(args, model)
-        warm_up(model, replace(settings, generation=defaults))
+        if args.models_dir is None:
+            model, defaults = _load(args, settings)
+            later.enter_context(model)
+            start = partial(server.serve, model, defaults, partial(_load, args, settings))
+        else:
+            start = partial(server.serve_on_demand, partial(model_loaders, args, settings))
         if signals:
             return
-        gc.freeze()  # otherwise each full collection walks the vocabulary and stalls every stream
         with suppress(KeyboardInterrupt):
-            server.serve(model, defaults)
+            start()
             logger.info("ready at %s", server.url)
             server.wait()
         logger.info("stopping once the requests under way are done; interrupt again to cancel them")
         server.drain()
+
+
+def model_loaders(args: argparse.Namespace, settings: "ServerSettings") -> dict[str, "Loader"]:
+    from refllm.server.model_folder import find_models
+
+    loaders: dict[str, Loader] = {}
+    for name, paths in find_models(Path(args.models_dir)).items():
+        own_args = argparse.Namespace(**vars(args) | {"model": paths.model, "mmproj": paths.projector})
+        loaders[name] = partial(_load, own_args, settings)
+    return loaders
+
+
+def _load(args: argparse.Namespace, settings: "ServerSettings") -> tuple["TextModel", "GenerationOptions"]:
+    from refllm.server.warm_up import warm_up
+
+    with ExitStack() as on_failure:
+        n_sequences = DEFAULT_PARALLEL if args.parallel == -1 else args.parallel
+        model = on_failure.enter_context(load_model(args, n_sequences=n_sequences))
+        defaults = _request_defaults(args, model)
+        warm_up(model, replace(settings, generation=defaults))
+        on_failure.pop_all()
+    gc.freeze()  # otherwise each full collection walks the vocabulary and stalls every stream
+    return model, defaults
 
 
 def server_settings(args: argparse.Namespace) -> "ServerSettings":
@@ -119,6 +193,14 @@ def server_settings(args: argparse.Namespace) -> "ServerSettings":
     check_number("--timeout", args.timeout, low=0.001, high=10**9)
     check_number("--sse-ping-interval", args.sse_ping_interval, high=10**9)
     check_number("--drain-timeout", args.drain_timeout, low=0, high=10**6)
+    check_number("--models-max", args.models_max, low=0)
+    check_number("--sleep-idle-seconds", args.sleep_idle_seconds, high=10**9)
+    if args.models_dir is not None:
+        if not (args.models_dir and Path(args.models_dir).is_dir()):
+            raise InvalidInputError(f"--models-dir {args.models_dir!r} is not a folder")
+        for name, spelled in _FOR_ONE_MODEL.items():
+            if getattr(args, name):
+                raise InvalidInputError(f"{spelled} is for one model, so it cannot go with --models-dir")
     if args.ssl_key_file and not args.ssl_cert_file:
         raise InvalidInputError("--ssl-key-file needs --ssl-cert-file")
     return ServerSettings(
@@ -141,6 +223,9 @@ def server_settings(args: argparse.Namespace) -> "ServerSettings":
         prefill_assistant=args.prefill_assistant,
         suffix_first=args.spm_infill,
         pooling=args.pooling,
+        truncate_embeddings=args.truncate_embeddings,
+        max_models=args.models_max,
+        sleep_idle_s=args.sleep_idle_seconds,
     )
 
 

@@ -110,6 +110,8 @@ class Job:
             self.next_row = max(0, min(self.next_row, request.rows_from))
         self.timings = Timings()
         self.steps_waited = 0
+        self.debt_s = 0.0  # time spent on its sampling; see fairness.py
+        self.group = self.number  # the jobs of one client's request share the first one's number
         self.preempted = False
         self.cancelled = False
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refllm.backends import PAGE_SIZE
+from refllm.engine import fairness
 from refllm.engine.diagnosis import with_cause
 from refllm.engine.job import Job, Listener, NonFiniteOutput, Request
 from refllm.engine.prefix_cache import PrefixCache, common_prefix
@@ -107,7 +108,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Move waiting jobs to the running ones, each with the longest prefix that the cache can give it."""
-        for job in list(self.waiting):
+        for job in fairness.admission_order(list(self.waiting), self.running):
             if len(self.running) == self.runner.n_sequences:
                 return
             prefix = (
@@ -140,7 +141,7 @@ class Scheduler:
     def _schedule(self) -> list[ScheduledChunk]:
         """Spend the token budget: on decoding first, then on the shortest prompts."""
         budget = self.runner.n_batch
-        ready = sorted((job for job in self.running if job.n_pending), key=_priority)
+        ready = sorted(fairness.within_share([job for job in self.running if job.n_pending]), key=_priority)
         decodes = [job for job in ready if job.is_decoding][: self._max_decodes()]
         prefills = [job for job in ready if not job.is_decoding]
         drafts = self._draft(decodes, (budget - len(decodes)) // max(1, len(ready)))
@@ -207,6 +208,7 @@ class Scheduler:
     def _process_outputs(self, batch: list[ScheduledChunk], logits: np.ndarray, seconds: float) -> None:
         self.n_steps += 1
         self.n_chunks += len(batch)
+        fairness.repay(self.running, seconds)
         if self.speculation.drafters and not any(each.job.in_prefill for each in batch):
             self.speculation.time_step(len(logits), seconds)
         for each in batch:
@@ -224,7 +226,9 @@ class Scheduler:
         """Let a job sample its next token. Then it may be finished, or its context may be full."""
         job = scheduled.job
         n_accepted = job.timings.n_accepted
+        started = time.thread_time()
         reason = job.advance(scheduled.stop, logits, scheduled.draft)
+        job.debt_s += time.thread_time() - started
         if scheduled.draft:  # forget the rejected part
             self.speculation.score(job, len(scheduled.draft), job.timings.n_accepted - n_accepted)
             self.cache.rewind(job.sequence, len(job.tokens) - 1)

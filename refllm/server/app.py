@@ -12,16 +12,26 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from refllm.server import embeddings, llama_api, openai_api, schema, status
-from refllm.server.exchange import Endpoint
+from refllm.server import embeddings, llama_api, messages_api, openai_api, responses_api, schema, status
+from refllm.server.exchange import Endpoint, ServerState
 from refllm.server.failures import HttpError
 from refllm.server.guard import Guard
-from refllm.server.settings import ServerSettings
+from refllm.server.messages_request import MessagesRequest
+from refllm.server.responses_request import ResponsesRequest
 
 GetHandler = Callable[[Request], Awaitable[Response]]
 
 _POSTS = {
     "/v1/chat/completions /chat/completions": Endpoint(schema.ChatRequest, openai_api.chat_completions),
+    "/v1/chat/completions/input_tokens /chat/completions/input_tokens": Endpoint(
+        schema.ChatRequest, responses_api.input_tokens
+    ),
+    "/v1/responses /responses": Endpoint(ResponsesRequest, responses_api.responses),
+    "/v1/responses/input_tokens /responses/input_tokens": Endpoint(
+        ResponsesRequest, responses_api.input_tokens
+    ),
+    "/v1/messages": Endpoint(MessagesRequest, messages_api.messages),
+    "/v1/messages/count_tokens": Endpoint(MessagesRequest, messages_api.count_tokens),
     "/v1/completions": Endpoint(schema.CompletionRequest, openai_api.completions),
     "/v1/embeddings": Endpoint(schema.EmbeddingRequest, embeddings.openai_embeddings),
     "/embedding /embeddings": Endpoint(schema.EmbeddingRequest, embeddings.native_embeddings),
@@ -49,8 +59,8 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(settings: ServerSettings) -> Starlette:
-    """The app answers 503 until `state.service` is set."""
+def create_app(state: ServerState) -> Starlette:
+    settings = state.settings
     public: dict[str, GetHandler] = {"/health": status.health, "/v1/health": status.health}
     public |= _chat_page() if settings.page else {}
     routes = [Route(path, page) for paths, page in (public | _GETS).items() for path in paths.split()]
@@ -65,16 +75,16 @@ def create_app(settings: ServerSettings) -> Starlette:
         )
     handlers = dict.fromkeys((HttpError, HTTPException), _error_response)
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
-    app.state.service = None
+    app.state.server = state
     return app
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HttpError):
-        return error.response()
+        return error.response(request.scope["path"])
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path']}"
-    response = HttpError(error.status_code, message).response()
+    response = HttpError(error.status_code, message).response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response
 

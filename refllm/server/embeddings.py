@@ -9,7 +9,7 @@ from refllm.errors import ContextOverflowError, InvalidInputError
 from refllm.server import prompts
 from refllm.server.schema import EmbeddingRequest, Json
 from refllm.server.service import Ticket
-from refllm.server.settings import MAX_EMBEDDINGS
+from refllm.server.settings import MAX_EMBEDDING_VALUES, MAX_EMBEDDINGS
 
 
 async def openai_embeddings(ticket: Ticket, body: EmbeddingRequest) -> Json:
@@ -18,19 +18,23 @@ async def openai_embeddings(ticket: Ticket, body: EmbeddingRequest) -> Json:
             "OpenAI's format needs one vector for a text: set --pooling, or use /embedding"
         )
     vectors, n_tokens = await _embed(ticket, body)
-    reply = await ticket.in_thread(embedding_reply, body.model or ticket.service.name, vectors, n_tokens)
-    if body.encoding_format == "base64":
-        for entry, vector in zip(reply["data"], vectors, strict=True):
-            packed = base64.b64encode(vector.astype("<f4").tobytes()).decode()
-            entry |= {"embedding": packed, "encoding_format": "base64"}
-    return reply
+
+    def entry(index: int, vector: np.ndarray) -> Json:
+        plain = {"object": "embedding", "embedding": vector, "index": index}
+        if body.encoding_format == "float":
+            return plain
+        packed = base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return plain | {"embedding": packed, "encoding_format": "base64"}
+
+    data = await ticket.in_thread(lambda: [entry(index, vector) for index, vector in enumerate(vectors)])
+    return embedding_reply(body.model or ticket.service.name, [], n_tokens) | {"data": data}
 
 
 async def native_embeddings(ticket: Ticket, body: EmbeddingRequest) -> list[Json]:
     if body.encoding_format != "float":
         raise InvalidInputError("only /v1/embeddings has encoding_format base64")
     vectors, _ = await _embed(ticket, body)
-    return [{"index": i, "embedding": np.atleast_2d(rows).tolist()} for i, rows in enumerate(vectors)]
+    return [{"index": i, "embedding": list(np.atleast_2d(rows))} for i, rows in enumerate(vectors)]
 
 
 def _unpooled(ticket: Ticket) -> bool:
@@ -44,18 +48,40 @@ async def _embed(ticket: Ticket, body: EmbeddingRequest) -> tuple[list[np.ndarra
         raise InvalidInputError(f"dimensions is {body.dimensions}, but this model's vectors have {width}")
 
     def encode(index: int, text: object) -> list[int]:
+        ticket.checkpoint()
         tokens = prompts.encode(model, text)
         if not tokens:
             raise InvalidInputError(f"input {index} is empty")
-        if len(tokens) > model.n_ctx:  # fail before any input is computed
+        if len(tokens) <= model.n_ctx:
+            return tokens
+        if not truncate:  # fail before any input is computed
             raise ContextOverflowError(
-                f"input {index} has {len(tokens)} tokens, which is too many for a context of {model.n_ctx}"
+                f"input {index} has {len(tokens)} tokens, which is too many for a context of {model.n_ctx}; "
+                'send "truncate": true, or start the server with --truncate-embeddings, to cut it'
             )
-        return tokens
+        closing = tokens[-1:] if tokens[-1] in model.vocabulary.control else []  # as BERT's [SEP]
+        return tokens[: model.n_ctx - len(closing)] + closing
 
+    truncate = ticket.settings.truncate_embeddings if body.truncate is None else body.truncate
     given = prompts.split_prompts(body.input, "input", MAX_EMBEDDINGS)
     texts = await ticket.in_thread(lambda: [encode(index, text) for index, text in enumerate(given)])
+    n_tokens = sum(map(len, texts))
+    n_values = width * (n_tokens if _unpooled(ticket) else len(texts))
+    if n_values > MAX_EMBEDDING_VALUES:
+        raise InvalidInputError(
+            f"these vectors would have {n_values} numbers; one request may have {MAX_EMBEDDING_VALUES}"
+        )
     vectors = [vector[..., : body.dimensions] for vector in await ticket.embed(texts)]
-    if body.embd_normalize == 2 and not _unpooled(ticket):
-        vectors = [vector / max(np.linalg.norm(vector), np.float32(1e-30)) for vector in vectors]
-    return vectors, sum(map(len, texts))
+    if body.embd_normalize >= 0 and not _unpooled(ticket):
+        vectors = [vector / max(_norm(vector, body.embd_normalize), np.float32(1e-30)) for vector in vectors]
+    return vectors, n_tokens
+
+
+def _norm(vector: np.ndarray, p: int) -> np.floating:
+    """The p-norm. As in llama.cpp, 0 asks for the scale that fits the largest element into an int16."""
+    if p == 2:
+        return np.linalg.norm(vector)
+    largest = np.abs(vector).max()
+    if p == 0 or not largest:
+        return largest / np.float32(32760)
+    return largest * np.linalg.norm(vector / largest, p)  # scaled first, or a large p would overflow

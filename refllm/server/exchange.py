@@ -1,22 +1,24 @@
-"""One POST: admit it, read the body, answer with JSON or SSE, and cancel if the client disconnects."""
+"""One POST: read the body, find the model, answer with JSON or SSE, and cancel if the client disconnects."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
+import numpy as np
 from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from refllm.server.failures import HttpError, http_error
-from refllm.server.schema import Json
-from refllm.server.service import Service, Ticket
-from refllm.server.settings import MAX_NESTING, MAX_VALUES, ServerSettings
+from refllm.server.model_pool import ModelPool
+from refllm.server.schema import Json, RequestBody
+from refllm.server.service import Ticket
+from refllm.server.settings import MAX_LARGE_BODIES, MAX_NESTING, MAX_VALUES, SMALL_BODY_BYTES, ServerSettings
+from refllm.server.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -33,63 +35,91 @@ class EventStream:
 
     batches: AsyncIterator[list[Json]]
     ending: bytes = b""
+    named: bool = False  # whether each event's `type` is also its SSE name
+    on_error: Callable[[HttpError], Iterable[Json]] = lambda error: [error.body()]
+
+    def encode(self, events: Iterable[Json]) -> bytes:
+        lines = []
+        for event in events:
+            if self.named:
+                lines.append(f"event: {event['type']}\n".encode())
+            lines += (b"data: ", encode(event), b"\n\n")
+        return b"".join(lines)
 
 
-def service_of(request: Request) -> Service:
-    service: Service | None = request.app.state.service
-    if service is None:
-        raise HttpError(503, "Loading model")
-    return service
+class ServerState:
+    """What the requests to all models share."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.models = ModelPool(settings)
+        self.workers = Workers()
+        self.n_large_bytes = 0  # in the large bodies of the requests under way
+
+
+def state_of(request: Request) -> ServerState:
+    return request.app.state.server
 
 
 def encode(content: Any) -> bytes:
-    return to_json(content, inf_nan_mode="null")
+    return to_json(content, inf_nan_mode="null", fallback=_as_list)
+
+
+def _as_list(array: np.ndarray) -> list[Any]:
+    """One array at a time: all of a reply's numbers as Python floats would take eight times their size."""
+    return array.tolist()
 
 
 @dataclass(frozen=True)
 class Endpoint:
     """An ASGI application that gives `handler` a checked body, and sends the JSON or SSE it returns."""
 
-    schema: type[BaseModel]
+    schema: type[RequestBody]
     handler: Callable[[Ticket, Any], Awaitable[Any]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        service = service_of(request)
+        state = state_of(request)
 
         async def send_or_time_out(message: Message) -> None:
             try:
-                async with asyncio.timeout(service.settings.timeout_s):
+                async with asyncio.timeout(state.settings.timeout_s):
                     await send(message)
             except TimeoutError:
-                logger.warning("dropping a client that has read nothing for %g s", service.settings.timeout_s)
+                logger.warning("dropping a client that has read nothing for %g s", state.settings.timeout_s)
                 raise ClientDisconnect from None
 
-        with Ticket(service) as ticket, contextlib.suppress(ClientDisconnect):
-            ticket.reserve(1)
-            data = await _read_body(request, service.settings)
-            answering = asyncio.create_task(self._answer(ticket, data, scope, receive, send_or_time_out))
-            disconnect = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
-            try:
-                await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                answering.cancel()
-                disconnect.cancel()
-            if answering.done():
-                answering.result()
+        with contextlib.suppress(ClientDisconnect):
+            async with _body_of(request, state) as data:
+                answering = asyncio.create_task(self._answer(request, data, send_or_time_out))
+                disconnect = asyncio.ensure_future(receive())  # the only message that can follow the body
+                try:
+                    await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    answering.cancel()
+                    disconnect.cancel()
+                if answering.done():
+                    answering.result()
 
-    async def _answer(self, ticket: Ticket, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, request: Request, data: bytearray, send: Send) -> None:
+        state = state_of(request)
+        response: Response
         try:
-            body = await ticket.in_thread(lambda: self.schema.model_validate(parse_json(data)))
-            answer = await self.handler(ticket, body)
-            if not isinstance(answer, EventStream):
-                answer = Response(encode(answer), media_type="application/json")
+            parse = state.workers.for_request(len(data))
+            body = await parse(lambda: self.schema.model_validate(parse_json(data)))
+            async with state.models.use(body.model) as service:
+                with Ticket(service, state.workers.for_request(len(data), body.is_costly)) as ticket:
+                    answer = await self.handler(ticket, body)
+                    if isinstance(answer, EventStream):
+                        await _stream(answer, send, state.settings.ping_s)
+                        return
+                    response = Response(await ticket.in_thread(encode, answer), media_type="application/json")
+                    del answer  # while a slow client reads
+        except ClientDisconnect:
+            raise
         except Exception as error:
-            answer = http_error(error).response()
-        if isinstance(answer, EventStream):
-            await _stream(answer, send, ticket.settings.ping_s)
-        else:
-            await answer(scope, receive, send)
+            response = http_error(error).response(request.scope["path"])
+        await response(request.scope, request.receive, send)
 
 
 async def _stream(events: EventStream, send: Send, ping_s: float) -> None:
@@ -112,35 +142,43 @@ async def _stream(events: EventStream, send: Send, ping_s: float) -> None:
     ending = events.ending
     try:
         while (batch := await next_batch()) is not None:
-            await write(b"".join(map(_event, batch)))
+            await write(events.encode(batch))
     except ClientDisconnect:
         raise
     except Exception as error:  # too late for a status code
-        ending = _event(http_error(error).body())
+        ending = events.encode(events.on_error(http_error(error)))
     await send({"type": "http.response.body", "body": ending})
 
 
-def _event(content: Json) -> bytes:
-    return b"data: " + encode(content) + b"\n\n"
-
-
-async def _read_body(request: Request, settings: ServerSettings) -> bytes:
+@contextlib.asynccontextmanager
+async def _body_of(request: Request, state: ServerState) -> AsyncIterator[bytearray]:
+    """The body. A large one counts against the memory that all of them share, until its request ends."""
+    settings = state.settings
     too_large = f"the body is larger than {settings.max_body_bytes} bytes; see --max-body-size"
     if int(request.headers.get("content-length", 0)) > settings.max_body_bytes:
         raise HttpError(413, too_large)
     body = bytearray()
+    n_counted = 0
     try:
-        async with asyncio.timeout(settings.timeout_s):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > settings.max_body_bytes:
-                    raise HttpError(413, too_large)
-    except TimeoutError:
-        raise HttpError(408, f"the body did not arrive within {settings.timeout_s:g} s") from None
-    return bytes(body)
+        try:
+            async with asyncio.timeout(settings.timeout_s):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > settings.max_body_bytes:
+                        raise HttpError(413, too_large)
+                    if len(body) > SMALL_BODY_BYTES:
+                        state.n_large_bytes += len(body) - n_counted
+                        n_counted = len(body)
+                        if state.n_large_bytes > MAX_LARGE_BODIES * settings.max_body_bytes:
+                            raise HttpError(503, "too many large requests are under way")
+        except TimeoutError:
+            raise HttpError(408, f"the body did not arrive within {settings.timeout_s:g} s") from None
+        yield body
+    finally:
+        state.n_large_bytes -= n_counted
 
 
-def parse_json(data: bytes) -> Json:
+def parse_json(data: bytes | bytearray) -> Json:
     """The body's object. A null field is left out, so that it takes its default."""
     if sum(map(data.count, b",[{")) > MAX_VALUES:  # before parsing, which would hold the GIL for long
         raise HttpError(400, f"the body has too many values: over {MAX_VALUES} commas and opening brackets")

@@ -1,4 +1,4 @@
-"""Exceptions as HTTP errors, in the shape that OpenAI's clients read."""
+"""Exceptions as HTTP errors, in the shape that each API's clients read."""
 
 import logging
 from typing import Any
@@ -17,6 +17,8 @@ _TYPES = {
     500: "server_error",
     503: "unavailable_error",
 }
+_MESSAGES_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}  # where they differ
+_OVERFLOW = "exceed_context_size_error"
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 
 
@@ -33,13 +35,37 @@ class HttpError(Exception):
         self.details: dict[str, Any] = {}
         self.kind = kind or _TYPES.get(status, "invalid_request_error")
 
+    @property
+    def message(self) -> str:
+        return printable(str(self)[:2000])
+
     def body(self) -> dict[str, Any]:
-        message = printable(str(self)[:2000])
-        error = {"message": message, "type": self.kind, "param": self.param, "code": self.status}
+        """As llama-server's: OpenAI's shape, with the status for a code."""
+        error = {"message": self.message, "type": self.kind, "param": self.param, "code": self.status}
         return {"error": error | self.details}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def responses_body(self) -> dict[str, Any]:
+        """Clients of the Responses API need the code to be a string or null."""
+        code = "context_length_exceeded" if self.kind == _OVERFLOW else None
+        return {"error": self.body()["error"] | {"code": code}}
+
+    def messages_body(self) -> dict[str, Any]:
+        message = self.message
+        if self.kind == _OVERFLOW:  # in the words that Anthropic's clients look for
+            sizes = (
+                ": {n_prompt_tokens} tokens > {n_ctx} maximum".format(**self.details) if self.details else ""
+            )
+            message = f"prompt is too long{sizes}; {message}"
+        kind = _MESSAGES_TYPES.get(self.status) or _TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response(self, path: str) -> JSONResponse:
+        """In the shape of the API that the path belongs to."""
+        if path.startswith("/v1/messages"):
+            body = self.messages_body()
+        else:
+            body = self.responses_body() if path.startswith(("/v1/responses", "/responses")) else self.body()
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
 
 
 def http_error(error: Exception) -> HttpError:
@@ -50,7 +76,8 @@ def http_error(error: Exception) -> HttpError:
         case ValidationError():
             return _invalid_field(error)
         case ContextOverflowError():
-            return HttpError(400, str(error), kind="exceed_context_size_error")
+            # Agents look for these words, llama-server's, to know that they must shorten the history.
+            return HttpError(400, f"the request exceeds the available context size: {error}", kind=_OVERFLOW)
         case Cancelled():
             return HttpError(503, "the server is shutting down")
         case RefllmError() if isinstance(error, ValueError):

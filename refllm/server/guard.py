@@ -33,7 +33,7 @@ class Guard:
         error = self._check_origin(headers)
         if not error and scope["path"] not in self._public_paths and not self._has_key(headers):
             error = HttpError(401, "Invalid API Key")
-        await (error.response() if error else self._app)(scope, receive, send)
+        await (error.response(scope["path"]) if error else self._app)(scope, receive, send)
 
     def _check_origin(self, headers: Headers) -> HttpError | None:
         origin, host = headers.get("origin", "").lower(), headers.get("host", "").lower()

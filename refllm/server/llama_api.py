@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from refllm.api import GenerationOptions, Piece
@@ -49,6 +50,7 @@ class _NativeCompletion:
 
     def _start(self, encode: Callable[[GenerationOptions], list[list[int]]]) -> None:
         choices = choice_options(self._model, self._body, self._ticket.settings.generation)
+        self._settings = reports.generation_settings(choices[0], self._body)
         for tokens in encode(choices[0]):
             for options in choices:
                 self._generate(tokens, options)
@@ -113,7 +115,7 @@ class _NativeCompletion:
             "model": self._ticket.service.name,
             "tokens_predicted": job.timings.n_generated,
             "tokens_evaluated": job.n_prompt,
-            "generation_settings": reports.generation_settings(options, body) | {"seed": generation.seed},
+            "generation_settings": self._settings | {"seed": generation.seed},
             "prompt": b"".join(map(self._model.vocabulary.piece, generation.prompt)).decode(errors="replace"),
             "has_new_line": "\n" in text,
             "truncated": job.truncated or context_full,
@@ -140,6 +142,7 @@ def _select_fields(result: Json, paths: list[str]) -> Json:
 
 
 async def tokenize(ticket: Ticket, body: schema.TokenizeRequest) -> Json:
+    @cache  # a long text has few distinct tokens
     def spelled(token: int) -> Json:
         piece = ticket.model.vocabulary.piece(token)
         try:

@@ -78,9 +78,10 @@ async def _answer(ticket: Ticket, body: GenerateRequest, reply: Reply) -> Json |
 
 async def _chunks(ticket: Ticket, body: GenerateRequest, reply: Reply) -> AsyncIterator[list[Json]]:
     async for arrived in ticket.pieces():
-        chunks = [
-            chunk for index, piece in arrived for chunk in _chunks_of(ticket, body, reply, index, piece)
-        ]
+        lazy = (chunk for index, piece in arrived for chunk in _chunks_of(ticket, body, reply, index, piece))
+        # A prompt's log-probabilities come all at once, and would hold up the event loop.
+        scored = ticket.generations[0].options.prompt_logprobs
+        chunks: list[Json] = await ticket.in_thread(list, lazy) if scored else list(lazy)
         if chunks:
             yield chunks
     if body.stream_options.include_usage:

@@ -11,6 +11,7 @@ from refllm.engine.sampling import samplers_by_name
 from refllm.errors import InvalidInputError
 from refllm.server.prompts import check_length
 from refllm.server.schema import ChatRequest, GenerateRequest
+from refllm.server.settings import MAX_BIASES
 
 
 def choice_options(
@@ -41,6 +42,8 @@ def _sampling(model: TextModel, body: GenerateRequest, default: Sampling) -> Sam
             raise InvalidInputError("logit_bias must pair a token id or a text with a number or false")
         tokens = model.tokenizer.encode(target, add_special=False) if isinstance(target, str) else [target]
         bias |= dict.fromkeys(tokens, -math.inf if amount is False else amount)
+    if len(bias) > MAX_BIASES:
+        raise InvalidInputError(f"logit_bias names {len(bias)} tokens; the limit is {MAX_BIASES}")
     others = _given(
         seed=body.seed,
         samplers=body.samplers and samplers_by_name(body.samplers),
@@ -52,7 +55,8 @@ def _sampling(model: TextModel, body: GenerateRequest, default: Sampling) -> Sam
 
 def _grammar(body: GenerateRequest, default: Grammar | None) -> Grammar | None:
     asked = [Grammar.from_text(body.grammar)] if body.grammar else []
-    if body.json_schema is not None:
+    # Front ends send both fields, with an empty schema for none. Alone, an empty schema is any object.
+    if body.json_schema or (body.json_schema is not None and "grammar" not in body.model_fields_set):
         asked.append(Grammar.from_json_schema(body.json_schema or {"type": "object"}))
     if isinstance(body, ChatRequest):  # ChatPrompt builds the grammar for response_format and tools
         if body.response_format or body.tools:

@@ -24,6 +24,11 @@ def split_prompts(prompt: Any, name: str, limit: int) -> list[Any]:
 
 def encode(model: TextModel, prompt: Any, add_special: bool = True, parse_special: bool = True) -> list[int]:
     """Tokenize a text, or a list of texts and ids. Only a text at the very start gets BOS."""
+    match prompt:
+        case {"prompt_string": str(text), **others}:
+            if others.get("multimodal_data"):
+                raise InvalidInputError("multimodal_data is not supported; send images in a chat")
+            prompt = text
     parts = prompt if isinstance(prompt, list) else [prompt]
     if not all(type(part) in (str, int) for part in parts):
         raise InvalidInputError("a prompt must be a string, or a list of strings and token ids")
@@ -44,12 +49,16 @@ def completion_prompt(model: TextModel, prompt: Any) -> list[int]:
 
 
 def check_length(model: TextModel, parts: Iterable[Any]) -> None:
-    length = sum(len(part) for part in parts if isinstance(part, str))
+    texts = [part for part in parts if isinstance(part, str)]
+    length = sum(map(len, texts))
     limit = max_characters(model.n_ctx)
     if length > limit:
         raise ContextOverflowError(
             f"the text has {length} characters; the limit is {limit}, for a context of {model.n_ctx} tokens"
         )
+    n_bytes = sum(len(text.encode(errors="replace")) for text in texts)  # each can become a token
+    if n_bytes > 2 * limit:
+        raise ContextOverflowError(f"the text has {n_bytes} bytes of UTF-8; the limit is {2 * limit}")
 
 
 def prefills_assistant(body: ChatRequest, settings: ServerSettings) -> bool:
@@ -66,6 +75,8 @@ def chat_options(body: ChatRequest, settings: ServerSettings) -> ChatOptions:
     variables = {**default.template_variables, **body.chat_template_kwargs}
     if not isinstance(variables.get("enable_thinking", True), bool):
         raise InvalidInputError("chat_template_kwargs.enable_thinking must be true or false")
+    if body.enable_thinking is not None:
+        variables["enable_thinking"] = body.enable_thinking
     if body.reasoning_effort == "none":
         variables["enable_thinking"] = False
     elif body.reasoning_effort:
@@ -77,6 +88,7 @@ def chat_options(body: ChatRequest, settings: ServerSettings) -> ChatOptions:
         parallel_tool_calls=body.parallel_tool_calls,
         response_format=body.response_format,
         template_variables=variables,
+        reasoning=variables.get("enable_thinking", default.reasoning is not False),  # on, as in llama-server
         reasoning_budget=default.reasoning_budget if body.reasoning_budget < 0 else body.reasoning_budget,
         reasoning_budget_message=body.reasoning_budget_message or default.reasoning_budget_message,
         reasoning_format=body.reasoning_format or default.reasoning_format,

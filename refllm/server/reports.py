@@ -14,8 +14,6 @@ BUILD = f"refllm-{__version__}"
 
 # Settings of llama-server that we lack, at the values that turn them off.
 _ALWAYS = {
-    "adaptive_target": -1.0,
-    "adaptive_decay": 0.9,
     "n_discard": 0,
     "grammar_lazy": False,
     "grammar_triggers": [],

@@ -14,6 +14,8 @@ import uvicorn
 from refllm.api import GenerationOptions, TextModel
 from refllm.errors import InvalidInputError
 from refllm.server.app import create_app
+from refllm.server.exchange import ServerState
+from refllm.server.model_pool import Catalog, Loader
 from refllm.server.service import Service
 from refllm.server.settings import ServerSettings
 
@@ -23,9 +25,9 @@ CANCEL_GRACE_S = 2.0  # for cancelled requests to tell their clients
 class Server:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
-        self._app = create_app(settings)
+        self._state = ServerState(settings)
         config = uvicorn.Config(
-            self._app,
+            create_app(self._state),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -60,13 +62,25 @@ class Server:
 
     @property
     def service(self) -> Service | None:
-        return self._app.state.service
+        """The one model's, if it is loaded."""
+        pool = self._state.models
+        return pool.loaded(pool.only) if pool.only else None
 
-    def serve(self, model: TextModel, defaults: GenerationOptions | None = None) -> None:
-        """Answer from this model from now on. `defaults` replace those chosen before the model was known."""
+    def serve(
+        self, model: TextModel, defaults: GenerationOptions | None = None, reload: Loader | None = None
+    ) -> None:
+        """Answer from this model from now on. `defaults` replace those chosen before the model was known.
+
+        With `reload`, --sleep-idle-seconds may close the model.
+        """
         self.settings = replace(self.settings, generation=defaults or self.settings.generation)
         model.engine.start()
-        self._app.state.service = Service(model, self.settings, self._loop)
+        adopting = self._state.models.adopt(Service(model, self.settings, self._loop), reload)
+        asyncio.run_coroutine_threadsafe(adopting, self._loop).result()
+
+    def serve_on_demand(self, catalog: Catalog) -> None:
+        """Answer from now on, with the model that each request names."""
+        self._state.models.catalog = catalog
 
     def wait(self) -> None:
         while not self._stopped.wait(1):  # on Windows, an endless wait would not notice Ctrl+C
@@ -80,13 +94,14 @@ class Server:
     def close(self) -> None:
         """Cancel what is still running."""
         self._uvicorn.should_exit = True
-        if self.service and not self._stopped.is_set():
-            self.service.model.engine.cancel_all()
+        if not self._stopped.is_set():
+            for service in self._state.models.services:
+                service.model.engine.cancel_all()
         if not self._stopped.wait(CANCEL_GRACE_S):
             self._uvicorn.force_exit = True
             self._stopped.wait(CANCEL_GRACE_S)
-        if self.service:
-            self.service.workers.shutdown(wait=False, cancel_futures=True)
+        self._state.workers.close()
+        self._state.models.close()
 
     def __enter__(self) -> Self:
         return self

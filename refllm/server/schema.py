@@ -48,11 +48,34 @@ def _pairs(value: Any) -> Any:
     return [(int(key) if key.removeprefix("-").isdecimal() else key, bias) for key, bias in value.items()]
 
 
+def _response_format(given: Json | None) -> Json | None:
+    """As in llama-server, a json_schema that has no schema asks for any object."""
+    match given:
+        case {"json_schema": {"schema": _}} | {"schema": _}:
+            return given
+        case {"type": "json_schema", **others} if isinstance(others.get("json_schema") or {}, dict):
+            return {"type": "json_object"}
+    return given or None
+
+
+def _refusals_as_text(message: Json) -> Json:
+    """OpenAI's clients send a refusal back as they got it: as a part of the content, or in its place."""
+
+    def as_text(part: Any) -> Any:
+        is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+        return {"type": "text", "text": part.get("refusal")} if is_refusal else part
+
+    content = message.get("content") or message.get("refusal")
+    if isinstance(content, list):
+        content = list(map(as_text, content))
+    return message | {"content": content} if content else message
+
+
 def _at_most(length: int) -> Any:
     return Field(max_length=length, fail_fast=True)
 
 
-def _aliases(*names: str) -> Any:
+def aliases(*names: str) -> Any:
     return Field(validation_alias=AliasChoices(*names))
 
 
@@ -73,8 +96,15 @@ SamplingFields = create_model("SamplingFields", __config__=_CONFIG, **_SAMPLING_
 class RequestBody(BaseModel):
     model_config = _CONFIG
 
+    model: Any = None
 
-class StreamOptions(RequestBody):
+    @property
+    def is_costly(self) -> bool:
+        """Whether preparing it can take long, however short it is."""
+        return False
+
+
+class StreamOptions(BaseModel):
     include_usage: bool | None = False
 
 
@@ -83,7 +113,6 @@ class GenerateRequest(RequestBody):
 
     # Each of these is accepted only with a value that turns it off.
     UNSUPPORTED: ClassVar[dict[str, Callable[[Any], object]]] = {
-        "adaptive_target": lambda value: not isinstance(value, int | float) or value >= 0,
         "audio": bool,
         "best_of": lambda value: value != 1,
         "function_call": lambda value: value != "none",
@@ -101,23 +130,25 @@ class GenerateRequest(RequestBody):
     stream_options: StreamOptions = StreamOptions()
     timings_per_token: bool = False
     return_progress: bool = False
-    n: Annotated[int, _aliases("n_cmpl", "n"), Field(ge=1, le=limits.MAX_CHOICES)] = 1
-    n_predict: Annotated[CountOrAll, _aliases("n_predict", "max_completion_tokens", "max_tokens")] = -1
+    n: Annotated[int, aliases("n_cmpl", "n"), Field(ge=1, le=limits.MAX_CHOICES)] = 1
+    n_predict: Annotated[CountOrAll, aliases("n_predict", "max_completion_tokens", "max_tokens")] = -1
     stop: Annotated[ShortTexts, BeforeValidator(_listed)] = []
     n_probs: TopLogprobs = 0
     n_keep: CountOrAll | None = None
     cache_prompt: bool | None = None
     n_cache_reuse: Count | None = None
-    max_draft: Annotated[Count | None, _aliases("speculative.n_max")] = None
+    max_draft: Annotated[Count | None, aliases("speculative.n_max")] = None
 
     sampling: Json  # the plain numbers and switches of `Sampling`, gathered from the top level
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    samplers: Annotated[ShortTexts, BeforeValidator(_sampler_letters)] | None = None
+    samplers: (
+        Annotated[list[ShortText], _at_most(limits.MAX_SAMPLERS), BeforeValidator(_sampler_letters)] | None
+    ) = None
     dry_sequence_breakers: ShortTexts | None = None
     logit_bias: Annotated[list[tuple[Any, Any]], _at_most(limits.MAX_BIASES), BeforeValidator(_pairs)] = []
     grammar: Annotated[str, Sized] = ""
     json_schema: Annotated[Json, Sized] | None = None
-    response_format: Annotated[Json | None, Sized, AfterValidator(lambda given: given or None)] = None
+    response_format: Annotated[Json | None, Sized, AfterValidator(_response_format)] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -126,6 +157,11 @@ class GenerateRequest(RequestBody):
             if name in body and is_used(body[name]):
                 raise ValueError(f"{name} is not supported here")
         return body | {"sampling": SamplingFields.model_validate(body).model_dump(exclude_unset=True)}
+
+    @property
+    def is_costly(self) -> bool:
+        constrained = self.grammar or self.json_schema or self.response_format
+        return bool(constrained or self.dry_sequence_breakers or self.n > 1)
 
     @property
     def n_top_logprobs(self) -> int | None:
@@ -143,7 +179,9 @@ class OpenAiRequest(GenerateRequest):
 class ChatRequest(OpenAiRequest):
     UNSUPPORTED = OpenAiRequest.UNSUPPORTED | {"echo": bool}
 
-    messages: Annotated[list[Json], _at_most(limits.MAX_MESSAGES)]
+    messages: Annotated[
+        list[Annotated[Json, AfterValidator(_refusals_as_text)]], _at_most(limits.MAX_MESSAGES)
+    ]
     tools: Annotated[list[Json], Field(fail_fast=True), Sized] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
@@ -152,11 +190,12 @@ class ChatRequest(OpenAiRequest):
     chat_template_kwargs: Annotated[Json, Sized] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    enable_thinking: bool | None = None
     reasoning_effort: ShortText | None = None
     reasoning_format: ShortText | None = None
     reasoning_budget_message: ShortText | None = None
     reasoning_budget: Annotated[
-        CountOrAll, _aliases("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget")
+        CountOrAll, aliases("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget")
     ] = -1
 
     @model_validator(mode="after")
@@ -168,6 +207,24 @@ class ChatRequest(OpenAiRequest):
     @property
     def n_top_logprobs(self) -> int | None:
         return self.top_logprobs or 0 if self.logprobs else super().n_top_logprobs
+
+    @property
+    def is_costly(self) -> bool:
+        return super().is_costly or bool(self.tools)
+
+
+class TranslatedRequest(ChatRequest):
+    """A request of another API. Fields of a chat that it has no name for, such as `seed`, work in it too."""
+
+    UNSUPPORTED = ChatRequest.UNSUPPORTED | dict.fromkeys(("n", "n_cmpl"), lambda value: value != 1)
+
+    @staticmethod
+    def merged(body: Json, translated: Json) -> Json:
+        """llama-server takes those fields in `extra_params`."""
+        extra = body.get("extra_params", {})
+        if not isinstance(extra, dict):
+            raise ValueError("extra_params must be an object")
+        return {name: value for name, value in (body | translated | extra).items() if value is not None}
 
 
 class CompletionRequest(OpenAiRequest):
@@ -183,14 +240,14 @@ class CompletionRequest(OpenAiRequest):
 
 class NativeCompletionRequest(GenerateRequest):
     prompt: Any
-    n_probs: Annotated[TopLogprobs, _aliases("n_probs", "logprobs")] = 0
+    n_probs: Annotated[TopLogprobs, aliases("n_probs", "logprobs")] = 0
     return_tokens: bool = False
     response_fields: ShortTexts = []
     n_indent: Count = 0
     t_max_predict_ms: float = -1
 
 
-class InfillFile(RequestBody):
+class InfillFile(BaseModel):
     text: str
     filename: str = "tmp"
 
@@ -203,10 +260,11 @@ class InfillRequest(NativeCompletionRequest):
 
 
 class EmbeddingRequest(RequestBody):
-    input: Annotated[Any, _aliases("input", "content")]
+    input: Annotated[Any, aliases("input", "content")]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
-    embd_normalize: Literal[-1, 2] = 2  # none, or to length 1
+    embd_normalize: Annotated[int, Field(ge=-1, le=1000)] = 2  # the p of a p-norm; -1 is none, 0 the maximum
+    truncate: bool | None = None
     model: str | None = None
 
 

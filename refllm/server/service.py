@@ -5,17 +5,18 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from refllm.api import ChatPrompt, Generation, GenerationOptions, Piece, TextModel
 from refllm.api.task import Task
-from refllm.errors import Cancelled, ContextOverflowError
+from refllm.errors import Cancelled, ContextOverflowError, InvalidInputError
 from refllm.server.failures import HttpError, http_error, printable
 from refllm.server.mailbox import Mailbox
-from refllm.server.settings import ServerSettings
+from refllm.server.settings import MAX_LOGPROBS, MAX_PREPARATION_S, ServerSettings
+from refllm.server.workers import InThread
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,6 @@ class Service:
         self.name = printable(settings.aliases[0] if settings.aliases else model.path.name)
         self.started = int(time.time())
         self.mailbox = Mailbox(loop)
-        self.workers = ThreadPoolExecutor(4, "refllm-http")  # parse, render templates and tokenize
         self.capacity = model.engine.runner.n_sequences + settings.max_queue
         self.n_admitted = 0  # sequences running or waiting
         self.totals: dict[str, float] = defaultdict(int)  # the fields of finished tasks' timings
@@ -42,7 +42,7 @@ class Service:
 class Ticket:
     """A request's share of the queue and its tasks in the engine. Leaving the `with` block frees both."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, in_thread: InThread) -> None:
         self.service = service
         self.model = service.model
         self.settings = service.settings
@@ -50,7 +50,10 @@ class Ticket:
         self._tasks: list[Task] = []
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
         self._n_reserved = 0
+        self._group: int | None = None
         self._closed = False
+        self._in_thread = in_thread
+        self._deadline = 0.0  # on the worker thread's CPU clock
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +74,21 @@ class Ticket:
         self._n_reserved = n_sequences
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self.service.workers, work, *args)
+        def timed() -> T:
+            self._deadline = time.thread_time() + MAX_PREPARATION_S
+            return work(*args)
+
+        return await self._in_thread(timed)
+
+    def checkpoint(self) -> None:
+        """A thread cannot be stopped from outside, so `in_thread` work calls this between its steps."""
+        if self._closed:
+            raise Cancelled
+        if time.thread_time() > self._deadline:
+            raise InvalidInputError(
+                f"preparing this request takes over {MAX_PREPARATION_S:g} s; "
+                "ask for fewer prompts or choices, or use a simpler grammar"
+            )
 
     def generate(
         self,
@@ -81,6 +98,9 @@ class Ticket:
         edit: Callable[[Piece], Piece] | None = None,
     ) -> None:
         """Queue a generation, from a worker. `edit` sees each piece in the engine's thread."""
+        self.checkpoint()
+        tokens = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
+        options = self._within_logprob_limit(options, len(tokens))
         index = len(self.generations)
         started = False
 
@@ -95,7 +115,6 @@ class Ticket:
         try:
             self.generations.append(self._track(self.model.generate(prompt, options, on_piece)))
         except ContextOverflowError as error:
-            tokens = prompt.tokens if isinstance(prompt, ChatPrompt) else prompt
             refusal = http_error(error)
             refusal.details = {"n_prompt_tokens": len(tokens), "n_ctx": self.model.n_ctx}
             raise refusal from None
@@ -137,6 +156,22 @@ class Ticket:
             self._release_tasks()
         return vectors
 
+    def _within_logprob_limit(self, options: GenerationOptions, n_prompt: int) -> GenerationOptions:
+        """Each sequence gets an equal share of the limit. One with no `max_tokens` ends when that is used."""
+        if options.logprobs is None:
+            return options
+        share = MAX_LOGPROBS // self._n_reserved // (1 + options.logprobs)
+        room = share - n_prompt if options.prompt_logprobs else share
+        context_ends_it = options.keep is None and max(0, self.model.n_ctx - n_prompt) <= room
+        if context_ends_it or (options.max_tokens is not None and options.max_tokens <= room):
+            return options
+        if options.max_tokens is None and room > 0:
+            return replace(options, max_tokens=room)
+        raise InvalidInputError(
+            f"a reply may have {MAX_LOGPROBS} log-probabilities, which for {self._n_reserved} choices with "
+            f"{options.logprobs} alternatives is {share} tokens each, an echoed prompt included"
+        )
+
     def _release_tasks(self) -> None:
         """Cancel the tasks and add their timings to the metrics."""
         while self._tasks:
@@ -147,6 +182,9 @@ class Ticket:
             self.service.longest = max(self.service.longest, len(task.job.tokens))
 
     def _track(self, task: AnyTask) -> AnyTask:
+        if self._group is None:
+            self._group = task.job.group
+        task.job.group = self._group
         self._tasks.append(task)
         if self._closed:  # the client left while a worker was preparing this
             task.cancel()

@@ -13,8 +13,15 @@ MAX_EMBEDDINGS = 2048
 MAX_MESSAGES = 10_000
 MAX_SCHEMA_CHARACTERS = 2**19  # of a grammar, a schema, or all the tools
 MAX_TOP_LOGPROBS = 100
-MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
 MAX_BIASES = 2**14
+MAX_SAMPLERS = 16  # stages in a chain; there are 12 kinds
+MAX_LOGPROBS = 2**19  # in one reply, counting each token and each of its alternatives
+MAX_EMBEDDING_VALUES = 2**23  # in one reply
+MAX_PREPARATION_S = 5.0  # of CPU time, for a request's templates, tokenizing and grammars
+SMALL_BODY_BYTES = 2**15  # a larger body is parsed and prepared in the thread for costly requests
+MAX_LARGE_BODIES = 8  # the larger bodies in memory may add up to this many times --max-body-size
 
 
 def max_characters(n_ctx: int) -> int:
@@ -44,3 +51,6 @@ class ServerSettings:
     prefill_assistant: bool = True
     suffix_first: bool = False  # in fill-in-the-middle prompts
     pooling: str | None = None
+    truncate_embeddings: bool = False
+    max_models: int = 4  # loaded at once; 0 is no limit
+    sleep_idle_s: float = -1  # after which an unused model is unloaded; -1 is never

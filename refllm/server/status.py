@@ -1,4 +1,4 @@
-"""The endpoints that describe the model and the load. They never wait for the engine."""
+"""The endpoints that describe the model and the load. They never wait for a forward pass."""
 
 import math
 from collections import Counter
@@ -9,8 +9,9 @@ from starlette.responses import JSONResponse, Response
 from refllm.api import Generation, TextModel
 from refllm.engine.job import Job
 from refllm.server import reports
-from refllm.server.exchange import service_of
+from refllm.server.exchange import state_of
 from refllm.server.failures import HttpError, printable
+from refllm.server.model_pool import ModelPool
 from refllm.server.schema import Json
 from refllm.server.service import Service
 
@@ -30,44 +31,70 @@ _TEMPLATE_VARIABLES = ("preserve_reasoning", "reasoning_effort")
 
 
 async def health(request: Request) -> Response:
-    if problem := service_of(request).model.engine.runner.problem:
+    pool = state_of(request).models
+    if pool.catalog is None:
+        raise HttpError(503, "Loading model")
+    service = pool.loaded(pool.only) if pool.only else None  # of several, one's trouble is not the server's
+    if service and (problem := service.model.engine.runner.problem):
         raise HttpError(503, problem)
     return JSONResponse({"status": "ok"})
 
 
 async def models(request: Request) -> Response:
-    service = service_of(request)
-    architecture = service.model.file.get("general.architecture", str)
-    details = {"parent_model": "", "format": "gguf", "family": architecture, "families": [architecture]}
-    entry = _model_entry(service)
-    for_ollama = {
-        **dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), ""),
-        "name": service.name,
-        "model": service.name,
-        "type": "model",
-        "tags": [""],
-        "capabilities": ["completion", "multimodal"] if service.model.images else ["completion"],
-        "details": details | {"parameter_size": "", "quantization_level": entry["meta"]["ftype"]},
-    }
-    return JSONResponse({"object": "list", "data": [entry], "models": [for_ollama]})
+    pool = state_of(request).models
+    data = [_model_entry(pool, name) for name in pool.names()]
+    for_ollama = [_ollama_entry(name, pool.loaded(name)) for name in pool.names()]
+    return JSONResponse({"object": "list", "data": data, "models": for_ollama})
 
 
 async def model(request: Request) -> Response:
-    """Any name is taken to mean the one model, as in every other request."""
-    return JSONResponse(_model_entry(service_of(request)))
+    pool = state_of(request).models
+    return JSONResponse(_model_entry(pool, pool.resolve(request.path_params["name"])))
 
 
-def _model_entry(service: Service) -> Json:
+def _loaded_service(request: Request) -> Service:
+    """For monitoring, which must neither load a model nor keep it awake."""
+    pool = state_of(request).models
+    name = pool.resolve(request.query_params.get("model"))
+    if service := pool.loaded(name):
+        return service
+    raise HttpError(503, f"the model {name} is not loaded")
+
+
+def _ollama_entry(name: str, service: Service | None) -> Json:
+    family = service.model.file.get("general.architecture", str) if service else ""
+    details = {"parent_model": "", "format": "gguf", "family": family, "families": [family]}
+    quantization = _main_format(service.model) if service else ""
+    return {
+        **dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), ""),
+        "name": name,
+        "model": name,
+        "type": "model",
+        "tags": [""],
+        "capabilities": ["completion", "multimodal"] if service and service.model.images else ["completion"],
+        "details": details | {"parameter_size": "", "quantization_level": quantization},
+    }
+
+
+def _model_entry(pool: ModelPool, name: str) -> Json:
+    service = pool.loaded(name)
+    entry = {
+        "id": name,
+        "object": "model",
+        "created": service.started if service else 0,
+        "owned_by": "refllm",
+        "aliases": list(pool.settings.aliases or [name]),
+        "tags": [],
+        "status": {"value": pool.status(name)},
+    }
+    return entry | _model_details(service) if service else entry
+
+
+def _model_details(service: Service) -> Json:
     model = service.model
     config = model.engine.runner.model.config
     tensors = model.file.tensors.values()
     return {
-        "id": service.name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "refllm",
-        "aliases": list(service.settings.aliases or [service.name]),
-        "tags": [],
         "architecture": {
             "input_modalities": ["text", "image"] if model.images else ["text"],
             "output_modalities": ["text"],
@@ -91,7 +118,11 @@ def _main_format(model: TextModel) -> str:
 
 
 async def props(request: Request) -> Response:
-    service = service_of(request)
+    async with state_of(request).models.use(request.query_params.get("model")) as service:
+        return _props(service)
+
+
+def _props(service: Service) -> Response:
     model = service.model
     settings = service.settings
     bos, eos = (
@@ -128,7 +159,7 @@ async def props(request: Request) -> Response:
 
 async def slots(request: Request) -> Response:
     """A slot is a place in the batch: the running jobs come first. No client's text is shown."""
-    service = service_of(request)
+    service = _loaded_service(request)
     if not service.settings.slots:
         raise HttpError(404, "/slots was turned off by --no-slots")
     engine = service.model.engine
@@ -165,7 +196,7 @@ def _busy_slot(job: Job) -> Json:
 
 async def metrics(request: Request) -> Response:
     """Under llama-server's names, so that its dashboards work. A request counts once it ends."""
-    service = service_of(request)
+    service = _loaded_service(request)
     total = service.totals
     scheduler = service.model.engine.scheduler
     page_manager = service.model.engine.runner.page_manager

@@ -15,6 +15,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {b: chr(256 + i) for i, b in enumerate(_OTHERS)}
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
+_LONG_TEXT = 2**14  # characters
 
 
 def bytes_of_letters(token_text: str) -> bytes:
@@ -36,7 +37,11 @@ class BpeEncoder:
 
     def __call__(self, text: str) -> list[int]:
         text = text if self._byte_level else text.replace(" ", "▁")
-        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+        if len(text) > _LONG_TEXT and hasattr(self._tokenizer, "encode_batch_fast"):
+            # Only this form releases the GIL, without which every other thread would stand still.
+            tokens = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        else:
+            tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
         return [token for token in tokens if token < self._n_vocab]
 
 

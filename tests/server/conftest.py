@@ -1,6 +1,6 @@
 import pytest
 
-from tests.server.serving import THINKING, coder_model, serving
+from tests.server.serving import THINKING, coder_model, scripted, serving
 
 
 @pytest.fixture(scope="session")
@@ -17,4 +17,11 @@ def client(coder):
 @pytest.fixture(scope="session")
 def thinker(coder):
     with serving(coder, "-c", 1024, "--chat-template", THINKING) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def agent(coder):
+    """A scripted model whose prompt opens its thinking, unless that is turned off."""
+    with scripted(coder, "-c", 4096, "--chat-template", THINKING) as client:
         yield client

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refllm.api import GenerationOptions
 from refllm.cli import serve
 from refllm.cli.load_flags import load_model
 from refllm.cli.parser import Parser
@@ -88,8 +89,12 @@ class Answer:
 
     @property
     def events(self):
-        data = [line.removeprefix("data: ") for line in self.text.split("\n\n") if line.startswith("data: ")]
+        data = [line.removeprefix("data: ") for line in self.text.split("\n") if line.startswith("data: ")]
         return [json.loads(item) for item in data if item != "[DONE]"]
+
+    @property
+    def event_names(self):
+        return re.findall(r"^event: (.*)\ndata: ", self.text, re.MULTILINE)
 
 
 class Client:
@@ -145,6 +150,53 @@ def serving(path, *flags):
         server.serve(model)
         client = Client(server.port)
         client.model, client.server = model, server
+        yield client
+
+
+class Script:
+    """A logits processor that makes the model write given replies, one for each request in turn."""
+
+    def __init__(self, model):
+        self._tokenizer = model.tokenizer
+        self.say()
+
+    def say(self, *replies):
+        """A reply is a text, or a text and the exception that follows it."""
+        self.prompts = []
+        self._replies = list(replies)
+        self._context = None
+        self._left = []
+
+    def __call__(self, tokens, logits):
+        if tokens[:-1].tolist() == self._context and tokens[-1] in self._left:
+            del self._left[: self._left.index(tokens[-1]) + 1]
+        else:
+            self.prompts.append(self._tokenizer.decode(tokens.tolist(), special=True).decode())
+            reply = self._replies.pop(0)
+            text, ending = (reply, self._tokenizer.eos) if isinstance(reply, str) else reply
+            self._left = [*self._tokenizer.encode(text, add_special=False, parse_special=True), ending]
+        self._context = tokens.tolist()
+        if isinstance(self._left[0], Exception):
+            raise self._left[0]
+        for token in self._left:  # where a grammar allows no white space, the model leaves it out
+            if isinstance(token, int) and not self._tokenizer.piece(token, special=True).isspace():
+                logits[token] = 500
+                break
+        logits[self._left[0]] = 1000
+        return logits
+
+
+def call_text(name, **arguments):
+    """A call, in the syntax that a template with none of its own is taught."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@contextmanager
+def scripted(path, *flags):
+    """A client, with the `script` that its model follows."""
+    with serving(path, *flags) as client:
+        client.script = Script(client.model)
+        client.server.serve(client.model, GenerationOptions(logits_processors=[client.script]))
         yield client
 
 

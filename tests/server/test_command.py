@@ -166,3 +166,14 @@ def test_nothing_compiles_once_a_recurrent_model_is_healthy(tmp_path):
         client.post("/v1/completions", prompt="Hello world", echo=True, logprobs=1, max_tokens=1)
         client.post("/v1/embeddings", input=["Hello", "world"])
         assert compiled and kernel_files(cache) == compiled
+
+
+def test_an_editors_preset_sets_defaults_that_other_flags_replace():
+    args = parse_flags("--fim-qwen-3b-default")
+    assert (args.hf_repo, args.hf_file) == (
+        "ggml-org/Qwen2.5-Coder-3B-Q8_0-GGUF",
+        "qwen2.5-coder-3b-q8_0.gguf",
+    )
+    assert (args.port, args.ubatch_size, args.ctx_size, args.cache_reuse) == (8012, 1024, 0, 256)
+    args = parse_flags("--port", 9000, "--fim-qwen-7b-spec", "-c", 4096)
+    assert (args.port, args.ctx_size, args.spec_draft_model) == (9000, 4096, "qwen2.5-coder-0.5b-q8_0.gguf")

@@ -8,6 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.serving import CHAT, saying, serving, slowed, until
+from tests.server.test_models_dir import serving_folder
+from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -169,3 +171,19 @@ def test_a_page_from_another_origin_cannot_make_the_model_work(chat, client, thi
     chat.page.goto(f"{client.url}/health")
     chat.page.evaluate(post, f"{client.url}/completion")
     assert client.model.engine.scheduler.n_steps > n_steps
+
+
+def test_one_of_several_models_is_chosen_under_settings(browser, tmp_path):
+    for name in "ab":
+        tiny_model(tmp_path / f"{name}.gguf", "Q8_0")
+    with serving_folder(tmp_path) as client:
+        chat = Chat(browser)
+        chat.page.goto(client.url)
+        expect(chat.page.locator("#model")).to_have_text("Choose a model under Settings")
+        chat.page.locator("select[name=model]").select_option("b")
+        expect(chat.page.locator("#model")).to_have_text("b · context 256")
+        chat.say("Hello", grammar=saying("Hi"))
+        assert chat.texts(".content") == ["Hi"] and [model.path.stem for model in client.loads] == ["b"]
+        chat.page.reload()
+        expect(chat.page.locator("#model")).to_have_text("b · context 256")
+        chat.page.close()

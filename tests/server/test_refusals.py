@@ -22,7 +22,9 @@ GOOD = {
     "/tokenize": {"content": "Hi"},
     "/detokenize": {"tokens": [5]},
     "/apply-template": {"messages": HELLO},
+    "/v1/chat/completions/input_tokens": {"messages": HELLO},
 }
+GENERATING = {CHAT, "/v1/completions", "/completion", "/infill", "/v1/embeddings", "/embedding"}
 
 
 def refusal(answer, status=400):
@@ -74,9 +76,17 @@ def test_a_malformed_body(client, body, cause):
         ("/v1/completions", {"prompt": [5, 99999]}, "99999"),
         ("/v1/completions", {"best_of": 3}, "best_of"),
         ("/completion", {"prompt": [5] + ["a"] * 1025}, "1024 strings"),
+        (CHAT, {"samplers": ["typ_p"] * 64}, "at most 16"),
+        (CHAT, {"n": 128, "logprobs": True, "top_logprobs": 100, "max_tokens": 41}, "40 tokens each"),
+        (
+            "/v1/completions",
+            {"prompt": [5] * 250, "echo": True, "logprobs": 100, "n": 32},
+            "log-probabilities",
+        ),
+        ("/completion", {"prompt": {"prompt_string": "Hi", "multimodal_data": ["AAAA"]}}, "multimodal_data"),
         ("/completion", {"prompt": {"text": "Hi"}}, "prompt"),
         ("/completion", {"image_data": [{"id": 1, "data": "AAAA"}]}, "image_data"),
-        ("/completion", {"grammar": 'root ::= "a"', "json_schema": {}}, "only one"),
+        ("/completion", {"grammar": 'root ::= "a"', "json_schema": {"type": "string"}}, "only one"),
         ("/infill", {"input_extra": [{"filename": "a"}]}, "input_extra[0].text"),
         ("/v1/embeddings", {"input": ["a", ""]}, "input 1 is empty"),
         ("/v1/embeddings", {"input": ["a", [5] * 1025]}, "input 1 has 1025"),
@@ -123,6 +133,7 @@ def test_the_context_is_each_requests_own(coder):
     with serving(coder, "-c", 64, "-np", 4) as client:
         answer = client.ask("/v1/completions", {"prompt": [5] * 200, "stream": True})
         assert "200" in refusal(answer) and "64" in refusal(answer)
+        assert "exceeds the available context size" in refusal(answer)
         assert answer.json["error"]["type"] == "exceed_context_size_error"
         prompts = [[5 + i] * 20 for i in range(4)]
         reply = client.post("/v1/completions", prompt=prompts, max_tokens=500, ignore_eos=True)
@@ -145,11 +156,14 @@ def test_the_size_of_a_body_its_time_and_the_queue_are_limited(coder):
         with paused(client.model.engine):
             waiting = client.send(CHAT, GOOD[CHAT])
             stalled = client.send(CHAT, b"{", {"Content-Length": "100"})
+            waiting_too = client.send(CHAT, GOOD[CHAT])
             until(lambda: client.server.service.n_admitted == 2)
             full = client.ask(CHAT, GOOD[CHAT])
             assert "queue" in refusal(full, 503) and full.headers["Retry-After"] == "1"
             assert client.is_ready()
-        assert answer_on(waiting).status == 200
+            for path in set(GOOD) - GENERATING:
+                assert client.ask(path, GOOD[path]).status == 200
+        assert answer_on(waiting).status == answer_on(waiting_too).status == 200
         assert "did not arrive" in refusal(answer_on(stalled), 408)
         assert len(client.chat(n=5)["choices"]) == 5  # alone, a request may be larger than the queue
 

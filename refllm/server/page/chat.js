@@ -65,6 +65,7 @@ function requestBody() {
   const turns = messages.map((m) => ({ role: m.role, content: contentOf(m), reasoning_content: m.reasoning_content }));
   if (settings.system.value.trim()) turns.unshift({ role: "system", content: settings.system.value });
   const body = { messages: turns, stream: true, timings_per_token: true, return_progress: true, top_logprobs: 5 };
+  if (settings.model.value) body.model = settings.model.value;
   for (const { name, value } of numbers) if (value !== "") body[name] = Number(value);
   if (settings.thinking.value) body.chat_template_kwargs = { enable_thinking: settings.thinking.value === "on" };
   return JSON.stringify({ ...body, logprobs: body.top_logprobs > 0 });
@@ -123,9 +124,24 @@ function regenerate() {
   answer();
 }
 
+// Nothing is chosen at first, because choosing a model loads it.
+async function listModels() {
+  const names = (await (await call("v1/models")).json()).data.map((model) => model.id);
+  const chosen = settings.model.value || saved.model;
+  settings.model.replaceChildren(...names.map((name) => new Option(name)));
+  settings.model.value = names.length === 1 ? names[0] : chosen;
+  byId("model-choice").hidden = names.length === 1;
+  if (settings.model.value) return;
+  showSettings(true);
+  throw new Error("Choose a model under Settings");
+}
+
 async function connect() {
   try {
-    const { model_alias, modalities, default_generation_settings: defaults } = await (await call("props")).json();
+    await listModels();
+    byId("model").textContent = "Loading model";
+    const props = await call(`props?model=${encodeURIComponent(settings.model.value)}`);
+    const { model_alias, modalities, default_generation_settings: defaults } = await props.json();
     byId("model").textContent = `${model_alias} · context ${defaults.n_ctx}`;
     allowImages(modalities.vision);
     for (const field of numbers) {
@@ -165,6 +181,7 @@ byId("clear").onclick = () => {
 byId("toggle-settings").onclick = () => showSettings(byId("settings").hidden);
 byId("settings").oninput = saveSettings;
 settings.key.onchange = connect;
+settings.model.onchange = connect;
 
 const saved = { ...recall("localStorage", "settings"), key: recall("sessionStorage", "key") };
 for (const field of settings) field.value = saved[field.name] ?? "";
