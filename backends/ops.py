@@ -47,7 +47,7 @@ class Rope:
             angles = positions[self.axes].T * self.frequencies
         return (self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)
 
-    turns = cos_sin
+    turns = cos_sin  # its name in 0.1.0
 
 
 def in_numpy(op: Op) -> Op:
@@ -76,7 +76,7 @@ class Ops:
 
     @in_numpy
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        """Token embedding: each token's row of the table [V, D], unless the batch has its own. -> [T, D]"""
+        """Token embedding: each token's row of the table [V, D], or the batch's embeddings. -> [T, D]"""
         batch.check_input(*table.shape)
         return batch.embeddings if batch.tokens is None else dequantize(table.take_rows(batch.tokens))
 
@@ -109,7 +109,7 @@ class Ops:
     @in_numpy
     def store(self, cache: LayerCache, k: Tensor, v: Tensor, batch: Batch) -> None:
         """Write the batch's keys and values [T, Hkv, Dh] to the KV cache."""
-        batch = batch.for_window(cache.spec.window)
+        batch = batch.for_window(cache.spec.window)  # sliding-window layers have their own page table
         batch.check_pages(cache.n_pages)
         cache.write(batch.slots, k, v)
 
@@ -119,8 +119,8 @@ class Ops:
     ) -> Tensor:
         """Attention: average the cached values, weighted by softmax(scale * q.k). -> [T, H, Dh]
 
-        Each span is one sequence, and attends to its own pages of the KV cache, under a causal or
-        sliding-window mask. An attention sink [H] is one more score in a head's softmax, with no value.
+        A span is one sequence's tokens in this batch. It attends to that sequence's pages of the KV cache,
+        under a causal or sliding-window mask. An attention sink [H] is one more score, with no value.
         """
         batch = batch.for_window(cache.spec.window)
         batch.check_pages(cache.n_pages)
@@ -178,7 +178,7 @@ class Ops:
 
     @in_numpy
     def given(self, batch: Batch, width: int) -> Tensor:
-        """The batch's input embeddings, for a forward pass that has no embedding table. -> [T, width]"""
+        """The batch's input embeddings (`inputs_embeds`), for a pass without a table. -> [T, width]"""
         batch.check_embeddings(width)
         return batch.embeddings
 
@@ -218,7 +218,7 @@ class Ops:
 
     @in_numpy
     def mix(self, y: Tensor, routing: Tensor) -> Tensor:
-        """Combine the experts' outputs, weighted by the router and added best first. [T, k, D] -> [T, D]"""
+        """MoE combine: the experts' outputs, weighted by the router, added best first. [T, k, D] -> [T, D]"""
         return np.sum(routing[:, 1, :, None] * y, axis=1)
 
     @in_numpy

@@ -4,6 +4,9 @@ The "_0" formats are symmetric around zero. The "_1" formats are asymmetric: the
 block's smallest weight, and count up from there. Start reading at Q8_0. Round-to-nearest gives llama.cpp's
 bytes; with an importance matrix (imatrix), the 4- and 5-bit encoders look for better scales in search.py.
 Counterpart: `quantize_row_q4_0_ref` and its neighbours in ggml-quants.c.
+
+A `Format` takes its name, ggml's type id, the weights in a block, and the block's byte layout; format.py
+explains the rest. `column(d)` makes a scale for each block broadcast over its weights.
 """
 
 import numpy as np
@@ -42,7 +45,7 @@ Q8_0 = Format("Q8_0", 8, 32, layout(d=HALF, qs=("i1", 32)), _decode_q8_0, _encod
 def _quantize_symmetric(
     weights: np.ndarray, importance: np.ndarray | None, zero: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Scales and codes. The lowest code has no positive twin, so the weight of largest magnitude gets it."""
+    """Scales and codes. `zero` is the zero point. With -8..7, the weight of largest magnitude maps to -8."""
     if importance is not None:
         fit = fit_blocks(weights, importance, Levels(-zero, zero - 1))
         return fit.d, fit.codes
@@ -64,7 +67,7 @@ def _quantize_asymmetric(
 
 
 # Q4_0, 4.5 bits per weight: weight = d * (q - 8), with q in 0..15.
-#   qs  weights 0-15 in the low nibbles, weights 16-31 in the high nibbles
+#   qs  weights 0-15 in the low nibbles, weights 16-31 in the high nibbles: two runs of 16
 
 
 def _decode_q4_0(blocks: np.ndarray) -> np.ndarray:

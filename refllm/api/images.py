@@ -13,6 +13,7 @@ from typing import Any
 
 from refllm.api.image_sources import ImageSources
 from refllm.errors import ChatTemplateError, ContextOverflowError, InvalidInputError, ModelFileError
+from refllm.machine import after_fork
 from refllm.models.projector import IMAGE_END, IMAGE_PAD, IMAGE_START, ImageEmbedding, Projector
 from refllm.text import Tokenizer
 from refllm.text.messages import text_of
@@ -34,6 +35,7 @@ class ImageReader:
             self._markers.append(token)
         self._recent: dict[bytes, ImageEmbedding] = {}  # by the file's digest, least recently used first
         self._lock = threading.Lock()
+        after_fork(self, lambda owner: setattr(owner, "_lock", threading.Lock()))
 
     def read(self, data: bytes) -> ImageEmbedding:
         key = hashlib.sha256(data).digest()

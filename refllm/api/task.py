@@ -48,6 +48,8 @@ class Task(Listener):
         try:
             if engine := self._engine:
                 engine.run_until(ready, self.job)
+                if engine.has_reported(self.job) and not self.done:  # `on_finish` raised
+                    Task.on_finish(self, self.job)
         except BaseException:
             self.cancel()
             raise

@@ -30,6 +30,7 @@ from refllm.engine.snapshot import load_snapshot, save_snapshot
 from refllm.engine.vocabulary import TokenBytes
 from refllm.errors import BackendError, InvalidInputError, UnsupportedError
 from refllm.files import ModelFile, atomic_write
+from refllm.files.file_guard import FileGuard
 from refllm.files.model_file import full_name
 from refllm.quant import PackedTensor, quantize
 from refllm.text import ChatTemplate, Tokenizer
@@ -218,7 +219,8 @@ class TextModel:
         return self.engine.scheduler.cache
 
     def _fingerprint(self) -> bytes:
-        return fingerprint(self.file, self.engine.runner, self._replaced)
+        with FileGuard(self.engine.runner.tensors.values()).unchanged():
+            return fingerprint(self.file, self.engine.runner, self._replaced)
 
     def save_prompt_cache(self, path: str | os.PathLike[str], tokens: Sequence[int]) -> None:
         with atomic_write(path, self.file.paths) as file:
@@ -240,8 +242,9 @@ class TextModel:
         def replace() -> None:
             scheduler.runner.replace_tensor(name, packed)
             self._replaced.add(name)
-            for job in list(scheduler.running):
-                scheduler.finish(job, "cancelled")
+            for job in self.engine.jobs:
+                if job.preempted or job in scheduler.running:
+                    scheduler.finish(job, "cancelled")
             scheduler.cache.clear()
 
         self.engine.between_steps(replace)

@@ -48,7 +48,7 @@ class Actor:
         self.info = self.expect(self.call("info"), START_S)
         if self.info.version != __version__:
             raise BackendError(
-                f"the node {self.node.address} has refllm {self.facts.version}, and the driver {__version__}"
+                f"the node {self.node.address} has refllm {self.info.version}, and the driver {__version__}"
             )
 
     def expect(self, call: ray.ObjectRef, timeout: float | None = None) -> Any:

@@ -122,7 +122,7 @@ class Pipeline(Stage):
     def describe(self) -> str:
         return "; ".join(
             f"{actor.loaded.backends} ({actor.weight_bytes / 2**20:.1f} MiB, "
-            f"process {actor.facts.pid} on {actor.node.address})"
+            f"process {actor.info.pid} on {actor.node.address})"
             for actor in self.workers.actors
         )
 

@@ -30,8 +30,9 @@ def explain_non_finite(runner: Runner, tokens: Sequence[int]) -> str:
     return f"{SYMPTOM}, though not when the tokens run again op by op; `refllm doctor` checks the backend"
 
 
-def with_cause(error: NonFiniteOutput, job: Job, cache: PrefixCache) -> NonFiniteOutput:
-    if job.request.images:  # token ids alone would not give the same input
+def with_cause(error: Exception, job: Job, cache: PrefixCache) -> Exception:
+    """The same error, or for NaN logits one that says where they came from."""
+    if not isinstance(error, NonFiniteOutput) or job.request.images:  # ids alone would not give an image
         return error
     cache.clear()  # makes room, and what is kept may hold NaN too
     cache.rewind(job.sequence, 0)

@@ -19,7 +19,7 @@ from refllm.engine.runner import Runner
 from refllm.engine.scheduler import Scheduler
 from refllm.engine.speculation import Drafter
 from refllm.engine.stage import LocalStage
-from refllm.errors import BackendError, InvalidInputError
+from refllm.errors import BackendError, InvalidInputError, RefllmError
 from refllm.machine import after_fork
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Engine:
         """
 
         def over() -> bool:
-            return bool(done() or self._closed)
+            return bool(done() or self._closed or (job and self.has_reported(job)))
 
         def may_step() -> bool:
             return not self._asking and (self.scheduler.busy or self._dirty)
@@ -81,6 +81,9 @@ class Engine:
             self.between_steps(lambda: self._make_way_for(job))
         while not over():
             self._exclusively(self.scheduler.step, may_step, over)
+
+    def has_reported(self, job: Job) -> bool:
+        return job.finish_reason is not None and job not in self.scheduler.unfinished
 
     def between_steps(self, action: Callable[[], T]) -> T:
         """Call `action`, which has the scheduler, its cache and the runner to itself."""
@@ -172,7 +175,7 @@ class Engine:
             self._dirty = True
             try:
                 action()
-            except Exception:  # unlike an interrupt, an error comes where the code expects one
+            except RefllmError:  # only our own errors come where the code expects one
                 self._dirty = False
                 raise
             self._dirty = False
@@ -216,8 +219,9 @@ class Engine:
         self._changed = threading.Condition(self._lock)
         self._asking: set[int] = set()  # threads that wait for the step to end
         self._thread = None
-        if self._owner != me:
+        if self._owner not in (me, None):
             self._owner = None
+            self.runner.in_forward_pass = False  # the recorded pass is locked for ever, so all starts afresh
         for job in self.jobs:
             job.cancelled |= job.thread != me
 

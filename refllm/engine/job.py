@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from refllm.backends import PAGE_SIZE
 from refllm.engine.images import Image, ImageRuns
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
@@ -102,6 +103,7 @@ class Job:
         # The tokens as the prefix cache knows them: an image's are made from its digest.
         self.cache_keys = self._images.cache_keys(self.tokens) if self._images else list(self.tokens)
         self.sequence = CachedSequence()  # those of them that are computed, and perhaps a draft
+        # Lengths at which recurrent state or a sliding window is kept, for a later prompt to resume from.
         self.checkpoints = {self.n_prompt - n for n in CHECKPOINTS_BEFORE_END if n < self.n_prompt}
         self.checkpoints.update(self._images.ends if self._images else ())  # for another question about one
         # The first token whose output is still needed. Those before it may come from the cache.
@@ -133,15 +135,16 @@ class Job:
         return self.n_pending == 1 and not self.in_prefill
 
     @property
-    def min_moved_run(self) -> int:
+    def min_shifted_run(self) -> int:
         """The shortest run of cached tokens that is worth a K-shift to reuse; 0 moves none."""
         if self.request.images:
             return 0
         return self.request.cache_reuse or (MIN_RUN_AFTER_CUT if self.truncated else 0)
 
     @property
-    def accepts_moved_keys(self) -> bool:
-        return self.keep is not None or self.min_moved_run > 0
+    def accepts_shifted_keys(self) -> bool:
+        """Whether it may reuse keys that a K-shift moved, which are only approximately right."""
+        return self.keep is not None or self.min_shifted_run > 0
 
     @property
     def room_for_draft(self) -> int:
@@ -162,6 +165,14 @@ class Job:
         if self.in_prefill:
             self.timings.n_cached = len(sequence.tokens)
             self.listener.on_progress(self.timings.n_cached, self.n_prompt)
+
+    def note_divergence(self, n_tokens: int) -> None:
+        """The prompt leaves an earlier one here, as after a system prompt. Later ones probably will too."""
+        sequence = self.sequence
+        if n_tokens >= len(sequence.tokens) + PAGE_SIZE:
+            self.checkpoints.add(n_tokens)
+        if n_tokens >= PAGE_SIZE and not 0 < sequence.branch_point <= n_tokens:
+            sequence.branch_point = n_tokens
 
     def position_of(self, index: int) -> int:
         return self._images.position_of(index) if self._images else index

@@ -24,9 +24,10 @@ class CachedSequence:
 
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # the page table
-    window_pages: list[int] = field(default_factory=list)  # that of sliding-window layers
+    window_pages: list[int] = field(default_factory=list)  # the page table of sliding-window layers
     checkpoints: Collection[int] = ()  # lengths whose window is worth keeping, for a later prompt to start at
-    # For a recurrent model: the slot that holds the state after so many tokens. The last is the current
+    branch_point: int = 0  # one more, which outlasts the request: where it first left another sequence
+    # For a recurrent model: the state slot that holds it after so many tokens. The last is the current
     # state, and the others are checkpoints, the only places to which the sequence can go back.
     states: dict[int, int] = field(default_factory=dict)
     # From this token on, the cache is not what a fresh run would compute: keys were moved, or a hook ran.
@@ -34,6 +35,7 @@ class CachedSequence:
     hooked: bool = False
 
     def slots(self, group: CacheGroup, start: int, stop: int) -> np.ndarray:
+        """The KV slots of these tokens: a page's number times PAGE_SIZE, plus the offset in it."""
         return cache_slots(self.window_pages if group is CacheGroup.WINDOW else self.pages, start, stop)
 
     def span(self, start: int, length: int) -> Span:
@@ -81,7 +83,7 @@ class RefCountedAllocator:
 
 
 class WindowPages:
-    """The pages of sliding-window layers, of which there are too few for whole sequences.
+    """The pages of sliding-window layers: a smaller pool, with a few windows for each sequence.
 
     A page that has left its window is given back only when another is needed. Until then the prefix cache
     can still use it.
@@ -93,10 +95,11 @@ class WindowPages:
         self._owners: dict[CachedSequence, None] = {}  # an ordered set
 
     def in_window(self, n_tokens: int) -> range:
-        """The places in a page table that the token after the first `n_tokens` reads."""
+        """The indices in a page table that the token after the first `n_tokens` reads."""
         return range(max(0, n_tokens + 1 - self.window) // PAGE_SIZE, pages_for(n_tokens))
 
     def resumable(self, sequence: CachedSequence, n_tokens: int) -> int:
+        """The longest prefix, up to `n_tokens`, whose window is still cached."""
         while freed := [i for i in self.in_window(n_tokens) if sequence.window_pages[i] == FREED]:
             n_tokens = freed[0] * PAGE_SIZE
         return n_tokens
@@ -125,9 +128,10 @@ class WindowPages:
         for sequence in self._owners:
             if self.allocator.n_free >= count:
                 break
-            kept = {i for n in sequence.checkpoints if keep_checkpoints for i in self.in_window(n)}
-            settled = max(0, len(sequence.tokens) - PAGE_SIZE)  # later tokens may be a draft that is rejected
-            for index, page in enumerate(sequence.window_pages[: self.in_window(settled).start]):
+            checkpoints = [sequence.branch_point, *sequence.checkpoints] if keep_checkpoints else []
+            kept = {index for n in checkpoints for index in self.in_window(n)}
+            n_committed = max(0, len(sequence.tokens) - PAGE_SIZE)  # later tokens may be a rejected draft
+            for index, page in enumerate(sequence.window_pages[: self.in_window(n_committed).start]):
                 if page != FREED and index not in kept and self.allocator.n_free < count:
                     sequence.window_pages[index] = FREED
                     self.allocator.release(page)
@@ -197,7 +201,7 @@ class PageManager:
         """A new sequence whose first `n_tokens` are in the same pages as the source's. It has no state."""
         assert n_tokens <= source.n_exact
         pages = [self.pages.share(page) for page in source.pages[: pages_for(n_tokens)]]
-        sequence = CachedSequence(source.tokens[:n_tokens], pages)
+        sequence = CachedSequence(source.tokens[:n_tokens], pages, branch_point=source.branch_point)
         if self.windows:
             self.windows.share(source, sequence)
         return sequence
@@ -205,7 +209,7 @@ class PageManager:
     def advance_state(
         self, sequence: CachedSequence, length: int, checkpoints: Collection[int]
     ) -> tuple[int, list[int]]:
-        """The slot that the next `length` tokens start from, and the one for each one's state, or -1.
+        """The state slot that the next `length` tokens start from, and the one that each leaves, or -1.
 
         The current state is overwritten, unless it is to be a checkpoint. Those are taken while slots last.
         """
@@ -222,5 +226,6 @@ class PageManager:
         return source if start else -1, targets
 
     def touch(self, state: int) -> int:
+        """Mark a state slot as the most recently used."""
         self.last_used[state] = next(self._clock)
         return state

@@ -154,7 +154,7 @@ def mirostat_2(c: Candidates, mu: float) -> Candidates:
 
 
 def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
-    """For fill-in-the-middle: continue only with a confident token, and otherwise end the text."""
+    """For fill-in-the-middle: continue only with a confident token, or end. Thresholds are llama.cpp's."""
     c = c.best_first()
     p = c.probabilities()
     ends = np.isin(c.ids, list(vocabulary.ends))
@@ -169,10 +169,10 @@ def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
             winner, loser = (long, short) if p[long] > p[short] else (short, long)
             p[winner] += p[loser]
             p[loser] = 0
-    sure = (p >= 0.2) & ~ends
-    if not sure.any():
+    confident = (p >= 0.2) & ~ends
+    if not confident.any():
         return Candidates(np.array([min(vocabulary.ends)]), np.zeros(1, np.float32))
-    return c.take(ends | (sure & (p / p[sure | ends].sum() >= 1 / (sure.sum() + 1))))
+    return c.take(ends | (confident & (p / p[confident | ends].sum() >= 1 / (confident.sum() + 1))))
 
 
 def draw(probabilities: np.ndarray, uniform: float) -> int:

@@ -16,11 +16,11 @@ import numpy as np
 from refllm.backends import PAGE_SIZE
 from refllm.engine import fairness
 from refllm.engine.diagnosis import with_cause
-from refllm.engine.job import Job, Listener, NonFiniteOutput, Request
+from refllm.engine.job import Job, Listener, Request
 from refllm.engine.prefix_cache import PrefixCache, common_prefix
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.speculation import Drafter, Speculation
-from refllm.errors import Cancelled
+from refllm.errors import Cancelled, RefllmError
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ PREFILL_BUDGET = 128  # prompt tokens in a step that also decodes, so that repli
 
 @dataclass(slots=True)
 class ScheduledChunk:
-    """A job's part of a batch. The chunk takes it to `stop` tokens, and then goes on with the draft."""
+    """A job's part of a batch."""
 
     job: Job
     chunk: Chunk
-    stop: int
-    draft: Sequence[int]
+    stop: int  # the sequence's length after this chunk, without the draft
+    draft: Sequence[int]  # speculative tokens at the end of the chunk
 
 
 class Scheduler:
@@ -47,7 +47,8 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.computing: list[Job] = []  # those in the forward pass right now
-        self.unfinished: set[Job] = set()  # those that have left `waiting`, until their listeners are told
+        self.unfinished: set[Job] = set()  # out of `waiting`, and their `on_finish` has yet to be called
+        self._cache_in_doubt = False
         self.n_steps = 0
         self.n_chunks = 0  # in all those steps
 
@@ -70,7 +71,13 @@ class Scheduler:
             self._run_batches(_by_kind(self._schedule()))
         except Exception as error:
             logger.exception("the scheduler failed")
-            self._fail(self.running[:] or list(self.waiting), error)
+            self.reset()
+            for job in list(self.unfinished or self.waiting):
+                self.finish(job, "error", error)
+        if self._cache_in_doubt:  # the jobs that are left compute their tokens again
+            self.waiting.extendleft(reversed(self.running))
+            self.unfinished.difference_update(self.running)
+            self.reset()
 
     def preempt(self, job: Job) -> None:
         """Send a job to the back of the queue. It will resume from the prefix cache, or recompute."""
@@ -85,12 +92,14 @@ class Scheduler:
         job.finish_reason = reason
         try:
             job.listener.on_finish(job)
-        except Exception:
+        except Exception as failure:
             logger.exception("a listener failed on a finished job")
+            job.error = error or failure
         self.unfinished.discard(job)
 
     def reset(self) -> None:
         """Start again with an empty cache, trusting nothing of the old one. Waiting jobs stay."""
+        self._cache_in_doubt = False
         self.running.clear()
         self.runner.allocate()
         self.speculation = Speculation(self.runner, self.speculation.drafters)
@@ -121,12 +130,10 @@ class Scheduler:
             self.running.append(job)
             try:
                 n_seen = self.cache.n_seen(prefix)
-                job.begin(self.cache.open(prefix, job.accepts_moved_keys, job.min_moved_run))
-                if n_seen >= len(job.sequence.tokens) + PAGE_SIZE:
-                    # Prompts diverge here, as after a system prompt. Later ones will probably do so too.
-                    job.checkpoints.add(n_seen)
+                job.begin(self.cache.open(prefix, job.accepts_shifted_keys, job.min_shifted_run))
+                job.note_divergence(n_seen)
             except Exception as error:
-                self.finish(job, "error", error)
+                self._fail([job], error)
 
     def _soon_cached(self, prefix: list[int]) -> bool:
         """Whether a running job is about to compute a page or more of this prefix. Then it pays to wait."""
@@ -161,6 +168,7 @@ class Scheduler:
         return [each for each in scheduled if each]
 
     def _max_decodes(self) -> int:
+        """`cluster/scheduler.py` overrides this and `_run_batches`, to keep several workers busy."""
         return self.runner.n_batch
 
     def _draft(self, decodes: list[Job], limit: int) -> dict[Job, list[int]]:
@@ -198,7 +206,7 @@ class Scheduler:
             self.cache.make_room(chunks)
             return self.runner.start(chunks, jobs[0].request.hidden)
         except Exception as error:
-            for chunk in chunks:  # it may have gone back to a page that it shares
+            for chunk in chunks:  # a failed pass may rewind into a shared page, which must be copied
                 self.cache.rewind(chunk.sequence, len(chunk.sequence.tokens))
             self._fail(jobs, error)
             return None
@@ -217,17 +225,19 @@ class Scheduler:
             try:
                 if not each.job.finish_reason:
                     self._advance(each, rows)
-            except NonFiniteOutput as error:
-                self.finish(each.job, "error", with_cause(error, each.job, self.cache))
             except Exception as error:
-                self.finish(each.job, "error", error)
+                self._fail([each.job], error)
 
     def _advance(self, scheduled: ScheduledChunk, logits: np.ndarray) -> None:
         """Let a job sample its next token. Then it may be finished, or its context may be full."""
         job = scheduled.job
         n_accepted = job.timings.n_accepted
         started = time.thread_time()
-        reason = job.advance(scheduled.stop, logits, scheduled.draft)
+        try:
+            reason = job.advance(scheduled.stop, logits, scheduled.draft)
+        except Exception as error:  # from its sampler or listener, which touch nothing that jobs share
+            self.finish(job, "error", with_cause(error, job, self.cache))
+            return
         job.debt_s += time.thread_time() - started
         if scheduled.draft:  # forget the rejected part
             self.speculation.score(job, len(scheduled.draft), job.timings.n_accepted - n_accepted)
@@ -243,7 +253,9 @@ class Scheduler:
             job.forget(job.keep, discard)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
-        """A pass that was cut short is no failure: the next step goes on with the jobs that are left."""
+        """End these jobs with an error, unless it only says that a pass was cancelled."""
+        # Any error but our own, such as a timeout's, may have come while a page was changing hands.
+        self._cache_in_doubt |= not isinstance(error, RefllmError)
         for job in jobs:
             if not job.finish_reason and not isinstance(error, Cancelled):
                 self.finish(job, "error", error)

@@ -76,9 +76,12 @@ def load_snapshot(cache: PrefixCache, data: bytes, fingerprint: bytes, name: str
         raise InvalidInputError(f"{name} lacks keys that this model's sliding-window layers need")
     if not tokens:
         return tokens
-    # The file may hold more of the sliding-window layers than one sequence has room for.
-    n_fitting = runner.capacity.n_window_pages // runner.n_sequences
-    n_freed = max(window_start // PAGE_SIZE, pages_for(n_tokens) - n_fitting) if window else 0
+    n_freed = 0
+    if windows := cache.page_manager.windows:  # the file may hold more of these layers than there is room for
+        share = windows.allocator.size // runner.n_sequences
+        cache.free_window_pages(min(share, pages_for(n_tokens - window_start)))
+        n_surplus = pages_for(n_tokens) - min(share, windows.allocator.n_free)
+        n_freed = max(window_start // PAGE_SIZE, min(n_surplus, windows.in_window(n_tokens).start))
     sequence = cache.open([])
     try:
         sequence.window_pages = [FREED] * n_freed

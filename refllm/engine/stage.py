@@ -172,6 +172,14 @@ class LocalStage(Stage):
             return self.backend.describe()
         return f"layers {self.layers.start} to {self.layers.stop - 1} on {self.backend.describe()}"
 
+    @property
+    def problem(self) -> str | None:
+        try:
+            self.files.check()
+        except BackendError as error:
+            return str(error)
+        return None
+
     def cancel(self) -> None:
         self.backend.cancel()
 

@@ -82,8 +82,11 @@ class FileGuard:
                 mapping.take_lease(undo)
                 mapping.check()
             yield
-            for mapping in self._mappings:
-                mapping.check()  # without a lease, it may have changed meanwhile
+            self.check()  # without a lease, it may have changed meanwhile
+
+    def check(self) -> None:
+        for mapping in self._mappings:
+            mapping.check()
 
 
 def _owner(array: object) -> object:

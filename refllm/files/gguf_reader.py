@@ -42,7 +42,7 @@ SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE
 )
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
-TERNARY_ID = 42  # Q2_0 was published with two block sizes under this one type id
+Q2_0_TYPE_ID = 42  # Q2_0 was published with two block sizes under this one type id
 
 
 class _TensorInfo(NamedTuple):
@@ -105,7 +105,7 @@ def _read_shard(file: MappedFile) -> _Shard:
         raise UnsupportedError(f"{file.path} is a big-endian GGUF file; get the usual little-endian one")
     if version not in (1, 2, 3):
         raise UnsupportedError(f"{file.path} says it is GGUF version {version}; refllm reads 1, 2 and 3")
-    cursor.length_code = "I" if version == 1 else "Q"
+    cursor.length_format = "I" if version == 1 else "Q"  # lengths are uint32 in version 1, and uint64 since
     tensor_count = cursor.length()
     key_count = cursor.length()
     cursor.check_count(tensor_count, MAX_TENSORS, "tensors")
@@ -122,7 +122,7 @@ def _read_shard(file: MappedFile) -> _Shard:
         raise file.damaged(f"general.alignment is {alignment}, but must be a power of two up to 2^30")
 
     infos = [_read_tensor_info(cursor, alignment) for _ in range(tensor_count)]
-    file.release(0, cursor.offset)
+    file.release(0, cursor.offset)  # the header's pages need not stay in memory
     data_start = round_up(cursor.offset, alignment)
     infos = [info._replace(offset=data_start + info.offset) for info in infos]
     ordered = sorted(infos, key=lambda info: (info.offset, math.prod(info.shape) > 0))  # empty tensors first
@@ -162,7 +162,7 @@ def _read_tensor_info(cursor: Cursor, alignment: int) -> _TensorInfo:
     name = checked_name(cursor.file, cursor.string())
     rank = cursor.u32()
     cursor.check_count(rank, MAX_DIMENSIONS, f"dimensions for {name}")
-    shape = checked_shape(cursor.file, name, cursor.unpack(cursor.length_code * rank))
+    shape = checked_shape(cursor.file, name, cursor.unpack(cursor.length_format * rank))
     type_id, offset = cursor.unpack("IQ")
     if offset % alignment:
         raise cursor.file.damaged(f"{name} starts at {offset}, which is not a multiple of {alignment}")
@@ -196,8 +196,8 @@ def _open_shard(path: Path, count: int) -> _Shard:
 
 
 def _ternary_format(shards: list[_Shard]) -> Format | None:
-    """Which format `TERNARY_ID` means in this file. The two differ in size, so the tensors' offsets tell."""
-    tensors = [(shard, info) for shard in shards for info in shard.infos if info.type_id == TERNARY_ID]
+    """Which format `Q2_0_TYPE_ID` means here. The two differ in size, so the tensors' offsets tell."""
+    tensors = [(shard, info) for shard in shards for info in shard.infos if info.type_id == Q2_0_TYPE_ID]
     if not tensors:
         return None
 
@@ -212,7 +212,7 @@ def _ternary_format(shards: list[_Shard]) -> Format | None:
         fitting = [format for format in formats if fills_gap(format, shard, info)]
         if not fitting and info.name in shard.gaps:
             raise shard.file.damaged(
-                f"the size of {info.name} does not fit type {TERNARY_ID} with groups of "
+                f"the size of {info.name} does not fit type {Q2_0_TYPE_ID} with groups of "
                 + " or ".join(str(format.block_size) for format in formats)
             )
         formats = fitting or formats
@@ -223,7 +223,7 @@ def _add_tensors(model: ModelFile, shard: _Shard, ternary: Format | None) -> Non
     file = shard.file
     entries = []
     for name, shape, type_id, offset in shard.infos:
-        format = ternary if type_id == TERNARY_ID else find_format(type_id)
+        format = ternary if type_id == Q2_0_TYPE_ID else find_format(type_id)
         nbytes = format.nbytes(shape) if format else shard.gaps.get(name, max(file.size - offset, 0))
         entries.append(TensorEntry(name, type_id, format, shape, file.path, offset, nbytes))
     file.require(max((entry.offset + entry.nbytes for entry in entries), default=0))

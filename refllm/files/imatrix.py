@@ -130,7 +130,7 @@ def _read_legacy(file: MappedFile) -> ImportanceMatrix:
     entries, name_length = struct.unpack("<II", file.bytes[:8].ljust(8, b"\0"))
     if not (0 < entries <= MAX_TENSORS and 0 < name_length <= MAX_NAME_LENGTH):
         raise file.error(f"is not an importance matrix: it starts with {file.bytes[:8]!r}")
-    cursor = Cursor(file, offset=4, length_code="I")
+    cursor = Cursor(file, offset=4, length_format="I")
     matrix = ImportanceMatrix()
     for _ in range(entries):
         name = cursor.string()

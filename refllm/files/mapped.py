@@ -71,10 +71,10 @@ class MappedFile:
 class Cursor:
     """Reads little-endian values in order. Every length is checked against the file's size."""
 
-    def __init__(self, file: MappedFile, offset: int = 0, length_code: str = "Q") -> None:
+    def __init__(self, file: MappedFile, offset: int = 0, length_format: str = "Q") -> None:
         self.file = file
         self.offset = offset
-        self.length_code = length_code  # the struct code of counts and string lengths
+        self.length_format = length_format  # the struct code of counts and string lengths
         self._bytes_left = MAX_HEADER_BYTES
         self._strings_left = MAX_STRINGS
 
@@ -89,7 +89,7 @@ class Cursor:
         return self.unpack("I")[0]
 
     def length(self) -> int:
-        return self.unpack(self.length_code)[0]
+        return self.unpack(self.length_format)[0]
 
     def string(self) -> str:
         return decode(self.take(self.length()))
@@ -98,7 +98,7 @@ class Cursor:
         """`count` calls of `string`, with the checks hoisted: a vocabulary has half a million."""
         self.check_count(count, self._strings_left, "strings in arrays")
         self._strings_left -= count
-        prefix = struct.Struct("<" + self.length_code)
+        prefix = struct.Struct("<" + self.length_format)
         read_length = prefix.unpack_from
         width = prefix.size
         data = self.file.bytes

@@ -20,7 +20,7 @@ class AttentionWeights:
     def __init__(self, cfg: Config, weights: Weights) -> None:
         D = cfg.width
         q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
-        weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)
+        weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)  # if QKV is one tensor
         self.attn_norm = weights.vector("attn_norm", D)
         self.attn_q = weights.linear("attn_q", q_width, D)
         self.attn_k = weights.linear("attn_k", kv_width, D)
@@ -68,7 +68,7 @@ def feed_forward(ops: Ops, w: LayerWeights, x: Tensor) -> Tensor:
 
 
 class LlamaModel(Model):
-    ignored_keys: tuple[str, ...] = ("expert_used_count",)  # 0 in older files without experts
+    ignored_keys: tuple[str, ...] = ("expert_used_count",)  # metadata that needs no warning
 
     def embed(self, ops: Ops, batch: Batch) -> Tensor:
         return ops.embed(self.token_embd, batch)  # [T, D]

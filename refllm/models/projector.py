@@ -17,6 +17,7 @@ from refllm.backends.interface import Forward
 from refllm.errors import InvalidInputError, ModelFileError
 from refllm.files import ModelFile
 from refllm.files.file_guard import FileGuard
+from refllm.machine import after_fork
 from refllm.models.config import Config
 from refllm.models.pictures import read_pixels
 from refllm.models.settings import Settings
@@ -68,6 +69,7 @@ class Projector:
         self._cache_spec = CacheSpec(self.config.n_heads, self.config.head_dim, cache_type, cache_type)
         self._encoder: VisionEncoder | None = None
         self._lock = threading.Lock()
+        after_fork(self, lambda owner: setattr(owner, "_lock", threading.Lock()))
 
     def prepare(self, data: bytes) -> "ImageEmbedding":
         """Check and decode an image file's bytes. It uses no weights, and any thread may call it."""

@@ -21,7 +21,7 @@ from refllm.text.wordpiece import WordPieceEncoder
 
 logger = logging.getLogger(__name__)
 
-_BARRED_NAME = re.compile(r"<\|.*\|>", re.DOTALL)
+_PIPE_DELIMITED = re.compile(r"<\|.*\|>", re.DOTALL)
 _SPACES = " \t\n\r\v\f"
 _NAMED_BYTES = {name: bytes([byte]) for byte, name in BYTE_NAMES.items()}
 
@@ -42,7 +42,7 @@ class Tokenizer:
         if self.has_text and not self.n_vocab:
             raise ModelFileError("tokenizer.ggml.tokens is empty")
 
-        roles = vocabulary.roles
+        roles = vocabulary.roles  # the special tokens' ids
         self.bos = roles["bos"]
         self.eos = roles["eos"]
         self.eot = roles["eot"]  # end of turn
@@ -119,7 +119,7 @@ class Tokenizer:
             raise InvalidInputError(f"token id {token} is outside the vocabulary, 0 to {self.n_vocab - 1}")
         text = self._vocabulary.texts[token]
         match self._vocabulary.types[token]:
-            case TokenType.NORMAL:
+            case TokenType.NORMAL:  # undo GPT-2's bytes-to-unicode map, or SentencePiece's mark for a space
                 return bytes_of_letters(text) if self._byte_level else to_bytes(text.replace("▁", " "))
             case TokenType.BYTE:
                 return _NAMED_BYTES.get(text, b"")
@@ -139,7 +139,7 @@ class Tokenizer:
         """The chat markers that a text spells: control tokens, and special tokens of the form <|name|>."""
         names = self._vocabulary.texts
         found = self._vocabulary.specials_in(text)
-        return [names[t] for t in found if t in self.control_tokens or _BARRED_NAME.fullmatch(names[t])]
+        return [names[t] for t in found if t in self.control_tokens or _PIPE_DELIMITED.fullmatch(names[t])]
 
     def _split_at(self, token: int, part: str | int) -> list[str | int]:
         marker = self._vocabulary.texts[token]

@@ -1,5 +1,6 @@
 """Ctrl+C, or a notebook's stop button, leaves a model as good as new."""
 
+import os
 import sys
 from inspect import CO_GENERATOR
 
@@ -8,6 +9,7 @@ import pytest
 
 from refllm import LlamaPromptLookupDecoding
 from refllm.api import GenerationOptions
+from refllm.errors import BackendError
 from refllm.quant import dequantize
 from tests.engine.mock import assert_all_freed
 from tests.outside import ROOT
@@ -136,6 +138,25 @@ def test_a_stream_that_is_left_unread_holds_up_no_later_call_and_can_be_read_on(
     assert complete(llm, OTHER) == expected
     assert scheduler.n_steps - n_steps == 2 and len(whole) > 50
     assert start + texts(stream) == whole
+
+
+def test_replacing_a_weight_cancels_a_preempted_stream_too(llm):
+    stream = llm(PROMPT, max_tokens=300, stream=True, logit_bias={llm.token_eos(): -100})
+    next(stream)
+    complete(llm, OTHER)
+    llm.replace_tensor("output_norm.weight", -dequantize(llm.tensor("output_norm.weight")))
+    assert list(stream)[-1]["choices"][0]["finish_reason"] == "cancelled"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses to truncate a mapped file")
+def test_a_truncated_file_is_reported_by_health_checks_and_when_saving_a_state(load, tmp_path):
+    llm = load(tiny_model(tmp_path / "tiny.gguf"))
+    llm.eval(PROMPT)
+    assert llm._model.engine.runner.problem is None
+    os.truncate(tmp_path / "tiny.gguf", 100)
+    assert "changed after it was loaded" in llm._model.engine.runner.problem
+    with pytest.raises(BackendError, match="changed after it was loaded"):
+        llm.save_state()
 
 
 @pytest.mark.slow

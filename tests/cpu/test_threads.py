@@ -82,20 +82,19 @@ def test_a_child_that_is_forked_while_another_thread_generates_does_too(model):
     code = """
 import multiprocessing
 inside, forked = threading.Event(), threading.Event()
-def hold(tokens, logits):
+def hold(*_):  # called within the recorded pass, with its locks held
+    pool.on_finish = None
     inside.set()
     forked.wait()
-    return logits
-def evaluate():
-    with llm._lock:
-        llm([5, 6], max_tokens=1, logits_processor=hold)
-thread = threading.Thread(target=evaluate)
+pool = llm._model.engine.runner.backend.pool
+pool.on_finish = hold
+thread = threading.Thread(target=llm.eval, args=[[5, 6]])
 thread.start()
 inside.wait()
-with multiprocessing.get_context("fork").Pool(1) as pool:
+with multiprocessing.get_context("fork").Pool(1) as children:
     forked.set()
     thread.join()
-    print(pool.apply_async(answer).get(300) == expected == answer())
+    print(children.apply_async(answer).get(300) == expected == answer())
 """
     assert run_with_model(model, code, env={"NUMBA_THREADING_LAYER": "workqueue"}) == "True\n"
 

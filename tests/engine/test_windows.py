@@ -143,3 +143,25 @@ def test_a_backend_with_its_own_attention_gets_one_page_table_unless_it_asks(tin
 
 def test_the_fast_backends_give_pages_back():
     assert backend_class("cpu").window_pages and backend_class("cuda").window_pages
+
+
+def test_a_system_prompt_stays_a_checkpoint_through_the_later_turns_of_its_chats():
+    scheduler, n_cached = mock_scheduler(8192, 512, 1, window=512), []
+    for chat in range(4):
+        job = complete(scheduler, text(1500) + [chat] * 100, 1)
+        n_cached.append(job.timings.n_cached)
+        for turn in range(2):
+            job = complete(scheduler, job.tokens + text(1200, turn + 1), 1)
+    assert n_cached[2:] == [1500, 1500]
+
+
+def test_a_state_loads_beside_a_running_job(loaded):
+    scheduler, prompt = Scheduler(Runner(loaded("gemma3"), 4096, 64)), text(800, n_vocab=250)
+    expected = complete(scheduler, prompt, 3).listener.logits
+    data = save_snapshot(scheduler.cache, prompt, FINGERPRINT)
+    scheduler.cache.clear()
+    running = submit(scheduler, [1, 2, 3], 5)
+    scheduler.step()
+    load_snapshot(scheduler.cache, data, FINGERPRINT, "it")
+    job = complete(scheduler, prompt, 3)
+    assert (running.error, job.timings.n_cached, job.listener.logits) == (None, 799, expected)

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from refllm.backends.cpu.formats.layout import Block, Group, WordField, each_byte, fields, unpacks
+from refllm.backends.cpu.formats.layout import Block, Group, WordField, each_byte, unpack_codes, unpacks
 from refllm.backends.cpu.simd import LANES, Vec, from_half, look_up_bytes, look_up_pairs, stack
 from refllm.quant.grids import grid
 
@@ -63,7 +63,7 @@ def with_parity(seven_bits: Vec) -> Vec:
 def signed_codes(name: str, ranks_and_signs: Vec) -> Vec:
     """Codes for nibbles that hold a rank in bits 0 to 2 and a sign in bit 3."""
     magnitudes = np.resize(ranked(name)[1], 8)
-    return look_up_bytes(ZERO + np.concatenate([magnitudes, -magnitudes]), fields(ranks_and_signs, 4))
+    return look_up_bytes(ZERO + np.concatenate([magnitudes, -magnitudes]), unpack_codes(ranks_and_signs, 4))
 
 
 def two_signs(nibbles: Vec, first: int, second: int) -> Vec:
@@ -86,7 +86,7 @@ def iq3_codes(name: str, ranks: Iterator[Vec], signs: Vec) -> Vec:
 
 def iq1_codes(ranks: Vec, upwards: Vec) -> Vec:
     """16 weights in eighths, counted from -9: a rank is worth 8, and the shift of ±1/8 is 2 or 0."""
-    return fields(ranks, 2, to=3) | upwards
+    return unpack_codes(ranks, 2, to=3) | upwards
 
 
 def odd(s: Vec) -> Vec:

@@ -1,12 +1,12 @@
 """Repacked weights: the interleaved layout that the matmul kernels read. Counterpart: ggml-cpu's repack.cpp.
 
-A panel is LANES rows of a matrix, where LANES is the number of 32-bit lanes in a SIMD vector (16 with AVX2).
-The rows stay quantized, but their blocks are interleaved: the first 4-byte word of every row's block, then
-the second, and so on (a field smaller than a word keeps its size). One vector load therefore fetches the same
-word of all rows, each into a lane of its own, and no sum ever crosses lanes.
+A panel is LANES rows of a matrix, where LANES is the number of 32-bit lanes in a SIMD vector (16 with AVX2,
+where a vector is two registers). The rows stay quantized, but their blocks are interleaved: the first 4-byte
+word of every row's block, then the second, and so on (a smaller field keeps its size). One load fetches the
+same word of all rows, each into a lane of its own, and no sum ever crosses lanes.
 
 Each format has one routine that unpacks a block into codes, the stored integers, and their scales. It reads
-as if it unpacked a single row. `linear.py` has the simplest.
+as if it unpacked a single row. `linear.py`, in this folder, has the simplest.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ HAS_32_REGISTERS = TIER.registers == 32
 
 @dataclass(frozen=True)
 class Group:
-    """32 or 16 consecutive weights of each row: weight = scale * (code - zero_point) + offset."""
+    """A sub-block of 32 or 16 weights in each row: weight = scale * (code - zero_point) + offset."""
 
     codes: Vec  # [8 or 4, LANES], four unsigned bytes in a lane
     scale: Vec
@@ -42,7 +42,7 @@ class CpuLayout:
     unpack: Callable[[Any], Iterator[Any]]  # Block -> its Groups, or for a float format its weights
     zero_point: int = 0
     max_code: int = 0  # 0 for a float format
-    stride: int = 1  # how many weights apart the four codes of a lane are; see `fields`
+    stride: int = 1  # how many weights apart the four codes of a lane are; see `unpack_codes`
     group_size: int = GROUP  # weights that share a scale
     has_offset: bool = False  # whether a group has a minimum too, as in Q4_1
     slow_to_unpack: bool = False
@@ -153,7 +153,7 @@ def plane(words: Vec, bits: int, index: int, to: int = 0) -> Vec:
     return (words >> shift if shift >= 0 else words << -shift) & each_byte(2**bits - 1 << to)
 
 
-def fields(words: Vec, bits: int, to: int = 0) -> Vec:
+def unpack_codes(words: Vec, bits: int, to: int = 0) -> Vec:
     """Unpack codes that are stored in order, `bits` bits each, into a byte each.
 
     One shift and mask extracts every (8 / bits)-th code, not neighbours. Rather than reorder them, the layout

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from refllm.backends.cpu.formats.k_quants import in_runs
-from refllm.backends.cpu.formats.layout import Block, Group, fields, unpacks
+from refllm.backends.cpu.formats.layout import Block, Group, unpack_codes, unpacks
 from refllm.backends.cpu.simd import Vec, stack
 
 
@@ -13,14 +13,14 @@ from refllm.backends.cpu.simd import Vec, stack
 def q1_0(block: Block) -> Iterator[Group]:
     d = block.d
     for word in block.qs:
-        yield Group(fields(word, 1, to=1), d)
+        yield Group(unpack_codes(word, 1, to=1), d)
 
 
 @unpacks("Q2_0", "Q2_0_G128", "PQ2_0", zero_point=1, max_code=3, stride=4)
 def q2_0(block: Block) -> Iterator[Group]:
     d = block.d
     for word in range(0, block.qs.count, 2):
-        yield Group(fields(block.qs[word : word + 2], 2), d)
+        yield Group(unpack_codes(block.qs[word : word + 2], 2), d)
 
 
 @unpacks("TQ2_0", zero_point=1, max_code=3)

@@ -54,7 +54,7 @@ SOURCE, TARGET = range(2)
 
 @simd
 def row_offsets(array: Array, rows: Array, side: int, count: int) -> Vec:
-    """Where the next `count` rows of a row map start in `array`. If there are fewer, the last is repeated."""
+    """Where a row map's next `count` SOURCE or TARGET rows start in `array`; the last repeats if need be."""
     last = full(1, rows.shape[0] - 1, np.int64, lanes=0)
     chosen = [rows[minimum(last, offset)].scalar(side) for offset in range(count)]
     return stack(chosen).astype(np.int64) * array.shape[1]
@@ -62,11 +62,11 @@ def row_offsets(array: Array, rows: Array, side: int, count: int) -> Vec:
 
 @simd
 def add_block(
-    sums: Vec, layout: CpuLayout, panel: Array, index: Vec, x: Array, x_offsets: Vec, ahead: Vec
+    sums: Vec, layout: CpuLayout, panel: Array, index: Vec, x: Array, x_offsets: Vec, prefetch_at: Vec
 ) -> Vec:
     """The inner loop: sums[t, r] += (block `index` of weight row r) . (the matching activations of token t)
 
-    It also prefetches a block's worth of the panel from byte `ahead` on, unless that is False.
+    It also prefetches a block's worth of the panel from byte `prefetch_at` on, unless that is False.
     """
     if layout.is_float:
         n_groups = x_words = layout.block_size  # each weight is a group of its own
@@ -81,22 +81,23 @@ def add_block(
 
     block = Block(layout, panel.view(np.uint8, index * layout.block_bytes))
     for number, group in enumerate(layout.unpack(block)):
-        if ahead is not False:
+        if prefetch_at is not False:
             first, last = (CACHE_LINE * (lines * n // n_groups) for n in (number, number + 1))
-            prefetch(panel, ahead + first, last - first)
+            prefetch(panel, prefetch_at + first, last - first)
         if layout.is_float:
             sums = fma(group, x_word(number), sums)
             continue
         x_block, position = divmod(number * layout.group_size, GROUP)
         start = x_block * int8_block_words(layout.group_size)
         activations = words_for_dot(tokens, start + position // 4, len(group.codes))
-        correction = x_word(start + SUMS + position // layout.group_size)  # for the zero point or the offset
+        # The group's activations were summed in advance, for the zero point's or the offset's term.
+        correction = x_word(start + SUMS + position // layout.group_size)
         total = full(len(sums), 0 if layout.has_offset else correction, np.int32)
         product = dot(total, group.codes, activations, layout.max_code).astype(np.float32) * group.scale
         sums = fma(product, x_word(start + SCALE).view(np.float32), sums)
         if group.offset is not None:
             sums = fma(group.offset, correction.view(np.float32), sums)
-        sums = pin(sums)  # or LLVM issues all of a block's prefetches at once, and Q4_K is 1.6 times slower
+        sums = pin(sums)  # a compiler barrier: with all prefetches issued at once, Q4_K is 1.6 times slower
     return sums
 
 
@@ -150,7 +151,10 @@ def interleave(
     panels: np.ndarray,
     in_scratch: int,
 ) -> None:
-    """Repack LANES rows into a panel, at load or in the thread's scratch. The last row pads the last one."""
+    """Repack LANES rows into a panel. A partial last panel repeats the matrix's last row.
+
+    This happens once at load, or, for weights that stay in the mapped file, `in_scratch` at every use.
+    """
     gemm, panel_number = divmod(item, ceil_div(matrices.shape[1], LANES))
     if gemms[gemm, FIRST] < gemms[gemm, STOP]:
         matrix = matrices[gemms[gemm, MATRIX]]
@@ -189,20 +193,20 @@ def multiply(
         single = zeros(1)
         x_offset = row_offsets(x, rows, SOURCE, 1)
         for index in range(n_blocks):
-            ahead = index * layout.block_bytes + PREFETCH_DISTANCE
-            single = add_block(single, layout, panel, index, x, x_offset, ahead)
+            prefetch_at = index * layout.block_bytes + PREFETCH_DISTANCE
+            single = add_block(single, layout, panel, index, x, x_offset, prefetch_at)
         store_sums(out, rows, column, single + biases)
     elif len(rows) <= layout.max_tokens_packed:
         # A tile is as many tokens as fit the registers. The passes for all tiles prefetch the next panel.
         passes = ceil_div(len(rows), layout.small_tile)
-        ahead = len(panel) if passes > 1 else PREFETCH_DISTANCE
+        prefetch_at = len(panel) if passes > 1 else PREFETCH_DISTANCE
         step = layout.block_bytes // max(passes, 1)
         for first in range(0, len(rows), layout.small_tile):
             tile = zeros(layout.small_tile)
             x_offsets = row_offsets(x, rows[first:], SOURCE, layout.small_tile)
             for index in range(n_blocks):
-                tile = add_block(tile, layout, panel, index, x, x_offsets, ahead)
-                ahead += step
+                tile = add_block(tile, layout, panel, index, x, x_offsets, prefetch_at)
+                prefetch_at += step
             store_sums(out, rows[first:], column, tile + biases)
     elif not layout.is_float:
         for index in range(n_blocks):
@@ -234,13 +238,13 @@ def multiply_many(
     panel = panels[0, thread] if in_scratch else panels[matrix, panel_number]
     n_blocks = len(panel) // layout.block_bytes
     biases = load_part(bias[matrix], panel_number * LANES)
-    ahead = (matrix * packed.shape[1] + panel_number + 1) * packed.shape[2]
+    prefetch_at = (matrix * packed.shape[1] + panel_number + 1) * packed.shape[2]
     step = packed.shape[2] // (n_blocks * ceil_div(len(rows), layout.tile))
     for first in range(0, len(rows), layout.tile):
         sums = zeros(layout.tile)
         x_offsets = row_offsets(x, rows[first:], SOURCE, layout.tile)
         for index in range(n_blocks):
-            prefetch(packed, ahead, TWO_LINES)
+            prefetch(packed, prefetch_at, TWO_LINES)
             sums = add_block(sums, layout, panel, index, x, x_offsets, False)
-            ahead += step
+            prefetch_at += step
         store_sums(out, rows[first:], panel_number * LANES, sums + biases)
