@@ -10,7 +10,7 @@ import numpy as np
 
 from refllm.backends import PAGE_SIZE, Batch, Span, open_backend
 from refllm.backends.batch import pages_for
-from refllm.backends.cache_interface import CacheGroup
+from refllm.backends.cache_interface import CacheGroup, CacheOf
 from refllm.files import open_model, write_gguf
 from refllm.models import load_model
 from refllm.quant import dequantize, quantize
@@ -36,12 +36,13 @@ class Stepper:
         backend, self.config, self.n_batch = model.weights.backend, model.config, n_batch
         self.pages = np.arange(pages_for(n_ctx) * n_sequences).reshape(-1, n_sequences).T
         self.lengths = [0] * n_sequences
-        self.cache = [
-            spec.create(
-                backend, n_sequences if spec.group is CacheGroup.STATE else self.pages.size * PAGE_SIZE
-            )
-            for spec in model.cache_specs(model.config, cache_type, cache_type)
-        ]
+        self.cache = []
+        for spec in model.cache_specs(model.config, cache_type, cache_type):
+            if isinstance(spec, CacheOf):
+                self.cache.append(self.cache[spec.layer])
+            else:
+                n_slots = n_sequences if spec.group is CacheGroup.STATE else self.pages.size * PAGE_SIZE
+                self.cache.append(spec.create(backend, n_slots))
         options = {"hidden": not model.config.causal, **forward_options}
         self.program = backend.record(partial(model.forward, cache=self.cache, **options), n_batch)
 

@@ -2,10 +2,20 @@
 
 from dataclasses import replace
 
+import pytest
+
 from refllm.tools.synthetic import TINY_SHAPES, write_random_model
 from refllm.tools.tiny_vocabulary import vocabulary_for
 
 TINY = TINY_SHAPES["llama"]
+# Between them these use every op. A test of all shapes runs the others only with `-m slow`.
+CORE_SHAPES = list(TINY_SHAPES)[: list(TINY_SHAPES).index("bert") + 1]
+ALL_SHAPES = [
+    pytest.param(name, marks=() if name in CORE_SHAPES else pytest.mark.slow) for name in TINY_SHAPES
+]
+# Those of the others that give an op a new kind of shape, for tests that are too long even for `-m slow`.
+UNUSUAL_SHAPES = ("gemma4", "gemma4-ple", "lfm2", "mistral3", "qwen2moe", "qwen3next")
+SAMPLED_SHAPES = [shape for shape in ALL_SHAPES if shape.values[0] in (*CORE_SHAPES, *UNUSUAL_SHAPES)]
 
 
 def tiny_model(path, type_name="F32", *, like="llama", seed=0, metadata=None, **changes):

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from refllm.convert import gemma_family, layer_norm_family, llama_family, qwen_family
 from refllm.convert.checkpoint import ADAPTER_CONFIG, Checkpoint, JsonConfig, is_adapter
 from refllm.convert.gemma import plan_gemma3
 from refllm.convert.generation import add_generation_config
@@ -51,6 +52,38 @@ PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "GPT2LMHeadModel": plan_gpt2,
     "BertModel": plan_bert,
     "BertForMaskedLM": plan_bert,
+    "GemmaForCausalLM": gemma_family.plan_gemma,
+    "Gemma4ForCausalLM": gemma_family.plan_gemma4,
+    "Gemma4ForConditionalGeneration": gemma_family.plan_gemma4,
+    "Qwen2MoeForCausalLM": qwen_family.plan_qwen2moe,
+    "Qwen2VLForConditionalGeneration": qwen_family.plan_qwen2vl,
+    "Qwen2_5_VLForConditionalGeneration": qwen_family.plan_qwen2vl,
+    "Qwen3VLForConditionalGeneration": qwen_family.plan_qwen3vl,
+    "Qwen3VLMoeForConditionalGeneration": qwen_family.plan_qwen3vlmoe,
+    "Qwen3NextForCausalLM": qwen_family.plan_qwen3next,
+    "Qwen3_5MoeForCausalLM": qwen_family.plan_qwen35moe,
+    "Qwen3_5MoeForConditionalGeneration": qwen_family.plan_qwen35moe,
+    "MellumForCausalLM": qwen_family.plan_mellum,
+    "Ernie4_5ForCausalLM": llama_family.plan_ernie4_5,
+    "Ernie4_5_ForCausalLM": llama_family.plan_ernie4_5,
+    "Exaone4ForCausalLM": llama_family.plan_exaone4,
+    "Glm4ForCausalLM": llama_family.plan_glm4,
+    "GraniteForCausalLM": llama_family.plan_granite,
+    "GraniteMoeForCausalLM": llama_family.plan_granitemoe,
+    "GraniteMoeSharedForCausalLM": llama_family.plan_granitemoe,
+    "HunYuanDenseV1ForCausalLM": llama_family.plan_hunyuan_dense,
+    "Lfm2ForCausalLM": llama_family.plan_lfm2,
+    "Ministral3ForCausalLM": llama_family.plan_mistral3,
+    "Mistral3ForConditionalGeneration": llama_family.plan_mistral3,
+    "MuseGlimmerForConditionalGeneration": llama_family.plan_muse_glimmer,
+    "Olmo2ForCausalLM": llama_family.plan_olmo2,
+    "Olmo3ForCausalLM": llama_family.plan_olmo2,
+    "SeedOssForCausalLM": llama_family.plan_seed_oss,
+    "SmolLM3ForCausalLM": llama_family.plan_smollm3,
+    "CohereForCausalLM": layer_norm_family.plan_command_r,
+    "Cohere2ForCausalLM": layer_norm_family.plan_cohere2,
+    "PhiForCausalLM": layer_norm_family.plan_phi2,
+    "Starcoder2ForCausalLM": layer_norm_family.plan_starcoder2,
 }
 FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "BF16": 32}  # general.file_type
 

@@ -106,6 +106,12 @@ class Decoder:
             )
         return np.array([kind == wanted for kind in types])
 
+    def window_keys(self, period: int) -> dict[str, Any]:
+        return {
+            "attention.sliding_window": self.config.positive("sliding_window", int),
+            "attention.sliding_window_pattern": self.layers_of_type("sliding_attention", period),
+        }
+
     def plan(
         self,
         architecture: str,

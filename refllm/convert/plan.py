@@ -23,10 +23,12 @@ class Weight:
     required: bool = True
     format: str | None = None  # overrides the file's type for this tensor
     repack: Callable[..., Iterator[PackedTensor]] | None = None  # for sources that are already quantized
+    alternatives: tuple["Weight", ...] = ()  # the same tensor, from checkpoints with another layout
 
     def within(self, prefix: str, source_prefix: str) -> "Weight":
         sources = {source_prefix + name: shape for name, shape in self.sources.items()}
-        return replace(self, name=prefix + self.name, sources=sources)
+        alternatives = tuple(other.within(prefix, source_prefix) for other in self.alternatives)
+        return replace(self, name=prefix + self.name, sources=sources, alternatives=alternatives)
 
 
 def module(

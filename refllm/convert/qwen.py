@@ -42,14 +42,14 @@ def plan_qwen35(config: JsonConfig) -> ConversionPlan:
     model = Decoder(config, plus_one)
     interval = config.positive("full_attention_interval", int, 4)
     recurrent = model.layers_of_type("linear_attention", interval)
-    keys, delta_net = _delta_net(config, model.width)
+    keys, delta_net = delta_net_weights(config, model.width)
     attention = model.attention(gated=True) + model.head_norms()
     common = model.norms("post_attention_norm") + model.feed_forward()
     rope = convert_rope(config, model.head_dim, partial=True)
     keys |= {
         "full_attention_interval": interval,
         "attention.recurrent_layers": recurrent,
-        "rope.dimension_sections": _sections(rope_settings(config), rope[0]["rope.dimension_count"] // 2),
+        "rope.dimension_sections": even_sections(rope_settings(config), rope[0]["rope.dimension_count"] // 2),
     }
     return model.plan(
         "qwen35", lambda index: (delta_net if recurrent[index] else attention) + common, rope, keys
@@ -62,7 +62,7 @@ def _decoder(config: JsonConfig) -> Decoder:
     return Decoder(config)
 
 
-def _delta_net(config: JsonConfig, width: int) -> tuple[dict[str, Any], list[Weight]]:
+def delta_net_weights(config: JsonConfig, width: int) -> tuple[dict[str, Any], list[Weight]]:
     Hk = config.positive("linear_num_key_heads", int)
     Hv = config.positive("linear_num_value_heads", int)
     Dh = config.positive("linear_key_head_dim", int)
@@ -102,7 +102,7 @@ def _delta_net(config: JsonConfig, width: int) -> tuple[dict[str, Any], list[Wei
     ]
 
 
-def _sections(rope: JsonConfig, pairs: int) -> np.ndarray:
+def even_sections(rope: JsonConfig, pairs: int) -> np.ndarray:
     """M-RoPE sections. Hugging Face and llama.cpp agree only when the three axes share the pairs evenly."""
     even = [len(range(axis, pairs, 3)) for axis in range(3)]
     rope.expect("mrope_interleaved", True)

@@ -52,6 +52,17 @@ def convert_rope(
     )
 
 
+def ropes_by_layer_type(
+    config: JsonConfig, head_dim: int
+) -> tuple[tuple[dict[str, Any], dict[str, np.ndarray]], float]:
+    """What `convert_rope` gives for the layers with full attention, and the sliding layers' unscaled base."""
+    ropes = config.section("rope_parameters")
+    full, sliding = ropes.section("full_attention"), ropes.section("sliding_attention")
+    sliding.expect("rope_type", "default")
+    converted = convert_rope(config, head_dim, full if full.values else None)
+    return converted, sliding.positive("rope_theta", float, converted[0]["rope.freq_base"])
+
+
 def interleave_pairs(weight: np.ndarray, head_dim: int) -> np.ndarray:
     """Hugging Face rotates row i of a head with row i + Dh/2; GGUF's llama wants each pair side by side."""
     halves = weight.reshape(len(weight) // head_dim, 2, head_dim // 2, -1)  # [heads, half, pair, inputs]

@@ -1,13 +1,13 @@
 """Match a plan's weights with a checkpoint's tensors, and encode them as they are written."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
 
 from refllm.convert.checkpoint import Checkpoint
-from refllm.convert.plan import ConversionPlan, Weight
+from refllm.convert.plan import ConversionPlan, TensorShape, Weight
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import LazyTensor
 from refllm.files.safetensors import StoredTensor
@@ -27,7 +27,8 @@ def match_weights(checkpoint: Checkpoint, plan: ConversionPlan) -> list[tuple[We
     """Each GGUF tensor's sources. Nothing may be missing, misshapen or left over."""
     stored = checkpoint.tensors()
     matched = []
-    for weight, names in match_names(checkpoint, plan, stored):
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
+    for weight, names in match_names(checkpoint, plan, stored, shapes):
         for name, shape in zip(names, weight.sources.values(), strict=True):
             check_source(stored[name], shape, weight)
         matched.append((weight, [stored[name] for name in names]))
@@ -35,15 +36,26 @@ def match_weights(checkpoint: Checkpoint, plan: ConversionPlan) -> list[tuple[We
 
 
 def match_names(
-    checkpoint: Checkpoint, plan: ConversionPlan, names: Iterable[str]
+    checkpoint: Checkpoint,
+    plan: ConversionPlan,
+    names: Iterable[str],
+    shapes: Mapping[str, TensorShape] | None = None,
 ) -> list[tuple[Weight, list[str]]]:
-    """The part of `match_weights` that needs only the tensors' names."""
+    """The part of `match_weights` that needs only the tensors' names. `shapes` tell more layouts apart."""
     stored: dict[str, str] = {}
     for name in names:
         if (other := stored.setdefault(usual_name(name, plan), name)) != name:
             raise ModelFileError(f"{other} and {name} are two names for one tensor")
+
+    def fits(weight: Weight) -> bool:
+        sources = weight.sources.items()
+        return all(
+            name in stored and (not shapes or shapes[stored[name]] == shape) for name, shape in sources
+        )
+
     matched = []
-    for weight in plan.weights:
+    for usual in plan.weights:
+        weight = next(filter(fits, usual.alternatives), usual)
         missing = [name for name in weight.sources if name not in stored]
         may_be_tied = checkpoint.config.text_model().values.get("tie_word_embeddings") is not False
         if missing and weight.name == "token_embd.weight" and _HEAD in stored and may_be_tied:

@@ -59,18 +59,27 @@ class Config:
 
     @classmethod
     def read(
-        cls, file: ModelFile, *, neox: bool = False, eps_key: str = RMS_NORM_EPS, causal: bool = True
+        cls,
+        file: ModelFile,
+        *,
+        neox: bool = False,
+        eps_key: str = RMS_NORM_EPS,
+        causal: bool = True,
+        hybrid: bool = False,
     ) -> Self:
-        """What all architectures share. `neox` is RoPE's pairing, which no key states."""
+        """What all architectures share. `neox` is RoPE's pairing, which no key states.
+
+        In a `hybrid`, a layer with 0 KV heads has no attention.
+        """
         settings = Settings(file)
         _refuse_unimplemented(settings, causal)
         n_blocks = settings.count("block_count", at_most=MAX_LAYERS)
         n_draft_layers = settings.count("nextn_predict_layers", 0, at_least=0, at_most=n_blocks - 1)
         width = settings.count("embedding_length")
         n_heads = settings.counts("attention.head_count")
-        n_kv_heads = settings.counts("attention.head_count_kv", n_heads)
+        n_kv_heads = settings.counts("attention.head_count_kv", n_heads, at_least=0 if hybrid else 1)
         for heads, kv_heads in zip(n_heads, n_kv_heads, strict=True):
-            if heads % kv_heads:
+            if kv_heads and heads % kv_heads:
                 raise ModelFileError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
         head_dim = settings.count("attention.key_length", width // n_heads[0], at_most=4096)
         if settings.count("attention.value_length", head_dim) != head_dim:
@@ -78,7 +87,8 @@ class Config:
         long_rope = None
         if "rope_factors_long.weight" in file.tensors:
             long_rope = trained_context(settings), read_rope(settings, head_dim, neox, long=True)
-        ffn_width = settings.counts("feed_forward_length")
+        only_experts = settings.has("expert_feed_forward_length") and not settings.has("feed_forward_length")
+        ffn_width = settings.counts("expert_feed_forward_length" if only_experts else "feed_forward_length")
         return cls(
             n_vocab=_vocabulary_size(file, settings),
             n_layers=n_blocks - n_draft_layers,
@@ -105,7 +115,7 @@ class Config:
     def with_layers(self, **values: Sequence[Any]) -> Self:
         """Give fields a value for each layer. The model's own value of a size becomes the largest of them."""
         per_layer = {**self.per_layer, **values}
-        sizes = {name: max(each) for name, each in values.items() if type(each[0]) is int}
+        sizes = {name: max(each) for name, each in values.items() if all(type(n) is int for n in each)}
         for name in sizes.keys() - {"window"}:  # which only `sliding_layers` would inherit
             if len(set(values[name])) == 1:
                 del per_layer[name]  # so that `replace` on the model's config still reaches the layers

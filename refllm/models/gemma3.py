@@ -1,20 +1,21 @@
-"""Gemma 3: an RMSNorm before and after each branch, and a GeGLU FFN. Counterpart: `src/models/gemma3.cpp`.
+"""Gemma 3: Gemma with QK norm and sandwich norms, around each branch. Counterpart: `src/models/gemma3.cpp`.
 
 Five layers in six have sliding-window attention (SWA), which costs the same at any depth, and a lower RoPE
-base of their own. Norm weights in the file already include Gemma's +1.
+base of their own.
 """
 
-import math
 from dataclasses import replace
 
 from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Tensor
 from refllm.files import ModelFile
+from refllm.models.blocks import gated_ffn, soft_cap
 from refllm.models.config import Config
-from refllm.models.llama import LayerWeights, LlamaModel, attention
+from refllm.models.gemma import GemmaModel
+from refllm.models.llama import LayerWeights, attention
 from refllm.models.rope import read_rope
 from refllm.models.settings import Settings
-from refllm.models.weights import Weights, linear
+from refllm.models.weights import Weights
 
 
 def query_divisor(n_layers: int, width: int, n_heads: int, head_dim: int) -> int:
@@ -22,15 +23,16 @@ def query_divisor(n_layers: int, width: int, n_heads: int, head_dim: int) -> int
     return width // n_heads if n_layers == 62 else head_dim
 
 
-class Gemma3Weights(LayerWeights):
+class SandwichNormWeights(LayerWeights):
     def __init__(self, cfg: Config, weights: Weights) -> None:
         super().__init__(cfg, weights)
         self.post_attention_norm = weights.vector("post_attention_norm", cfg.width)
         self.post_ffw_norm = weights.vector("post_ffw_norm", cfg.width)
 
 
-class Gemma3Model(LlamaModel):
-    ignored_keys = ("rope.freq_base_swa", "attention.sliding_window_pattern")  # if there is no window
+class Gemma3Model(GemmaModel):
+    # These have no effect without a window.
+    ignored_keys: tuple[str, ...] = ("rope.freq_base_swa", "attention.sliding_window_pattern")
 
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
@@ -43,21 +45,15 @@ class Gemma3Model(LlamaModel):
         cap = settings.number("final_logit_softcapping", 0.0)
         return replace(cfg, qk_norm=True, attention_scale=scale, logit_cap=cap)
 
-    def embed(self, ops: Ops, batch: Batch) -> Tensor:
-        return ops.scale(super().embed(ops, batch), math.sqrt(self.config.width))
-
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         cfg, w = self.config.layers[index], self.layers[index]
         gathered = attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         x = x + ops.rms_norm(gathered, w.post_attention_norm, cfg.norm_eps)
-        normed = ops.rms_norm(x, w.ffn_norm, cfg.norm_eps)
-        gated = ops.glu(linear(ops, normed, w.ffn_gate), linear(ops, normed, w.ffn_up), "gelu")  # [T, F]
-        return x + ops.rms_norm(linear(ops, gated, w.ffn_down), w.post_ffw_norm, cfg.norm_eps)
+        transformed = gated_ffn(ops, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps), "gelu")
+        return x + ops.rms_norm(transformed, w.post_ffw_norm, cfg.norm_eps)
 
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        logits = super().head(ops, x, batch)
-        cap = self.config.logit_cap  # softcapping: cap * tanh(logits / cap)
-        return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
+        return soft_cap(ops, super().head(ops, x, batch), self.config.logit_cap)
 
-    def load_layer(self, weights: Weights, index: int) -> Gemma3Weights:
-        return Gemma3Weights(self.config.layers[index], weights)
+    def load_layer(self, weights: Weights, index: int) -> SandwichNormWeights:
+        return SandwichNormWeights(self.config.layers[index], weights)

@@ -13,23 +13,19 @@ from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Tensor
 from refllm.errors import ContextOverflowError
 from refllm.files import ModelFile
+from refllm.models.blocks import Projections, attend, project_qkv
 from refllm.models.config import LAYER_NORM_EPS, Config
 from refllm.models.model import Model
 from refllm.models.weights import Weights, layer_norm, linear
 
 
-class BlockWeights:
-    """Shared with BERT, which names its two norms differently."""
+class BlockWeights(Projections):
+    """Shared with BERT and Phi-2, which name the two norms differently."""
 
     def __init__(self, cfg: Config, weights: Weights, attn_norm: str, ffn_norm: str) -> None:
         D, F = cfg.width, cfg.ffn_width
-        q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
-        weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)
         self.attn_norm = weights.layer_norm(attn_norm, D)
-        self.attn_q = weights.linear("attn_q", q_width, D)
-        self.attn_k = weights.linear("attn_k", kv_width, D)
-        self.attn_v = weights.linear("attn_v", kv_width, D)
-        self.attn_output = weights.linear("attn_output", D, q_width)
+        super().__init__(cfg, weights)
         self.ffn_norm = weights.layer_norm(ffn_norm, D)
         self.ffn_up = weights.linear("ffn_up", F, D)
         self.ffn_down = weights.linear("ffn_down", D, F)
@@ -37,12 +33,8 @@ class BlockWeights:
 
 def attention(ops: Ops, cfg: Config, w: BlockWeights, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
     """Llama's, without RoPE. [T, D] -> [T, D]"""
-    q = linear(ops, x, w.attn_q).reshape(-1, cfg.n_heads, cfg.head_dim)
-    k = linear(ops, x, w.attn_k).reshape(-1, cfg.n_kv_heads, cfg.head_dim)
-    v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.head_dim)
-    ops.store(cache, k, v, batch)
-    heads = ops.attend(q, cache, batch, cfg.attention_scale)
-    return linear(ops, heads.reshape(-1, cfg.n_heads * cfg.head_dim), w.attn_output)
+    q, k, v = project_qkv(ops, cfg, w, x)
+    return linear(ops, attend(ops, cfg, q, k, v, batch, cache), w.attn_output)
 
 
 def feed_forward(ops: Ops, w: BlockWeights, x: Tensor, activation: str) -> Tensor:

@@ -6,7 +6,7 @@ and every projection has a bias.
 
 from refllm.files import ModelFile
 from refllm.models.config import Config
-from refllm.models.experts import ExpertWeights, MixtralModel
+from refllm.models.experts import MixtralModel, MixtralWeights
 from refllm.models.rope import read_rope
 from refllm.models.settings import Settings
 from refllm.models.weights import Weights
@@ -24,7 +24,7 @@ class GptOssModel(MixtralModel):
             rope = read_rope(settings, config.head_dim, neox=True, base=base)
         return config.with_window(file, period=2, rope=rope)
 
-    def load_layer(self, weights: Weights, index: int) -> ExpertWeights:
-        layer = ExpertWeights(self.config.layers[index], weights, norm_name="post_attention_norm")
+    def load_layer(self, weights: Weights, index: int) -> MixtralWeights:
+        layer = MixtralWeights(self.config.layers[index], weights, norm_name="post_attention_norm")
         layer.attn_sinks = weights.vector("attn_sinks", self.config.layers[index].n_heads)
         return layer

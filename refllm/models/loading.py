@@ -1,7 +1,9 @@
 """From a file to a model: pick its architecture, and load all of its layers or some."""
 
 import re
-from importlib.metadata import entry_points
+import sys
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 
 from refllm.backends import Backend
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
@@ -9,17 +11,38 @@ from refllm.files import ModelFile
 from refllm.files.ollama import refuse_ollama_layout
 from refllm.models.arcee import ArceeModel
 from refllm.models.bert import BertModel
+from refllm.models.cohere import Cohere2Model, CommandRModel
 from refllm.models.config import Config
 from refllm.models.experts import MixtralModel
+from refllm.models.gemma import GemmaModel
 from refllm.models.gemma3 import Gemma3Model
+from refllm.models.gemma4 import Gemma4Model
+from refllm.models.glm4 import Glm4Model
 from refllm.models.gpt2 import Gpt2Model
 from refllm.models.gpt_oss import GptOssModel
+from refllm.models.granite import GraniteModel, GraniteMoeModel
+from refllm.models.lfm2 import Lfm2Model
 from refllm.models.llama import LlamaModel
+from refllm.models.llama_variants import HunyuanModel, SeedOssModel, SmolLM3Model
+from refllm.models.mistral3 import Mistral3Model
 from refllm.models.model import Model
+from refllm.models.muse_glimmer import MuseGlimmerModel
+from refllm.models.olmo2 import Exaone4Model, Olmo2Model
 from refllm.models.phi3 import Phi3Model
-from refllm.models.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel
-from refllm.models.qwen35 import Qwen35Model
+from refllm.models.qwen import (
+    MellumModel,
+    Qwen2Model,
+    Qwen2MoeModel,
+    Qwen2VLModel,
+    Qwen3Model,
+    Qwen3MoeModel,
+    Qwen3VLModel,
+    Qwen3VLMoeModel,
+)
+from refllm.models.qwen3next import Qwen3NextModel
+from refllm.models.qwen35 import Qwen35Model, Qwen35MoeModel
 from refllm.models.settings import Settings
+from refllm.models.starcoder2 import Phi2Model, StarCoder2Model
 from refllm.models.weights import DryRunWeights, Weights
 from refllm.quant import PackedTensor
 
@@ -34,16 +57,42 @@ _COMPANIONS = {  # files that go with a model: what each is, and its flag
 ARCHITECTURES: dict[str, type[Model]] = {
     "arcee": ArceeModel,
     "bert": BertModel,
+    "cohere2": Cohere2Model,
+    "command-r": CommandRModel,
+    "ernie4_5": LlamaModel,
+    "exaone4": Exaone4Model,
+    "gemma": GemmaModel,
     "gemma3": Gemma3Model,
+    "gemma4": Gemma4Model,
+    "glm4": Glm4Model,
     "gpt-oss": GptOssModel,
     "gpt2": Gpt2Model,
+    "granite": GraniteModel,
+    "granitemoe": GraniteMoeModel,
+    "hunyuan-dense": HunyuanModel,
+    "lfm2": Lfm2Model,
     "llama": LlamaModel,
+    "mellum": MellumModel,
+    "mistral3": Mistral3Model,
+    "muse-glimmer": MuseGlimmerModel,
+    "olmo2": Olmo2Model,
+    "phi2": Phi2Model,
     "phi3": Phi3Model,
     "qwen2": Qwen2Model,
+    "qwen2moe": Qwen2MoeModel,
+    "qwen2vl": Qwen2VLModel,
     "qwen3": Qwen3Model,
     "qwen35": Qwen35Model,
+    "qwen35moe": Qwen35MoeModel,
     "qwen3moe": Qwen3MoeModel,
+    "qwen3next": Qwen3NextModel,
+    "qwen3vl": Qwen3VLModel,
+    "qwen3vlmoe": Qwen3VLMoeModel,
+    "seed_oss": SeedOssModel,
+    "smollm3": SmolLM3Model,
+    "starcoder2": StarCoder2Model,
 }
+_BUILT_IN = dict(ARCHITECTURES)
 
 
 def register_architecture(name: str, model_class: type[Model]) -> None:
@@ -59,7 +108,9 @@ def register_architecture(name: str, model_class: type[Model]) -> None:
 def architecture_of(file: ModelFile) -> type[Model]:
     name = file.get("general.architecture", str)
     refuse_ollama_layout(file)
-    if name not in ARCHITECTURES:
+    # A package keeps its architecture even if refllm gains one of that name.
+    is_built_in = name in _BUILT_IN and ARCHITECTURES.get(name) is _BUILT_IN[name]
+    if name not in ARCHITECTURES or (is_built_in and name in _installed(*sys.path).names):
         _register_installed(name, file)
     if ARCHITECTURES[name] is LlamaModel and Settings(file).get("expert_count", int, 0):
         return MixtralModel  # GGUF gives it no name of its own
@@ -94,6 +145,12 @@ def tensors_of(file: ModelFile, layers: range | None = None) -> dict[str, Packed
 def _in_mtp_block(name: str, config: Config) -> bool:
     block = re.match(r"blk\.(\d{1,9})\.", name)
     return block is not None and 0 <= int(block[1]) - config.n_layers < config.n_draft_layers
+
+
+@cache
+def _installed(*search_path: str) -> EntryPoints:
+    """The arguments only key the cache: a search reads every installed package's metadata."""
+    return entry_points(group=GROUP)
 
 
 def _register_installed(name: str, file: ModelFile) -> None:

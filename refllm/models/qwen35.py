@@ -3,36 +3,37 @@
 Most layers are Gated DeltaNets, a linear attention that folds all keys and values into a recurrent state of
 one matrix per head, so a token costs the same at any depth. Every fourth layer has full attention with an
 output gate. Norm weights in the file already include their +1, and `ssm_a` is already -exp(A_log).
+The MoE models have routed experts and a gated shared expert in place of the FFN.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Tensor
 from refllm.backends.state import LayerState, StateSpec
 from refllm.errors import ModelFileError
 from refllm.files import ModelFile
+from refllm.models.blocks import GatedFfnWeights, gated_ffn
 from refllm.models.config import Config, all_but_every
-from refllm.models.llama import LlamaModel, feed_forward
+from refllm.models.experts import (
+    GatedSharedExpertWeights,
+    MoeWeights,
+    SharedExpertConfig,
+    gated_shared_expert,
+    moe,
+)
+from refllm.models.llama import LlamaModel
+from refllm.models.qwen import with_shared_expert
 from refllm.models.rope import with_sections
 from refllm.models.settings import Settings
 from refllm.models.weights import Weights, linear
 
-
-class _CommonWeights:
-    def __init__(self, cfg: Config, weights: Weights) -> None:
-        D, F = cfg.width, cfg.ffn_width
-        self.attn_norm = weights.vector("attn_norm", D)
-        self.post_attention_norm = weights.vector("post_attention_norm", D)  # llama's ffn_norm
-        self.ffn_gate = weights.linear("ffn_gate", F, D)
-        self.ffn_up = weights.linear("ffn_up", F, D)
-        self.ffn_down = weights.linear("ffn_down", D, F)
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
-class DeltaNetWeights(_CommonWeights):
+class DeltaNetWeights:
     def __init__(self, cfg: Config, weights: Weights, spec: StateSpec) -> None:
-        super().__init__(cfg, weights)
         D, C, Hv = cfg.width, spec.conv_channels, spec.n_heads
         v_width = Hv * spec.head_dim
         weights.unfuse("attn_qkv_gate", attn_qkv=C, attn_gate=v_width)
@@ -47,9 +48,8 @@ class DeltaNetWeights(_CommonWeights):
         self.ssm_out = weights.linear("ssm_out", D, v_width)
 
 
-class GatedAttentionWeights(_CommonWeights):
+class GatedAttentionWeights:
     def __init__(self, cfg: Config, weights: Weights) -> None:
-        super().__init__(cfg, weights)
         D = cfg.width
         q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
         weights.unfuse("attn_qkv", attn_q=2 * q_width, attn_k=kv_width, attn_v=kv_width)
@@ -95,36 +95,67 @@ def gated_attention(
     return linear(ops, heads.reshape(-1, H * Dh), w.attn_output)
 
 
+def with_delta_net(cfg: AnyConfig, file: ModelFile) -> AnyConfig:
+    settings = Settings(file)
+    recurrent = settings.flagged_layers("attention.recurrent_layers", cfg.n_layers)
+    if recurrent is None:
+        recurrent = all_but_every(settings.count("full_attention_interval", 4), cfg.n_layers)
+    # GGUF reuses Mamba's key names for the key heads, the value heads and their width.
+    Hk, Hv, Dh = (settings.count(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size"))
+    if Hv % Hk or settings.count("ssm.inner_size") != Hv * Dh:
+        raise ModelFileError(f"{Hv} value heads of width {Dh} do not fit {Hk} key heads and ssm.inner_size")
+    state = StateSpec(Hv, Dh, (2 * Hk + Hv) * Dh, settings.count("ssm.conv_kernel", at_least=2))
+    return replace(cfg, state=state, recurrent_layers=recurrent, n_state_key_heads=Hk)
+
+
+class Qwen35Weights:
+    def __init__(self, cfg: Config, weights: Weights) -> None:
+        self.attn_norm = weights.vector("attn_norm", cfg.width)
+        self.post_attention_norm = weights.vector("post_attention_norm", cfg.width)  # llama's ffn_norm
+        self.load_ffn(cfg, weights)
+        self.mixer = (
+            DeltaNetWeights(cfg, weights, cfg.state) if cfg.state else GatedAttentionWeights(cfg, weights)
+        )
+
+    def load_ffn(self, cfg: Any, weights: Weights) -> None:
+        self.ffn = GatedFfnWeights(weights, cfg.width, cfg.ffn_width)
+
+
+class Qwen35MoeWeights(Qwen35Weights):
+    def load_ffn(self, cfg: SharedExpertConfig, weights: Weights) -> None:
+        self.moe = MoeWeights(cfg, weights)
+        self.shared = GatedSharedExpertWeights(cfg, weights)
+
+
 class Qwen35Model(LlamaModel):
     ignored_keys = ("full_attention_interval",)  # if the recurrent layers are listed
 
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
-        cfg = Config.read(file, neox=True)
-        settings = Settings(file)
-        recurrent = settings.flagged_layers("attention.recurrent_layers", cfg.n_layers)
-        if recurrent is None:
-            recurrent = all_but_every(settings.count("full_attention_interval", 4), cfg.n_layers)
-        # GGUF reuses Mamba's key names for the key heads, the value heads and their width.
-        Hk, Hv, Dh = (settings.count(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size"))
-        if Hv % Hk or settings.count("ssm.inner_size") != Hv * Dh:
-            raise ModelFileError(
-                f"{Hv} value heads of width {Dh} do not fit {Hk} key heads and ssm.inner_size"
-            )
-        return replace(
-            cfg,
-            rope=with_sections(cfg.rope, settings),
-            state=StateSpec(Hv, Dh, (2 * Hk + Hv) * Dh, settings.count("ssm.conv_kernel", at_least=2)),
-            recurrent_layers=recurrent,
-            n_state_key_heads=Hk,
-        )
+        cfg = with_delta_net(Config.read(file, neox=True), file)
+        return replace(cfg, rope=with_sections(cfg.rope, Settings(file)))
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: Any) -> Tensor:
         cfg, w = self.config.layers[index], self.layers[index]
         mixer = delta_net if cfg.state else gated_attention
-        x = x + mixer(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
-        return x + feed_forward(ops, w, ops.rms_norm(x, w.post_attention_norm, cfg.norm_eps))
+        x = x + mixer(ops, cfg, w.mixer, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
+        return x + self.ffn(ops, cfg, w, ops.rms_norm(x, w.post_attention_norm, cfg.norm_eps))
 
-    def load_layer(self, weights: Weights, index: int) -> DeltaNetWeights | GatedAttentionWeights:
-        cfg = self.config.layers[index]
-        return DeltaNetWeights(cfg, weights, cfg.state) if cfg.state else GatedAttentionWeights(cfg, weights)
+    def ffn(self, ops: Ops, cfg: Config, w: Any, x: Tensor) -> Tensor:
+        return gated_ffn(ops, w.ffn, x)
+
+    def load_layer(self, weights: Weights, index: int) -> Qwen35Weights:
+        return Qwen35Weights(self.config.layers[index], weights)
+
+
+class Qwen35MoeModel(Qwen35Model):
+    @classmethod
+    def read_config(cls, file: ModelFile) -> Config:
+        cfg = with_shared_expert(with_delta_net(SharedExpertConfig.read(file, neox=True), file), file)
+        return replace(cfg, rope=with_sections(cfg.rope, Settings(file)))
+
+    def ffn(self, ops: Ops, cfg: Config, w: Qwen35MoeWeights, x: Tensor) -> Tensor:
+        return moe(ops, cfg, w.moe, x) + gated_shared_expert(ops, w.shared, x)
+
+    def load_layer(self, weights: Weights, index: int) -> Qwen35MoeWeights:
+        return Qwen35MoeWeights(self.config.layers[index], weights)

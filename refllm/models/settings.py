@@ -32,6 +32,9 @@ class Settings:
         """The value, which must exist unless a default is given."""
         return self.file.get(self.prefix + key, kind, *default)
 
+    def has(self, key: str) -> bool:
+        return self.prefix + key in self.file.metadata
+
     def count(self, key: str, *default: int, at_least: int = 1, at_most: int = MAX_COUNT) -> int:
         return self._in_range(key, self.get(key, int, *default), at_least, at_most)
 

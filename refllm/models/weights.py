@@ -11,7 +11,7 @@ from refllm.backends import Backend, Ops
 from refllm.backends.ops import Matrix, Tensor, Vector
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.models.rope import FREQUENCY_TENSORS
-from refllm.quant import PackedTensor, dequantize
+from refllm.quant import PackedTensor, dequantize, quantize
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class TensorSlice(NamedTuple):
     """The file's tensor that a weight is, or is part of."""
 
     name: str
-    rows: slice = slice(None)
+    rows: slice | np.ndarray = slice(None)
 
 
 class Weights:
@@ -62,6 +62,7 @@ class Weights:
         self.directions: dict[int, PackedTensor] = {}  # by layer; see control_vectors.py
         self.adapted: set[str] = set()
         self._parts: dict[str, TensorSlice] = {}  # of fused tensors
+        self._constants: dict[str, Any] = {}
         self._prefix = ""
         backend.expect_weights(sum(tensor.data.nbytes for tensor in tensors.values()))
 
@@ -93,6 +94,39 @@ class Weights:
 
         return self._load(full_name, shape, load)
 
+    def scalar(self, name: str, suffix: str) -> float | None:
+        """An optional tensor of one value."""
+        if not self.has(name, suffix):
+            return None
+        return self._load(name + suffix, (1,), lambda tensor: dequantize(tensor).item())
+
+    def row(self, name: str, n_in: int) -> Matrix:
+        """A matrix of one row, which most files store as a vector."""
+
+        def load(tensor: PackedTensor) -> Matrix:
+            return self.backend.load_matrix(PackedTensor(tensor.format, (1, n_in), tensor.data, tensor.name))
+
+        stored = self.tensors.get(self._prefix + name + ".weight")
+        return self._load(name + ".weight", (1, n_in) if stored and len(stored.shape) > 1 else (n_in,), load)
+
+    def constant(self, name: str, values: np.ndarray) -> Any:
+        """A vector or matrix that the architecture fixes, so the file lacks it. All layers share the name."""
+
+        def load(tensor: PackedTensor) -> Any:
+            if values.ndim == 1:
+                return self.backend.load_vector(dequantize(tensor))
+            return self.backend.load_matrix(tensor)
+
+        if name not in self._constants:
+            self._constants[name] = self._prepare(quantize(values.astype(np.float32), "F32", name=name), load)
+        return self._constants[name]
+
+    def skip(self, **shapes: tuple[int, ...]) -> None:
+        """Let the file have these weights, which are known to play no part."""
+        for name, shape in shapes.items():
+            if self.has(name):
+                self.packed(name + ".weight", shape)
+
     def packed(self, full_name: str, shape: tuple[int, ...]) -> PackedTensor:
         """A tensor that no op reads, as the file has it."""
         return self._load(full_name, shape, lambda tensor: tensor)
@@ -107,9 +141,7 @@ class Weights:
 
     def linear(self, name: str, n_out: int, n_in: int) -> Linear:
         bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None
-        scale = None
-        if self.has(name, ".scale") and name != "token_embd":  # `embed` would not apply its scale
-            scale = self._load(name + ".scale", (1,), lambda tensor: dequantize(tensor).item())
+        scale = None if name == "token_embd" else self.scalar(name, ".scale")  # `embed` would not apply it
         weight = self.matrix(name, n_out, n_in)
         return Linear(weight, bias, scale, self._lora(self._prefix + name + ".weight"))
 
@@ -131,6 +163,13 @@ class Weights:
                     whole_name, slice(start, start + count)
                 )
                 start += count
+
+    def gather(self, whole: str, n_rows: int, **rows: np.ndarray) -> None:
+        """As `unfuse`, for parts whose rows are interleaved or repeated. Unlike a slice, each is a copy."""
+        stored = self.tensors.get(whole_name := self._prefix + whole + ".weight")
+        if stored and stored.shape[0] != n_rows:
+            raise ModelFileError(f"{whole_name} has {stored.shape[0]} rows; its parts need {n_rows}")
+        self._parts |= {f"{self._prefix}{part}.weight": TensorSlice(whole_name, rows[part]) for part in rows}
 
     def replace(self, name: str, tensor: PackedTensor) -> None:
         if name not in self.used():
@@ -166,13 +205,12 @@ class Weights:
         if name not in self.loaded:
             source, rows = self.source(name)
             if source not in self.tensors:
-                raise ModelFileError(f"the file has no tensor {name}")
-            tensor = _rows_of(self.tensors[source], rows)
-            if tensor.shape != shape:
-                raise ModelFileError(
-                    f"{name} has shape {tensor.shape}; the model's metadata calls for {shape}"
-                )
-            self.loaded[name] = self._prepare(tensor, load)
+                raise ModelFileError(f"the file has no tensor {source}")
+            whole = self.tensors[source]
+            n_rows = len(range(whole.shape[0])[rows]) if isinstance(rows, slice) else len(rows)
+            if (found := (n_rows, *whole.shape[1:])) != shape:
+                raise ModelFileError(f"{name} has shape {found}; the model's metadata calls for {shape}")
+            self.loaded[name] = self._prepare(whole, lambda tensor: load(_rows_of(tensor, rows)))
         return self.loaded[name]
 
     def _prepare(self, tensor: PackedTensor, load: Callable[[PackedTensor], Any]) -> Any:
@@ -189,8 +227,12 @@ class DryRunWeights(Weights):
         return None
 
 
-def _rows_of(tensor: PackedTensor, rows: slice) -> PackedTensor:
-    """Part of the first axis, still mapped from the file."""
+def _rows_of(tensor: PackedTensor, rows: slice | np.ndarray) -> PackedTensor:
+    """Part of the first axis. A slice is still mapped from the file."""
+    if not isinstance(rows, slice):
+        gathered = tensor.take_rows(rows)
+        tensor.release(0, len(tensor.data))
+        return gathered
     if rows == slice(None):
         return tensor
     start, stop = (tensor.format.nbytes((row, *tensor.shape[1:])) for row in (rows.start, rows.stop))

@@ -82,8 +82,10 @@ def _tiny_model(shape: Shape, gpu: type[Backend], path: Path) -> Iterator[Findin
     """Float weights show a small fault in the logits. Quantized ones take other kernels, judged op by op."""
     write_random_model(path, shape, "F32")
     placements = {"offloaded": LoadOptions(backend=gpu.name, n_gpu_layers="all")}
-    placements["split"] = LoadOptions(backend="reference", n_gpu_layers=shape.n_layers // 2)
-    if len(gpu.devices()) > 1:
+    can_split = not shape.settings.get("embedding_length_per_layer_input")  # else every layer reads tokens
+    if can_split:
+        placements["split"] = LoadOptions(backend="reference", n_gpu_layers=shape.n_layers // 2)
+    if can_split and len(gpu.devices()) > 1:
         placements["on two GPUs"] = replace(placements["offloaded"], tensor_split=(1, 1))
     yield _compare(open_model(path), placements, "f32", FLOAT_KL)
     write_random_model(quantized := path.with_stem("quantized"), shape, "Q4_0")

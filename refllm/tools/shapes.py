@@ -10,6 +10,9 @@ from refllm.errors import InvalidInputError
 from refllm.models.config import LAYER_NORM_EPS, RMS_NORM_EPS
 from refllm.tools.tiny_vocabulary import N_VOCAB
 
+LOGIT_GAIN = 3  # about the deviation of a random model's logits
+_WITH_LAYER_NORM = ("bert", "cohere2", "command-r", "gpt2", "phi2", "starcoder2")
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -26,6 +29,7 @@ class Shape:
     # Optional or fused tensors to include, such as "output.weight", "attn_q.bias" or "attn_qkv.weight".
     optional: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # more keys under the architecture's name
+    embedding_gain: float = field(default=LOGIT_GAIN, kw_only=True)  # the length of a row of `token_embd`
 
     def metadata(self) -> dict[str, Any]:
         settings = {
@@ -36,7 +40,7 @@ class Shape:
             "attention.head_count_kv": self.n_kv_heads,
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
-            LAYER_NORM_EPS if self.architecture in ("gpt2", "bert") else RMS_NORM_EPS: 1e-5,
+            LAYER_NORM_EPS if self.architecture in _WITH_LAYER_NORM else RMS_NORM_EPS: 1e-5,
             "vocab_size": self.n_vocab,
             "context_length": self.n_ctx,
             "rope.freq_base": self.rope_base,
@@ -53,6 +57,10 @@ def _biases(names: str) -> tuple[str, ...]:
     return tuple(f"{name}.bias" for name in names.split())
 
 
+def _integers(*values: int) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
 def _yarn(factor: float, trained_context: int) -> dict[str, Any]:
     return {
         "rope.scaling.type": "yarn",
@@ -64,16 +72,20 @@ def _yarn(factor: float, trained_context: int) -> dict[str, Any]:
 def _delta_net(
     interval: int, key_heads: int, value_heads: int, head_dim: int, *sections: int
 ) -> dict[str, Any]:
-    return {
+    keys: dict[str, Any] = {
         "full_attention_interval": interval,
         "ssm.conv_kernel": 4,
         "ssm.state_size": head_dim,
         "ssm.group_count": key_heads,
         "ssm.time_step_rank": value_heads,
         "ssm.inner_size": value_heads * head_dim,
-        "rope.dimension_count": 2 * sum(sections),
-        "rope.dimension_sections": np.array([*sections, 0], np.int32),
     }
+    if sections:
+        keys |= {
+            "rope.dimension_count": 2 * sum(sections),
+            "rope.dimension_sections": _integers(*sections, 0),
+        }
+    return keys
 
 
 _UNTIED = ("output.weight",)
@@ -105,6 +117,25 @@ SHAPES = {
 
 # Rows are multiples of 256, so every format fits. Head counts differ, so that a wrong GQA mapping shows.
 _TINY = Shape(2, 256, 512, 8, 2, 32, N_VOCAB, 4096, optional=_UNTIED)
+_ROUTED = _EXPERTS | {"expert_feed_forward_length": 256}
+_SHARED_EXPERT = {"expert_shared_feed_forward_length": 768}
+_ALTERNATE_WINDOW = {"attention.sliding_window": 48, "attention.sliding_window_pattern": 2}
+_GRANITE = {"attention.scale": 0.1, "embedding_scale": 3.0, "residual_scale": 0.6, "logit_scale": 1.5}
+_QWEN3_VL = {"rope.dimension_sections": _integers(8, 4, 4, 0), "n_deepstack_layers": 1}
+_GEMMA4 = {
+    "attention.sliding_window": 48,
+    "attention.sliding_window_pattern": np.array([True, True, False]),
+    "attention.key_length_swa": 32,
+    "attention.value_length_swa": 32,
+    "rope.dimension_count_swa": 32,
+    "rope.freq_base_swa": 500.0,
+    "final_logit_softcapping": 20.0,
+}
+
+
+def _tiny(architecture: str, settings: Mapping[str, Any] | None = None, **changes: Any) -> Shape:
+    return replace(_TINY, architecture=architecture, settings=settings or {}, **changes)
+
 
 TINY_SHAPES = {
     "llama": _TINY,
@@ -112,9 +143,7 @@ TINY_SHAPES = {
     "arcee": replace(_TINY, architecture="arcee", settings=_yarn(20.0, 256)),
     "qwen2": replace(_TINY, architecture="qwen2", optional=_QKV_BIASES),
     "qwen3": replace(_TINY, architecture="qwen3", head_dim=64, settings=_yarn(4.0, 1024)),
-    "qwen3moe": replace(
-        _TINY, architecture="qwen3moe", settings=_EXPERTS | {"expert_feed_forward_length": 256}
-    ),
+    "qwen3moe": _tiny("qwen3moe", _ROUTED),
     "qwen35": replace(
         _TINY,
         architecture="qwen35",
@@ -173,6 +202,78 @@ TINY_SHAPES = {
         n_ctx=512,
         optional=_ALL_BIASES,
         settings={"attention.causal": False, "pooling_type": 1},
+    ),
+    # Its embeddings are tied and scaled up, so at the usual gain a token's own logit would drown the rest.
+    "gemma": _tiny("gemma", optional=(), head_dim=64, embedding_gain=0.8),
+    "gemma4": _tiny(
+        "gemma4",
+        _GEMMA4 | {"attention.head_count_kv": _integers(4, 4, 2), "embedding_length_per_layer_input": 0},
+        n_layers=3,
+        head_dim=64,
+        optional=(*_UNTIED, "rope_freqs.weight", "layer_output_scale.weight"),
+    ),
+    "gemma4-ple": _tiny(
+        "gemma4",
+        _GEMMA4
+        | {
+            "attention.sliding_window_pattern": np.array([True, False, True, False]),
+            "attention.shared_kv_layers": 2,
+            "feed_forward_length": _integers(256, 256, 512, 512),
+            "embedding_length_per_layer_input": 64,
+        },
+        n_layers=4,
+        head_dim=64,
+        optional=(*_UNTIED, "rope_freqs.weight", "layer_output_scale.weight", "attn_v.weight"),
+    ),
+    "granite": _tiny("granite", _GRANITE),
+    "granitemoe": _tiny("granitemoe", _GRANITE | _EXPERTS | _SHARED_EXPERT, ffn_width=256),
+    "smollm3": _tiny("smollm3", n_layers=4, ffn_width=256),
+    "seed_oss": _tiny("seed_oss", optional=_UNTIED + _QKV_BIASES, head_dim=64),
+    "ernie4_5": _tiny("ernie4_5", head_dim=64),
+    "hunyuan-dense": _tiny("hunyuan-dense", {"rope.scaling.alpha": 50.0}),
+    "mistral3": _tiny(
+        "mistral3",
+        _yarn(16.0, 32)
+        | {
+            "rope.scaling.yarn_beta_fast": 4.0,
+            "rope.scaling.yarn_beta_slow": 0.25,
+            "rope.scaling.yarn_log_multiplier": 0.7,
+            "attention.temperature_scale": 0.1,
+        },
+    ),
+    "olmo2": _tiny("olmo2", _ALTERNATE_WINDOW | _yarn(8.0, 256)),
+    "exaone4": _tiny("exaone4", optional=(*_UNTIED, "rope_freqs.weight")),
+    "glm4": _tiny("glm4", {"rope.dimension_count": 16}, optional=(*_UNTIED, *_QKV_BIASES, "ffn_up.weight")),
+    "muse-glimmer": _tiny(
+        "muse-glimmer", _ALTERNATE_WINDOW | {"logit_scale": 0.8, "final_logit_softcapping": 20.0}
+    ),
+    "starcoder2": _tiny("starcoder2", optional=_ALL_BIASES),
+    "phi2": _tiny("phi2", {"rope.dimension_count": 12}, optional=(*_UNTIED, *_ALL_BIASES, "output.bias")),
+    "command-r": _tiny("command-r", {"logit_scale": 0.5}, optional=()),
+    "cohere2": _tiny("cohere2", _ALTERNATE_WINDOW | {"logit_scale": 0.5}, optional=()),
+    "lfm2": _tiny(
+        "lfm2", {"attention.head_count_kv": _integers(0, 2, 0), "shortconv.l_cache": 3}, n_layers=3
+    ),
+    "mellum": _tiny("mellum", _ROUTED | _ALTERNATE_WINDOW | _yarn(8.0, 256) | {"rope.freq_base_swa": 500.0}),
+    "qwen2moe": _tiny("qwen2moe", _ROUTED | _SHARED_EXPERT, optional=_UNTIED + _QKV_BIASES),
+    # llama.cpp never reads this architecture's epsilon, and computes with 0.
+    "qwen2vl": _tiny(
+        "qwen2vl", {RMS_NORM_EPS: 0.0, "rope.dimension_sections": _integers(4, 6, 6, 0)}, optional=_QKV_BIASES
+    ),
+    "qwen3vl": _tiny("qwen3vl", _QWEN3_VL),
+    "qwen3vlmoe": _tiny("qwen3vlmoe", _ROUTED | _QWEN3_VL),
+    "qwen35moe": _tiny(
+        "qwen35moe",
+        _ROUTED | _SHARED_EXPERT | _delta_net(2, 2, 8, 32, 6, 5, 5),
+        n_heads=4,
+        head_dim=64,
+        optional=(*_UNTIED, "ffn_gate_up_exps.weight"),
+    ),
+    "qwen3next": _tiny(
+        "qwen3next",
+        _ROUTED | _SHARED_EXPERT | _delta_net(2, 2, 8, 32) | {"rope.dimension_count": 16},
+        n_heads=4,
+        head_dim=64,
     ),
 }
 

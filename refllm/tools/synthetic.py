@@ -6,7 +6,7 @@ measure it. Counterpart: llama.cpp's `test-llama-archs`.
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,19 @@ import numpy as np
 
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, write_gguf
-from refllm.models import architecture_of
-from refllm.models.rope import FREQUENCY_TENSORS
+from refllm.models.tensor_shapes import ShapeCollector, TensorShapes, tensor_shapes
 from refllm.models.vision import FRAME_KERNELS, PROJECTOR_TYPE, VisionConfig, VisionEncoder
-from refllm.models.weights import DryRunWeights
 from refllm.quant import Format, PackedTensor, get_format, quantize, random_tensor
 from refllm.tools.recipes import Recipe, choose_formats, get_recipe
-from refllm.tools.shapes import PROJECTOR_SHAPES, SHAPES, TINY_SHAPES, Shape, named_shape, tiny_shape
+from refllm.tools.shapes import (
+    LOGIT_GAIN,
+    PROJECTOR_SHAPES,
+    SHAPES,
+    TINY_SHAPES,
+    Shape,
+    named_shape,
+    tiny_shape,
+)
 from refllm.tools.tiny_vocabulary import vocabulary_for
 
 __all__ = [
@@ -34,8 +40,6 @@ __all__ = [
     "write_random_projector",
     "write_tiny_model",
 ]
-
-TensorShapes = dict[str, tuple[int, ...]]
 
 
 def write_tiny_model(path: Path, architecture: str = "llama", type_name: str = "F32", seed: int = 0) -> None:
@@ -55,7 +59,7 @@ def write_random_model(
     file = ModelFile((path,), "GGUF v3")
     for key, value in {**shape.metadata(), **(metadata or {})}.items():
         file.set(key, value)
-    _write_random_tensors(file, _tensor_shapes(file, shape), type_name, seed)
+    _write_random_tensors(file, tensor_shapes(file, shape.optional), type_name, seed, shape.embedding_gain)
 
 
 def write_random_projector(
@@ -78,9 +82,11 @@ def write_random_projector(
     _write_random_tensors(file, wanted.shapes | frames, type_name, seed)
 
 
-def _write_random_tensors(file: ModelFile, shapes: TensorShapes, type_name: str, seed: int) -> None:
+def _write_random_tensors(
+    file: ModelFile, shapes: TensorShapes, type_name: str, seed: int, embedding_gain: float = LOGIT_GAIN
+) -> None:
     def lazy(name: str, layout: Format) -> Any:
-        produce = partial(_random_weights, name, shapes[name], layout, seed)
+        produce = partial(_random_weights, name, shapes[name], layout, seed, embedding_gain)
         return LazyTensor(name, layout, shapes[name], produce)
 
     try:
@@ -99,7 +105,9 @@ def _write_random_tensors(file: ModelFile, shapes: TensorShapes, type_name: str,
     write_gguf(file.path, file.metadata, [lazy(name, formats[name]) for name in shapes], file.metadata_types)
 
 
-def _random_weights(name: str, size: tuple[int, ...], layout: Format, seed: int) -> PackedTensor:
+def _random_weights(
+    name: str, size: tuple[int, ...], layout: Format, seed: int, embedding_gain: float
+) -> PackedTensor:
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if name.endswith(".bias"):
         values = rng.normal(0, 0.3, size)
@@ -108,39 +116,7 @@ def _random_weights(name: str, size: tuple[int, ...], layout: Format, seed: int)
     elif len(size) == 1:
         values = rng.uniform(0.5, 1.5, size)
     else:  # a matmul keeps the variance of its input, but logits spread out as real ones do
-        gain = 3 if name in ("token_embd.weight", "output.weight") else 1
+        gain = {"token_embd.weight": embedding_gain, "output.weight": LOGIT_GAIN}.get(name, 1)
         n_in = math.prod(size[1:]) if name in FRAME_KERNELS else size[-1]
         return random_tensor(layout, size, rng, gain / n_in**0.5, name)
     return quantize(values.astype(np.float32), layout, name=name)
-
-
-def _tensor_shapes(file: ModelFile, shape: Shape) -> TensorShapes:
-    """Whatever the architecture asks for when it loads, so that no second list of tensors is needed."""
-    architecture = architecture_of(file)
-    wanted = ShapeCollector(shape.optional)
-    config = architecture.read_config(file)
-    architecture(config, wanted)
-    factors = sorted(FREQUENCY_TENSORS.intersection(shape.optional))
-    return wanted.shapes | dict.fromkeys(factors, config.rope.frequencies.shape)
-
-
-class ShapeCollector(DryRunWeights):
-    """Notes the shape of each tensor that is asked for."""
-
-    def __init__(self, optional: tuple[str, ...]) -> None:
-        super().__init__({})
-        self.optional = optional
-        self.shapes: TensorShapes = {}
-        self._fused: dict[str, tuple[str, int]] = {}
-
-    def has(self, name: str, suffix: str = ".weight") -> bool:
-        return name + suffix in self.optional
-
-    def unfuse(self, fused: str, **rows: int) -> None:
-        if self.has(fused):
-            self._fused |= {self._prefix + part: (self._prefix + fused, sum(rows.values())) for part in rows}
-
-    def _load(self, name: str, shape: tuple[int, ...], load: Callable[[PackedTensor], Any]) -> None:
-        stem, dot, suffix = (self._prefix + name).rpartition(".")
-        stem, n_rows = self._fused.get(stem, (stem, shape[0]))
-        self.shapes[stem + dot + suffix] = (n_rows, *shape[1:])

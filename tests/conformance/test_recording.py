@@ -13,9 +13,8 @@ from refllm.engine.runner import Chunk
 from refllm.errors import UnsupportedError
 from refllm.files import open_model
 from refllm.quant import random_tensor
-from refllm.tools.synthetic import TINY_SHAPES
 from tests.cuda.emulator import Machine
-from tests.tiny_models import tiny_model
+from tests.tiny_models import ALL_SHAPES, tiny_model
 
 RNG = np.random.default_rng(0)
 BATCH = Batch([Span(0, 3, [0])], embeddings=RNG.standard_normal((3, 64)), state_out=[-1, -1, 1])
@@ -40,7 +39,7 @@ def on_both(backend, forward_of):
     return [one.record(forward_of(one), 4)(BATCH) for one in (backend, open_backend("reference", 1))]
 
 
-@pytest.mark.parametrize("architecture", TINY_SHAPES)
+@pytest.mark.parametrize("architecture", ALL_SHAPES)
 def test_every_architecture_records(name, architecture, tmp_path, monkeypatch):
     monkeypatch.setattr(Backend, "record", lambda *_: pytest.fail("it fell back to running op by op"))
     file = open_model(tiny_model(tmp_path / "tiny.gguf", like=architecture))

@@ -12,6 +12,7 @@ from refllm.backends import open_backend
 from refllm.backends.cuda import CudaBackend
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
+from refllm.errors import UnsupportedError
 from refllm.files import open_model
 from refllm.models import architecture_of
 from refllm.models.projector import Projector
@@ -19,6 +20,7 @@ from refllm.tools.diff import diff
 from refllm.tools.diff.trace import UNTRACED
 from refllm.tools.synthetic import TINY_SHAPES, write_random_projector
 from tests.logits import our_logits
+from tests.tiny_models import SAMPLED_SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unchecked")]
 
@@ -46,13 +48,17 @@ def assert_close(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["offloaded", "split"])
-@pytest.mark.parametrize("name", TINY_SHAPES)
+@pytest.mark.parametrize("name", SAMPLED_SHAPES)
 def test_float_models_give_the_reference_logits(emulate, tiny, name, split):
     """A split has three stages where there are layers enough: the host and two GPUs."""
     machine, n_layers = emulate(archs=(90, 90), backwards=split), TINY_SHAPES[name].n_layers
     path, options = tiny(like=name), replace(EXACT, n_gpu_layers="all")
     if split:
         options = replace(EXACT, backend="reference", n_gpu_layers=n_layers - 1, tensor_split=(1, 1))
+    if split and name == "gemma4-ple":
+        with pytest.raises(UnsupportedError, match="split"):
+            load_runner(open_model(path), options)
+        return
     with load_runner(open_model(path), options) as runner:
         expected = ["reference", "cuda", "cuda"][:n_layers] if split else ["cuda"]
         assert [stage.backend.name for stage in runner.stages] == expected
@@ -62,7 +68,7 @@ def test_float_models_give_the_reference_logits(emulate, tiny, name, split):
     assert not machine.allocations and not machine.objects
 
 
-@pytest.mark.parametrize("name", TINY_SHAPES)
+@pytest.mark.parametrize("name", SAMPLED_SHAPES)
 def test_quantized_models_agree_op_by_op_and_as_graphs(emulate, tiny, name):
     emulate()
     with CudaBackend() as backend:

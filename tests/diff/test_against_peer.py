@@ -19,6 +19,8 @@ from tests.tiny_models import tiny_model
 
 TOKENS = list(range(7, 67))
 TEXT = PROSE.read_text(encoding="utf-8")[:200]
+# Hardly an op goes unseen. These build one of llama.cpp's ops from several, or have a norm with no weight.
+MOST_UNSEEN = {"gemma4-ple": 5, "lfm2": 5, "muse-glimmer": 3, "qwen2moe": 3, "qwen35moe": 3, "qwen3next": 3}
 NOT_IN_LLAMA_CPP = ("PQ2_0", "Q2_0_G128")
 
 
@@ -32,7 +34,7 @@ def judged(path, **options):
 def test_every_architecture_agrees_op_by_op(like, kind, tiny):
     report = judged(tiny(like, kind), tokens=TOKENS)
     assert report
-    assert max(len(check.covers) for check in report.checks) <= 2  # hardly an op goes unseen
+    assert max(len(check.covers) for check in report.checks) <= MOST_UNSEEN.get(like, 2)
 
 
 @pytest.mark.peer

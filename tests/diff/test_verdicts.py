@@ -10,9 +10,8 @@ from refllm.errors import NumericalError, RefllmError
 from refllm.files import open_model
 from refllm.quant import FORMATS
 from refllm.tools.diff import Trace, diff, record
-from refllm.tools.synthetic import TINY_SHAPES
 from tests.diff.faults import FAULTS, N_PROMPT, DroppedBias, Engine, LosesACachedToken, WrongRopePairing
-from tests.tiny_models import tiny_model
+from tests.tiny_models import ALL_SHAPES, tiny_model
 
 TOKENS = list(range(7, 7 + N_PROMPT))
 
@@ -36,7 +35,7 @@ def test_a_planted_fault_is_named(fault, tiny):
     assert fault.name in report.verdict
 
 
-@pytest.mark.parametrize("like", TINY_SHAPES)
+@pytest.mark.parametrize("like", ALL_SHAPES)
 def test_every_architecture_agrees_on_cpu_and_as_a_saved_trace(like, tiny, tmp_path):
     report = diff(tiny(like, "Q4_0"), "cpu", tokens=TOKENS, threads=1)
     assert report

@@ -27,6 +27,7 @@ from refllm.tools.synthetic import TINY_SHAPES, write_tiny_model
 from tests.logits import exact_logits, kl, log_softmax, our_logits, peer_logits, prose_tokens
 from tests.models.results import load_results, save_results
 from tests.outside import SMOLLM2
+from tests.tiny_models import CORE_SHAPES
 from tests.tiny_vocab import N_VOCAB
 
 REPOS = {
@@ -34,7 +35,12 @@ REPOS = {
     "real-gpt2": "openai-community/gpt2",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
-TINY_CASES = [f"{name}:{type_name}" for name in TINY_SHAPES for type_name in ("F16", "Q4_0")]
+WITH_GELU = ("bert", "gemma", "gemma3", "gemma4", "gpt2", "phi2", "starcoder2")
+TINY_CASES = [
+    f"{name}:{type_name}"
+    for name in TINY_SHAPES
+    for type_name in (("F16", "Q4_0") if name in CORE_SHAPES else ("Q8_0", "Q4_K_M"))
+]
 REAL_CASES = [
     *(f"smollm2:{type_name}" for type_name in ("F16", "Q8_0", "Q4_0", "Q4_K_M")),
     *("real-gpt2:Q4_K_M", "minilm:F16", "minilm:Q8_0"),
@@ -97,7 +103,7 @@ def estimated_kl(drawn, log_probs, logits):
 
 def exact_limit(path):
     """llama.cpp takes GELU from a table of F16 values."""
-    return 1e-5 if open_model(path).get("general.architecture", str) in ("gemma3", "gpt2", "bert") else 1e-9
+    return 1e-5 if open_model(path).get("general.architecture", str) in WITH_GELU else 1e-9
 
 
 def check_stored(case, folder):

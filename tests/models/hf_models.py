@@ -76,6 +76,57 @@ _QWEN35 = _LLAMA | _rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2]) | {
     "linear_value_head_dim": 16,
 }  # fmt: skip
 _VISION = {"hidden_size": 48, "intermediate_size": 80, "patch_size": 16}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 96}
+_ROUTED = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_SHARED_EXPERT = _ROUTED | {"shared_expert_intermediate_size": 32}
+_QWEN35_MOE = {key: value for key, value in _QWEN35.items() if key != "intermediate_size"} | _SHARED_EXPERT
+_LAYER_NORM = {key: value for key, value in _SPLIT_HEADS.items() if key != "rms_norm_eps"}
+_COHERE = _LAYER_NORM | {"layer_norm_eps": 1e-3, "logit_scale": 0.9}
+_GRANITE = _SPLIT_HEADS | {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.8,
+}
+_MINISTRAL = _LLAMA | _rope(
+    "yarn",
+    factor=64.0,
+    original_max_position_embeddings=32,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+    llama_4_scaling_beta=0.2,
+)
+_GEMMA4 = _LLAMA | {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "sliding_window": 20,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": _LLAMA["vocab_size"],
+    "tie_word_embeddings": False,  # or each token's own logit would drown the rest
+}
+_GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_SMALL = {
+    "hidden_size_per_layer_input": 32,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 20.0,
+}
+
+
+def _window():
+    return {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+def _by_layer_type(full, sliding):
+    ropes = {"full_attention": full["rope_parameters"], "sliding_attention": sliding["rope_parameters"]}
+    return {"rope_parameters": ropes}
+
+
+def _qwen3vl(text):
+    vision = _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 25}
+    return {"text_config": text | _rope(mrope_section=[6, 5, 5]), "vision_config": vision}
+
 
 MODELS = {
     "llama-3": (
@@ -138,6 +189,86 @@ MODELS = {
         "BertModel",
         {key: _LLAMA[key] for key in list(_LLAMA)[:5]},
     ),
+    "gemma": ("GemmaForCausalLM", _LLAMA),
+    "gemma4": ("Gemma4ForCausalLM", _GEMMA4 | _GEMMA4_LARGE),
+    "gemma4-ple": ("Gemma4ForCausalLM", _GEMMA4 | _GEMMA4_SMALL),
+    "gemma4-vision": (
+        "Gemma4ForConditionalGeneration",
+        {
+            "text_config": _GEMMA4 | _GEMMA4_SMALL,
+            "vision_config": _VISION | {"num_hidden_layers": 1, "position_embedding_size": 8},
+            "tie_word_embeddings": False,
+        },
+    ),
+    "granite": ("GraniteForCausalLM", _GRANITE),
+    "granitemoe": ("GraniteMoeForCausalLM", _GRANITE | _EXPERTS),
+    "granitemoe-shared": (
+        "GraniteMoeSharedForCausalLM",
+        _GRANITE | _EXPERTS | {"shared_intermediate_size": 64},
+    ),
+    "smollm3": ("SmolLM3ForCausalLM", _SPLIT_HEADS | {"num_hidden_layers": 5}),
+    "seed_oss": ("SeedOssForCausalLM", _LLAMA),
+    "ernie4_5": ("Ernie4_5ForCausalLM", _LLAMA),
+    "hunyuan-dense": ("HunYuanDenseV1ForCausalLM", _LLAMA | _rope("dynamic", alpha=100.0, factor=1.0)),
+    "mistral3": ("Ministral3ForCausalLM", _MINISTRAL),
+    "mistral3-vision": (
+        "Mistral3ForConditionalGeneration",
+        {
+            "text_config": _LLAMA | {"model_type": "mistral", "sliding_window": None},
+            "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2},
+            "tie_word_embeddings": False,
+        },
+    ),
+    "olmo2": ("Olmo2ForCausalLM", _SPLIT_HEADS),
+    "olmo3": ("Olmo3ForCausalLM", _SPLIT_HEADS | _window() | _by_layer_type(_YARN, _rope())),
+    "exaone4": (
+        "Exaone4ForCausalLM",
+        _SPLIT_HEADS | {"sliding_window": None, "layer_types": ["full_attention"] * 2},
+    ),
+    "exaone4-32b": ("Exaone4ForCausalLM", _SPLIT_HEADS | {"sliding_window": 20, "num_hidden_layers": 64}),
+    "glm4": ("Glm4ForCausalLM", _LLAMA),
+    "muse-glimmer": (
+        "MuseGlimmerForConditionalGeneration",
+        {
+            "text_config": _LLAMA
+            | {
+                "num_hidden_layers": 4,
+                "sliding_window": 20,
+                "output_multiplier": 0.9,
+                "qk_scale_factor": 1.5,
+            },
+            "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2},
+            "out_hidden_size": 192,
+            "projector_hidden_size": 32,
+        },
+    ),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        _LAYER_NORM
+        | {"num_hidden_layers": 3, "full_attn_idxs": [1], "norm_eps": 1e-3, "block_multiple_of": 32},
+    ),
+    "starcoder2": ("Starcoder2ForCausalLM", _LAYER_NORM | {"norm_epsilon": 1e-3}),
+    "phi2": ("PhiForCausalLM", _LAYER_NORM | {"layer_norm_eps": 1e-3}),
+    "command-r": ("CohereForCausalLM", _COHERE),
+    "cohere2": ("Cohere2ForCausalLM", _COHERE | _window()),
+    "mellum": ("MellumForCausalLM", _LLAMA | _ROUTED | _window() | _by_layer_type(_YARN, _rope(theta=300.0))),
+    "qwen2moe": ("Qwen2MoeForCausalLM", _SPLIT_HEADS | _SHARED_EXPERT),
+    "qwen2vl": (
+        "Qwen2_5_VLForConditionalGeneration",
+        {
+            # llama.cpp never reads this architecture's epsilon, and computes with 0.
+            "text_config": _SPLIT_HEADS | _rope(mrope_section=[2, 3, 3]) | {"rms_norm_eps": 1e-12},
+            "vision_config": _QWEN_VISION,
+        },
+    ),
+    "qwen3vl": ("Qwen3VLForConditionalGeneration", _qwen3vl(_LLAMA)),
+    "qwen3vlmoe": ("Qwen3VLMoeForConditionalGeneration", _qwen3vl(_LLAMA | _ROUTED)),
+    "qwen3next": ("Qwen3NextForCausalLM", _QWEN35 | _SHARED_EXPERT | _rope(partial_rotary_factor=0.5)),
+    "qwen35moe": ("Qwen3_5MoeForCausalLM", _QWEN35_MOE),
+    "qwen35moe-vision": (
+        "Qwen3_5MoeForConditionalGeneration",
+        {"text_config": _QWEN35_MOE, "vision_config": _QWEN_VISION},
+    ),
 }
 
 
@@ -152,6 +283,8 @@ def write_checkpoint(folder, layout):
                 0,
                 0.04 if "patch_embed" in name else 0.3 if name.endswith("gate_up_proj") else 0.12,
             )
+        if "q_norm" in name and layout["config"]["model_type"].startswith("gemma4"):
+            mean, spread = 0.2, 0.06  # nothing else scales its scores, and a sharp softmax magnifies rounding
         weights[name] = (
             np.random.default_rng(zlib.crc32(name.encode())).normal(mean, spread, shape).astype("f")
         )

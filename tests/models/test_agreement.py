@@ -15,7 +15,7 @@ from tests.tiny_models import tiny_model
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[pytest.mark.slow] * case.endswith("F16")) for case in TINY_CASES]
+    [pytest.param(case, marks=() if case.endswith("Q4_0") else pytest.mark.slow) for case in TINY_CASES]
     + [pytest.param(case, marks=pytest.mark.real) for case in REAL_CASES],
 )
 def test_both_backends_agree_with_stored_results(case, tmp_path):
@@ -68,6 +68,25 @@ def test_gpt2_agrees_in_the_types_that_llama_quantize_makes(type_name, tmp_path)
 
 @pytest.mark.peer
 @pytest.mark.parametrize(
+    ("like", "key"),
+    [
+        ("qwen2moe", "expert_feed_forward_length"),
+        ("qwen2moe", "expert_shared_feed_forward_length"),
+        ("muse-glimmer", "final_logit_softcapping"),
+        ("gemma4", "final_logit_softcapping"),
+        ("gemma4", "rope.freq_base_swa"),
+        ("command-r", "logit_scale"),
+    ],
+)
+def test_a_missing_key_has_llama_cpps_default(like, key, tmp_path):
+    settings = {name: value for name, value in TINY_SHAPES[like].settings.items() if name != key}
+    path, tokens = tiny_model(tmp_path / "m.gguf", like=like, settings=settings), np.arange(100)
+    ours = our_logits(path, tokens, "reference", cache_type="f32")
+    assert kl(peer_logits(path, tokens, "exact"), ours).mean() < agreement.exact_limit(path)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
     ("like", "changes"),
     [
         ("qwen35", {"optional": ("attn_qkv_gate.weight", "ssm_beta_alpha.weight", "attn_qkv.weight")}),
@@ -77,6 +96,18 @@ def test_gpt2_agrees_in_the_types_that_llama_quantize_makes(type_name, tmp_path)
         ("gemma3", {"n_layers": 62, "head_dim": 16, "ffn_width": 32}),
         ("gpt-oss", {"rope.freq_base_swa": 500.0, "attention.sliding_window_pattern": 0}),
         ("phi3", {"rope.scaling.original_context_length": 64}),
+        ("exaone4", {"n_layers": 64, "ffn_width": 32, "attention.sliding_window": 20}),
+        ("exaone4", {"attention.sliding_window": 20}),
+        ("glm4", {"rope.dimension_sections": np.array([2, 2, 2, 2], np.int32)}),
+        ("granite", {"rope.scaling.finetuned": False, "attention.scale": 0.0}),
+        ("lfm2", {"attention.sliding_window": 20}),
+        ("mellum", {"attention.sliding_window": 0}),
+        ("mistral3", {"attention.temperature_scale": 0.0, "rope.scaling.yarn_log_multiplier": 0.0}),
+        ("muse-glimmer", {"rope.freq_base_swa": 500.0, "rope.scaling.factor": 4.0}),
+        ("olmo2", {"attention.sliding_window": 0}),
+        ("phi2", {"optional": (*TINY_SHAPES["phi2"].optional, "attn_qkv.weight", "attn_qkv.bias")}),
+        ("qwen35moe", {"optional": ()}),
+        ("qwen3next", {"optional": ("ssm_in.weight",)}),
     ],
 )
 def test_rarer_settings_mean_what_they_mean_to_llama_cpp(like, changes, tmp_path):

@@ -8,8 +8,9 @@ import pytest
 from refllm.convert import convert_model
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import open_model
+from refllm.files.safetensors import read_safetensors
 from refllm.quant import dequantize
-from tests.convert.checkpoints import write_files
+from tests.convert.checkpoints import safetensors, write_files
 from tests.logits import kl, our_logits, peer_logits
 from tests.models import hf_models
 from tests.models.agreement import estimated_kl, exact_limit
@@ -52,7 +53,13 @@ def test_the_older_spelling_of_gemmas_config_means_the_same(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "kept"),
-    [("gpt-oss", "ffn_gate_inp.weight"), ("gpt-oss", "ffn_up_exps.bias"), ("qwen35", "ssm_conv1d.weight")],
+    [
+        ("gpt-oss", "ffn_gate_inp.weight"),
+        ("gpt-oss", "ffn_up_exps.bias"),
+        ("qwen35", "ssm_conv1d.weight"),
+        ("qwen3next", "ffn_gate_inp.weight"),
+        ("qwen3next", "ssm_conv1d.weight"),
+    ],
 )
 def test_routers_biases_and_kernels_stay_in_f32(name, kept, tmp_path):
     tensors = open_model(converted(write_checkpoint(tmp_path, stored_layout(name)), "Q8_0")).tensors
@@ -73,6 +80,15 @@ def test_routers_biases_and_kernels_stay_in_f32(name, kept, tmp_path):
         ("gpt-oss", "quantization_config", {"quant_method": "bitsandbytes"}),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("bert", "position_embedding_type", "relative_key"),
+        ("command-r", "use_qk_norm", True),
+        ("exaone4", "sliding_window", 20),
+        ("gemma4", "enable_moe_block", True),
+        ("lfm2", "conv_bias", True),
+        ("mellum", "mlp_layer_types", ["dense", "sparse"]),
+        ("mistral3", "sliding_window", 20),
+        ("phi2", "qk_layernorm", True),
+        ("qwen2moe", "norm_topk_prob", True),
+        ("smollm3", "no_rope_layers", [1, 0, 1, 0, 1]),
     ],
 )
 def test_a_setting_that_gguf_cannot_hold_is_refused_by_name(name, key, value, tmp_path):
@@ -81,6 +97,66 @@ def test_a_setting_that_gguf_cannot_hold_is_refused_by_name(name, key, value, tm
     with pytest.raises(UnsupportedError, match=next(iter(value)) if isinstance(value, dict) else key):
         converted(write_checkpoint(tmp_path, layout))
     assert not (tmp_path / "model.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "section", "removed", "added"),
+    [
+        ("gemma4", None, ["per_layer_config"], {"global_head_dim": 32, "num_global_key_value_heads": 1}),
+        ("lfm2", None, ["layer_types", "intermediate_size"], {"block_ff_dim": 160}),
+        (
+            "qwen2vl",
+            "text_config",
+            ["rope_parameters"],
+            {"rope_theta": 5000.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
+        ),
+        (
+            "olmo3",
+            None,
+            ["rope_parameters"],
+            {
+                "rope_theta": 5000,
+                "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256},
+            },
+        ),
+    ],
+)
+def test_older_spellings_of_a_config_mean_the_same(name, section, removed, added, tmp_path):
+    layout = stored_layout(name)
+    config = layout["config"][section] if section else layout["config"]
+    for key in removed:
+        del config[key]
+    config |= added
+    path = converted(write_checkpoint(tmp_path, layout))
+    assert estimated_kl(*hf_models.stored_sample(name), reference_logits(path)) < 1e-9
+
+
+@pytest.mark.parametrize(("name", "fused"), [("qwen35moe", True), ("qwen3vlmoe", False)])
+def test_experts_in_the_published_layouts_convert_to_the_same_tensors(name, fused, tmp_path):
+    """Qwen3.5's are stacked with gate and up fused. Qwen3-VL's are that already, and also transposed."""
+    expected = open_model(converted(write_checkpoint(tmp_path, stored_layout(name)))).tensors
+    stored = {
+        key: dequantize(t.packed()) for key, t in read_safetensors(tmp_path / "model.safetensors").items()
+    }
+    tensors = {key: values for key, values in stored.items() if ".experts." not in key}
+    for block in {key.partition(".experts.")[0] + ".experts" for key in stored.keys() - tensors.keys()}:
+        if fused:
+            gate, up, down = (
+                np.stack([stored[f"{block}.{expert}.{part}_proj.weight"] for expert in range(5)])
+                for part in ("gate", "up", "down")
+            )
+            tensors |= {
+                f"{block}.gate_up_proj": np.concatenate([gate, up], axis=1),
+                f"{block}.down_proj": down,
+            }
+        else:
+            keys = f"{block}.gate_up_proj", f"{block}.down_proj"
+            tensors |= {key: np.ascontiguousarray(stored[key].swapaxes(1, 2)) for key in keys}
+    other = write_checkpoint(tmp_path / "other", stored_layout(name))
+    found = open_model(converted(write_files(other, {"model.safetensors": safetensors(tensors)}))).tensors
+    assert found.keys() == expected.keys()
+    for key, tensor in found.items():
+        assert np.array_equal(tensor.data, expected[key].data), key
 
 
 def test_a_missing_expert_is_named(tmp_path):

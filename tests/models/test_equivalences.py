@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from refllm.backends import Batch, Span, open_backend
-from refllm.errors import InvalidInputError
+from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import open_model
 from refllm.models import load_model
-from refllm.tools.synthetic import TINY_SHAPES
 from tests.logits import Stepper, our_logits
-from tests.tiny_models import tiny_model
+from tests.tiny_models import ALL_SHAPES, tiny_model
 from tests.tiny_vocab import N_VOCAB
 
 TOKENS, OTHERS = np.random.default_rng(0).integers(N_VOCAB, size=(2, 140))  # past a window and two pages
@@ -21,7 +20,7 @@ def cpu():
         yield backend
 
 
-@pytest.fixture(scope="module", params=TINY_SHAPES)
+@pytest.fixture(scope="module", params=ALL_SHAPES)
 def path(request, tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model") / "m.gguf", "Q4_0", like=request.param)
 
@@ -57,6 +56,10 @@ def test_batched_equals_alone(model, whole):
 def test_ranges_of_layers_chain_to_the_whole_and_taps_see_their_inputs(path, cpu, model, whole):
     n_layers, taps = model.config.n_layers, {index: np.zeros((512, 256), np.float32) for index in (0, 1)}
     assert np.array_equal(Stepper(model, 140, taps=taps).feed(TOKENS), whole)
+    if getattr(model.config, "ple_width", 0):
+        with pytest.raises(UnsupportedError, match="cannot be split"):
+            Stepper(load_model(open_model(path), cpu, range(1, n_layers)), 140).feed(taps[1][:140])
+        return
     x = TOKENS
     for layers in (range(1), range(1, n_layers)):
         x = Stepper(load_model(open_model(path), cpu, layers, n_ctx=140), 140).feed(x)

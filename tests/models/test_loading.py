@@ -43,6 +43,23 @@ def test_fused_tensors_give_the_logits_of_split_ones(tiny):
     assert np.array_equal(logits_of(file), expected)
 
 
+def test_gemma4_files_may_keep_the_unused_keys_and_values_of_layers_that_share_a_cache(tiny):
+    file = tiny("gemma4-ple")
+    expected = logits_of(file)
+    file.tensors["blk.3.attn_k.weight"] = file.tensors["blk.1.attn_k.weight"]
+    file.tensors["blk.3.attn_k_norm.weight"] = file.tensors["blk.1.attn_k_norm.weight"]
+    assert np.array_equal(logits_of(file), expected)
+
+
+def test_qwen35moe_files_may_lack_a_dense_width_and_store_the_shared_gate_as_a_matrix(tiny):
+    file = tiny("qwen35moe")
+    expected = logits_of(file)
+    del file.metadata["qwen35moe.feed_forward_length"]
+    gate = file.tensors[name := "blk.0.ffn_gate_inp_shexp.weight"]
+    file.tensors[name] = PackedTensor(gate.format, (1, *gate.shape), gate.data)
+    assert np.array_equal(logits_of(file), expected)
+
+
 def test_blocks_that_only_predict_later_tokens_are_left_out(tiny):
     file = tiny("qwen35")
     expected = logits_of(file)
@@ -86,6 +103,12 @@ def test_a_range_of_layers_has_only_its_own_tensors(tiny):
         ("qwen35", "qwen35.rope.dimension_sections", np.zeros(4, np.int32), ModelFileError, "sections"),
         ("qwen35", "qwen35.rope.section_order", "yxtz", UnsupportedError, "section_order"),
         ("gemma3", "gemma3.attention.sliding_window_pattern", np.ones(2, bool), ModelFileError, "2 entries"),
+        ("gemma4", "gemma4.expert_count", 8, UnsupportedError, "gemma4 with experts"),
+        ("gemma4-ple", "gemma4.attention.shared_kv_layers", 1, ModelFileError, "3 cannot share .* layer 2"),
+        ("mellum", "mellum.expert_gating_func", 2, UnsupportedError, "expert_gating_func = 2"),
+        ("mellum", "mellum.expert_weights_norm", False, UnsupportedError, "expert_weights_norm = False"),
+        ("llama", "llama.attention.head_count_kv", 0, ModelFileError, "head_count_kv is 0"),
+        ("qwen3next", "qwen3next.ssm.group_count", 4, ModelFileError, "ssm_conv1d.weight has 384 rows"),
     ],
 )
 def test_metadata_that_cannot_be_followed_is_refused_by_name(tiny, like, key, value, error, message):
@@ -112,18 +135,19 @@ class DoubledModel(LlamaModel):
         return ops.scale(super().head(ops, x, batch), 2.0)
 
 
+@pytest.mark.parametrize("name", ["doubled", "smollm3"])
 @pytest.mark.parametrize("installed", [False, True])
-def test_outside_code_can_add_an_architecture(tiny, installed, monkeypatch, tmp_path):
+def test_outside_code_can_add_or_replace_an_architecture(tiny, installed, name, monkeypatch, tmp_path):
     monkeypatch.setattr(loading, "ARCHITECTURES", dict(ARCHITECTURES))
     if installed:
         (package := tmp_path / "doubled-1.dist-info").mkdir()
         (package / "METADATA").write_text("Name: doubled\nVersion: 1\n")
         (package / "entry_points.txt").write_text(
-            f"[refllm.architectures]\ndoubled = {__name__}:DoubledModel\n"
+            f"[refllm.architectures]\n{name} = {__name__}:DoubledModel\n"
         )
         monkeypatch.syspath_prepend(tmp_path)
     else:
-        register_architecture("doubled", DoubledModel)
-    assert np.array_equal(logits_of(tiny("llama", architecture="doubled")), 2 * logits_of(tiny("llama")))
+        register_architecture(name, DoubledModel)
+    assert np.array_equal(logits_of(tiny("llama", architecture=name)), 2 * logits_of(tiny("llama")))
     with pytest.raises(InvalidInputError, match="subclass of Model"):
         register_architecture("other", replace)

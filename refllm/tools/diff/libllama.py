@@ -162,6 +162,11 @@ class Observer:
             self.amend(before, node, first)
         elif op == "MUL" and before.endswith("ffn_down_exps"):
             self.found[f"{self.layer}.route"] = np.hstack([self.experts, self.read(second)], dtype=np.float32)
+            if f"{before}:times" in self.found:  # so the MUL before only undid a scaling of the input
+                self.found[before] = self.found[f"{before}:times"]
+                self.found.pop(f"{before}:input", None)
+            self.keys[ctypes.addressof(node)] = before
+            self.found[f"{before}:times"] = self.read(node)
         elif op == "ROPE":
             self.keep(f"{self.layer}.rope.{int(f'{self.layer}.rope.0' in self.found)}", node)
         label, _, layer = node.name.partition(b"-")

@@ -115,7 +115,8 @@ def _rename(found: dict[str, np.ndarray], dry_run: list[Intermediate], model: Mo
     named = dict[str, np.ndarray]()
     for tensor in dry_run:
         key, columns = _key(tensor, model)
-        if key in found:
+        ranks_all = tensor.op == "route" and tensor.values.shape[-1] > model.config.n_experts_used  # qwen2moe
+        if key in found and not ranks_all and not key.endswith("ssm_ba"):  # llama.cpp biases a copy of that
             named[tensor.name] = found[key][:, columns]
         if f"{key}:input" in found:
             source = by_name[tensor.inputs[0]]
@@ -130,7 +131,7 @@ def _rename(found: dict[str, np.ndarray], dry_run: list[Intermediate], model: Mo
     return {name: named[name].reshape(-1, *shape) for name, shape in shapes.items() if name in named}
 
 
-def _key(tensor: Intermediate, model: Model) -> tuple[str, slice]:
+def _key(tensor: Intermediate, model: Model) -> tuple[str, slice | np.ndarray]:
     if tensor.op == "rope":
         return f"blk.{tensor.layer}.rope.{int('attn_k' in tensor.name)}", slice(None)
     if tensor.weight is None or tensor.op in ("attend", "delta_rule"):
