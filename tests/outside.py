@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PEER = Path(os.environ.get("REFLLM_PEER") or Path.home() / ".cache" / "refllm-peer")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -21,7 +22,7 @@ def shared_file(name):
 
 def peer_path(relative):
     """A path in the folder that `.ci/peer` fills: `source/` is llama.cpp's tree, `build/` its build."""
-    path = Path(os.environ.get("REFLLM_PEER") or Path.home() / ".cache" / "refllm-peer") / relative
+    path = PEER / relative
     if not path.exists():
         pytest.fail(f"{path} is missing: run .ci/peer, or set REFLLM_PEER")
     return path

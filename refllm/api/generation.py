@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from refllm.api.chat import ChatPrompt, ReasoningBudget
+from refllm.api.chat import ChatPrompt
+from refllm.api.constraints import ReasoningBudget, ReplyConstraint
 from refllm.api.task import Task
 from refllm.engine.engine import Engine
 from refllm.engine.grammar import Grammar
@@ -16,7 +17,6 @@ from refllm.engine.logprobs import Logprobs, logprobs_of
 from refllm.engine.sampler import LogitsProcessor, Sampler
 from refllm.engine.sampling import Sampling, check_number
 from refllm.engine.vocabulary import TokenBytes
-from refllm.errors import InvalidInputError
 from refllm.text import TextStream, Tokenizer
 
 
@@ -91,22 +91,25 @@ class Generation(Task):
         self._pieces: deque[Piece] = deque()
         self._on_piece = on_piece
         self._send = on_piece or self._pieces.append
-        stop = options.stop if isinstance(options.stop, list | tuple | set) else [options.stop]
-        self._stream = TextStream([*stop, *(chat.stop if chat else ())])
-        self._parser = chat.parser() if chat else None
+        stop: list[Any] = (
+            list(options.stop) if isinstance(options.stop, list | tuple | set) else [options.stop]
+        )
+        # In a chat, the caller's stop strings apply to the content only, so they go to the parser.
+        self._stream = TextStream(chat.stop if chat else stop)
+        self._parser = chat.parser(stop) if chat else None
+        self._unsettled = ""  # text that the parser may yet find to be part of a stop string
+        self._n_settled = 0
 
-        if chat and chat.grammar and options.grammar:
-            raise InvalidInputError("a grammar cannot be combined with response_format or a forced tool call")
         processors = list(options.logits_processors)
-        self._thinking = None
-        if chat and chat.format.reasoning:
-            self._thinking = ReasoningBudget(chat.format, tokenizer, chat.options)
-            if self._thinking.budget >= 0:
-                processors.append(self._thinking)
-        grammar = options.grammar or (chat.grammar if chat else None)
-        self._sampler = Sampler(options.sampling, vocabulary, grammar, processors)
-        if chat and chat.format.reasoning_open:  # the grammar applies only after the thinking
-            self._sampler.grammar_waits = not chat.grammar_allows_thinking
+        self._budget = None
+        if chat and chat.format.reasoning and (thinking := chat.format.turn.thinking):
+            self._budget = ReasoningBudget(thinking, chat.format.reasoning_open, tokenizer, chat.options)
+            if self._budget.budget >= 0:
+                processors.append(self._budget)
+        self._constraint = ReplyConstraint(chat, options.grammar, vocabulary) if chat else None
+        self._sampler = Sampler(options.sampling, vocabulary, None if chat else options.grammar, processors)
+        if self._constraint:
+            self._sampler.matcher = self._constraint.matcher
         self.seed = self._sampler.seed
 
     def start(self, engine: Engine) -> Self:
@@ -154,7 +157,7 @@ class Generation(Task):
     @property
     def stopped_by(self) -> str | None:
         """The stop string that ended the text."""
-        return self._stream.stopped_by
+        return (self._parser.stopped_by if self._parser else None) or self._stream.stopped_by
 
     @property
     def context(self) -> list[int]:
@@ -183,25 +186,29 @@ class Generation(Task):
         self.tokens.append(token)
         if options.logprobs is not None:
             self.logprobs.append(logprobs_of(token, logits, options.logprobs))
-        piece = self._bytes_of(token)
-        if self._thinking:
-            self._thinking.feed(piece)
-            self._sampler.grammar_waits &= self._thinking.active
-        self._publish(self._stream.feed(piece))
-        return self._stream.stopped_by is not None
+        self._publish(self._stream.feed(self._bytes_of(token)))
+        if self._parser and self._budget:
+            self._budget.update(self._parser)
+        if self._parser and self._constraint:
+            self._constraint.update(self._parser, self._stream.held)
+            self._sampler.matcher = self._constraint.matcher
+        return self.stopped_by is not None
 
     def on_finish(self, job: Job) -> None:
         self.job = job
         self.finish_reason = job.finish_reason
         text = self._stream.finish()
         deltas = []
-        self._texts.append(text)
         try:
             deltas = self._parser.feed(text) + self._parser.finish() if self._parser else []
         except Exception as error:  # whoever is waiting must still hear of the end
             job.error = error
             self.finish_reason = "error"
-        if self.finish_reason == "stop" and "tool_calls" in self.message:
+        text = self._settle(text)
+        if self.finish_reason == "length" and self.stopped_by is not None:  # it was in the last white space
+            self.finish_reason = "stop"
+        has_calls = self._parser and self._parser.calls_complete and "tool_calls" in self.message
+        if self.finish_reason == "stop" and has_calls:
             self.finish_reason = "tool_calls"
         if self.stopped_by is not None:
             self._n_sent = len(self.tokens)  # the unsent tokens are the stop string's
@@ -218,9 +225,20 @@ class Generation(Task):
         return self._chat.format.piece(token) if self._chat and self._vocabulary.piece(token) else b""
 
     def _publish(self, text: str) -> None:
-        if text:
-            self._texts.append(text)
-            self._send(self._piece(text, self._parser.feed(text) if self._parser else []))
+        deltas = self._parser.feed(text) if self._parser else []
+        text = self._settle(text)
+        if text or deltas:
+            self._send(self._piece(text, deltas))
+
+    def _settle(self, text: str) -> str:
+        """Of the raw text, the new part that is known to come before any stop string."""
+        if self._parser:
+            n_new = self._parser.n_settled - self._n_settled
+            self._n_settled += n_new
+            pending = self._unsettled + text
+            text, self._unsettled = pending[:n_new], pending[n_new:]
+        self._texts.append(text)
+        return text
 
     def _piece(self, text: str, deltas: list[dict[str, Any]]) -> Piece:
         start = self._n_sent

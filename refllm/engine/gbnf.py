@@ -80,6 +80,8 @@ def _add(groups: list[list[str]], kind: str, text: str, token_id: Callable[[str]
         case "repeat", _:
             if not items or items[-1] == "|":
                 raise InvalidInputError("there is nothing to repeat")
+            if items[-1].startswith("(" * 2 * MAX_DEPTH):
+                raise InvalidInputError("repeats are nested too deeply")
             counts = [int(count) for count in re.findall(r"\d+", text)]
             if counts != sorted(counts) or max(counts, default=0) > MAX_REPEATS:
                 raise InvalidInputError(f"repeat counts must be in order, and at most {MAX_REPEATS}")

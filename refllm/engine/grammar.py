@@ -4,9 +4,8 @@ llguidance does the parsing, and is imported only when a grammar is used. Counte
 """
 
 import json
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal
@@ -17,9 +16,9 @@ import numpy as np
 from refllm.engine.gbnf import gbnf_to_lark
 from refllm.engine.vocabulary import TokenBytes
 from refllm.errors import InvalidInputError
+from refllm.grammars.limits import PARSER_LIMITS, compile_on_trial, grammar_error
+from refllm.grammars.writer import json_grammar
 
-# Left free, a small model can go on with white space for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,20}", "coerce_one_of": True}
 # No token forcing: text that the grammar dictates may be written in any tokenization.
 _ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
 
@@ -27,6 +26,9 @@ _ANY_TOKENIZATION = '%llguidance {"no_forcing": true}\n'
 MAX_STEP_SECONDS = 1.0
 
 _tokenizers: WeakKeyDictionary[TokenBytes, Any] = WeakKeyDictionary()
+# A request's choices, and an agent's turns, use the same few grammars again and again.
+_N_KEPT = 3
+_compiled: WeakKeyDictionary[TokenBytes, list[tuple[tuple[str, str], Any]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Grammar:
     text: str
     notation: Literal["gbnf", "lark"] = "gbnf"
     alternative: "Grammar | None" = None  # the text may follow this one instead
+    is_json: bool = False  # in a chat, it then applies to the content and leaves the thinking free
 
     @classmethod
     def from_text(cls, text: str) -> "Grammar":
@@ -43,76 +46,24 @@ class Grammar:
         return cls(text, "lark" if text.startswith("%llguidance") else "gbnf")
 
     @classmethod
-    def from_json_schema(cls, schema: str | Mapping[str, Any] | bool) -> "Grammar":
+    def from_json_schema(cls, schema: str | Mapping[str, Any] | bool, strict: bool = False) -> "Grammar":
+        """A keyword that no grammar can enforce is logged, or if `strict`, refused."""
         try:
-            parsed = json.loads(schema) if isinstance(schema, str) else schema
-            if parsed is not True and not isinstance(parsed, Mapping):
+            parsed = json.loads(schema if isinstance(schema, str) else json.dumps(schema, default=dict))
+            if parsed is not True and not isinstance(parsed, dict):
                 raise ValueError("it must be an object")
-            text = json.dumps(
-                {"x-guidance": _JSON_OPTIONS} | ({} if parsed is True else _close_objects(parsed))
-            )
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidInputError(f"the JSON schema is not valid: {error}") from None
-        return cls(f"start: %json {text}\n", "lark")
-
-
-def _close_objects(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """As in llama.cpp, a schema that lists properties is an object with no others, unless it says so.
-
-    Otherwise a model goes on inventing keys. Parts that add up to one object have to stay open.
-    """
-
-    def close(node: Any) -> Any:
-        if isinstance(node, list):
-            return [close(item) for item in node]
-        if not isinstance(node, Mapping):
-            return node
-        node = dict(node)
-        if isinstance(listed := node.get("properties"), Mapping):
-            if node.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
-                return node
-            node.setdefault("type", "object")
-            if set(node.get("required", ())) <= listed.keys():
-                node.setdefault("additionalProperties", False)
-        for key in node.keys() & {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf"}:
-            node[key] = close(node[key])
-        for key in node.keys() & ({"properties"} if extended else {"properties", "$defs", "definitions"}):
-            if isinstance(node[key], Mapping):
-                node[key] = {name: close(value) for name, value in node[key].items()}
-        return node
-
-    extended = any(map(_extends, _objects_in(schema)))
-    return close(schema)
-
-
-def _extends(node: Mapping[str, Any]) -> bool:
-    """Whether this part of a schema may add properties to a definition."""
-    parts = node.get("allOf")
-    if not isinstance(parts, list):
-        return "properties" in node and any(key in node for key in ("$ref", "anyOf", "oneOf"))
-    return len(parts) > (0 if "properties" in node else 1)
-
-
-def _objects_in(value: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Mapping):
-        yield value
-    for child in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
-        yield from _objects_in(child)
+        return cls(json_grammar(parsed, strict), "lark", is_json=True)
 
 
 class Matcher:
     """One generation's parser state in a grammar."""
 
     def __init__(self, grammar: Grammar, vocabulary: TokenBytes) -> None:
-        from llguidance import LLMatcher, LLParserLimits
-
         self._vocabulary = vocabulary
-        lark = grammar.text if grammar.notation == "lark" else gbnf_to_lark(grammar.text, self._token_id)
-        limits = LLParserLimits(step_max_items=50_000_000, verbose_errors=False)  # GBNF parses byte by byte
-        compiled = json.dumps({"grammars": [{"lark_grammar": _ANY_TOKENIZATION + lark}]})
-        self._parser = LLMatcher(_tokenizer(vocabulary), compiled, log_level=0, limits=limits)
+        self._parser = _compile(grammar, vocabulary).deep_copy()
         self._ended = False
-        self._check()
 
     def allows(self, token: int) -> bool:
         if token in self._vocabulary.ends:
@@ -132,27 +83,29 @@ class Matcher:
         else:
             self._step(self._parser.consume_token, token)
 
-    def _step(self, function: Callable[..., Any], *args: int) -> Any:
+    def catch_up(self, parts: Iterable[bytes | int]) -> bool:
+        """Accept text and control tokens that are already written. If they do not fit, accept none."""
+        tokens: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                tokens.append(part)
+            else:  # a token for each byte, since the tokenizer might add a space
+                tokens += (self._vocabulary.byte_tokens.get(byte, -1) for byte in part)
+        if -1 in tokens or (tokens and self._step(self._parser.validate_tokens, tokens) < len(tokens)):
+            return False
+        self._step(self._parser.consume_tokens, tokens)
+        return True
+
+    def _step(self, function: Callable[..., Any], *args: Any) -> Any:
         started = time.thread_time()
         result = function(*args)
-        self._check()
+        if self._parser.is_error():
+            raise grammar_error(self._parser.get_error())
         if time.thread_time() - started > MAX_STEP_SECONDS:
             raise InvalidInputError(
                 f"the grammar is too ambiguous: one token took over {MAX_STEP_SECONDS:g} s to check"
             )
         return result
-
-    def _check(self) -> None:
-        if self._parser.is_error():
-            cause = re.sub(r"^at \d+\(\d+\): ", "", self._parser.get_error().strip().splitlines()[0])
-            cause = "no token can continue it" if cause.startswith("NoExtension") else cause
-            raise InvalidInputError(f"the grammar or schema cannot be used: {cause[:300]}")
-
-    def _token_id(self, name: str) -> int:
-        try:
-            return self._vocabulary.pieces.index(name.encode())
-        except ValueError:
-            raise InvalidInputError(f"{name} is not a token of this model") from None
 
 
 class EitherMatcher:
@@ -175,11 +128,37 @@ class EitherMatcher:
         for matcher in self._matchers:
             matcher.accept(token)
 
+    def catch_up(self, parts: Iterable[bytes | int]) -> bool:
+        parts = list(parts)
+        fitting = [matcher for matcher in self._matchers if matcher.catch_up(parts)]
+        self._matchers = fitting or self._matchers
+        return bool(fitting)
+
 
 def matcher_for(grammar: Grammar, vocabulary: TokenBytes) -> Matcher | EitherMatcher:
     matcher = Matcher(grammar, vocabulary)
     other = grammar.alternative
     return EitherMatcher(matcher, matcher_for(other, vocabulary)) if other else matcher
+
+
+def _compile(grammar: Grammar, vocabulary: TokenBytes) -> Any:
+    """llguidance's parser at the start of the grammar. It is shared, so only its copies may advance."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    key = (grammar.notation, grammar.text)
+    recent = _compiled.get(vocabulary, [])
+    parser = dict(recent).get(key)
+    if parser is None:
+        lark = grammar.text if grammar.notation == "lark" else gbnf_to_lark(grammar.text, vocabulary.token_id)
+        source = json.dumps({"grammars": [{"lark_grammar": _ANY_TOKENIZATION + lark}]})
+        compile_on_trial(source)
+        parser = LLMatcher(
+            _tokenizer(vocabulary), source, log_level=0, limits=LLParserLimits(**PARSER_LIMITS)
+        )
+        if parser.is_error():
+            raise grammar_error(parser.get_error())
+        _compiled[vocabulary] = [(key, parser), *recent][:_N_KEPT]
+    return parser
 
 
 def _tokenizer(vocabulary: TokenBytes) -> Any:

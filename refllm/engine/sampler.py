@@ -42,8 +42,7 @@ class Sampler:
         self._vocabulary = vocabulary
         self.seed = resolve_seed(settings.seed)
         self._random = random.Random(self.seed % 2**64)
-        self._matcher = None if grammar is None else matcher_for(grammar, vocabulary)
-        self.grammar_waits = False  # while set, tokens are free and the grammar does not see them
+        self.matcher = None if grammar is None else matcher_for(grammar, vocabulary)
         self._n_sampled = 0
         self._mu = 2.0 * settings.mirostat_tau  # the surprisal that mirostat allows, in bits
         self._adapts = (
@@ -79,11 +78,11 @@ class Sampler:
                 )
         everything = Candidates(all_ids(self.n_vocab), logits)
         token, probability = self._choose(everything, tokens)
-        if self._matcher is not None and not self.grammar_waits:
+        if self.matcher is not None:
             # As in llama.cpp, the costly mask of all tokens is made only if the first choice is rejected.
-            if not self._matcher.allows(token):
-                token, probability = self._choose(everything.take(self._matcher.allowed()), tokens)
-            self._matcher.accept(token)
+            if not self.matcher.allows(token):
+                token, probability = self._choose(everything.take(self.matcher.allowed()), tokens)
+            self.matcher.accept(token)
         if self._adapts:
             self._mean_probability += (1 - self.settings.adaptive_decay) * (
                 probability - self._mean_probability

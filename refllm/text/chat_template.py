@@ -9,16 +9,18 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from refllm.errors import ChatTemplateError, InvalidInputError
 from refllm.files import ModelFile
-from refllm.text import sandbox, tool_syntax
+from refllm.text import sandbox
 from refllm.text.builtin_templates import BUILTIN_FORMATS, FALLBACK_BY_MARKER, find_format
-from refllm.text.messages import Message, checked_messages, fold_system_into_user
+from refllm.text.messages import Message, checked_messages, fold_system_into_user, join_leading_system
+from refllm.text.probing import TemplateProfile
+from refllm.text.reply_format import ReplyFormat, ReplyStart, start_reply
+from refllm.text.reply_syntax import GENERIC
 from refllm.text.tokenizer import Tokenizer
-from refllm.text.tool_calls import ReplyFormat
+from refllm.text.tools import Tool, checked_tools, fit_messages, plain_tool
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,8 @@ Tools = Sequence[Mapping[str, Any]] | None
 class RenderedPrompt(NamedTuple):
     text: str
     tokens: list[int]
-    source: str  # the Jinja that was used: a file may have a second template for tools
+    profile: TemplateProfile  # of the Jinja that was used: a file may have a second template for tools
+    start: ReplyStart
 
 
 class ChatTemplate:
@@ -63,13 +66,16 @@ class ChatTemplate:
         builtin = find_format(source)
         self.source = builtin.source if builtin else source
         self.stop = builtin.stop if builtin else ()  # strings that end a reply
-        self._tool_source = own[1] if own[1] and template is None else self.source
+        self._profile = self._tool_profile = TemplateProfile(self.source, self._render, tokenizer)
+        if own[1] and template is None:
+            self._tool_profile = TemplateProfile(own[1], self._render, tokenizer)
 
     def render(
         self, messages: Messages, add_generation_prompt: bool = True, tools: Tools = None, **variables: Any
     ) -> str:
         """The prompt as text. `variables`, such as `enable_thinking`, go to the template."""
-        return self._render(*self._prepare(messages, add_generation_prompt, tools, variables))
+        variables["add_generation_prompt"] = add_generation_prompt
+        return self._render_chat(checked_messages(messages), checked_tools(tools), variables)[1]
 
     def encode(
         self,
@@ -93,14 +99,15 @@ class ChatTemplate:
         *,
         parse_special: bool = False,
         placeholders: Mapping[str, int] | None = None,
+        continue_final_message: bool = False,
         **variables: Any,
     ) -> RenderedPrompt:
         """Render once, and tokenize. With `parse_special`, special tokens in the messages count too.
 
-        `placeholders` are texts in the messages that each become a given id.
+        `placeholders` are texts in the messages that each become a given id. With `continue_final_message`,
+        the last message is the start of the reply.
         """
         tokenizer = self._tokenizer
-        source, values = self._prepare(messages, add_generation_prompt, tools, variables)
         nonce = f"{secrets.randbelow(10**24):024d}"  # digits come through tojson, upper and trim unchanged
 
         def break_markers(text: str) -> str:
@@ -108,17 +115,25 @@ class ChatTemplate:
                 text = text.replace(marker, marker[0] + nonce + marker[1:])
             return text
 
+        request: list[Any] = [checked_messages(messages), checked_tools(tools), variables]
         try:
-            values = values if parse_special else _map_strings(break_markers, values)
+            turns, functions, variables = request if parse_special else _map_strings(break_markers, request)
         except RecursionError:
             raise InvalidInputError("the messages or tools are nested too deeply") from None
-        text = self._render(source, values)
+        prefill = turns.pop() if continue_final_message else None
+        if prefill and (prefill["role"] != "assistant" or "tool_calls" in prefill or not turns):
+            raise InvalidInputError("only an assistant's reply without tool calls can be continued")
+        variables["add_generation_prompt"] = add_generation_prompt
+        profile, text = self._render_chat(turns, functions, variables)
+        start = start_reply(profile.turn, text, prefill)
+        text += start.text
         parts = tokenizer.split_special(text, parse_special=True)
         parts = _with_ids(parts, placeholders) if placeholders else parts
         tokens = tokenizer.encode_parts(p.replace(nonce, "") if isinstance(p, str) else p for p in parts)
         if tokenizer.bos is not None and tokenizer.add_bos and tokens[:1] != [tokenizer.bos]:
             tokens.insert(0, tokenizer.bos)
-        return RenderedPrompt(text.replace(nonce, ""), tokens, source)
+        start = start._replace(content=start.content.replace(nonce, ""))
+        return RenderedPrompt(text.replace(nonce, ""), tokens, profile, start)
 
     def reply_format(
         self,
@@ -134,31 +149,35 @@ class ChatTemplate:
 
     def format_after(self, prompt: RenderedPrompt, tools: Tools, choice: Any, parallel: bool) -> ReplyFormat:
         """`reply_format` for a prompt that is already rendered."""
-        functions = tool_syntax.checked_tools(tools)
-        return ReplyFormat(
-            self._tokenizer, prompt.source, prompt.text, self._tool_syntax, functions, choice, parallel
-        )
+        functions = checked_tools(tools)
+        calls = prompt.profile.calls.syntax if functions else GENERIC
+        return ReplyFormat(self._tokenizer, prompt.profile, prompt.start, calls, functions, choice, parallel)
 
-    def _prepare(
-        self, messages: Messages, add_generation_prompt: bool, tools: Tools, variables: dict[str, Any]
-    ) -> tuple[str, dict[str, Any]]:
-        """The source to render and its variables, with the messages fitted to what it can express."""
+    def _render_chat(
+        self, turns: list[Message], tools: list[Tool], variables: dict[str, Any]
+    ) -> tuple[TemplateProfile, str]:
+        """The template that is used, and its text, with the messages fitted to what it can express."""
         if self._warn_of_fallback:
             logger.warning("the model file has no chat template; using the built-in %r", self.fallback)
             self._warn_of_fallback = False
-        turns = checked_messages(messages)
-        functions = tool_syntax.checked_tools(tools)
-        uses_tools = functions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
-        native_tools = uses_tools and self._tool_syntax is not tool_syntax.GENERIC
-        source = self._tool_source if native_tools and functions else self.source
-        if "developer" not in source:
+        profile = (
+            self._tool_profile if tools and not self._tool_profile.calls.syntax.taught else self._profile
+        )
+        if "developer" not in profile.source:
             turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
-        if uses_tools:
-            turns = tool_syntax.fit_messages(self._tool_syntax, turns, functions)
-        if any(turn["role"] == "system" for turn in turns) and not self._has_system_role:
-            turns = fold_system_into_user(turns)
-        values = {"messages": turns, "add_generation_prompt": add_generation_prompt}
-        return source, variables | values | ({"tools": functions} if native_tools and functions else {})
+        turns = [_with_thinking_key(profile, turn) if turn["role"] == "assistant" else turn for turn in turns]
+        if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
+            turns = fit_messages(profile.calls, turns, tools)
+        values = variables | {"messages": _with_system_fitted(profile, turns)}
+        if not tools or not profile.calls.lists_tools:
+            return profile, self._render(profile.source, values)
+        try:
+            return profile, self._render(profile.source, values | profile.tool_variables(tools))
+        except sandbox.LimitError:
+            raise
+        except ChatTemplateError:  # many templates walk a schema, and know only a few of its forms
+            plain = profile.tool_variables(list(map(plain_tool, tools)))
+            return profile, self._render(profile.source, values | plain)
 
     def _render(self, source: str, values: dict[str, Any]) -> str:
         tokenizer = self._tokenizer
@@ -168,26 +187,25 @@ class ChatTemplate:
         }
         return sandbox.render(source, markers | values)
 
-    def _probe(self, source: str, messages: list[Message], **variables: Any) -> str:
-        """Render test messages, to learn what the template supports. Empty if it refuses them."""
-        try:
-            return self._render(source, {"messages": messages, "add_generation_prompt": True} | variables)
-        except sandbox.LimitError:
-            raise
-        except ChatTemplateError:
-            return ""
 
-    @cached_property
-    def _has_system_role(self) -> bool:
-        user = {"role": "user", "content": "Say hello."}
-        if "Be brief." in self._probe(self.source, [{"role": "system", "content": "Be brief."}, user]):
-            return True
-        return "Say hello." not in self._probe(self.source, [user])  # it fails without the role too
+def _with_thinking_key(profile: TemplateProfile, message: Message) -> Message:
+    """Templates differ in the name of the field for thinking, and in whether it may be missing."""
+    if "reasoning_content" not in message:
+        return message | {"reasoning_content": ""} if profile.needs_thinking_key else message
+    if "tool_calls" in message and message["content"] and profile.calls.refuses_thinking_with_content:
+        return message
+    return {profile.thinking_key: message["reasoning_content"]} | message
 
-    @cached_property
-    def _tool_syntax(self) -> tool_syntax.ToolSyntax:
-        probe = self._probe(self._tool_source, tool_syntax.PROBE_MESSAGES, tools=tool_syntax.PROBE_TOOLS)
-        return tool_syntax.detect_syntax(probe)
+
+def _with_system_fitted(profile: TemplateProfile, turns: list[Message]) -> list[Message]:
+    places = [at for at, turn in enumerate(turns) if turn["role"] in ("system", "developer")]
+    if places and not profile.has_system_role:
+        return fold_system_into_user(turns)
+    if places and places[-1] >= len(places) and not profile.keeps_later_system_messages:
+        turns = fold_system_into_user(turns, keep_leading=True)
+    if places[:2] == [0, 1] and not profile.keeps_several_system_messages:
+        turns = join_leading_system(turns)
+    return turns
 
 
 def _with_ids(parts: list[str | int], ids: Mapping[str, int]) -> list[str | int]:

@@ -1,7 +1,7 @@
 """The program that renders Jinja templates, one JSON request and reply to a line. `sandbox` runs it.
 
-It gives templates what transformers gives them, since that is what their authors test against. llama.cpp
-has its own Jinja, in `common/jinja`. This file imports nothing of refllm, so that it starts quickly.
+It gives templates what transformers gives them, since that is what their authors test against, and is as
+forgiving as llama.cpp's own Jinja, in `common/jinja`. It imports nothing of refllm, to start quickly.
 """
 
 import faulthandler
@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import SandboxedEnvironment, SecurityError
 
 
 class Rejection(Exception):
@@ -32,10 +33,24 @@ class GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class Environment(ImmutableSandboxedEnvironment):
+class Environment(SandboxedEnvironment):
+    """Templates may change lists, as Kimi's do: each render has its own copy of the variables."""
+
+    intercepted_binops = frozenset("+")
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         """Jinja would print nothing in its place, and go on."""
         raise SecurityError(f"attribute {attribute!r} of a {type(obj).__name__} is off limits")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Templates add a schema's parts to text, though these may be numbers, lists or missing."""
+        if isinstance(left, str) != isinstance(right, str):
+            return as_text(left) + as_text(right)
+        return left + right
+
+
+def as_text(value: Any) -> str:
+    return str(value) if isinstance(value, str | jinja2.Undefined) else to_json(value)
 
 
 def raise_exception(message: str) -> NoReturn:
@@ -44,12 +59,22 @@ def raise_exception(message: str) -> NoReturn:
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model saw in training."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=as_json, **options)
+
+
+def as_json(value: Any) -> Any:
+    """Of what JSON lacks: a missing value, or the result of a filter such as `map`."""
+    return None if isinstance(value, jinja2.Undefined) else list(value)
 
 
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:
-    environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
+    environment = Environment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, GenerationTag],
+        undefined=jinja2.ChainableUndefined,
+    )
     environment.filters["tojson"] = to_json
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -58,7 +83,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 def answer(source: str, variables: dict[str, Any], max_length: int) -> dict[str, str]:
     try:
-        text = compile_template(source).render(variables)
+        text = compile_template(source).render({"datetime": f"{datetime.now():%b %d %Y}"} | variables)
     except Rejection as error:
         return {"error": f"rejected the messages: {error}"[:1000]}
     except jinja2.TemplateSyntaxError as error:
@@ -74,7 +99,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the parent
     print("ready", flush=True)
     for line in sys.stdin.buffer:
-        source, variables, seconds = json.loads(line)
+        (source, variables), seconds = json.loads(line)
         faulthandler.dump_traceback_later(seconds, exit=True)  # fires even inside C code, or with no parent
         reply = answer(source, variables, max_length=2**20 + 8 * len(line))
         faulthandler.cancel_dump_traceback_later()

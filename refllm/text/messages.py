@@ -5,11 +5,14 @@ llama.cpp's counterpart is `common_chat_msgs_parse_oaicompat`.
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from refllm.errors import InvalidInputError
 
 Message = dict[str, Any]
+
+_SYSTEM_ROLES = ("system", "developer")
 
 
 def checked_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -21,21 +24,31 @@ def checked_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 def with_system_text(messages: list[Message], text: str) -> list[Message]:
     first, *rest = messages
-    if first["role"] == "system":
+    if first["role"] in _SYSTEM_ROLES:
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     return [{"role": "system", "content": text}, *messages]
 
 
-def fold_system_into_user(messages: list[Message]) -> list[Message]:
-    """For templates with no system role: what the system says opens the user's next turn."""
-    folded: list[Message] = []
-    open_turn = False
-    for message in messages:
-        if open_turn and message["role"] in ("system", "user"):
-            folded[-1]["content"] += "\n\n" + message["content"]
+def join_leading_system(messages: list[Message]) -> list[Message]:
+    """For templates that show only one system or developer message."""
+    leading = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    if len(leading) < 2:
+        return messages
+    return [leading[0] | {"content": "\n\n".join(m["content"] for m in leading)}, *messages[len(leading) :]]
+
+
+def fold_system_into_user(messages: list[Message], keep_leading: bool = False) -> list[Message]:
+    """For templates with no system role, or none in mid-chat: its text joins the nearest user turn."""
+    folded = list(takewhile(lambda message: keep_leading and message["role"] in _SYSTEM_ROLES, messages))
+    after_system = False
+    for message in messages[len(folded) :]:
+        is_system = message["role"] in _SYSTEM_ROLES
+        after_user = bool(folded) and folded[-1]["role"] == "user"
+        if after_user and (is_system or (after_system and message["role"] == "user")):
+            folded[-1] = folded[-1] | {"content": f"{folded[-1]['content']}\n\n{message['content']}"}
         else:
-            folded.append(message | {"role": "user"} if message["role"] == "system" else message)
-        open_turn = message["role"] == "system"
+            folded.append(message | {"role": "user"} if is_system else message)
+        after_system = is_system
     return folded
 
 
@@ -76,10 +89,16 @@ def _checked_call(where: str, call: Any) -> dict[str, Any]:
         raise InvalidInputError(f"{where} needs a function with a name")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # templates encode arguments, so a string would be encoded twice
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise InvalidInputError(f"{where}.function.arguments is not JSON: {error}") from None
+        arguments = _decoded_arguments(arguments)
     if not isinstance(arguments, dict):
         raise InvalidInputError(f"{where}.function.arguments must be a JSON object")
     return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _decoded_arguments(text: str) -> dict[str, Any]:
+    """A call that was cut short comes back with every later turn. Refusing it would end the chat for good."""
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = text
+    return arguments if isinstance(arguments, dict) else {"INVALID_JSON": text}

@@ -1,88 +1,144 @@
 """Read text that is still arriving, as if it were all there.
 
 Each method is a generator that yields when it must see more. A parser built from them with `yield from` reads
-like one for a whole string, and gives the same result however the text was cut into pieces.
+like one for a whole string, and gives the same result however the text was cut into pieces. Every look-ahead
+is bounded, so the time is linear in the text.
 """
 
-import json
+import re
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import TypeVar
 
+from refllm.text import markup
 from refllm.text.stream import start_of_partial
 
 T = TypeVar("T")
 Waits = Generator[None, None, T]
 
+MAX_LOOK_AHEAD = 256  # characters of white space, or of a name or header
+_KEPT = 8192  # characters behind the position, to step back into
+
 
 class Scanner:
+    """Positions count from the start of the whole text, of which only the end is kept."""
+
     def __init__(self) -> None:
-        self.text = ""
         self.position = 0
         self.ended = False
+        self.pinned: int | None = None  # the text from here on is kept, however long
+        self._text = ""
+        self._n_dropped = 0
+
+    @property
+    def length(self) -> int:
+        return self._n_dropped + len(self._text)
+
+    def append(self, text: str) -> None:
+        n_spare = (self.position if self.pinned is None else self.pinned) - _KEPT - self._n_dropped
+        if n_spare > _KEPT:
+            self._text = self._text[n_spare:]
+            self._n_dropped += n_spare
+        self._text += text
+
+    def between(self, start: int, end: int) -> str:
+        return self._text[max(0, start - self._n_dropped) : end - self._n_dropped]
+
+    def since(self, start: int) -> str:
+        return self.between(start, self.position)
+
+    def peek(self) -> Waits[str]:
+        """The next character, or "" at the end."""
+        while self.position == self.length and not self.ended:
+            yield
+        return self.between(self.position, self.position + 1)
+
+    def take(self, count: int) -> Waits[str]:
+        while self.position + count > self.length and not self.ended:
+            yield
+        text = self.between(self.position, self.position + count)
+        self.position += len(text)
+        return text
+
+    def run(self, character: str, most: int = MAX_LOOK_AHEAD) -> Waits[str]:
+        """Step over characters of a regular expression's class."""
+        start = self.position
+        while self.position - start < most and re.match(character, (yield from self.peek())):
+            self.position += 1
+        return self.since(start)
 
     def skip_spaces(self) -> Waits[None]:
-        while (yield from self._has(1)) and self.text[self.position].isspace():
-            self.position += 1
+        while (yield from self.run(r"\s")):
+            pass
 
-    def accept(self, marker: str) -> Waits[bool]:
-        """Step over spaces and the marker, if that is what comes next. Otherwise stay."""
-        start = self.position
-        yield from self.skip_spaces()
-        for length in range(1, len(marker) + 1):
-            if not (yield from self._has(length)) or not self.text.startswith(marker[:length], self.position):
-                self.position = start
+    def exactly(self, text: str) -> Waits[bool]:
+        """Step over the text, if that is what comes next. Otherwise stay."""
+        while (next_text := self.between(self.position, self.position + len(text))) != text:
+            if self.ended or not text.startswith(next_text):
                 return False
-        self.position += len(marker)
+            yield
+        self.position += len(text)
         return True
 
-    def until(self, *markers: str) -> Waits[tuple[str, str]]:
-        """The text before the first of the markers, and that marker: "" if the text ended first."""
+    def accept(self, fixed: str) -> Waits[bool]:
+        """As `exactly`, for markup, which may have any white space before each of its chunks."""
         start = self.position
-        marker = yield from self.pass_on(lambda text: None, *markers)
-        return self.text[start : self.position - len(marker)], marker
+        for chunk in markup.chunks(fixed):
+            yield from self.run(r"\s")
+            if not (yield from self.exactly(chunk)):
+                self.position = start
+                return False
+        if markup.needs_space_after(fixed) and not (yield from self.run(r"\s", 1)):
+            self.position = start
+            return False
+        return True
+
+    def accept_any_of(self, fixed: str) -> Waits[None]:
+        """Step over as much of some closing markup as the model cared to write."""
+        for chunk in markup.chunks(fixed):
+            yield from self.accept(chunk)
+
+    def sees(self, *options: str) -> Waits[bool]:
+        """Whether one of these pieces of markup comes next."""
+        start = self.position
+        for fixed in options:
+            if (yield from self.accept(fixed)):
+                self.position = start
+                return True
+        return False
+
+    def until(self, marker: str) -> Waits[str | None]:
+        """Step up to the marker, and return the text before it. None, and no step, if it is not near."""
+        start = self.position
+        while (at := self.between(start, start + MAX_LOOK_AHEAD).find(marker)) < 0:
+            if self.ended or self.length >= start + MAX_LOOK_AHEAD:
+                return None
+            yield
+        self.position += at
+        return self.since(start)
 
     def pass_on(self, emit: Callable[[str], None], *markers: str) -> Waits[str]:
-        """As `until`, but hand the text over as it comes."""
+        """Hand text over as it comes, up to the first of the markers. Returns that, or "" at the end."""
         while True:
-            text = self.text[self.position :]
-            hits = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
-            end, marker = min(
-                hits, default=(len(text) if self.ended else start_of_partial(text, markers), "")
-            )
-            emit(text[:end])
-            self.position += end + len(marker)
-            if marker or self.ended:
-                return marker
+            start = self.position - self._n_dropped
+            found = _any_of(markers).search(self._text, start) if markers else None
+            end = found.start() if found else len(self._text)
+            if not self.ended:  # a marker that is not complete yet may start earlier
+                tail = max(start, len(self._text) - max(map(len, markers), default=0))
+                unfinished = [marker for marker in markers if not found or marker != found[0]]
+                partial = tail + start_of_partial(self._text[tail:], unfinished)
+                if partial < end:
+                    found = None
+                    end = partial
+            self.position += end - start
+            if end > start:
+                emit(self._text[start:end])
+            if found or self.ended:
+                return found[0] if found else ""
             yield
 
-    def json(self) -> Waits[Any]:
-        """The JSON object or array that comes next. Raises ValueError if there is none."""
-        yield from self.skip_spaces()
-        start, depth, in_string = self.position, 0, False
-        while (yield from self._has(1)):
-            character = self.text[self.position]
-            self.position += 2 if in_string and character == "\\" else 1
-            if character == '"':
-                in_string = not in_string
-            elif not in_string:
-                depth += (character in "{[") - (character in "}]")
-            if depth <= 0:
-                break
-        if depth or not self.text.startswith(("{", "["), start):
-            raise ValueError("no JSON here")
-        return strict_json(self.text[start : self.position])
 
-    def _has(self, count: int) -> Waits[bool]:
-        while len(self.text) < self.position + count and not self.ended:
-            yield
-        return len(self.text) >= self.position + count
-
-
-def strict_json(text: str) -> Any:
-    """A value that can be written as JSON again: no NaN, and no number that overflows to infinity."""
-    try:
-        value = json.loads(text, strict=False)  # models put real newlines in strings
-        json.dumps(value, allow_nan=False)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    return value
+@lru_cache(maxsize=256)
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Of two that start at one place the shorter wins, since it is complete first."""
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len))))

@@ -22,10 +22,23 @@ class TextStream:
         self._held = ""
         self.stopped_by: str | None = None
 
+    @property
+    def has_stops(self) -> bool:
+        return bool(self._stops)
+
+    @property
+    def held(self) -> bytes:
+        """What has been fed and not yet returned."""
+        return self._held.encode(errors="replace") + self._decoder.getstate()[0]
+
     def feed(self, piece: bytes) -> str:
+        return self.feed_text(self._decoder.decode(piece))
+
+    def feed_text(self, text: str) -> str:
+        """As `feed`, for text that is already decoded."""
         if self.stopped_by is not None:
             return ""
-        text = self._held + self._decoder.decode(piece)
+        text = self._held + text
         # The stop string that is complete first wins, so that it doesn't matter where tokens end.
         hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if hits:

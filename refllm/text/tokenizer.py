@@ -92,6 +92,13 @@ class Tokenizer:
                 parts = [piece for part in parts for piece in self._split_at(token, part)]
         return parts
 
+    def split_control(self, text: str) -> list[str | int]:
+        """As a grammar sees a text: control tokens are ids, and everything between them is plain."""
+        found = [token for token in self._vocabulary.specials_in(text) if token in self.control_tokens]
+        ids = {self._vocabulary.texts[token]: token for token in found}
+        parts = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
+        return [ids.get(part, part) for part in parts if part]
+
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Tokenize each text fragment, without looking for special tokens in it. Ids pass through."""
         tokens: list[int] = []

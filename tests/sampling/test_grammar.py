@@ -138,8 +138,8 @@ def test_an_object_has_only_the_properties_listed_unless_the_schema_wants_more(s
     assert [text for text in [good, *bad] if accepts(grammar, vocabulary, text)] == [good]
 
 
-@pytest.mark.parametrize("schema", ["{", "[]", '{"type": "nope"}', '{"not": {"type": "string"}}', "false"])
-def test_a_schema_that_cannot_be_enforced_is_refused(schema, vocabulary):
+@pytest.mark.parametrize("schema", ["{", "[]", '{"type": "nope"}', '{"$ref": "#/nowhere"}', "false"])
+def test_a_schema_that_is_not_valid_is_refused(schema, vocabulary):
     with pytest.raises(InvalidInputError, match="schema"):
         Matcher(Grammar.from_json_schema(schema), vocabulary)
 

@@ -115,8 +115,8 @@ def test_structured_output_parses(api):
     assert isinstance(reply.choices[0].message.parsed, Verdict)
 
 
-def test_an_unsupported_schema_is_a_bad_request(api):
-    schema = {"name": "x", "schema": {"type": "array", "uniqueItems": True}}
+def test_an_unenforceable_strict_schema_is_a_bad_request(api):
+    schema = {"name": "x", "strict": True, "schema": {"type": "array", "uniqueItems": True}}
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         api.chat.completions.create(
             messages=HELLO, response_format={"type": "json_schema", "json_schema": schema}, **GREEDY

@@ -7,7 +7,7 @@ from refllm.engine.grammar import matcher_for
 from refllm.engine.vocabulary import TokenBytes
 from refllm.text import sandbox
 from tests.server.serving import WEATHER
-from tests.text.test_tool_calls import ASK, REPLIES, THINKING_SWITCH, TOKENIZER, TOOLS, small_template
+from tests.text.replies import ASK, REPLIES, THINKING_SWITCH, TOKENIZER, TOOLS, small_template
 
 SCHEMA = {"properties": {"note": {"type": "boolean"}}, "required": ["note"]}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}

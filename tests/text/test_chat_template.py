@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refllm.errors import ChatTemplateError, InvalidInputError
+from refllm.sandbox import Sandbox
 from refllm.text import ChatTemplate, Tokenizer, sandbox
 from refllm.text.builtin_templates import BUILTIN_FORMATS
 from refllm.text.vocabulary import TokenType
@@ -137,7 +138,7 @@ def test_text_parts_are_the_same_as_a_string(role):
         ([user([{"type": "text"}])], "a part"),
         ([user("") | {"name": b"x"}], "JSON"),
         ([user("") | {"tool_calls": [{}]}], "function"),
-        ([user("") | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "not JSON"),
+        ([user("") | {"tool_calls": [{"function": {"name": "f", "arguments": [1]}}]}], "JSON object"),
     ],
 )
 def test_bad_messages_are_refused(messages, cause):
@@ -241,3 +242,70 @@ def test_forked_children_each_get_their_own_prompt():
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert pool.map_async(echo, range(40), 1).get(60) == [str(number) for number in range(40)]
     assert echo(1) == "1"
+
+
+def test_a_worker_that_is_killed_is_tried_again(monkeypatch):
+    exchange, n_kills = Sandbox._exchange, [1]
+
+    def killed(self, process, *args):
+        if n_kills[0]:
+            n_kills[0] -= 1
+            process.kill()
+        return exchange(self, process, *args)
+
+    monkeypatch.setattr(Sandbox, "_exchange", killed)
+    assert echo(1) == "1"
+    n_kills[0] = 2
+    with pytest.raises(ChatTemplateError, match="ended the process that ran it, twice"):
+        echo(2)
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("true", "[system:A][system:B][user:U][assistant:R][user:V][system:C]"),
+        ("loop.first or m.role != 'system'", "[system:A\n\nB][user:U][assistant:R][user:V\n\nC]"),
+        (
+            "loop.first or m.role != 'system' or raise_exception('no')",
+            "[system:A\n\nB][user:U][assistant:R][user:V\n\nC]",
+        ),
+    ],
+)
+def test_no_system_message_is_lost(condition, expected):
+    source = (
+        "{% for m in messages %}{% if "
+        + condition
+        + " %}[{{ m.role }}:{{ m.content }}]{% endif %}{% endfor %}"
+    )
+    roles = ["system", "developer", "user", "assistant", "user", "system"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "ABURVC", strict=True)]
+    assert template_of(source).render(messages) == expected
+
+
+def test_an_earlier_call_that_was_cut_short_is_shown_as_such():
+    call = {"function": {"name": "f", "arguments": '{"path": "a.t'}}
+    text = template_of(None).render([*HI, {"role": "assistant", "tool_calls": [call]}, *HI])
+    assert r'"arguments": {"INVALID_JSON": "{\"path\": \"a.t"}' in text
+
+
+def test_a_template_that_fails_on_a_schema_gets_a_plainer_one():
+    source = (
+        "{% for t in tools %}{% for p in t.function.parameters.properties.values() %}{{ p.type.upper() }}:"
+    )
+    source += "{{ p.description }}{% endfor %}{{ t.function.description }}{% endfor %}"
+    source += "{% for m in messages %}{{ m.content }}"
+    source += "{{ m.tool_calls[0].function | tojson if m.tool_calls }}{% endfor %}"
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"x": {"type": ["integer", "null"]}}}}}]
+    assert template_of(source).render(HI, tools=tools) == 'INTEGER:Schema: {"type": ["integer", "null"]}Hi'
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{{ 'default: ' + 1 + missing + [true] }}", "default: 1[true]"),
+        ("{% set a = [] %}{% set _ = a.append(1 + 2) %}{{ a | map('string') | tojson }}", '["3"]'),
+        ("{{ missing.attribute }}", ""),
+    ],
+)
+def test_templates_get_what_llama_cpp_forgives(source, expected):
+    assert template_of(source).render(HI) == expected

@@ -1,154 +1,83 @@
-"""Each family is tested on a small template of its shape and, under the `peer` mark, on the real ones."""
+"""Each kind of syntax, on a small template of its shape. `test_real_templates` has llama.cpp's samples."""
 
 import json
 import random
 
-import llguidance
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from refllm.errors import InvalidInputError
-from refllm.text import ChatTemplate
-from refllm.text.vocabulary import TokenType
-from tests.outside import peer_path
-from tests.text.vocabularies import model_file, template_of, tokenizer_of, user, with_tokens
-from tests.tiny_vocab import CHATML, bpe_metadata
-
-CONTROL = (
-    "[TOOL_CALLS] [CALL_ID] [ARGS] [THINK] [/THINK] <|python_tag|> <|start|> <|channel|> <|message|> <|end|>"
+from refllm.text import ChatTemplate, ReplyParser
+from refllm.text.scanner import Scanner
+from tests.text import replies
+from tests.text.replies import (
+    ARGUMENTS,
+    ASK,
+    CALLS,
+    HERMES,
+    REPLIES,
+    THINKING_SWITCH,
+    TOKENIZER,
+    TOOLS,
+    VOCABULARY,
+    small_template,
 )
-VOCABULARY = with_tokens(bpe_metadata(), [*CONTROL.split(), "<|constrain|>", "<|call|>", "<|return|>"])
-VOCABULARY = with_tokens(VOCABULARY, ["<tool_call>", "</tool_call>"], TokenType.USER_DEFINED)
-TOKENIZER = tokenizer_of(VOCABULARY)
+from tests.text.vocabularies import model_file, template_of
+from tests.tiny_vocab import CHATML
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
-    "required": ["city"],
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
-    {"function": {"name": "now"}},
-]
-ARGUMENTS = {"city": 'São "P}aulo"', "days": 2}
-ASK = [user("Weather?")]
-
-# style -> how its template writes a call c
-CALLS = {
-    "hermes": "<tool_call>\n{{ c.function | tojson }}\n</tool_call>",
-    "xml": "<tool_call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments.items() %}"
-    "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
-    "llama3": "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}",
-    "mistral-list": "[TOOL_CALLS]{{ [dict(c.function, id=c.id)] | tojson }}",
-    "mistral-id": "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}"
-    "[ARGS]{{ c.function.arguments | tojson }}",
-    "mistral": "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{# [THINK] #}",
-    "harmony": " to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
-    "{{ c.function.arguments | tojson }}{# <|end|> #}",
-    "generic": "",
-}
-JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
-HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>'
-REPLIES = {
-    "hermes": HERMES,
-    "generic": HERMES,
-    "xml": '<tool_call>\n<function=weather>\n<parameter=city>\nSão "P}aulo"\n</parameter>\n'
-    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
-    "llama3": f'{{"name": "weather", "parameters": {JSON}}}',
-    "mistral-list": f'[TOOL_CALLS][{{"name": "weather", "arguments": {JSON}, "id": "abcdefghi"}}]',
-    "mistral-id": f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{JSON}",
-    "mistral": f"[TOOL_CALLS]weather[ARGS]{JSON}",
-    "harmony": f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{JSON}",
-}
-UPSTREAM = {
-    "Qwen-Qwen2.5-7B-Instruct": "hermes",
-    "Qwen-Qwen3-0.6B": "hermes",
-    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
-    "Qwen3-Coder": "xml",
-    "Qwen3.5-4B": "xml",
-    "meta-llama-Llama-3.1-8B-Instruct": "llama3",
-    "meta-llama-Llama-3.2-3B-Instruct": "llama3",
-    "mistralai-Mistral-Nemo-Instruct-2407": "mistral-list",
-    "Mistral-Small-3.2-24B-Instruct-2506": "mistral-id",
-    "mistralai-Ministral-3-14B-Reasoning-2512": "mistral",
-    "openai-gpt-oss-120b": "harmony",
-    "google-gemma-2-2b-it": "generic",
-    "microsoft-Phi-3.5-mini-instruct": "generic",
-}
-THINKING_SWITCH = (
-    "{% if enable_thinking is defined %}<think>\n{{ '' if enable_thinking else '</think>' }}{% endif %}"
-)
+FAMILIES = {"glm": "xml", "typed": "xml", "kimi": "json", "text": "json", "keyed": "json"}
 
 
-def small_template(style, ending=""):
-    calls = "{% for c in m.tool_calls %}" + CALLS[style] + "{% endfor %}"
-    source = "{{ tools }}{% for m in messages %}({{ m.role }}){{ m.content }}" + calls + "{% endfor %}"
-    return template_of(source + ending, VOCABULARY)
-
-
-@pytest.fixture(params=[*CALLS, *(pytest.param(name, marks=pytest.mark.peer) for name in UPSTREAM)])
+@pytest.fixture(params=CALLS)
 def styled(request):
-    if request.param in CALLS:
-        return request.param, small_template(request.param)
-    source = peer_path(f"source/models/templates/{request.param}.jinja").read_text(encoding="utf-8")
-    return UPSTREAM[request.param], template_of(source, VOCABULARY)
+    return request.param, small_template(request.param)
 
 
-def parse(form, text):
-    """The message, without ids, checked to be the same streamed a character at a time as whole."""
-    text = b"".join(map(form.piece, TOKENIZER.encode(text, parse_special=True))).decode()
-    messages = []
-    for pieces in [text], text:
-        parser = form.parser()
-        deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
-        message = parser.message
-        for field in "content", "reasoning_content":
-            assert "".join(delta.get(field, "") for delta in deltas) == (message.get(field) or "")
-        calls = message.pop("tool_calls", [])
-        streamed = [call for delta in deltas for call in delta.get("tool_calls", [])]
-        assert streamed == [{"index": i} | call for i, call in enumerate(calls)]
-        assert len({call["id"] for call in calls}) == len(calls)
-        calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls]
-        messages.append((message.get("reasoning_content"), message["content"], calls))
-    assert messages[0] == messages[1]
-    return messages[0]
-
-
-class Bytes:
-    """The vocabulary as llguidance takes it."""
-
-    eos_token_id, bos_token_id = TOKENIZER.eos, None
-    tokens = tuple(TOKENIZER.piece(token, special=True) for token in range(TOKENIZER.n_vocab))
-    special_token_ids = tuple(TOKENIZER.control_tokens)
-
-    def __call__(self, text):
-        return TOKENIZER.encode(text, add_special=False)
-
-
-def matcher_of(form):
-    matcher = llguidance.LLMatcher(
-        llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes())), form.grammar()
-    )
-    assert not matcher.is_error(), matcher.get_error()
-    return matcher
+def parse(form, text, **options):
+    return replies.parse(form, TOKENIZER, text, **options)
 
 
 def allows(form, text):
-    matcher, tokens = matcher_of(form), TOKENIZER.encode(text, parse_special=True)
-    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+    return replies.allows(form.grammar(), TOKENIZER, text)
 
 
 def test_a_call_is_read_in_its_familys_syntax(styled):
     style, template = styled
     form = template.reply_format(ASK, TOOLS, enable_thinking=False)
-    assert form.family == style.split("-")[0] and form.grammar() is None
+    assert form.family == FAMILIES.get(style, style.split("-")[0]) and form.grammar() is None
     assert parse(form, REPLIES[style]) == (None, None, [("weather", ARGUMENTS)])
 
 
-def test_a_cut_off_or_unknown_call_is_content(styled):
+def test_a_call_to_an_unknown_tool_is_content(styled):
     style, template = styled
-    form = template.reply_format(ASK, TOOLS, enable_thinking=False)
-    for text in REPLIES[style].split("aulo")[0], REPLIES[style].replace("weather", "other"):
-        assert parse(form, text) == (None, text.split("<|message|>")[-1], [])
+    text = REPLIES[style].replace("weather", "other")
+    assert parse(template.reply_format(ASK, TOOLS), text) == (None, text.split("<|message|>")[-1], [])
+
+
+def test_arguments_stream_and_a_call_that_is_cut_short_is_never_valid_json(styled):
+    style, template = styled
+    parser = template.reply_format(ASK, TOOLS).parser()
+    (delta,) = parser.feed(REPLIES[style].split("aulo")[0])
+    function = {"name": "weather", "arguments": '{"city": "São \\"P}'}
+    assert delta["tool_calls"][0]["function"] == function
+    assert parser.feed("au") == [{"tool_calls": [{"index": 0, "function": {"arguments": "au"}}]}]
+    for end in range(len(REPLIES[style])):
+        parser = template.reply_format(ASK, TOOLS).parser()
+        parser.feed(REPLIES[style][:end])
+        parser.finish()
+        for call in parser.message.get("tool_calls", []):
+            try:
+                assert json.loads(call["function"]["arguments"]) == ARGUMENTS
+            except ValueError:
+                assert not parser.calls_complete
+
+
+@pytest.mark.parametrize("style", CALLS)
+@settings(max_examples=12)
+@given(arguments=replies.ANY_ARGUMENTS, random=st.randoms(use_true_random=True))
+def test_any_arguments_parse_back_and_fit_the_grammar(style, arguments, random):
+    replies.check_round_trip(small_template(style), TOKENIZER, arguments, random)
 
 
 def test_a_call_sent_back_is_encoded_once(styled):
@@ -159,8 +88,8 @@ def test_a_call_sent_back_is_encoded_once(styled):
     prompt = template.render(
         [*ASK, {"role": "assistant", "content": None, "tool_calls": calls}, *results], True, TOOLS
     )
-    written = "<parameter=city>\nLima\n</parameter>" if style == "xml" else '{"city": "Lima"}'
-    assert prompt.count(written) == prompt.count("Lima") == 2
+    assert prompt.count("Lima") == 2 and "\\" not in prompt.split("Weather?")[1]
+    assert prompt.count('{"city": "Lima"}') == (2 if '"city"' in REPLIES[style] and style != "typed" else 0)
     assert prompt.count("sunny 0") == prompt.count("sunny 1") == 1
     assert "None" not in prompt.split("Weather?")[1] and "days" in prompt
 
@@ -200,11 +129,12 @@ def test_whatever_the_grammar_lets_through_is_a_call_that_fits_its_schema(style)
     form, rng = small_template(style).reply_format(ASK, tools, "required"), random.Random(0)
     closers = [TOKENIZER.token_id("[/THINK]"), TOKENIZER.token_id("<|end|>")]
     for _ in range(8):
-        matcher, tokens = matcher_of(form), []
-        while tokens[-1:] != [TOKENIZER.eos]:
-            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+        matcher, tokens = replies.matcher_of(form.grammar(), TOKENIZER), []
+        while not tokens or tokens[-1] not in TOKENIZER.end_of_generation:
+            allowed = matcher.allowed().tolist()
             tokens.append(next((t for t in closers if t in allowed), rng.choice(allowed)))
-            assert matcher.consume_token(tokens[-1]) and len(tokens) < 5000
+            matcher.accept(tokens[-1])
+            assert len(tokens) < 5000
         _, content, calls = parse(form, TOKENIZER.decode(tokens[:-1], special=True).decode())
         assert content is None and calls
         for name, found in calls:
@@ -274,6 +204,10 @@ def test_harmonys_channels_are_sorted():
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"type": ["string", "null"]}, "null", None),
         ({"$ref": "#/properties/x"}, "[1]", [1]),
+        ({"type": "array"}, "['a', \"b's\", None]", ["a", "b's", None]),
+        ({"type": "array"}, '["a\\n</parameter>"]', ["a\n</parameter>"]),
+        ({"type": ["string", "null"]}, "None of it" * 20, "None of it" * 20),
+        ({"type": "string"}, "<parameter>x</parameter>\n<b>", "<parameter>x</parameter>\n<b>"),
     ],
 )
 def test_an_xml_argument_takes_its_type_from_the_schema(schema, text, expected):
@@ -305,3 +239,111 @@ def test_a_files_tool_use_template_serves_only_requests_with_tools():
 def test_bad_tools_are_refused(tools, choice, cause):
     with pytest.raises(InvalidInputError, match=cause):
         template_of(None).reply_format(ASK, tools, choice)
+
+
+XML_ARGUMENTS = "<parameter=days>2</parameter> <parameter=city>\na\nb</parameter>"
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "in_grammar"),
+    [
+        ("hermes", '<tool_call>{"name":"weather","arguments":{"days":2,"city":"a\\nb"}}</tool_call>', True),
+        ("hermes", '<tool_call>{"arguments": {"days": 2, "city": "a\nb",}, "name": "weather"}', False),
+        ("hermes", "<tool_call>[{'name': 'weather'}]", None),
+        (
+            "hermes",
+            '<tool_call>[{"name": "weather", "parameters": {"days": 2, "city": "a\\nb"}}]</tool_call>',
+            False,
+        ),
+        ("llama3", '<|python_tag|>{"name": "weather", "parameters": {"days": 2, "city": "a\\nb"}}', True),
+        (
+            "llama3",
+            '{"type": "function", "name": "weather", "parameters": {"days": 2, "city": "a\\nb"}}',
+            False,
+        ),
+        ("xml", f"<tool_call><function=weather>{XML_ARGUMENTS}</function></tool_call>", True),
+        ("xml", f"<function=weather>{XML_ARGUMENTS}</function>", False),
+        ("python", "<|tool_call_start|>[weather(days = 2,city='a\\nb')]<|tool_call_end|>", True),
+        (
+            "harmony",
+            ' to=functions.weather<|channel|>analysis<|message|>{"days":2,"city":"a\\u000ab"}',
+            False,
+        ),
+    ],
+)
+def test_a_model_may_bend_its_syntax(style, text, in_grammar):
+    form = small_template(style).reply_format(ASK, TOOLS, "required")
+    expected = (
+        (None, text, []) if in_grammar is None else (None, None, [("weather", {"days": 2, "city": "a\nb"})])
+    )
+    assert parse(form, text) == expected
+    assert allows(form, text) == bool(in_grammar)
+
+
+def test_a_call_on_a_line_of_its_own_ends_the_thinking():
+    form = small_template("xml", THINKING_SWITCH).reply_format(ASK, TOOLS, enable_thinking=True)
+    assert parse(form, f"I need it.\n{REPLIES['xml']}") == ("I need it.", None, [("weather", ARGUMENTS)])
+    for thought in "I write <tool_call>\n<other> now", f"Like {REPLIES['xml'].replace(chr(10), ' ')} then":
+        assert parse(form, thought + "</think>Yes") == (thought, "Yes", [])
+
+
+def test_stop_strings_end_only_the_content():
+    form = small_template("hermes", THINKING_SWITCH).reply_format(ASK, TOOLS, enable_thinking=True)
+    text = f"Then P\n</think>\n\nTh\n{HERMES}\nen so. Then no. {HERMES}"
+    assert parse(form, text, stop=["Then", "P", "\n\n"]) == (
+        "Then P",
+        "Th\nen so. ",
+        [("weather", ARGUMENTS)],
+    )
+
+
+@pytest.mark.parametrize(
+    "unit", ["<tool_call>{", '<tool_call>{"name": "', " \n", "<tool_call>" + " " * 300, "[" * 9]
+)
+def test_parsing_takes_linear_time(unit, monkeypatch):
+    form = small_template("hermes").reply_format(ASK, TOOLS)
+
+    def n_steps(n_units):
+        steps, between = [], Scanner.between
+        with monkeypatch.context() as patch:
+            patch.setattr(Scanner, "between", lambda *args: steps.append(1) or between(*args))
+            parser = form.parser()
+            for piece in ["<tool_call>", *[unit] * n_units]:
+                parser.feed(piece)
+            parser.finish()
+        assert parser.message["content"] == "<tool_call>" + unit * n_units
+        return len(steps)
+
+    assert n_steps(400) <= 4.5 * n_steps(100)
+
+
+def test_a_long_argument_is_not_kept_twice():
+    parser = small_template("xml").reply_format(ASK, TOOLS).parser()
+    for piece in ["<function=weather><parameter=city>", *["line\n"] * 20_000, "</parameter></function>"]:
+        parser.feed(piece)
+    assert json.loads(parser.message["tool_calls"][0]["function"]["arguments"]) == {
+        "city": "line\n" * 19_999 + "line"
+    }
+    assert len(parser._scanner._text) < 20_000
+
+
+@pytest.mark.parametrize("family", ["hermes", "generic", "xml", "llama3", "mistral", "harmony"])
+def test_a_parser_can_be_made_from_a_familys_name(family):
+    parser = ReplyParser(family, {"weather": replies.SCHEMA}, True, None, False)
+    parser.feed(REPLIES[family])
+    parser.finish()
+    assert json.loads(parser.message["tool_calls"][0]["function"]["arguments"]) == ARGUMENTS
+
+
+def test_a_template_that_only_writes_calls_has_its_own_syntax_taught():
+    template = template_of(small_template("kimi").source.replace("{{ tools }}", ""), VOCABULARY)
+    assert "functions.function_name:0[ARGS]" in template.render(ASK, tools=TOOLS)
+    assert TOKENIZER.token_id("[ARGS]") in template.encode(ASK, tools=TOOLS)
+
+
+def test_a_template_that_only_lists_tools_gets_earlier_calls_as_content():
+    template = template_of("{{ tools }}" + CHATML, VOCABULARY)
+    call = {"id": "1", "function": {"name": "weather", "arguments": {"city": "Lima", "days": 2}}}
+    messages = [*ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "sunny"}]
+    assert '<|tool_call_start|>[weather(city="Lima", days=2)]' in template.render(messages, tools=TOOLS)
+    assert template.reply_format(ASK, TOOLS).family == "python"
