@@ -12,7 +12,7 @@ from typing import Any
 from refllm.errors import InvalidInputError
 from refllm.sandbox import Sandbox, SandboxError
 
-MAX_COMPILE_SECONDS = 5.0
+MAX_COMPILE_SECONDS = 3.0  # of processor time
 MAX_COMPILE_MEMORY = 256 * 2**20
 MAX_ALTERNATIVES = 20_000  # Earley items at one place in the text
 
@@ -25,7 +25,7 @@ PARSER_LIMITS: dict[str, Any] = {
 _CAUSES = {
     "^NoExtension": "no token can continue it",
     "Current row has|Too many items": f"it has over {MAX_ALTERNATIVES:,} alternatives at one place",
-    "grammar size|(schema|grammar) too (big|large)": "it is too large",
+    "grammar size|(schema|grammar) too (big|large)|symbols.len": "it is too large",
     "fuel|too many states|[Tt]oo ?[Cc]omplex": "its regular expressions are too complex",
 }
 

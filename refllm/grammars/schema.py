@@ -5,6 +5,7 @@ A grammar is written from the alternatives, and a parser asks them whether an un
 
 import json
 import math
+import time
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,6 +14,7 @@ from refllm.errors import InvalidInputError
 Form = dict[str, Any]  # a schema with one `type`, and nothing in it that refers to or combines others
 
 MAX_FORMS = 50_000  # in one schema; combining `anyOf`s multiplies them
+MAX_SECONDS = 1.0  # of processor time, to find them all
 MAX_PROPERTIES = 2_000  # of one object
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 
@@ -56,6 +58,8 @@ class Schema:
         self.unenforced: set[str] = set()
         self._lenient = lenient
         self._n_forms = 0
+        self._seconds_left = MAX_SECONDS
+        self._deadline = 0.0
         # By the id of a node, which each entry keeps alive.
         self._resolved: dict[int, tuple[Any, list[Form]]] = {}
         self._split: dict[int, tuple[Any, list[Form]]] = {}
@@ -63,6 +67,7 @@ class Schema:
 
     def forms(self, node: Any) -> list[Form]:
         """The alternatives of the root or a part of it. There are none if no value fits."""
+        self._deadline = time.thread_time() + self._seconds_left
         try:
             resolved = self._resolve(node)
         except RecursionError:
@@ -70,6 +75,7 @@ class Schema:
         for form in resolved:
             if id(form) not in self._split:
                 self._split[id(form)] = (form, self._counted(_by_type(form)))
+        self._seconds_left = self._deadline - time.thread_time()
         return [typed for form in resolved for typed in self._split[id(form)][1]]
 
     def types(self, node: Any) -> set[str]:
@@ -166,13 +172,15 @@ class Schema:
             both["properties"] = {
                 key: _all_of(property_of(left, key), property_of(right, key)) for key in keys
             }
-        self._n_forms += sum(len(both.get(keyword, ())) for keyword in ("properties", "required", "enum"))
-        return both
+        self._n_forms += sum(len(both.get(keyword, ())) for keyword in ("properties", "required"))
+        return self._counted([both])[0]
 
     def _counted(self, forms: list[Form]) -> list[Form]:
         self._n_forms += len(forms)
         if self._n_forms > MAX_FORMS:
             raise InvalidInputError(f"the JSON schema is too large: it expands to over {MAX_FORMS:,} parts")
+        if time.thread_time() > self._deadline:
+            raise InvalidInputError(f"the JSON schema is too large: expanding it took over {MAX_SECONDS:g} s")
         return forms
 
 

@@ -114,10 +114,9 @@ def format_regex(name: str) -> str | None:
     return FORMATS.get("uuid" if re.fullmatch("uuid[1-8]", name) else name)
 
 
-@lru_cache(maxsize=1024)
 def whole_match(pattern: str) -> str | None:
     """A `pattern`, which may match anywhere, as one for the whole text. None if llguidance cannot run it."""
-    from llguidance import LLMatcher, regex_to_lark
+    from llguidance import regex_to_lark
 
     if len(pattern) > MAX_PATTERN_LENGTH:
         return None
@@ -136,4 +135,12 @@ def whole_match(pattern: str) -> str | None:
     if any(symbol in ("^", "$") for option in options for symbol in option):
         return None
     regex = regex_to_lark("(?:" + "|".join(map("".join, options)) + ")", "dw")
-    return None if LLMatcher.validate_grammar(f"start: /{regex}/") else regex
+    return regex if compiles(f"/{regex}/") else None
+
+
+@lru_cache(maxsize=1024)
+def compiles(lexeme: str) -> bool:
+    """Whether llguidance takes the grammar of one short lexeme. Its own limits keep that quick."""
+    from llguidance import LLMatcher
+
+    return not LLMatcher.validate_grammar(f"start: {lexeme}")

@@ -11,13 +11,23 @@ from llguidance import LLMatcher, LLParserLimits
 STACK_BYTES = 3 * 2**20  # less than a thread of the parent has, so that what fits here fits there
 
 
+def exit_after(seconds: float) -> None:
+    """Of processor time where that can be had, so that a busy machine refuses no more. 0 cancels it."""
+    if hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # nothing handles its signal, which ends the process
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def main() -> None:
     print("ready", flush=True)
     for line in sys.stdin.buffer:
         (grammar, limits), seconds = json.loads(line)
-        faulthandler.dump_traceback_later(seconds, exit=True)  # fires even inside Rust code
+        exit_after(seconds)
         fault = LLMatcher.validate_grammar(grammar, limits=LLParserLimits(**limits))
-        faulthandler.cancel_dump_traceback_later()
+        exit_after(0)
         print(json.dumps(fault[:1000]), flush=True)
 
 

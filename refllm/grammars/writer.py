@@ -54,12 +54,15 @@ class Rules:
         self._names: dict[tuple[str, str], str] = {}
         self._deadline = time.thread_time() + MAX_WRITING_SECONDS
 
-    def reserve(self) -> str:
-        """A name for a rule that is defined later, so that it can refer to itself."""
+    def check_time(self) -> None:
         if time.thread_time() > self._deadline:
             raise InvalidInputError(
                 f"the JSON schema is too large: writing its grammar took over {MAX_WRITING_SECONDS:g} s"
             )
+
+    def reserve(self) -> str:
+        """A name for a rule that is defined later, so that it can refer to itself."""
+        self.check_time()
         name = f"{self._prefix}{len(self._lines)}"
         self._lines[name] = ""
         return name
@@ -135,6 +138,7 @@ class ValueWriter:
     def finish(self, name: str, strict: bool) -> None:
         """Write the pending rules, and report what they leave unchecked in the schema called `name`."""
         while self._pending:
+            self._rules.check_time()
             rule, form = self._pending.pop()
             self._rules.define(rule, self._body(form))
         if unenforced := ", ".join(sorted(self._schema.unenforced))[:300]:
@@ -240,6 +244,7 @@ class ValueWriter:
         return rules.terminal(terminals.JSON_STRING)
 
     def _string_regexes(self, form: Form) -> list[str]:
+        self._rules.check_time()
         regexes = []
         for keyword, convert in (("pattern", terminals.whole_match), ("format", terminals.format_regex)):
             if keyword in form and (regex := convert(form[keyword])):
@@ -253,10 +258,8 @@ class ValueWriter:
 
     def _json_rule(self, schema: dict[str, Any]) -> str | None:
         """A rule that llguidance derives from the schema of one scalar, if it can."""
-        from llguidance import LLMatcher
-
         body = "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
-        return None if LLMatcher.validate_grammar(f"start: {body}") else self._rules.rule(body)
+        return self._rules.rule(body) if terminals.compiles(body) else None
 
     def _quoted(self, text: str) -> str:
         spellings = [json.dumps(text, ensure_ascii=False), json.dumps(text)]
