@@ -59,9 +59,11 @@ def operation(llm, name):
         with llm.hook("blk.0.out", lambda tensor: 2 * tensor.values):
             llm.eval([1])
 
+    streams = []  # kept, since a generator that is being discarded swallows an interrupt
+
     def preempt():
-        stream = llm(OTHER, max_tokens=9, temperature=0, stream=True)
-        next(stream)
+        streams.append(llm(OTHER, max_tokens=9, temperature=0, stream=True))
+        next(streams[-1])
         complete(llm, PROMPT[:3], 1)
 
     return {
