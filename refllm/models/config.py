@@ -66,10 +66,12 @@ class Config:
         eps_key: str = RMS_NORM_EPS,
         causal: bool = True,
         hybrid: bool = False,
+        any_widths: bool = False,
     ) -> Self:
         """What all architectures share. `neox` is RoPE's pairing, which no key states.
 
-        In a `hybrid`, a layer with 0 KV heads has no attention.
+        In a `hybrid`, a layer with 0 KV heads has no attention. With `any_widths`, the widths of key and
+        value heads may differ from each other, and from layer to layer.
         """
         settings = Settings(file)
         _refuse_unimplemented(settings, causal)
@@ -81,15 +83,20 @@ class Config:
         for heads, kv_heads in zip(n_heads, n_kv_heads, strict=True):
             if kv_heads and heads % kv_heads:
                 raise ModelFileError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
-        head_dim = settings.count("attention.key_length", width // n_heads[0], at_most=4096)
-        if settings.count("attention.value_length", head_dim) != head_dim:
+        key_dims = settings.counts("attention.key_length", [width // n_heads[0]] * len(n_heads), at_most=4096)
+        value_dims = settings.counts("attention.value_length", key_dims, at_most=4096)
+        head_dim = max(key_dims)
+        if not head_dim:
+            raise ModelFileError(f"{n_heads[0]} heads do not fit a width of {width}")
+        one_width = {*key_dims, *value_dims} == {head_dim}
+        if not (one_width or any_widths):
             raise UnsupportedError("keys and values of different widths are not supported")
         long_rope = None
         if "rope_factors_long.weight" in file.tensors:
             long_rope = trained_context(settings), read_rope(settings, head_dim, neox, long=True)
         only_experts = settings.has("expert_feed_forward_length") and not settings.has("feed_forward_length")
         ffn_width = settings.counts("expert_feed_forward_length" if only_experts else "feed_forward_length")
-        return cls(
+        config = cls(
             n_vocab=_vocabulary_size(file, settings),
             n_layers=n_blocks - n_draft_layers,
             width=width,
@@ -106,6 +113,18 @@ class Config:
             pooling=_pooling(settings),
             n_draft_layers=n_draft_layers,
         ).with_layers(ffn_width=ffn_width, n_heads=n_heads, n_kv_heads=n_kv_heads)
+        if one_width:
+            return config
+        return config.with_layers(
+            head_dim=key_dims,
+            value_dim=value_dims,
+            attention_scale=[1 / math.sqrt(dim) for dim in key_dims],
+            rope=[read_rope(settings, dim, neox) for dim in key_dims],
+        )
+
+    @property
+    def value_head_dim(self) -> int:
+        return self.value_dim or self.head_dim
 
     @cached_property
     def layers(self) -> tuple[Self, ...]:

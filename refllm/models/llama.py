@@ -9,6 +9,7 @@ from typing import Any
 
 from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Tensor
+from refllm.files import ModelFile
 from refllm.models.config import Config
 from refllm.models.model import Model
 from refllm.models.weights import Weights, linear
@@ -19,13 +20,15 @@ class AttentionWeights:
 
     def __init__(self, cfg: Config, weights: Weights) -> None:
         D = cfg.width
-        q_width, kv_width = cfg.n_heads * cfg.head_dim, cfg.n_kv_heads * cfg.head_dim
-        weights.unfuse("attn_qkv", attn_q=q_width, attn_k=kv_width, attn_v=kv_width)  # if QKV is one tensor
+        q_width = cfg.n_heads * cfg.head_dim
+        k_width = cfg.n_kv_heads * cfg.head_dim
+        v_width = cfg.n_kv_heads * cfg.value_head_dim
+        weights.unfuse("attn_qkv", attn_q=q_width, attn_k=k_width, attn_v=v_width)  # if QKV is one tensor
         self.attn_norm = weights.vector("attn_norm", D)
         self.attn_q = weights.linear("attn_q", q_width, D)
-        self.attn_k = weights.linear("attn_k", kv_width, D)
-        self.attn_v = weights.linear("attn_v", kv_width, D)
-        self.attn_output = weights.linear("attn_output", D, q_width)
+        self.attn_k = weights.linear("attn_k", k_width, D)
+        self.attn_v = weights.linear("attn_v", v_width, D)
+        self.attn_output = weights.linear("attn_output", D, cfg.n_heads * cfg.value_head_dim)
         self.attn_sinks = None  # attention sinks, which only gpt-oss has
         if cfg.qk_norm:
             self.attn_q_norm = weights.vector("attn_q_norm", cfg.head_dim)
@@ -48,7 +51,7 @@ def attention(
     """Causal self-attention: each token reads from itself and the tokens before it. [T, D] -> [T, D]"""
     q = linear(ops, x, w.attn_q).reshape(-1, cfg.n_heads, cfg.head_dim)  # [T, H, Dh]
     k = linear(ops, x, w.attn_k).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
-    v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.head_dim)  # [T, Hkv, Dh]
+    v = linear(ops, x, w.attn_v).reshape(-1, cfg.n_kv_heads, cfg.value_head_dim)  # [T, Hkv, Dh]
     if cfg.qk_norm:
         q = ops.rms_norm(q, w.attn_q_norm, cfg.norm_eps)
         k = ops.rms_norm(k, w.attn_k_norm, cfg.norm_eps)
@@ -57,7 +60,7 @@ def attention(
     ops.store(cache, k, v, batch)  # into the KV cache, so that later steps need not compute them again
     # Grouped-query attention (GQA): every H / Hkv query heads share one KV head.
     heads = ops.attend(q, cache, batch, cfg.attention_scale, w.attn_sinks)  # [T, H, Dh]
-    return linear(ops, heads.reshape(-1, cfg.n_heads * cfg.head_dim), w.attn_output)
+    return linear(ops, heads.reshape(-1, cfg.n_heads * cfg.value_head_dim), w.attn_output)
 
 
 def feed_forward(ops: Ops, w: LayerWeights, x: Tensor) -> Tensor:
@@ -83,6 +86,10 @@ class LlamaModel(Model):
 
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         return linear(ops, self.final_hidden(ops, x, batch), self.output)  # the logits [outputs, V]
+
+    @classmethod
+    def read_config(cls, file: ModelFile) -> Config:
+        return Config.read(file, any_widths=True)
 
     def load_input(self, weights: Weights) -> None:
         self.token_embd = weights.matrix("token_embd", self.config.n_vocab, self.config.width)

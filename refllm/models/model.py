@@ -112,7 +112,7 @@ class Model(ABC):
 
 
 def _first_row(batch: Batch) -> np.ndarray:
-    return np.zeros_like(batch.tokens)
+    return np.zeros(batch.size, np.int32)
 
 
 def _within(layers: range | None, available: range) -> range:

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from refllm.backends import open_backend
-from refllm.errors import ModelFileError
+from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import open_model
 from refllm.models import Config, LlamaModel, architecture_of, load_model, loading
 from refllm.models.rope import read_rope
 from refllm.models.settings import Settings
+from refllm.quant import dequantize, quantize
 from refllm.tools.synthetic import TINY_SHAPES
 from tests.logits import Stepper, kl, our_logits
 from tests.tiny_models import tiny_model
@@ -90,3 +91,39 @@ def test_layers_keep_the_class_and_follow_changes_to_the_model(tmp_path):
     found = [(type(cfg), cfg.gain, cfg.ffn_width) for cfg in config.layers]
     assert found == [(Own, 2.0, 7), (Own, 3.0, 7)]
     assert [spec.window for spec in architecture_of(file).cache_specs(config)] == [9, 9]
+
+
+def test_key_widths_may_differ_by_layer(tmp_path):
+    def written(name, widths):
+        keys = {"attention.key_length": widths, "attention.value_length": widths, "rope.dimension_count": 16}
+        return with_settings(tmp_path / name, "llama", keys)
+
+    mixed, backend, x = (
+        written("mixed.gguf", np.array([32, 16], np.int32)),
+        open_backend("reference", 1),
+        TOKENS,
+    )
+    for index, width in enumerate([32, 16]):
+        uniform = open_model(written(f"{index}.gguf", width))
+        x = Stepper(load_model(uniform, backend, range(index, index + 1), 64), 64).feed(x)
+    assert np.array_equal(Stepper(load_model(open_model(mixed), backend, n_ctx=64), 64).feed(TOKENS), x)
+    assert kl(x, our_logits(mixed, TOKENS, "cpu", threads=1)).mean() < 1e-4
+
+
+def test_narrow_values_act_as_wide_ones_that_are_padded_with_zeros(tmp_path):
+    path = with_settings(tmp_path / "narrow.gguf", "llama", {"attention.value_length": 8})
+    narrow, wide = (
+        load_model(open_model(each), open_backend("reference", 1))
+        for each in (path, with_settings(tmp_path / "wide.gguf", "llama", {}))
+    )
+    cfg = wide.config
+    for index in range(cfg.n_layers):
+        names = [f"blk.{index}.attn_{part}.weight" for part in ("v", "output")]
+        v, out = (dequantize(narrow.weights.tensors[name]) for name in names)
+        v = np.pad(v.reshape(cfg.n_kv_heads, 8, -1), [(0, 0), (0, cfg.head_dim - 8), (0, 0)])
+        out = np.pad(out.reshape(cfg.width, -1, 8), [(0, 0), (0, 0), (0, cfg.head_dim - 8)])
+        wide.replace_tensor(names[0], quantize(v.reshape(-1, cfg.width), "F32"))
+        wide.replace_tensor(names[1], quantize(out.reshape(cfg.width, -1), "F32"))
+    np.testing.assert_allclose(*(Stepper(model, 64).feed(TOKENS) for model in (narrow, wide)), atol=2e-3)
+    with pytest.raises(UnsupportedError, match="width"):
+        our_logits(path, TOKENS, "cpu", threads=1)
