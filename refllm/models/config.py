@@ -78,12 +78,14 @@ class Config:
         n_blocks = settings.count("block_count", at_most=MAX_LAYERS)
         n_draft_layers = settings.count("nextn_predict_layers", 0, at_least=0, at_most=n_blocks - 1)
         width = settings.count("embedding_length")
-        n_heads = settings.counts("attention.head_count")
-        n_kv_heads = settings.counts("attention.head_count_kv", n_heads, at_least=0 if hybrid else 1)
+        fewest_heads = 0 if hybrid else 1
+        n_heads = settings.counts("attention.head_count", at_least=fewest_heads)
+        n_kv_heads = settings.counts("attention.head_count_kv", n_heads, at_least=fewest_heads)
         for heads, kv_heads in zip(n_heads, n_kv_heads, strict=True):
-            if kv_heads and heads % kv_heads:
+            if kv_heads and (not heads or heads % kv_heads):
                 raise ModelFileError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
-        key_dims = settings.counts("attention.key_length", [width // n_heads[0]] * len(n_heads), at_most=4096)
+        usual_dim = width // max(n_heads[0], 1)
+        key_dims = settings.counts("attention.key_length", [usual_dim] * len(n_heads), at_most=4096)
         value_dims = settings.counts("attention.value_length", key_dims, at_most=4096)
         head_dim = max(key_dims)
         if not head_dim:

@@ -1,6 +1,6 @@
-"""Architectures that differ from llama in one detail. ERNIE 4.5 differs in none, so it needs no class.
+"""Architectures that differ from llama in one detail at most.
 
-Counterparts: llama.cpp's `src/models/{smollm3,seed-oss,hunyuan-dense}.cpp`.
+Counterparts: llama.cpp's `src/models/{ernie4-5,smollm3,seed-oss,hunyuan-dense}.cpp`.
 """
 
 from dataclasses import replace
@@ -16,6 +16,10 @@ from refllm.models.settings import Settings
 from refllm.models.weights import Weights, linear
 
 NOPE_PERIOD = 4
+
+
+class Ernie45Model(LlamaModel):
+    """Llama as it is, but never Mixtral: ERNIE's MoE is another architecture."""
 
 
 class SmolLM3Model(LlamaModel):

@@ -23,7 +23,7 @@ from refllm.models.gpt_oss import GptOssModel
 from refllm.models.granite import GraniteModel, GraniteMoeModel
 from refllm.models.lfm2 import Lfm2Model
 from refllm.models.llama import LlamaModel
-from refllm.models.llama_variants import HunyuanModel, SeedOssModel, SmolLM3Model
+from refllm.models.llama_variants import Ernie45Model, HunyuanModel, SeedOssModel, SmolLM3Model
 from refllm.models.mistral3 import Mistral3Model
 from refllm.models.model import Model
 from refllm.models.muse_glimmer import MuseGlimmerModel
@@ -59,7 +59,7 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "bert": BertModel,
     "cohere2": Cohere2Model,
     "command-r": CommandRModel,
-    "ernie4_5": LlamaModel,
+    "ernie4_5": Ernie45Model,
     "exaone4": Exaone4Model,
     "gemma": GemmaModel,
     "gemma3": Gemma3Model,

@@ -14,7 +14,8 @@ from refllm.backends.ops import Tensor
 from refllm.files import ModelFile
 from refllm.models.blocks import attend, project_qkv
 from refllm.models.config import Config
-from refllm.models.llama import LlamaModel, feed_forward
+from refllm.models.experts import MixtralWeights, moe
+from refllm.models.llama import LayerWeights, LlamaModel, feed_forward
 from refllm.models.rope import read_rope, trained_context
 from refllm.models.settings import Settings
 from refllm.models.weights import Weights, linear
@@ -40,7 +41,7 @@ class Mistral3Model(LlamaModel):
         cfg = Mistral3Config.read(file)
         settings = Settings(file)
         return replace(
-            cfg,
+            cfg.with_experts(file) if settings.get("expert_count", int, 0) else cfg,
             rope=read_rope(settings, cfg.head_dim, tuned_yarn=True),
             temperature_scale=settings.number("attention.temperature_scale", 0.0),
             original_context=trained_context(settings),
@@ -55,7 +56,12 @@ class Mistral3Model(LlamaModel):
             q = ops.mix(q.reshape(-1, 1, cfg.n_heads * cfg.head_dim), factor.reshape(-1, 2, 1))
             q = q.reshape(-1, cfg.n_heads, cfg.head_dim)
         x = x + linear(ops, attend(ops, cfg, q, k, v, batch, cache), w.attn_output)
-        return x + feed_forward(ops, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps))
+        normed = ops.rms_norm(x, w.ffn_norm, cfg.norm_eps)
+        return x + (moe(ops, cfg, w.moe, normed) if cfg.n_experts else feed_forward(ops, w, normed))
+
+    def load_layer(self, weights: Weights, index: int) -> MixtralWeights | LayerWeights:
+        cfg = self.config.layers[index]
+        return MixtralWeights(cfg, weights) if cfg.n_experts else LayerWeights(cfg, weights)
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
