@@ -5,13 +5,14 @@ to the next of them, and whatever else differs (positions, pages, lengths) is da
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from refllm.backends.batch import Batch
 from refllm.backends.cuda.compiler import TILE_TOKENS
 from refllm.backends.cuda.device import Device, Handle
-from refllm.backends.cuda.fusion import fuse, schedule
+from refllm.backends.cuda.fusion import Fuser, schedule
 from refllm.backends.cuda.launch import ALIGNMENT, DeviceBuffer, as_call, memory_of
 from refllm.backends.cuda.weights import upload_weights
 from refllm.backends.recording import Buffer, Input, place_buffers, round_up
@@ -34,7 +35,8 @@ class Graph:
     def __init__(self, device: Device, tape: Tape) -> None:
         self._device = device
         self.tape = tape
-        self._groups = schedule(fuse(tape.launches, tape.outputs))
+        counters = cache(lambda count: DeviceBuffer.holding(device, np.zeros(count, np.uint32)))
+        self._groups = schedule(Fuser(tape.outputs, counters).fuse(tape.launches))
         uses = [[buffer for launch in group for buffer in launch.buffers] for group in self._groups]
         uses.append([*tape.outputs])
         upload_weights(device, (buffer for used in uses for buffer in used))

@@ -41,6 +41,13 @@ class Launch:
             if value is not None
         }
 
+    def become(self, other: "Launch", **changes: Any) -> None:
+        """Do another launch's work at this place in the tape, with some of its fields changed."""
+        self.kernel = other.kernel
+        self.blocks = other.blocks
+        self.threads = other.threads
+        self.fields = other.fields | changes
+
     @property
     def buffers(self) -> list[Buffer]:
         return [value for value in self.fields.values() if isinstance(value, Buffer)]

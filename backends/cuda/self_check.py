@@ -20,6 +20,7 @@ from refllm.backends.gpu import SelfCheckFailed
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Ops, Rope, Tensor
 from refllm.backends.state import StateSpec
+from refllm.quant import random_tensor
 
 _passed: set[tuple] = set()
 
@@ -66,6 +67,28 @@ def _graph(t: Trial) -> None:
         t.close(ours(batch), theirs(batch), TOLERANCES["rms_norm"], "a replayed graph")
 
 
+def _products(format: str) -> Iterator[Case]:
+    yield from _named(f"matmul/{format}/token-counts")
+    yield Case(f"record/{format}/epilogues", partial(_epilogues, format=format))
+
+
+def _epilogues(t: Trial, format: str) -> None:
+    """One token's products with a fused norm and GLU must give what the separate kernels give, every time."""
+    backend = t.backend
+    gate, up = (backend.load_matrix(random_tensor(format, (256, 256), t.rng, 1 / 16)) for _ in range(2))
+    norm = backend.load_vector(t.normal(256))
+
+    def forward(ops: Ops, batch: Batch) -> Tensor:
+        x = ops.rms_norm(ops.matmul(ops.given(batch, 256), up), norm, 1e-5)
+        return ops.matmul(ops.swiglu(ops.matmul(x, gate), ops.matmul(x, up)), gate)
+
+    program = backend.record(forward, 1)
+    for _ in range(2):
+        batch = Batch(t.batch((0, 1)).spans, embeddings=t.normal(1, 256))
+        unfused = backend.to_numpy(forward(backend, batch))
+        t.close(program(batch), unfused, TOLERANCES["matmul, rounded"], "with fused kernels")
+
+
 def _attention(group: int, head_dim: int, type_k: str, type_v: str) -> Iterator[Case]:
     spec = CacheSpec(1, head_dim, type_k, type_v)
     pages = range(pages_for(MANY_TOKENS + 1))[::-1]
@@ -104,7 +127,7 @@ def _recurrence(head_dim: int, taps: int) -> Iterator[Case]:
 
 FAMILIES: dict[str, Callable[..., Iterator[Case]]] = {
     "rows": _rows,
-    "products": lambda format: _named(f"matmul/{format}/token-counts"),
+    "products": _products,
     "experts": lambda format: _named("route/ties", "mix/sizes", f"matmul_experts/{format}/token-counts"),
     "attention": _attention,
     "recurrence": _recurrence,

@@ -15,7 +15,8 @@ from refllm.files import open_model
 pytestmark = pytest.mark.slow
 
 CASES = {  # that run each file's kernels
-    "matvec.cu": ["matmul/Q4_0/bias"],
+    "matvec.cu": ["matmul/Q4_0/bias", "record/Q4_0/epilogues"],
+    "norm.cuh": ["layer_norm/sizes"],
     "matmul.cu": ["matmul/Q4_0/bias"],
     "rows.cu": ["layer_norm/sizes", "columns/sizes"],
     "experts.cu": ["route/sizes", "matmul_experts/Q4_0/token-counts"],
@@ -23,8 +24,11 @@ CASES = {  # that run each file's kernels
 
 
 def barriers():
-    """Each barrier with the lines around it, and those lines without it."""
-    for path in sorted(FOLDER.glob("*/*.cu*")):
+    """Each barrier with the lines around it, and those lines without it.
+
+    Those of handoff.cuh order memory between blocks that run at once, and the emulator runs one at a time.
+    """
+    for path in sorted(set(FOLDER.glob("*/*.cu*")) - {FOLDER / "kernels/handoff.cuh"}):
         lines = path.read_text().splitlines(keepends=True)
         for number, line in enumerate(lines):
             if re.search(r"__sync(threads|warp)\(", line):
@@ -35,12 +39,12 @@ def barriers():
 
 
 def run_cases(emulate, file):
+    known = {case.name: case for case in (*conformance.cases(), *self_check.FAMILIES["products"]("Q4_0"))}
     for backwards in (False, True):
         emulate(backwards=backwards)
         with CudaBackend(checked=False) as backend:
             for name in CASES[file]:
-                (case,) = conformance.cases(match=name)
-                case.run(backend)
+                known[name].run(backend)
 
 
 @pytest.mark.parametrize(("file", "old", "new"), list(barriers()))
@@ -97,9 +101,11 @@ def test_the_tensor_cores_twin_minds_the_fragment_layout(emulate, sabotage):
             "rotated<KEY_ROTATION>(query), 1",
             "attend/f16",
         ),
+        ("llama", "atomicInc(counter, n_parts - 1)", "atomicInc(counter, n_parts)", "epilogues"),
+        ("llama", "panel, glu && first)", "panel, false)", "epilogues"),
         ("qwen35", "S[c] = times(S[c], decay);", "", "delta_rule"),
     ],
-    ids=["rows", "products", "attention", "recurrence"],
+    ids=["rows", "products", "attention", "counter", "glu", "recurrence"],
 )
 def test_a_wrong_kernel_fails_the_self_check_even_under_auto(emulate, sabotage, tiny, like, old, new, case):
     sabotage(old, new)

@@ -10,6 +10,7 @@ from refllm.api import Drafting, GenerationOptions, LoadOptions, Sampling, TextM
 from refllm.api.loading import load_runner
 from refllm.backends import open_backend
 from refllm.backends.cuda import CudaBackend
+from refllm.backends.cuda.fusion import Fuser
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
 from refllm.errors import UnsupportedError
@@ -101,16 +102,41 @@ def test_a_step_is_one_upload_one_graph_and_one_download(emulate, tiny, name):
         assert names == ["memcpyAsync", "graphLaunch", "memcpyAsync", "streamSynchronize"]
 
 
-def test_a_llama_layer_is_ten_launches(emulate, tiny):
-    machine = emulate()
-    with load_runner(open_model(tiny("Q4_0", n_layers=2)), LoadOptions(n_ctx=64)) as runner:
+def launches_for_one_token(machine, path):
+    with load_runner(open_model(path), LoadOptions(n_ctx=64)) as runner:
         calls = machine.listen()
         runner.logits([1])
         (graph,) = (arguments[0] for name, arguments, _ in calls if name == "graphLaunch")
-        kernels = [name for name, *_ in machine.objects[graph]]
-    attention = ["normalize", "matvec", "store", "attend", "merge", "matvec"]
-    feed_forward = ["normalize", "matvec", "pointwise", "matvec"]
-    assert kernels == 2 * (attention + feed_forward) + ["gather", "normalize", "matvec"]
+        return [name for name, *_ in machine.objects[graph]]
+
+
+def test_a_llama_layer_is_six_launches(emulate, tiny):
+    layer = ["matvec", "store", "attend", "matvec", "matvec", "matvec"]
+    expected = ["normalize", *layer, *layer, "gather", "normalize", "matvec"]
+    assert launches_for_one_token(emulate(), tiny("Q4_0", n_layers=2)) == expected
+
+
+def test_a_delta_net_layer_is_seven_launches(emulate, tiny):
+    layer = ["matvec", "convolve", "delta_rule", "normalize", "matvec", "matvec", "matvec"]
+    assert launches_for_one_token(emulate(), tiny("Q4_0", like="qwen35"))[:15] == [
+        "normalize",
+        *layer,
+        *layer,
+    ]
+
+
+@pytest.mark.parametrize("type_name", ["F32", "Q4_0"])
+@pytest.mark.parametrize("name", [name for name in TINY_SHAPES if name != "bert"])
+def test_fusion_does_not_change_decode(emulate, tiny, monkeypatch, name, type_name):
+    """Blocks run backwards in the fused pass, so a different one is the last to arrive."""
+
+    def decode(backwards):
+        emulate(backwards=backwards)
+        return our_logits(tiny(type_name, like=name), TOKENS[:3], "cuda", n_batch=1, cache_type="f32")
+
+    fused = decode(backwards=True)
+    monkeypatch.setattr(Fuser, "fuse", lambda _, launches: launches)
+    assert_close(fused, decode(backwards=False), 1e-5)
 
 
 def test_offloaded_weights_leave_the_hosts_memory(emulate, tiny):

@@ -3,8 +3,9 @@
 // A warp owns a few queries that share a KV head (TOKENS tokens x HEADS heads) and a run of their keys. Its teams
 // (`teams.cuh`) take the keys in turn, each with an online softmax: the largest score so far, the total weight, and
 // the weighted sum of values. Decode has too few queries to fill the GPU, so their keys are split between warps
-// (split-KV), and `merge` joins the parts. Memory bandwidth limits decode, and float arithmetic limits prefill.
+// (split-KV), and the last to finish merges the parts. Memory bandwidth limits decode, and arithmetic prefill.
 #include "cache.cuh"
+#include "handoff.cuh"
 
 constexpr int QUERIES = TOKENS * HEADS;
 constexpr int KEYS_AT_ONCE = 2;  // per team, to have more loads in flight
@@ -38,8 +39,13 @@ struct Attend {
     const Tile* tiles;
     const KeyRange* ranges;  // [T]
     const int* page_table;
+    const float* sinks;  // [H], or null
     Floats* sums;  // [T, H, splits, TEAM]
     Softmax* weights;  // [T, H, splits]
+    u32* counters;  // for `last_to_arrive`, one for each tile and set of heads; unused with one split
+    float* out;
+    Rounded* rounded;
+    int width;  // HEAD_DIM
     int n_tiles;
     int n_heads;
     int n_kv_heads;
@@ -48,6 +54,30 @@ struct Attend {
     int neox;
     float scale;
 };
+
+// A warp joins the `used` splits of one head of one token. Its teams take them in turn.
+INLINE void merge(const Attend& args, size_t head, int used) {
+    const Softmax* weights = args.weights + head * args.n_splits;
+    const Floats* sums = args.sums + head * args.n_splits * TEAM + lane() % TEAM;
+
+    float sink = args.sinks ? args.sinks[head % args.n_heads] : minus_infinity(), peak = fmaxf(sink, NO_SCORE);
+    for (int split = lane(); split < used; split += WARP) peak = fmaxf(peak, weights[split].peak);
+    peak = lane_max(peak);
+
+    Floats sum = {};
+    float total = 0;
+#pragma unroll 4
+    for (int split = team(); split < used; split += TEAMS) {
+        float rescale = __expf(weights[split].peak - peak);
+        total += weights[split].total * rescale;
+        add_times(sum, sums[split * TEAM], rescale);
+    }
+    total = lane_sum<TEAM>(total) + __expf(sink - peak);
+#pragma unroll
+    for (int i = 0; i < 8; i++) sum.at[i] = lane_sum<TEAM>(sum.at[i]);
+    sum = rotated<VALUE_ROTATION>(times(sum, 1 / total));  // the rotation is its own inverse
+    if (team() == 0) emit(args.out, args.rounded, head, first_dim(), HEAD_DIM, sum);
+}
 
 KERNEL(attend, Attend, WARPS * WARP, 1) {
     int warp = warp_number(block), head_sets = args.n_heads / HEADS;
@@ -123,45 +153,9 @@ KERNEL(attend, Attend, WARPS * WARP, 1) {
             if (lane() == 0) args.weights[part] = weight;
         }
     }
-}
 
-struct Merge {
-    const Floats* sums;
-    const Softmax* weights;
-    const KeyRange* ranges;
-    const float* sinks;  // [H], or null
-    float* out;
-    Rounded* rounded;
-    int n_tokens;
-    int n_heads;
-    int n_splits;
-    int width;  // HEAD_DIM
-};
-
-// A warp owns one head of one token, and its teams take the splits in turn.
-KERNEL(merge, Merge, WARPS * WARP, 1) {
-    int head = warp_number(block), token = head / args.n_heads;
-    if (token >= args.n_tokens) return;
-    int n_keys = args.ranges[token].stop - args.ranges[token].first;
-    int used = ceil_div(n_keys, keys_per_split(n_keys, args.n_splits));
-    const Softmax* weights = args.weights + (size_t)head * args.n_splits;
-    const Floats* sums = args.sums + (size_t)head * args.n_splits * TEAM + lane() % TEAM;
-
-    float sink = args.sinks ? args.sinks[head % args.n_heads] : minus_infinity(), peak = fmaxf(sink, NO_SCORE);
-    for (int split = lane(); split < used; split += WARP) peak = fmaxf(peak, weights[split].peak);
-    peak = lane_max(peak);
-
-    Floats sum = {};
-    float total = 0;
-#pragma unroll 4
-    for (int split = team(); split < used; split += TEAMS) {
-        float rescale = __expf(weights[split].peak - peak);
-        total += weights[split].total * rescale;
-        add_times(sum, sums[split * TEAM], rescale);
-    }
-    total = lane_sum<TEAM>(total) + __expf(sink - peak);
-#pragma unroll
-    for (int i = 0; i < 8; i++) sum.at[i] = lane_sum<TEAM>(sum.at[i]);
-    sum = rotated<VALUE_ROTATION>(times(sum, 1 / total));  // the rotation is its own inverse
-    if (team() == 0) emit(args.out, args.rounded, head, first_dim(), HEAD_DIM, sum);
+    int used = ceil_div(ranges[TOKENS - 1].stop - ranges[0].first, per_split);
+    if (!last_to_arrive(args.counters + warp % (args.n_tiles * head_sets), used)) return;
+#pragma unroll 1
+    for (int n = 0; n < tile.n_tokens * HEADS; n++) merge(args, head_of(n), used);
 }

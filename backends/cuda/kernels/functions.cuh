@@ -1,5 +1,5 @@
 // What can be done to one value, or to two. Mirrors `backends/activations.py`; `ops/rows.py` reads this list.
-#include "common.cuh"
+#include "values.cuh"
 
 enum Function {
     COPY,
@@ -37,4 +37,10 @@ INLINE float apply(int function, float x, float y) {
         case GATE_CLAMPED: x = x > 7 ? 7 : x; return x * sigmoid(1.702f * x) * (clip(y, -7, 7) + 1);
         default: return x;
     }
+}
+
+INLINE Floats apply(int function, Floats x, const Floats& y) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) x.at[i] = apply(function, x.at[i], y.at[i]);
+    return x;
 }

@@ -3,6 +3,8 @@
 // Memory limits these, so the aim is to have many wide loads in flight. A block owns one panel and TOKENS
 // tokens. A thread owns one of the panel's rows and every 16th chunk along it: half a warp reads 256 adjacent
 // bytes at a time and shares its activations, and no sum crosses lanes before the end.
+#include "handoff.cuh"
+#include "norm.cuh"
 #include "product.cuh"
 #include "routing.cuh"
 
@@ -27,13 +29,37 @@ INLINE float multiply_add(const Group& w, const Rounded& x, float sum) {
     return sum;
 }
 
+// Only the first warp has written outputs, but a norm needs the whole block.
+static INLINE void norm_epilogue(const Product& args) {
+    __shared__ bool is_last;
+    if (threadIdx.x < WARP) {
+        bool last = last_to_arrive(args.counters, ceil_div(args.n_out, PANEL));
+        if (lane() == 0) is_last = last;
+    }
+    __syncthreads();
+    if (!is_last) return;
+    Norm norm = {args.out, args.norm_weight, nullptr, nullptr, args.epilogue_out, args.epilogue_rounded};
+    norm.width = args.n_out;
+    norm.eps = args.eps;
+    normalize_row(norm, 0);
+}
+
+// Four neighbouring blocks hold the gate and the up projection of 32 outputs, which are quantized together.
+INLINE void glu_epilogue(const Product& args, int group) {
+    if (threadIdx.x >= WARP || !last_to_arrive(args.counters + group, 2 * 32 / PANEL) || lane() >= 4) return;
+    int start = 32 * group + 8 * lane();
+    Floats gate = load(args.out, start, args.n_out), up = load(args.out + args.n_out, start, args.n_out);
+    emit(args.epilogue_out, args.epilogue_rounded, 0, start, args.n_out, apply(args.gate_function, gate, up));
+}
+
 KERNEL(matvec, Product, THREADS, TOKENS == 1 && Format::GROUPS <= CHUNK ? 3 : 2) {
     __shared__ float partial[THREADS / WARP][TOKENS][PANEL];
+    bool glu = TOKENS == 1 && args.up_weights;  // the gate and up are then two rows with the same input
     int passes = ceil_div(args.n_rows, TOKENS);  // neighbours share a panel, so it leaves memory only once
     int panel = block / passes, first = block % passes * TOKENS, row = threadIdx.x % PANEL;
     int expert = args.routing ? chosen_expert(args.routing, first, args.top_k, args.n_experts) : 0;
 
-    const Format* weights = panel_of(args, expert, panel);
+    const Format* weights = panel_of(args, expert, panel, glu && first);
     const Input* x[TOKENS];
 #pragma unroll
     for (int t = 0; t < TOKENS; t++) x[t] = input_row(args, min(first + t, args.n_rows - 1));
@@ -75,4 +101,6 @@ KERNEL(matvec, Product, THREADS, TOKENS == 1 && Format::GROUPS <= CHUNK ? 3 : 2)
         for (int from = 0; from < THREADS / WARP; from++) sum += partial[from][t][row];
         finish(args, expert, first + t, column, sum);
     }
+    if (glu) glu_epilogue(args, PANEL * panel / 32);
+    if (TOKENS == 1 && args.norm_weight) norm_epilogue(args);
 }

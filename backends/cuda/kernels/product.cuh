@@ -15,6 +15,14 @@ struct Product {
     const float* routing;  // for experts in `matvec`: [T, 2, top_k]
     const int* tiles;  // for experts in `matmul`: what `group_by_expert` made
     float* out;  // [rows, n_out]. A row is a token, or one token's choice of one expert
+    // An epilogue of `matvec` for one token: RMSNorm of `out`, or a GLU, for which `out` is [gate, up].
+    const float* norm_weight;
+    const Format* up_weights;  // `weights` are then the gate's
+    u32* counters;  // for `last_to_arrive`: one for a norm, and one for each 32 outputs of a GLU
+    float* epilogue_out;
+    Rounded* epilogue_rounded;
+    float eps;
+    int gate_function;
     int n_tiles;  // of TILE_TOKENS rows, in `matmul`
     int n_rows;
     int n_out;
@@ -24,9 +32,10 @@ struct Product {
     int rows_per_input;
 };
 
-INLINE const Format* panel_of(const Product& args, int expert, int panel) {
+INLINE const Format* panel_of(const Product& args, int expert, int panel, bool up = false) {
     size_t blocks_per_row = ceil_div(args.n_groups, CHUNK) * CHUNK / Format::GROUPS;
-    return args.weights + ((size_t)expert * ceil_div(args.n_out, PANEL) + panel) * blocks_per_row;
+    const Format* matrices = up ? args.up_weights : args.weights;
+    return matrices + ((size_t)expert * ceil_div(args.n_out, PANEL) + panel) * blocks_per_row;
 }
 
 // Group `index` of a chunk. In a block of two chunks, `half` is chunk % 2. A row of small blocks may end in

@@ -78,6 +78,13 @@ struct Delta {
     int spans_at_once;
     int n_heads;
     int n_key_heads;
+    // q, k and v may be columns of wider rows. These say where they start, and how far apart their rows are.
+    int q_first;
+    int k_first;
+    int v_first;
+    int q_stride;
+    int k_stride;
+    int v_stride;
     float eps;
 };
 
@@ -99,10 +106,13 @@ KERNEL(delta_rule, Delta, WARPS * WARP, 1) {
         int state_out;
     };
     auto fetch = [&](size_t t) {
-        size_t mine = t * args.n_heads + head, shared = (t * args.n_key_heads + head % args.n_key_heads) * HEAD_DIM;
-        Token token = {load(args.q + shared, first_dim(), HEAD_DIM), load(args.k + shared, first_dim(), HEAD_DIM)};
+        size_t mine = t * args.n_heads + head, shared = head % args.n_key_heads * HEAD_DIM;
+        const float* q = args.q + t * args.q_stride + args.q_first + shared;
+        const float* k = args.k + t * args.k_stride + args.k_first + shared;
+        const float* v = args.v + t * args.v_stride + args.v_first + head * HEAD_DIM;
+        Token token = {load(q, first_dim(), HEAD_DIM), load(k, first_dim(), HEAD_DIM)};
 #pragma unroll
-        for (int c = 0; c < COLUMNS; c++) token.v[c] = args.v[mine * HEAD_DIM + column(c)];
+        for (int c = 0; c < COLUMNS; c++) token.v[c] = v[column(c)];
         token.alpha = args.alpha[mine], token.beta = args.beta[mine], token.state_out = args.state_out[t];
         return token;
     };

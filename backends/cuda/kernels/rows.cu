@@ -1,7 +1,6 @@
 // The ops that treat each token alone. A thread owns eight values, or one where rows are rearranged.
 // In decode these take about as long as an empty launch does, so `fusion.py` fuses what it can.
-#include "functions.cuh"
-#include "values.cuh"
+#include "norm.cuh"
 
 struct Pointwise {
     const float* x;
@@ -21,50 +20,8 @@ KERNEL(pointwise, Pointwise, 256) {
     emit(args.out, args.rounded, 0, start, args.width, x);
 }
 
-static INLINE float block_sum(float x) {
-    __shared__ float sums[WARP];
-    x = lane_sum(x);
-    if (lane() == 0) sums[threadIdx.x / WARP] = x;
-    __syncthreads();
-    x = lane_sum(lane() < blockDim.x / WARP ? sums[lane()] : 0.0f);
-    __syncthreads();  // the next call writes `sums` again
-    return x;
-}
-
-struct Norm {
-    const float* x;
-    const float* weight;
-    const float* bias;  // if given, this is LayerNorm; if not, RMSNorm
-    float* out;
-    Rounded* rounded;
-    int width;
-    float eps;
-};
-
 // A block owns a row.
-KERNEL(normalize, Norm, 1024) {
-    const float* row = args.x + (size_t)block * args.width;
-    int first = 8 * threadIdx.x, step = 8 * blockDim.x;
-    float mean = 0, squares = 0;
-    if (args.bias) {
-        for (int i = threadIdx.x; i < args.width; i += blockDim.x) mean += row[i];
-        mean = block_sum(mean) / args.width;
-    }
-    for (int start = first; start < args.width; start += step) {
-        Floats x = load(row, start, args.width);
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            if (start + i < args.width) squares += (x.at[i] - mean) * (x.at[i] - mean);
-    }
-    float factor = 1 / sqrtf(block_sum(squares) / args.width + args.eps);
-    for (int start = first; start < args.width; start += step) {
-        Floats x = load(row, start, args.width), weight = load(args.weight, start, args.width);
-        Floats bias = args.bias ? load(args.bias, start, args.width) : Floats{};
-#pragma unroll
-        for (int i = 0; i < 8; i++) x.at[i] = (x.at[i] - mean) * factor * weight.at[i] + bias.at[i];
-        emit(args.out, args.rounded, block, start, args.width, x);
-    }
-}
+KERNEL(normalize, Norm, 1024) { normalize_row(args, block); }
 
 struct Rotation {
     const float* x;

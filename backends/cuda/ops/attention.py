@@ -49,18 +49,25 @@ class AttentionKernels(CudaLauncher):
 
         source = cache_source("attention", spec, TOKENS=tile, HEADS=heads)
         read_tiles = partial(self.ops.read, batch, partial(_tiles, size=tile), tokens, 2)
-        both = {
+        fields = _cache_fields(cache) | {
+            "x": q,
+            "tiles": self.ops.once(("tiles", tile), read_tiles),
             "ranges": keys.ranges,
+            "page_table": keys.pages,
+            "sinks": sinks,
             "sums": self.ops.new(tokens, n_heads, n_splits, 8 * team_size(head_dim)),
             "weights": self.ops.new(tokens, n_heads, n_splits, 2),
+            "out": out,
+            "width": head_dim,
+            "n_tiles": n_rows,
             "n_heads": n_heads,
             "n_splits": n_splits,
+            "scale": scale,
         }
-        fields = {"x": q, "page_table": keys.pages, "scale": scale} | _cache_fields(cache)
-        fields |= {"tiles": self.ops.once(("tiles", tile), read_tiles), "n_tiles": n_rows}
-        self.by_warp(Kernel(source, "attend"), warps * n_splits, fields | both)
-        fields = {"sinks": sinks, "out": out, "n_tokens": n_rows, "width": head_dim}
-        self.by_warp(Kernel(source, "merge"), n_rows * n_heads, fields | both)
+        if n_splits > 1:
+            zeros = np.zeros(warps, np.uint32)
+            fields["counters"] = self.ops.once(("counters", warps), lambda: self.ops.constant(zeros))
+        self.by_warp(Kernel(source, "attend"), warps * n_splits, fields)
 
 
 def cache_source(name: str, spec: CacheSpec, **macros: int) -> KernelSource:

@@ -34,6 +34,7 @@ class RecurrentKernels(CudaLauncher):
             "n_key_heads": inputs[1].shape[1],
             "eps": eps,
         }
+        fields |= {f"{name}_stride": x.width for name, x in zip("qkv", inputs, strict=False)}
         warps_per_head = ceil_div(head_dim, COLUMNS * 32 // team_size(head_dim))
         self.by_warp(self._kernel("delta_rule", state.spec), spans_at_once * n_heads * warps_per_head, fields)
 

@@ -18,6 +18,10 @@ def function_number(name: str) -> int:
     return number
 
 
+def function_name(number: int) -> str:
+    return list(enumerators("kernels/functions.cuh"))[number].lower()
+
+
 class RowKernels(CudaLauncher):
     def add(self, out: TapeTensor, x: TapeTensor, y: TapeTensor) -> None:
         self.pointwise("add", x, y=y, out=out)

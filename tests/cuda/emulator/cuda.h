@@ -32,6 +32,12 @@ inline int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7FFFFF
 inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int atomicAdd(int* at, int amount) { return (*at += amount) - amount; }
+inline unsigned atomicInc(unsigned* at, unsigned most) {
+    unsigned old = *at;
+    *at = old >= most ? 0 : old + 1;
+    return old;
+}
+inline void __threadfence() {}
 
 inline int __dp4a(int a, int b, int sum) {
     auto product = [=](int shift) { return (signed char)(a >> shift) * (signed char)(b >> shift); };
