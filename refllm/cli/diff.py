@@ -1,13 +1,17 @@
-"""`refllm diff`: exits with 0 if the engine agrees, 1 if it differs, and 2 if it could not run."""
+"""`refllm diff`: exits with 0 if the engine or file agrees, 1 if it differs, and 2 if it could not tell."""
 
 import argparse
 import json
 import re
 import traceback
+from typing import TYPE_CHECKING
 
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
 from refllm.cli.parser import flag
-from refllm.errors import RefllmError
+from refllm.errors import InvalidInputError, RefllmError
+
+if TYPE_CHECKING:
+    from refllm.files import ModelFile
 
 ERROR_STATUS = 2
 
@@ -20,14 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(source, "-f --file", "a text file")
     flag(source, "--tokens", "token ids, as 1,2,3 or [1, 2, 3]", type=_token_ids, metavar="IDS")
 
-    g = parser.add_argument_group("the engine to judge")
+    g = parser.add_argument_group("what to compare with")
     flag(
         g,
         "--against",
-        "llama.cpp, a backend (default: cpu) or a trace file",
+        "an engine to judge: llama.cpp, a backend (default: cpu) or a trace file; or, to judge the "
+        "model file, its source: a GGUF file, a checkpoint folder, OWNER/REPO, or transformers",
         default="cpu",
-        metavar="ENGINE|TRACE",
+        metavar="ENGINE|TRACE|SOURCE",
     )
+    flag(g, "--source", "the original checkpoint, for --against transformers", metavar="FOLDER|REPO")
     flag(g, "--llama-cpp", "your build of llama.cpp (default: llama-cpp-python's)", metavar="FOLDER")
     flag(g, "-n --steps --predict --n-predict", "decode steps after the prompt (default: 4)", type=int)
     flag(g, "--cache-type", "its cache: f16 (default), f32, q8_0 or q4_0", metavar="TYPE")
@@ -55,9 +61,12 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> int:
     from refllm.files import check_output, open_model, read_text
     from refllm.tools.diff import diff
+    from refllm.tools.diff.comparison import names_a_source
 
     prompt = args.prompt if args.file is None else read_text(args.file)
     file = open_model(model_path(args), kv_overrides(args))
+    if names_a_source(args.against):
+        return _check_file(args, file, prompt)
     inputs = [*file.paths, args.against, *filter(None, [args.file])]
     if args.save is not None:
         check_output(args.save, inputs)
@@ -72,9 +81,35 @@ def _run(args: argparse.Namespace) -> int:
         llama_cpp=args.llama_cpp,
         tolerances=dict(args.tolerance),
         tolerance_scale=args.tolerance_scale,
+        source=args.source,
+        offline=args.offline,
     )
     if args.save is not None:
         report.trace.save(args.save, inputs)
+    print(json.dumps(report.to_json(), indent=1) if args.json else report.text(args.verbose))
+    if report.inconclusive:
+        return ERROR_STATUS
+    return 0 if report.agrees else 1
+
+
+def _check_file(args: argparse.Namespace, file: "ModelFile", prompt: str | None) -> int:
+    from refllm.tools.diff import check_file
+
+    for_engines = {
+        "--source": args.source is not None,
+        "--llama-cpp": args.llama_cpp is not None,
+        "--steps": args.steps is not None,
+        "--cache-type": args.cache_type is not None,
+        "--tolerance": bool(args.tolerance),
+        "--tolerance-scale": args.tolerance_scale != 1,
+        "--save": args.save is not None,
+    }
+    if given := [name for name, is_given in for_engines.items() if is_given]:
+        raise InvalidInputError(f"{given[0]} is for an engine, and {args.against} is the file's source")
+    threads = args.threads if args.threads > 0 else None
+    report = check_file(
+        file, args.against, prompt=prompt, tokens=args.tokens, threads=threads, offline=args.offline
+    )
     print(json.dumps(report.to_json(), indent=1) if args.json else report.text(args.verbose))
     return 0 if report.agrees else 1
 

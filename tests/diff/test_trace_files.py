@@ -48,7 +48,7 @@ def test_flat_rows_half_precision_and_64_bit_ids_are_accepted(trace, tiny, tmp_p
     ("changes", "metadata", "message"),
     [
         ({}, {}, "is not a trace"),
-        ({}, METADATA | {"version": "2"}, "version 2"),
+        ({}, METADATA | {"version": "3"}, "version 3"),
         ({}, METADATA | {"n_prompt": "9"}, "n_prompt is 9"),
         ({}, METADATA | {"n_prompt": "few"}, "not a valid trace"),
         ({}, METADATA | {"cache_type": "f8"}, "cache_type"),

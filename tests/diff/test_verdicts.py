@@ -33,6 +33,11 @@ def test_a_planted_fault_is_named(fault, tiny):
     )
     assert {check.op for check in report.faults} == {fault.op}  # nothing downstream is blamed
     assert fault.name in report.verdict
+    if fault.cause is None:
+        assert not report.causes
+    else:
+        assert any(fault.cause in cause for cause in report.causes), report.causes
+        assert fault.cause in report.verdict
 
 
 @pytest.mark.parametrize("like", ALL_SHAPES)

@@ -4,28 +4,32 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from refllm.backends import Backend, backend_names, open_backend
 from refllm.backends.cache import CACHE_TYPES
-from refllm.errors import ContextOverflowError, InvalidInputError
-from refllm.files import ModelFile
+from refllm.errors import InvalidInputError
+from refllm.files import ModelFile, gguf_reader, legacy
+from refllm.files.mapped import MappedFile
 from refllm.files.opening import ModelSource, as_model_file
 from refllm.models import architecture_of
-from refllm.text import Tokenizer
+from refllm.tools.diff.causes import find_causes
+from refllm.tools.diff.file_check import is_hub_name, locate
+from refllm.tools.diff.huggingface import FLOAT_TOLERANCES, check_text, record_transformers
 from refllm.tools.diff.judge import judge
+from refllm.tools.diff.layouts import in_file_order
 from refllm.tools.diff.llama_cpp import record_llama_cpp
-from refllm.tools.diff.report import Check, Report
-from refllm.tools.diff.running import new_runner, record_backend
+from refllm.tools.diff.prompts import check_tokens, compare_ids, prompt_ids
+from refllm.tools.diff.report import Report
+from refllm.tools.diff.running import dry_run, new_runner, record_backend
 from refllm.tools.diff.tolerances import Tolerances
 from refllm.tools.diff.trace import Trace
 
 PathLike = str | os.PathLike[str]
 LLAMA_CPP = "llama.cpp"
-DEFAULT_PROMPT = "The capital of France is Paris, and 12 + 30 makes"
+TRANSFORMERS = "transformers"
 DEFAULT_STEPS = 4
 
 
@@ -41,14 +45,27 @@ def diff(
     llama_cpp: PathLike | None = None,
     tolerances: Mapping[str, float] | None = None,
     tolerance_scale: float = 1.0,
+    source: PathLike | None = None,
+    offline: bool = False,
 ) -> Report:
     """Judge an engine on this model. The report is true if it agrees, so `assert diff(...)` is a test.
 
     `against` is "llama.cpp", a backend or its name, or a trace or its path. A trace has its own tokens, so a
     `prompt` or `tokens` given with one is only compared with them. The other options are those of `record`.
+
+    Against "transformers", it is the file that is judged: `source` is the original checkpoint's folder or hub
+    name. To compare a file with its source without transformers, use `check_file`.
     """
     file = as_model_file(model)
     allowed = Tolerances(tolerances, tolerance_scale)
+    if isinstance(against, str) and against.lower() == TRANSFORMERS:
+        if cache_type or llama_cpp:
+            raise InvalidInputError(f"{TRANSFORMERS} takes no cache type or llama.cpp build")
+        allowed = Tolerances(FLOAT_TOLERANCES | dict(tolerances or {}), tolerance_scale)
+        ids, steps = _ids_and_steps(file, prompt, tokens, steps)
+        return _against_transformers(file, _checkpoint(source, offline), ids, steps, allowed, threads)
+    if source is not None:
+        raise InvalidInputError(f"a source is of use only against {TRANSFORMERS}")
     if isinstance(against, Backend) or (isinstance(against, str) and _is_engine(against)):
         trace = record(
             file, against, prompt=prompt, tokens=tokens, steps=steps,
@@ -60,14 +77,13 @@ def diff(
             raise InvalidInputError(
                 "a trace has already run, so it takes no steps, cache type or llama.cpp build"
             )
-        _check_tokens(file, trace.tokens, 0)
-    with open_backend("reference", threads) as backend, np.errstate(all="ignore"):
-        report = judge(new_runner(file, backend, len(trace.tokens), "f32"), trace, allowed)
+        check_tokens(file, trace.tokens, 0)
+    report = _judge_and_explain(file, trace, allowed, threads)
     if prompt is None and tokens is None:
         return report
-    return replace(
-        report, checks=(_compare_ids(_prompt_ids(file, prompt, tokens), trace.prompt), *report.checks)
-    )
+    ids_check = compare_ids(prompt_ids(file, prompt, tokens), trace.prompt)
+    causes = report.causes if ids_check.passed else ()  # they explain the first fault
+    return replace(report, checks=(ids_check, *report.checks), causes=causes)
 
 
 def record(
@@ -87,19 +103,11 @@ def record(
     """
     file = as_model_file(model)
     cache_type = cache_type.lower()
-    ids = _prompt_ids(file, prompt, tokens)
-    causal = architecture_of(file).read_config(file).causal
-    if steps is None:
-        steps = DEFAULT_STEPS if causal else 0
-    if steps < 0 or (steps and not causal):
-        raise InvalidInputError(
-            f"steps cannot be {steps}" + ("" if causal else ": this model does not generate")
-        )
+    ids, steps = _ids_and_steps(file, prompt, tokens, steps)
     if cache_type not in CACHE_TYPES:
         raise InvalidInputError(
             f"there is no cache type {cache_type!r}; choose from {', '.join(CACHE_TYPES)}"
         )
-    _check_tokens(file, ids, steps)
     if isinstance(engine, str) and engine.lower() == LLAMA_CPP:
         return record_llama_cpp(file, prompt, ids, steps, cache_type, threads, llama_cpp)
     if llama_cpp:
@@ -109,42 +117,72 @@ def record(
         return record_backend(new_runner(file, backend, len(ids) + steps, cache_type), ids, steps)
 
 
+def names_a_source(against: str) -> bool:
+    """Whether `--against` means a model file, a checkpoint folder or a hub repository, for `check_file`."""
+    path = Path(against)
+    if _is_engine(against) or against.lower() == TRANSFORMERS:
+        return False
+    if path.is_file():
+        return MappedFile(path).bytes[:4] in (gguf_reader.MAGIC, *legacy.CONTAINERS)
+    return path.is_dir() or is_hub_name(against)
+
+
+def _ids_and_steps(
+    file: ModelFile, prompt: str | None, tokens: Sequence[int] | None, steps: int | None
+) -> tuple[list[int], int]:
+    ids = prompt_ids(file, prompt, tokens)
+    causal = architecture_of(file).read_config(file).causal
+    if steps is None:
+        steps = DEFAULT_STEPS if causal else 0
+    if steps < 0 or (steps and not causal):
+        raise InvalidInputError(
+            f"steps cannot be {steps}" + ("" if causal else ": this model does not generate")
+        )
+    check_tokens(file, ids, steps)
+    return ids, steps
+
+
+def _checkpoint(source: PathLike | None, offline: bool) -> Path:
+    if source is None:
+        raise InvalidInputError(
+            f"{TRANSFORMERS} needs the original checkpoint: --source FOLDER or OWNER/REPO"
+        )
+    folder = locate(source, offline)
+    if not (folder / "config.json").is_file():
+        raise InvalidInputError(f"{os.fspath(source)} is not a checkpoint folder: it has no config.json")
+    return folder
+
+
+def _against_transformers(
+    file: ModelFile, folder: Path, ids: list[int], steps: int, tolerances: Tolerances, threads: int | None
+) -> Report:
+    report = _judge_and_explain(
+        file, record_transformers(file, folder, ids, steps, threads), tolerances, threads
+    )
+    checks, notes = check_text(file, folder)
+    return replace(report, checks=(*report.checks, *checks), notes=(*report.notes, *notes), blames_file=True)
+
+
+def _judge_and_explain(file: ModelFile, trace: Trace, tolerances: Tolerances, threads: int | None) -> Report:
+    with open_backend("reference", threads) as backend, np.errstate(all="ignore"):
+        ordered = in_file_order(trace, dry_run(file, threads)[1]) if trace.qk_order == "hf" else trace
+        report, criterion = judge(new_runner(file, backend, len(trace.tokens), "f32"), ordered, tolerances)
+        if report.first_fault and criterion:
+            causes = find_causes(file, ordered, report.first_fault, criterion, threads)
+            note = "No cause was looked for, since too much of the model is unseen; add each blk.N.out"
+            notes = (*report.notes, note) if causes is None else report.notes
+            report = replace(report, causes=causes or (), notes=notes)
+    return replace(report, trace=trace)
+
+
 def _is_engine(name: str) -> bool:
     return name.lower() in (LLAMA_CPP, *map(str.lower, backend_names()))
 
 
 def _load_trace(path: PathLike) -> Trace:
     if not Path(path).is_file():
-        engines = ", ".join([LLAMA_CPP, *backend_names()])
-        raise InvalidInputError(f"{os.fspath(path)!r} is neither a trace file nor one of {engines}")
+        engines = ", ".join([LLAMA_CPP, TRANSFORMERS, *backend_names()])
+        raise InvalidInputError(
+            f"{os.fspath(path)!r} is neither a trace file nor a source, nor one of {engines}"
+        )
     return Trace.load(path)
-
-
-def _prompt_ids(file: ModelFile, prompt: str | None, tokens: Sequence[int] | None) -> list[int]:
-    if tokens is not None:
-        if prompt is not None:
-            raise InvalidInputError("give a prompt or tokens, not both")
-        return list(tokens)
-    if prompt is None and file.get("tokenizer.ggml.model", str, "none") in ("none", "no_vocab"):
-        n_vocab = architecture_of(file).read_config(file).n_vocab
-        return np.random.default_rng(0).integers(n_vocab, size=16).tolist()
-    return Tokenizer(file).encode(DEFAULT_PROMPT if prompt is None else prompt, True, True)
-
-
-def _check_tokens(file: ModelFile, tokens: Sequence[int] | np.ndarray, steps: int) -> None:
-    config = architecture_of(file).read_config(file)
-    size = len(tokens) + steps
-    if not len(tokens):
-        raise InvalidInputError("the prompt has no tokens")
-    for token in tokens:
-        if not isinstance(token, int | np.integer) or not 0 <= token < config.n_vocab:
-            raise InvalidInputError(f"token id {token} is outside the vocabulary of {config.n_vocab}")
-    if size > (limit := config.max_positions or config.n_ctx_train):
-        raise ContextOverflowError(f"{size} tokens do not fit this model's context of {limit}")
-
-
-def _compare_ids(ours: list[int], theirs: list[int]) -> Check:
-    wrong = [index for index, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b]
-    at = wrong[0] if wrong else 0
-    detail = f"the ids from there are {theirs[at : at + 6]}, not {ours[at : at + 6]}"
-    return Check("tokens", "tokenize", None, "", len(wrong), 0, at, detail)

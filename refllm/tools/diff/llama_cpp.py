@@ -15,8 +15,6 @@ from pathlib import Path
 
 import numpy as np
 
-from refllm.backends.ops import Matrix, Tensor, Vector
-from refllm.backends.reference import ReferenceBackend
 from refllm.engine.hooks import Intermediate
 from refllm.errors import BackendError, UnsupportedError
 from refllm.files import ModelFile, open_model, write_gguf
@@ -24,7 +22,7 @@ from refllm.machine import usable_cores
 from refllm.models import Model
 from refllm.quant import get_format
 from refllm.tools.diff import libllama
-from refllm.tools.diff.running import context_for, new_runner, run_whole
+from refllm.tools.diff.running import context_for, dry_run
 from refllm.tools.diff.trace import UNTRACED, Trace
 
 FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # as for llama-cpp-python
@@ -41,9 +39,7 @@ def record_llama_cpp(
 ) -> Trace:
     """With a `prompt`, llama.cpp finds the tokens itself."""
     library = find_library(folder)
-    dry_run = list[Intermediate]()
-    runner = new_runner(file, _DryRunBackend(threads), 1, "f32")
-    run_whole(runner, [0], dry_run.append)
+    model, intermediates = dry_run(file, threads)
     request = {
         "library": str(library),
         "weights": list(file.tensors),
@@ -53,7 +49,7 @@ def record_llama_cpp(
         "n_ctx": context_for(len(tokens) + steps),
         "cache_type": get_format(cache_type).type_id,
         "threads": threads or usable_cores(),
-        "causal": runner.model.config.causal,
+        "causal": model.config.causal,
     }
     with tempfile.TemporaryDirectory(prefix="refllm-") as scratch:
         request["model"] = str(_loadable_path(file, Path(scratch)))
@@ -66,7 +62,7 @@ def record_llama_cpp(
         with np.load(output) as arrays:
             found = dict(arrays)
     ids = found.pop("tokens")
-    return Trace(ids, _rename(found, dry_run, runner.model), len(ids) - steps, "llama.cpp", cache_type)
+    return Trace(ids, _rename(found, intermediates, model), len(ids) - steps, "llama.cpp", cache_type)
 
 
 def find_library(folder: str | os.PathLike[str] | None) -> Path:
@@ -85,18 +81,6 @@ def find_library(folder: str | os.PathLike[str] | None) -> Path:
     raise BackendError(f"{folder} holds no libllama; build llama.cpp with -DBUILD_SHARED_LIBS=ON")
 
 
-class _DryRunBackend(ReferenceBackend):
-    """Goes through a forward pass for its names and shapes, and skips the matmuls."""
-
-    def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
-        return np.ones((len(x), weight.shape[0]), np.float32)
-
-    def matmul_experts(
-        self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
-    ) -> Tensor:
-        return np.ones((len(x), routing.shape[2], weights.shape[1]), np.float32)
-
-
 def _loadable_path(file: ModelFile, scratch: Path) -> Path:
     """llama.cpp no longer reads the older containers, so it gets a copy of such a model."""
     if file.container not in ("GGUF v2", "GGUF v3"):
@@ -109,11 +93,13 @@ def _loadable_path(file: ModelFile, scratch: Path) -> Path:
     return file.path
 
 
-def _rename(found: dict[str, np.ndarray], dry_run: list[Intermediate], model: Model) -> dict[str, np.ndarray]:
+def _rename(
+    found: dict[str, np.ndarray], intermediates: list[Intermediate], model: Model
+) -> dict[str, np.ndarray]:
     """From the keys that `libllama.Observer` describes to our names, in the order of our forward pass."""
-    by_name = {tensor.name: tensor for tensor in dry_run}
+    by_name = {tensor.name: tensor for tensor in intermediates}
     named = dict[str, np.ndarray]()
-    for tensor in dry_run:
+    for tensor in intermediates:
         key, columns = _key(tensor, model)
         ranks_all = tensor.op == "route" and tensor.values.shape[-1] > model.config.n_experts_used  # qwen2moe
         if key in found and not ranks_all and not key.endswith("ssm_ba"):  # llama.cpp biases a copy of that
@@ -125,7 +111,7 @@ def _rename(found: dict[str, np.ndarray], dry_run: list[Intermediate], model: Mo
             if found[f"{key}:input"].shape[1] == source.values.size:  # else it was only some columns
                 named.setdefault(source.name, found[f"{key}:input"])
     named |= {name: found[name] for name in ("logits", UNTRACED) if name in found}
-    shapes = {tensor.name: tensor.values.shape[1:] for tensor in dry_run} | {
+    shapes = {tensor.name: tensor.values.shape[1:] for tensor in intermediates} | {
         UNTRACED: (model.config.n_vocab,)
     }
     return {name: named[name].reshape(-1, *shape) for name, shape in shapes.items() if name in named}

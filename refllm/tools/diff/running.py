@@ -6,12 +6,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from refllm.backends import Backend
+from refllm.backends.ops import Matrix, Tensor, Vector
+from refllm.backends.reference import ReferenceBackend
 from refllm.engine.hooks import Hook, Intermediate
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
 from refllm.files import ModelFile
 from refllm.files.mapped import round_up
-from refllm.models import load_model
+from refllm.models import Model, load_model
 from refllm.tools.diff.trace import UNTRACED, Trace
 
 Watch = Callable[[Intermediate], np.ndarray | None]
@@ -29,9 +31,37 @@ def new_runner(file: ModelFile, backend: Backend, n_tokens: int, cache_type: str
     )
 
 
-def run_whole(runner: Runner, tokens: Sequence[int] | np.ndarray, watch: Watch) -> np.ndarray:
+def run_whole(runner: Runner, tokens: Sequence[int] | np.ndarray, watch: Watch | None) -> np.ndarray:
     with _sequence(runner, watch) as feed:
         return feed([int(token) for token in tokens])
+
+
+def run_copies(model: Model, tokens: Sequence[int] | np.ndarray, n_copies: int, watch: Watch) -> None:
+    """One pass over several sequences with the same tokens. A tensor's rows come sequence by sequence."""
+    ids = [int(token) for token in tokens]
+    runner = Runner(model, context_for(len(ids)), n_copies * len(ids), n_copies, "f32", "f32")
+    runner.hooks = [Hook("*", watch)]
+    runner.step([Chunk(CachedSequence(), ids, len(ids)) for _ in range(n_copies)], not model.config.causal)
+
+
+class DryRunBackend(ReferenceBackend):
+    """Goes through a forward pass for its names and shapes, and skips the matmuls."""
+
+    def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
+        return np.ones((len(x), weight.shape[0]), np.float32)
+
+    def matmul_experts(
+        self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
+    ) -> Tensor:
+        return np.ones((len(x), routing.shape[2], weights.shape[1]), np.float32)
+
+
+def dry_run(file: ModelFile, threads: int | None) -> tuple[Model, list[Intermediate]]:
+    """The model, and what it computes for one token. Only the names, shapes and arguments mean anything."""
+    intermediates: list[Intermediate] = []
+    runner = new_runner(file, DryRunBackend(threads), 1, "f32")
+    run_whole(runner, [0], intermediates.append)
+    return runner.model, intermediates
 
 
 def record_backend(runner: Runner, prompt: Sequence[int], steps: int) -> Trace:

@@ -6,7 +6,7 @@ terms. So one tolerance serves tiny random models, and real ones with activation
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from refllm.engine.attention_maps import each_head, head_weights
 from refllm.engine.hooks import Intermediate
 from refllm.errors import InvalidInputError
 from refllm.files.safetensors import FLOAT_TYPES
-from refllm.quant import FORMATS, PackedTensor, dequantize
+from refllm.quant import FORMATS, Format, PackedTensor, dequantize
+from refllm.tools.diff.trace import Trace
 
 # "op:type" goes before "op". The type is the weight's format, the cache's type or the activation's kind.
 TOLERANCES = {
@@ -36,6 +37,7 @@ TOLERANCES = {
     "kl": 1e-3,  # for logits that nothing before them explains; the median over tokens
     "kl:quantized": 0.05,
 }
+DEVIATIONS = 9  # a tolerance is about this many standard deviations of a sound engine's error
 _SAME_AS = {"matmul_experts": "matmul", "swiglu": "glu"}
 
 
@@ -49,6 +51,9 @@ class Tolerances:
                 raise InvalidInputError(f"there is no tolerance {key!r}; choose from {', '.join(TOLERANCES)}")
             if not 0 < value < math.inf:
                 raise InvalidInputError(f"a tolerance must be a number above 0, but {key} is {value}")
+
+    def is_given(self, op: str) -> bool:
+        return any(key.partition(":")[0] == op for key in self._changes)
 
     def of(self, op: str, kind: str = "") -> float:
         op = _SAME_AS.get(op, op)
@@ -67,6 +72,25 @@ def kind_of(tensor: Intermediate, cache_type: str) -> str:
     return ""
 
 
+def allowed_error(tensor: Intermediate, trace: Trace, tolerances: Tolerances) -> np.ndarray:
+    """How far each of the op's values may be from the reference's. It broadcasts to their shape."""
+    allowed = op_error(tensor, trace, tolerances)
+    return np.hypot(allowed, DEVIATIONS * weight_error(tensor)) if trace.weights == "original" else allowed
+
+
+def op_error(tensor: Intermediate, trace: Trace, tolerances: Tolerances) -> np.ndarray:
+    """The part of `allowed_error` that is for the engine's arithmetic."""
+    return tolerances.of(tensor.op, kind_of(tensor, trace.cache_type)) * error_scale(tensor)
+
+
+def weight_deviation(format: Format) -> float:
+    """The usual error of a weight in this format, as a fraction of its block's largest magnitude."""
+    if format.encode is None:
+        return 2**-format.bits_per_weight / 2
+    # With few levels, the bound also covers a clipped weight, and so is further above the usual error.
+    return format.error_bound / (2 if format.bits_per_weight >= 8 else 2.5)
+
+
 def row_size(values: np.ndarray) -> np.ndarray:
     """Each value's magnitude, but no less than is usual for its token."""
     squares = np.square(values, dtype=np.float64)
@@ -80,7 +104,7 @@ def error_scale(tensor: Intermediate) -> np.ndarray:
     if tensor.op == "matmul":
         return np.hypot(_product_terms(*arguments[:2]), values / 4)
     if tensor.op == "matmul_experts":
-        return np.hypot(_expert_terms(*arguments[:3]), values / 4)
+        return np.hypot(_for_each_expert(_product_terms, *arguments[:3]), values / 4)
     if tensor.op == "attend":
         return _attention_terms(values, *arguments[:4])
     if tensor.op == "rope":  # most engines find the angle in float32, so its error grows with the position
@@ -94,25 +118,60 @@ def error_scale(tensor: Intermediate) -> np.ndarray:
 
 def _product_terms(x: np.ndarray, weight: PackedTensor) -> np.ndarray:
     """The root of the summed squares of a product's terms, with x at the peak of its int8 group."""
-    (n_out, n_in) = weight.shape
+    n_in = weight.shape[1]
     format = weight.format
     group = 1 if format.name in FLOAT_TYPES else 256 if format.block_size == 256 else 32
     peaks = np.maximum.reduceat(np.abs(x), np.arange(0, n_in, group), axis=1).repeat(group, axis=1)[:, :n_in]
     unit = np.maximum(peaks.max(axis=1, keepdims=True), np.float32(1e-30))  # keeps the squares in range
     squares = np.square(peaks / unit)
-    step = max(1, WEIGHTS_AT_A_TIME // n_in)
-    parts = (np.square(dequantize(weight.take_rows(slice(row, row + step)))) for row in range(0, n_out, step))
+    return unit * np.sqrt(np.hstack([squares @ np.square(rows).T for rows in _decoded_rows(weight)]))
+
+
+def weight_error(tensor: Intermediate) -> np.ndarray:
+    """The standard deviation that quantizing the op's weight leaves in its result."""
+    if tensor.op == "matmul":
+        return _product_weight_error(*tensor._arguments[:2])
+    if tensor.op == "matmul_experts":
+        return _for_each_expert(_product_weight_error, *tensor._arguments[:3])
+    if tensor.op in ("embed", "look_up"):
+        return _block_deviations(tensor.values, tensor._arguments[0].format).repeat(
+            tensor._arguments[0].format.block_size, axis=1
+        )
+    return np.zeros(1)
+
+
+def _block_deviations(weights: np.ndarray, format: Format) -> np.ndarray:
+    """[rows, in] -> [rows, blocks]"""
+    largest = np.abs(weights).reshape(len(weights), -1, format.block_size).max(axis=2)
+    return np.float32(weight_deviation(format)) * (largest + np.float32(format.underflow))
+
+
+def _product_weight_error(x: np.ndarray, weight: PackedTensor) -> np.ndarray:
+    unit = np.maximum(np.abs(x).max(axis=1, keepdims=True), np.float32(1e-30))  # keeps the squares in range
+    squares = np.square(x / unit).reshape(len(x), -1, weight.format.block_size).sum(axis=2)
+    parts = (np.square(_block_deviations(rows, weight.format)) for rows in _decoded_rows(weight))
     return unit * np.sqrt(np.hstack([squares @ part.T for part in parts]))
 
 
-def _expert_terms(x: np.ndarray, weights: PackedTensor, routing: np.ndarray) -> np.ndarray:
+def _decoded_rows(weight: PackedTensor) -> Iterator[np.ndarray]:
+    n_out, n_in = weight.shape
+    step = max(1, WEIGHTS_AT_A_TIME // n_in)
+    return (dequantize(weight.take_rows(slice(row, row + step))) for row in range(0, n_out, step))
+
+
+def _for_each_expert(
+    product: Callable[[np.ndarray, PackedTensor], np.ndarray],
+    x: np.ndarray,
+    weights: PackedTensor,
+    routing: np.ndarray,
+) -> np.ndarray:
     experts = routing[:, 0].astype(int)
     (_, n_out, n_in) = weights.shape
     x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, n_in))
     terms = np.empty((*experts.shape, n_out))
     for expert in np.unique(experts):
         matrix = weights.take_rows(slice(expert * n_out, (expert + 1) * n_out))
-        terms[experts == expert] = _product_terms(x[experts == expert], matrix)
+        terms[experts == expert] = product(x[experts == expert], matrix)
     return terms
 
 
