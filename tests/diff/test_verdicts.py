@@ -9,11 +9,17 @@ import pytest
 from refllm.errors import NumericalError, RefllmError
 from refllm.files import open_model
 from refllm.quant import FORMATS
-from refllm.tools.diff import Trace, diff, record
+from refllm.tools.diff import Trace, comparison, diff, record
 from tests.diff.faults import FAULTS, N_PROMPT, DroppedBias, Engine, LosesACachedToken, WrongRopePairing
 from tests.tiny_models import ALL_SHAPES, tiny_model
 
 TOKENS = list(range(7, 7 + N_PROMPT))
+
+
+@pytest.fixture
+def without_causes(monkeypatch):
+    """Across a wide gap, trying every mistake takes seconds. test_sparse.py covers that."""
+    monkeypatch.setattr(comparison, "find_causes", lambda *arguments: ())
 
 
 def only(trace, wanted):
@@ -71,6 +77,7 @@ def test_accumulated_error_never_decides(tiny):
     assert any(check.drift > 100 * check.tolerance for check in report.checks if check.op == "add")
 
 
+@pytest.mark.usefixtures("without_causes")
 def test_a_trace_of_layer_outputs_names_the_layer(tiny):
     path = tiny("llama", "Q8_0")
     healthy, faulty = (
@@ -85,6 +92,7 @@ def test_a_trace_of_layer_outputs_names_the_layer(tiny):
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+@pytest.mark.usefixtures("without_causes")
 def test_a_trace_of_logits_alone_is_judged_by_kl(kind, tiny):
     path = tiny("llama", kind)
     healthy, faulty = (
@@ -102,11 +110,13 @@ def test_a_trace_of_logits_alone_is_judged_by_kl(kind, tiny):
         assert diff(path, last, threads=1).agrees == agrees
 
 
+@pytest.mark.usefixtures("without_causes")
 def test_logits_alone_show_a_fault_that_only_decoding_has(tiny):
     trace = only(record(tiny(), LosesACachedToken(1), tokens=TOKENS, steps=8), lambda name: name == "logits")
     assert diff(tiny(), trace, threads=1).first_fault.position == N_PROMPT + 2
 
 
+@pytest.mark.usefixtures("without_causes")
 def test_a_near_tie_between_experts_is_reported_and_a_clear_loser_fails(tiny):
     path = tiny("mixtral", "Q8_0")
     healthy = record(path, Engine(1), tokens=TOKENS)
@@ -140,6 +150,7 @@ def test_a_near_tie_between_experts_is_reported_and_a_clear_loser_fails(tiny):
         assert (fault.layer, fault.position) == (1, margins.argmax())
 
 
+@pytest.mark.usefixtures("without_causes")
 def test_many_near_ties_do_not_excuse_wrong_logits(tmp_path):
     experts = {"expert_count": 64, "expert_used_count": 8}
     path = tiny_model(tmp_path / "m.gguf", "Q8_0", like="mixtral", ffn_width=32, settings=experts)
