@@ -11,9 +11,9 @@ from refllm.errors import InvalidInputError
 from refllm.files import open_model
 from refllm.tools.diff import check_file, file_check
 from refllm.tools.quantize import quantize_model
-from refllm.tools.synthetic import TINY_SHAPES
 from tests.diff.file_faults import FILE_FAULTS, write_faulty
 from tests.models.hf_models import stored_layout, write_checkpoint
+from tests.tiny_models import ALL_SHAPES
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_a_planted_fault_is_named(fault, tiny, quantized, tmp_path):
     json.dumps(report.to_json(), allow_nan=False)
 
 
-@pytest.mark.parametrize("like", TINY_SHAPES)
+@pytest.mark.parametrize("like", ALL_SHAPES)
 def test_every_architecture_agrees_with_what_it_was_quantized_from(like, tiny, quantized):
     report = check_file(quantized(like, "Q8_0"), tiny(like), threads=1)
     assert report, report

@@ -13,10 +13,10 @@ from refllm.files.safetensors import read_with_metadata
 from refllm.quant import dequantize, quantize
 from refllm.tools.diff import Trace, diff, judge, record
 from refllm.tools.quantize import quantize_model
-from refllm.tools.synthetic import TINY_SHAPES
 from tests.diff.faults import Engine, UnpermutedQueriesAndKeys
 from tests.diff.test_verdicts import only
 from tests.real_models import smollm2
+from tests.tiny_models import ALL_SHAPES
 
 TOKENS = list(range(7, 19))
 
@@ -25,7 +25,7 @@ def layers_and_logits(trace):
     return only(trace, lambda name: name.endswith((".out", "logits")))
 
 
-@pytest.mark.parametrize("like", TINY_SHAPES)
+@pytest.mark.parametrize("like", ALL_SHAPES)
 def test_a_sound_engine_agrees_on_layer_outputs(like, tiny):
     path = tiny(like, "Q8_0")
     report = diff(path, layers_and_logits(record(path, Engine(1), tokens=TOKENS)), threads=1)
