@@ -5,6 +5,7 @@ A grammar is written from the alternatives, and a parser asks them whether an un
 
 import json
 import math
+import sys
 import time
 from typing import Any
 from urllib.parse import unquote
@@ -212,7 +213,7 @@ def _is_valid(keyword: str, value: Any) -> bool:
         return all(isinstance(name, str) for name in value)
     if _KEYWORDS[keyword] == (int,):
         return value >= 0
-    return type(value) not in _NUMBER or abs(value) < 1e309
+    return type(value) not in _NUMBER or abs(value) <= sys.float_info.max
 
 
 def _in_todays_draft(node: dict[str, Any]) -> dict[str, Any]:

@@ -115,6 +115,7 @@ class TemplateProfile:
         thinking, opening = self._written_thinking(lead) or (self._unwritten_thinking(), None)
         if opening is None:
             opening = _without_empty_thinking(lead, thinking)
+        opening = "" if self._has_other_header(thinking) else opening
         if thinking:
             tags = (pair for pair in reply_syntax.ANSWER_TAGS if pair[1] in self.source)
             thinking = replace(thinking, answer_tags=next(tags, ("", "")))
@@ -206,6 +207,14 @@ class TemplateProfile:
         while not lead.startswith(supplied):
             supplied = supplied[:-1]
         return lead.removeprefix(supplied)
+
+    def _has_other_header(self, thinking: ThinkingSyntax | None) -> bool:
+        """Whether the prompt words the turn's header in its own way, so that the model writes none of it."""
+        prompt = self._generation_prompt
+        rest = markup.split_after(prompt, markup.n_common(prompt, self._answer_turn))[1]
+        for fixed in (thinking.opening, thinking.closing) if thinking else ():
+            rest = markup.without_prefix(rest, fixed)
+        return bool(rest.strip())
 
     @cached_property
     def _lacks_generation_prompt(self) -> bool:
@@ -301,7 +310,12 @@ class TemplateProfile:
         between = (
             _split_at_head(after_call(markup.without_suffix(middle[0], key_opening)))[0] if middle else None
         )
-        opening = _without_empty_thinking(self._after_header(opening), self.turn.thinking)
+        opening = self._after_header(opening)
+        if self._has_other_header(self.turn.thinking):
+            opening = markup.without_prefix(
+                opening, self._after_header(self._answer_turn.partition(_ANSWER)[0])
+            )
+        opening = _without_empty_thinking(opening, self.turn.thinking)
         opening = markup.without_prefix(opening, self.turn.content_opening + self.turn.next_message)
         _, has_content, rest = turn(1, _ANSWER).partition(_ANSWER)
         after_content = None

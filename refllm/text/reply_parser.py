@@ -29,7 +29,11 @@ class CallStart(NamedTuple):
 
 
 class ReplyParser:
-    """`feed` and `finish` return OpenAI stream deltas, which add up to `message`."""
+    """`feed` and `finish` return OpenAI stream deltas, which add up to `message`.
+
+    `ReplyFormat.parser` makes one from a template's syntax. `family` may instead be a name, such as "hermes",
+    and `reasoning` then gives the tags around thinking.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,6 @@ class ReplyParser:
         }
         self._openings = self._reply.call_openings if schemas else []
         self._parallel = parallel
-        self._may_think = reasoning is not None
         self._prefilled = prefilled
         self._scanner = Scanner()
         self._stops = TextStream(stop)
@@ -115,7 +118,10 @@ class ReplyParser:
 
     def _run(self) -> Waits[None]:
         state: _State | None = self._thinking if self.is_thinking else self._message
-        if self._prefilled and not self.is_thinking:
+        if self.is_thinking and self._turn.thinking and not self._prefilled:
+            yield from self._scanner.accept(self._turn.thinking.opening)  # some models open it again
+            self._keep_markup(0)
+        elif self._prefilled and not self.is_thinking:
             yield from self._try_bare_calls()
             state = self._content
         while state is not None:
@@ -130,8 +136,7 @@ class ReplyParser:
         if turn.header_end:
             return (yield from self._header())
         start = scanner.position
-        may_think = turn.next_message or (self._may_think and not self._has_thought)
-        if turn.thinking and may_think:
+        if turn.thinking and (turn.next_message or not self._has_thought):  # even if the prompt closed it
             if (yield from scanner.accept(turn.thinking.opening)):
                 self._keep_markup(start)
                 return self._thinking
@@ -151,9 +156,8 @@ class ReplyParser:
         start = scanner.position
         header = yield from scanner.until(end)
         if header is None:
-            if scanner.ended and any(
-                map(markup.is_tag, markup.atoms(scanner.between(start, scanner.length)))
-            ):
+            rest = scanner.between(start, scanner.length)
+            if scanner.ended and any(map(markup.is_tag, markup.atoms(rest))):
                 scanner.position = scanner.length  # it was cut short in the header
             return self._content
         yield from scanner.exactly(end)
@@ -162,10 +166,8 @@ class ReplyParser:
             rest = self._syntax.head.partition(end)[2]
             if (yield from self._read_calls(self._reader.rest_of_call(rest, reader[1]), scanner.position)):
                 return self._content
-        thinking_words = set(markup.atoms(self._turn.thinking.opening)) - set(
-            markup.atoms(self._turn.content_opening)
-        )
-        if thinking_words <= set(markup.atoms(header)):
+        seen = markup.atoms(header) + markup.atoms(self._turn.content_opening)
+        if set(markup.atoms(self._turn.thinking.opening)) <= set(seen):  # it has what only thinking has
             self._keep_markup(start)
             return self._thinking
         return self._content

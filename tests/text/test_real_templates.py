@@ -1,14 +1,17 @@
 """Replies under llama.cpp's sample templates, each cut out of the template's own text for a message."""
 
 import json
+from random import Random
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from refllm.api import ChatOptions, ChatPrompt
+from refllm.files import open_model
+from refllm.text import ChatTemplate, Tokenizer
 from tests.text import replies
-from tests.text.real_templates import NAMES, load, source_of
+from tests.text.real_templates import FOLDER, NAMES, load, source_of
 from tests.text.replies import ARGUMENTS, ASK, TOOLS, allows, parse, written_reply
 from tests.text.schemas import SAMPLES
 from tests.text.vocabularies import user
@@ -113,3 +116,20 @@ def test_every_message_and_tool_reaches_the_prompt(name):
     text = load(name)[0].render(messages, tools=[*TOOLS, *tools])
     wanted = [f"({i})" for i in range(8)] + ["aulo", "INVALID_JSON", *SAMPLES]
     assert [word for word in wanted if word not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "name"),
+    [
+        ("gemma-4", "google-gemma-4-31B-it"),
+        ("qwen35", "Qwen3.5-4B"),
+        ("llama-bpe", "meta-llama-Llama-3.1-8B-Instruct"),
+        ("phi-3", "microsoft-Phi-3.5-mini-instruct"),
+    ],
+)
+def test_calls_parse_back_with_a_real_vocabulary(vocabulary, name):
+    source = source_of(name)
+    file = open_model(FOLDER.parent / f"ggml-vocab-{vocabulary}.gguf")
+    tokenizer = Tokenizer(file)
+    template = ChatTemplate(file, tokenizer, source)
+    replies.check_round_trip(template, tokenizer, {"a": 'é "x"\n<b>', "Z": [1, {"ab": None}]}, Random(0))

@@ -168,7 +168,9 @@ def test_thinking_is_split_off_whether_the_prompt_or_the_model_opens_it():
     free, opened = template.reply_format(ASK), template.reply_format(ASK, enable_thinking=True)
     assert parse(free, "<think>\nHm <b\n</think>\n\nYes.\n") == ("Hm <b", "Yes.\n", [])
     assert parse(opened, "Hm\n</think>\n\nYes.") == ("Hm", "Yes.", [])
-    assert parse(opened, "Hm") == ("Hm", "", [])
+    assert parse(opened, "Hm") == parse(opened, "<think>\nHm") == ("Hm", "", [])
+    closed = template.reply_format(ASK, enable_thinking=False)
+    assert parse(closed, "<think>Hm</think>Yes.") == ("Hm", "Yes.", [])
     assert parse(free, " <thin air") == (None, " <thin air", [])
     assert parse(template.reply_format(ASK, enable_thinking=False), "Yes.") == (None, "Yes.", [])
 
@@ -347,3 +349,9 @@ def test_a_template_that_only_lists_tools_gets_earlier_calls_as_content():
     messages = [*ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "sunny"}]
     assert '<|tool_call_start|>[weather(city="Lima", days=2)]' in template.render(messages, tools=TOOLS)
     assert template.reply_format(ASK, TOOLS).family == "python"
+
+
+def test_a_header_that_the_prompt_words_differently_is_not_markup():
+    source = small_template("hermes").source.replace("%}(assistant){%", "%}(ASSISTANT){%")
+    form = template_of(source, VOCABULARY).reply_format(ASK, TOOLS, "required")
+    assert allows(form, HERMES) and replies.allows(form.answer_grammar('start: "1"'), TOKENIZER, "1")
