@@ -376,7 +376,8 @@ class ValueWriter:
         )
 
     def _counts(self, form: Form, size: str) -> tuple[int, int | None]:
-        fewest, most = form.get("min" + size, 0), form.get("max" + size)
+        fewest = form.get("min" + size, 0)
+        most = form.get("max" + size)
         if fewest > MAX_COUNT:
             raise InvalidInputError(f"min{size} in a JSON schema may be at most {MAX_COUNT:,}")
         if most is not None and most > MAX_COUNT:

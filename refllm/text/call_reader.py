@@ -83,7 +83,9 @@ class CallReader:
         fixed = json.loads(self._syntax.head + "{}" + self._syntax.tail)
         name_keys = {"name", *(key for key, value in fixed.items() if value == markup.NAME)}
         argument_keys = {"arguments", "parameters", *(key for key, value in fixed.items() if value == {})}
-        name, early, begun = "", "{}", False
+        name = ""
+        early = "{}"  # arguments that came before the name
+        begun = False
         if not (yield from scanner.accept("{")):
             raise MalformedError
         while not (yield from scanner.accept("}")):

@@ -19,8 +19,12 @@ from refllm.text.messages import Message
 from refllm.text.reply_syntax import CallSyntax, ObjectArguments, TaggedArguments, ThinkingSyntax, TurnSyntax
 from refllm.text.tokenizer import Tokenizer
 
-_QUESTION, _THOUGHT, _ANSWER, _RESULT = "Which city?", "Surely Peru.", "It is here.", "Lima"
-_TOOL, _DESCRIPTION = "find_city", "Finds a capital."
+_QUESTION = "Which city?"
+_THOUGHT = "Let me see."
+_ANSWER = "It is here."
+_RESULT = "Lima"
+_TOOL = "find_city"
+_DESCRIPTION = "Finds a capital."
 _IDS = ("a1b2c3d4e", "f5g6h7i8j")
 _ARGUMENTS = {"country": "Peru", "era": "Inca"}
 _OTHER_TYPES: dict[str, Any] = {
@@ -297,9 +301,8 @@ class TemplateProfile:
         arguments = self._arguments(support, found, after)
         if arguments is None:
             return None
-        key_opening, value_closing = "", ""
-        if isinstance(arguments, TaggedArguments):
-            key_opening, value_closing = arguments.key_opening, arguments.value_closing
+        key_opening = arguments.key_opening if isinstance(arguments, TaggedArguments) else ""
+        value_closing = arguments.value_closing if isinstance(arguments, TaggedArguments) else ""
         opening, head = _split_at_head(markup.without_suffix(before, key_opening))
         is_object = head.startswith("{")
         tail = closed[0] if is_object and (closed := _OBJECT_TAIL.match(after)) else ""

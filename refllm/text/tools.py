@@ -26,7 +26,8 @@ def checked_tools(tools: Any) -> list[Tool]:
         function = tool.get("function") if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
             raise InvalidInputError(f'tools[{i}] must be {{"type": "function", "function": {{...}}}}')
-        name, description = function.get("name"), function.get("description") or ""
+        name = function.get("name")
+        description = function.get("description") or ""
         if not isinstance(name, str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", name) or name in checked:
             raise InvalidInputError(f"tools[{i}] needs a name of its own, made of letters, digits and _.:/-")
         schema = function.get("parameters") or {"type": "object", "properties": {}}
