@@ -6,11 +6,23 @@ minimum `m` too, times `dmin`. Start reading at Q2_K, the plainest. search.py ch
 Counterpart: `dequantize_row_q4_K` and its neighbours in ggml-quants.c.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from refllm.quant.bits import HALF, column, layout, make_blocks, pack, per_group, signed, unpack
 from refllm.quant.format import Format
 from refllm.quant.search import Fit, Levels, fit_groups
+
+
+def _k_quant(
+    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, bound: float
+) -> Format:
+    """Each has 256 weights in a block, and one searching encoder, whose importance is optional."""
+    return Format(
+        name, type_id, 256, block, decode, encode, encode_weighted=encode, searches=True, error_bound=bound
+    )
+
 
 # Q2_K, 2.625 bits per weight, 16 groups of 16: weight = d * s * q - dmin * m, with q in 0..3.
 #   scales  a byte per group: s in the low nibble, m in the high nibble
@@ -28,16 +40,8 @@ def _encode_q2_k(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q2_K.block, scales=scales, qs=pack(fit.codes, 2, run=32), d=fit.d, dmin=fit.dmin)
 
 
-Q2_K = Format(
-    "Q2_K",
-    10,
-    256,
-    layout(scales=16, qs=64, d=HALF, dmin=HALF),
-    _decode_q2_k,
-    _encode_q2_k,
-    encode_weighted=_encode_q2_k,
-    searches=True,
-    error_bound=0.3,
+Q2_K = _k_quant(
+    "Q2_K", 10, layout(scales=16, qs=64, d=HALF, dmin=HALF), _decode_q2_k, _encode_q2_k, bound=0.3
 )
 
 # Q3_K, 3.4375 bits per weight, 16 groups of 16: weight = d * (s - 32) * (q - 4), with q in 0..7.
@@ -60,16 +64,8 @@ def _encode_q3_k(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q3_K.block, hmask=hmask, qs=qs, scales=scales, d=fit.d)
 
 
-Q3_K = Format(
-    "Q3_K",
-    11,
-    256,
-    layout(hmask=32, qs=64, scales=12, d=HALF),
-    _decode_q3_k,
-    _encode_q3_k,
-    encode_weighted=_encode_q3_k,
-    searches=True,
-    error_bound=0.16,
+Q3_K = _k_quant(
+    "Q3_K", 11, layout(hmask=32, qs=64, scales=12, d=HALF), _decode_q3_k, _encode_q3_k, bound=0.16
 )
 
 # Q4_K, 4.5 bits per weight, 8 groups of 32: weight = d * s * q - dmin * m, with q in 0..15.
@@ -104,16 +100,8 @@ def _encode_q4_k(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     )
 
 
-Q4_K = Format(
-    "Q4_K",
-    12,
-    256,
-    layout(d=HALF, dmin=HALF, scales=12, qs=128),
-    _decode_q4_k,
-    _encode_q4_k,
-    encode_weighted=_encode_q4_k,
-    searches=True,
-    error_bound=0.07,
+Q4_K = _k_quant(
+    "Q4_K", 12, layout(d=HALF, dmin=HALF, scales=12, qs=128), _decode_q4_k, _encode_q4_k, bound=0.07
 )
 
 # Q5_K, 5.5 bits per weight: Q4_K with q in 0..31.
@@ -132,16 +120,8 @@ def _encode_q5_k(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q5_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit), qh=qh, qs=qs)
 
 
-Q5_K = Format(
-    "Q5_K",
-    13,
-    256,
-    layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128),
-    _decode_q5_k,
-    _encode_q5_k,
-    encode_weighted=_encode_q5_k,
-    searches=True,
-    error_bound=0.035,
+Q5_K = _k_quant(
+    "Q5_K", 13, layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128), _decode_q5_k, _encode_q5_k, bound=0.035
 )
 
 # Q6_K, 6.5625 bits per weight, 16 groups of 16: weight = d * s * (q - 32), with q in 0..63.
@@ -162,14 +142,6 @@ def _encode_q6_k(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q6_K.block, ql=ql, qh=qh, scales=fit.s, d=fit.d)
 
 
-Q6_K = Format(
-    "Q6_K",
-    14,
-    256,
-    layout(ql=128, qh=64, scales=("i1", 16), d=HALF),
-    _decode_q6_k,
-    _encode_q6_k,
-    encode_weighted=_encode_q6_k,
-    searches=True,
-    error_bound=0.02,
+Q6_K = _k_quant(
+    "Q6_K", 14, layout(ql=128, qh=64, scales=("i1", 16), d=HALF), _decode_q6_k, _encode_q6_k, bound=0.02
 )

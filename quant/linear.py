@@ -9,6 +9,8 @@ A `Format` takes its name, ggml's type id, the weights in a block, and the block
 explains the rest. `column(d)` makes a scale for each block broadcast over its weights.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from refllm.quant.bits import (
@@ -40,6 +42,13 @@ def _encode_q8_0(weights: np.ndarray) -> np.ndarray:
 
 
 Q8_0 = Format("Q8_0", 8, 32, layout(d=HALF, qs=("i1", 32)), _decode_q8_0, _encode_q8_0, error_bound=0.0045)
+
+
+def _low_bit(
+    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, bound: float
+) -> Format:
+    """A 4- or 5-bit format. Its one encoder takes the importance as an optional argument."""
+    return Format(name, type_id, 32, block, decode, encode, encode_weighted=encode, error_bound=bound)
 
 
 def _quantize_symmetric(
@@ -79,16 +88,7 @@ def _encode_q4_0(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q4_0.block, d=d, qs=pack(codes, 4, run=16))
 
 
-Q4_0 = Format(
-    "Q4_0",
-    2,
-    32,
-    layout(d=HALF, qs=16),
-    _decode_q4_0,
-    _encode_q4_0,
-    encode_weighted=_encode_q4_0,
-    error_bound=0.126,
-)
+Q4_0 = _low_bit("Q4_0", 2, layout(d=HALF, qs=16), _decode_q4_0, _encode_q4_0, bound=0.126)
 
 # Q4_1, 5 bits per weight: weight = d * q + m, with q in 0..15, stored as in Q4_0.
 
@@ -102,16 +102,7 @@ def _encode_q4_1(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q4_1.block, d=d, m=m, qs=pack(codes, 4, run=16))
 
 
-Q4_1 = Format(
-    "Q4_1",
-    3,
-    32,
-    layout(d=HALF, m=HALF, qs=16),
-    _decode_q4_1,
-    _encode_q4_1,
-    encode_weighted=_encode_q4_1,
-    error_bound=0.069,
-)
+Q4_1 = _low_bit("Q4_1", 3, layout(d=HALF, m=HALF, qs=16), _decode_q4_1, _encode_q4_1, bound=0.069)
 
 # Q5_0, 5.5 bits per weight: weight = d * (q - 16), with q in 0..31.
 #   qh  the fifth bit of each code, in order
@@ -131,16 +122,7 @@ def _encode_q5_0(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q5_0.block, d=d, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 
-Q5_0 = Format(
-    "Q5_0",
-    6,
-    32,
-    layout(d=HALF, qh=4, qs=16),
-    _decode_q5_0,
-    _encode_q5_0,
-    encode_weighted=_encode_q5_0,
-    error_bound=0.063,
-)
+Q5_0 = _low_bit("Q5_0", 6, layout(d=HALF, qh=4, qs=16), _decode_q5_0, _encode_q5_0, bound=0.063)
 
 # Q5_1, 6 bits per weight: weight = d * q + m, with q in 0..31, stored as in Q5_0.
 
@@ -154,13 +136,4 @@ def _encode_q5_1(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q5_1.block, d=d, m=m, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 
-Q5_1 = Format(
-    "Q5_1",
-    7,
-    32,
-    layout(d=HALF, m=HALF, qh=4, qs=16),
-    _decode_q5_1,
-    _encode_q5_1,
-    encode_weighted=_encode_q5_1,
-    error_bound=0.034,
-)
+Q5_1 = _low_bit("Q5_1", 7, layout(d=HALF, m=HALF, qh=4, qs=16), _decode_q5_1, _encode_q5_1, bound=0.034)

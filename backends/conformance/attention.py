@@ -4,7 +4,7 @@ A backend may round keys and values its own way, so the two steps are judged apa
 be close to what was stored, and attention must be right for what the cache holds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -56,35 +56,33 @@ SCENARIOS = {
 
 
 def cases() -> Iterator[Case]:
+    def case(name: str, check: Callable[..., None], types: tuple[str, str]) -> Case:
+        return Case(name, partial(check, types=types), cache_types=types)
+
     for kind in CACHE_TYPES:
         types = (kind, kind)
         for name, scenario in SCENARIOS.items():
             if kind in ("f32", "f16") or scenario.head_dim % 32 == 0:
-                yield Case(
-                    f"attend/{kind}/{name}", partial(attend, scenario=scenario, types=types), (), types
-                )
-        yield Case(f"attend/{kind}/batch-invariant", partial(batch_invariant, types=types), (), types)
-        yield Case(f"attend/{kind}/window-pages", partial(window_pages, types=types), (), types)
-        yield Case(f"store/{kind}/read-back", partial(store, types=types), (), types)
-        yield Case(f"store/{kind}/beyond-float16", partial(beyond_float16, types=types), (), types)
+                yield case(f"attend/{kind}/{name}", partial(attend, scenario=scenario), types)
+        yield case(f"attend/{kind}/batch-invariant", batch_invariant, types)
+        yield case(f"attend/{kind}/window-pages", window_pages, types)
+        yield case(f"store/{kind}/read-back", store, types)
+        yield case(f"store/{kind}/beyond-float16", beyond_float16, types)
     kinds = list(CACHE_TYPES)
     for types in zip(kinds, kinds[1:] + kinds[:1], strict=True):
-        yield Case(
-            f"attend/{'+'.join(types)}/mixed", partial(attend, scenario=Scenario(), types=types), (), types
-        )
+        yield case(f"attend/{'+'.join(types)}/mixed", partial(attend, scenario=Scenario()), types)
 
 
 def attend(t: Trial, scenario: Scenario, types: tuple[str, str]) -> None:
     spec = CacheSpec(scenario.n_kv_heads, scenario.head_dim, *types, window=scenario.window)
     batch = t.batch(*scenario.spans, causal=scenario.causal)
     cache = _used_cache(t.backend, spec, pages_needed(batch))
-    whole = Batch([Span(0, span.stop, span.pages) for span in batch.spans], np.zeros(_n_keys(batch), int))
+    n_keys = sum(span.stop for span in batch.spans)
+    whole = Batch([Span(0, span.stop, span.pages) for span in batch.spans], np.zeros(n_keys, int))
     k, v = t.normal(2, whole.size, scenario.n_kv_heads, scenario.head_dim)
     _store(t.backend, cache, k, v, whole)
 
-    plain = t.reference.new_cache(
-        CacheSpec(spec.n_kv_heads, spec.head_dim, "f32", "f32", spec.window), cache.n_pages
-    )
+    plain = t.reference.new_cache(replace(spec, type_k="f32", type_v="f32"), cache.n_pages)
     plain.write(whole.slots, *cache.read(whole.slots))
     sinks = 2 + 2 * t.normal(scenario.n_heads)
     scale = scenario.sharpness / scenario.head_dim**0.5
@@ -197,7 +195,3 @@ def _used_cache(backend: Backend, spec: CacheSpec, n_pages: int) -> LayerCache:
 
 def _store(backend: Backend, cache: LayerCache, k: np.ndarray, v: np.ndarray, batch: Batch) -> None:
     backend.store(cache, backend.from_numpy(k), backend.from_numpy(v), batch)
-
-
-def _n_keys(batch: Batch) -> int:
-    return sum(span.stop for span in batch.spans)

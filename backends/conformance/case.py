@@ -1,7 +1,7 @@
 """A case, and the helpers that all cases share: seeded inputs, and comparison with the NumPy definitions."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +85,15 @@ class Trial:
         self.close(found, run(self.reference, *inputs), TOLERANCES[tolerance], f"for {_shapes(inputs)}")
         for tensor, array in zip(tensors, inputs, strict=True):
             self.close(backend.to_numpy(tensor), array, 0.0, "an input was overwritten")
+
+    def op_agrees(self, op: str, inputs: Iterable[np.ndarray], *others: Any) -> None:
+        """`agree` for `ops.OP(*inputs, *others)`. Any array among the `others` is loaded as a vector."""
+
+        def run(ops: Backend, *tensors: Tensor) -> Tensor:
+            loaded = (ops.load_vector(x) if isinstance(x, np.ndarray) else x for x in others)
+            return getattr(ops, op)(*tensors, *loaded)
+
+        self.agree(op, run, *inputs)
 
     def close(self, found: np.ndarray, expected: np.ndarray, tolerance: float, context: str) -> None:
         """Values that should not be finite may be NaN or infinite alike."""

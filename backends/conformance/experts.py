@@ -27,12 +27,12 @@ def cases() -> Iterator[Case]:
 
 def route(t: Trial) -> None:
     for n_tokens, n_experts, k in ((1, 8, 2), (5, 128, 8), (70, 33, 4), (3, 5, 5), (2, 3, 1), (2, 512, 10)):
-        t.agree("route", partial(_route, k=k), 3 * t.normal(n_tokens, n_experts))
-    t.agree("route", partial(_route, k=2), 200 + t.normal(4, 9))  # exp would overflow
+        t.op_agrees("route", [3 * t.normal(n_tokens, n_experts)], k)
+    t.op_agrees("route", [200 + t.normal(4, 9)], 2)  # exp would overflow
 
 
 def ties(t: Trial) -> None:
-    t.agree("route", partial(_route, k=4), t.rng.integers(3, size=(9, 40)).astype(np.float32))
+    t.op_agrees("route", [t.rng.integers(3, size=(9, 40)).astype(np.float32)], 4)
 
 
 def nan_scores(t: Trial) -> None:
@@ -40,7 +40,7 @@ def nan_scores(t: Trial) -> None:
     scores = t.normal(3, 8)
     scores[0] = np.nan
     scores[1, 2] = np.nan
-    routing = t.backend.to_numpy(_route(t.backend, t.backend.from_numpy(scores), 2))
+    routing = t.backend.to_numpy(t.backend.route(t.backend.from_numpy(scores), 2))
     if not np.isin(routing[:, 0], range(8)).all():
         t.fail(f"chose the experts {routing[:, 0].tolist()} of 8")
     if np.isfinite(routing[:, 1]).all(axis=1).tolist() != [False, False, True]:
@@ -50,9 +50,7 @@ def nan_scores(t: Trial) -> None:
 def mix(t: Trial) -> None:
     for n_tokens, width in ((1, 64), (5, 37), (40, 300)):
         routing = _routing(t, n_tokens)
-        t.agree(
-            "mix", lambda ops, y, routing: ops.mix(y, routing), t.normal(n_tokens, N_USED, width), routing
-        )
+        t.op_agrees("mix", [t.normal(n_tokens, N_USED, width), routing])
 
 
 def products(t: Trial, format: Format) -> None:
@@ -89,10 +87,6 @@ def batch_invariant(t: Trial, format: Format) -> None:
         whole = run(slice(None)).copy()
         for rows in (slice(5, 6), slice(1, 3), slice(7, 18)):
             t.close(run(rows), whole[rows], 0.0, f"in a batch of {rows.stop - rows.start}")
-
-
-def _route(ops: Backend, scores: Tensor, k: int) -> Tensor:
-    return ops.route(scores, k)
 
 
 def _routing(t: Trial, n_tokens: int) -> np.ndarray:

@@ -15,15 +15,8 @@ THREE = Batch([Span(0, 3, [0])], [0, 1, 2])
 
 
 def cases() -> Iterator[Case]:
-    yield Case("add/refuses", add)
-    yield Case("swiglu/refuses", swiglu)
-    yield Case("rms_norm/refuses", rms_norm)
-    yield Case("rope/refuses", rope)
-    yield Case("select/refuses", select)
-    yield Case("glu/refuses", glu)
-    yield Case("layer_norm/refuses", layer_norm)
-    yield Case("given/refuses", given)
-    yield Case("mix/refuses", mix)
+    for check in (add, swiglu, rms_norm, rope, select, glu, layer_norm, given, mix):
+        yield Case(f"{check.__name__}/refuses", check)
     yield Case("look_up/F32/refuses", look_up, ("F32",))
     yield Case("matmul_experts/Q8_0/refuses", matmul_experts, ("Q8_0",))
     yield Case("matmul/Q8_0/refuses", matmul, ("Q8_0",))

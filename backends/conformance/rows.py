@@ -54,58 +54,40 @@ def add(t: Trial) -> None:
 
 def scale(t: Trial) -> None:
     for shape in SHAPES:
-        t.agree("scale", lambda ops, x: ops.scale(x, -33.9), t.normal(*shape))
+        t.op_agrees("scale", [t.normal(*shape)], -33.9)
 
 
 def select(t: Trial) -> None:
-    def keep(outputs: list[int] | None) -> None:
-        batch = t.batch((0, 4), (9, 3), outputs=outputs)
-        t.agree("select", lambda ops, x: ops.select(x, batch), t.normal(7, 37))
-
     for outputs in (None, [6], [3, 6], [5, 0, 5], []):
-        keep(outputs)
+        batch = t.batch((0, 4), (9, 3), outputs=outputs)
+        t.op_agrees("select", [t.normal(7, 37)], batch)
 
 
 def rms_norm(t: Trial, size: float = 1.0) -> None:
-    def normalize(x: np.ndarray, weight: np.ndarray) -> None:
-        t.agree("rms_norm", lambda ops, x: ops.rms_norm(x, ops.load_vector(weight), 1e-5), x)
-
     for shape in SHAPES:
-        normalize(size * t.normal(*shape), t.normal(shape[-1]))
+        t.op_agrees("rms_norm", [size * t.normal(*shape)], t.normal(shape[-1]), 1e-5)
 
 
 def swiglu(t: Trial, size: float = 3.0) -> None:
     for shape in SHAPES[1:]:
-        t.agree(
-            "swiglu", lambda ops, gate, up: ops.swiglu(gate, up), size * t.normal(*shape), t.normal(*shape)
-        )
+        t.op_agrees("swiglu", [size * t.normal(*shape), t.normal(*shape)])
 
 
 def layer_norm(t: Trial, size: float = 1.0, mean: float = 0.0) -> None:
-    def normalize(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> None:
-        t.agree(
-            "layer_norm", lambda ops, x: ops.layer_norm(x, *map(ops.load_vector, (weight, bias)), 1e-5), x
-        )
-
     for shape in SHAPES:
-        normalize(mean + size * t.normal(*shape), *t.normal(2, shape[-1]))
+        t.op_agrees("layer_norm", [mean + size * t.normal(*shape)], *t.normal(2, shape[-1]), 1e-5)
 
 
 def glu(t: Trial, kind: str) -> None:
     for shape, size in zip(SHAPES[1:], (1, 5, 5, 200, 5, 5), strict=True):
-        t.agree(
-            "glu",
-            lambda ops, gate, up: ops.glu(gate, up, kind),
-            size * t.normal(*shape),
-            5 * t.normal(*shape),
-        )
-    t.agree("glu", lambda ops, gate, up: ops.glu(gate, up, kind), *_with_nan(t, 2))
+        t.op_agrees("glu", [size * t.normal(*shape), 5 * t.normal(*shape)], kind)
+    t.op_agrees("glu", _with_nan(t, 2), kind)
 
 
 def activate(t: Trial, kind: str) -> None:
     for shape, size in zip(SHAPES[1:], (1, 3, 3, 200, 3, 3), strict=True):
-        t.agree("activate", lambda ops, x: ops.activate(x, kind), size * t.normal(*shape))
-    t.agree("activate", lambda ops, x: ops.activate(x, kind), *_with_nan(t, 1))
+        t.op_agrees("activate", [size * t.normal(*shape)], kind)
+    t.op_agrees("activate", _with_nan(t, 1), kind)
 
 
 def _with_nan(t: Trial, count: int) -> np.ndarray:
@@ -116,17 +98,14 @@ def _with_nan(t: Trial, count: int) -> np.ndarray:
 
 
 def columns(t: Trial) -> None:
-    def cut(x: np.ndarray, start: int, stop: int) -> None:
-        t.agree("columns", lambda ops, x: ops.columns(x, start, stop), x)
-
     for start, stop in ((0, 100), (0, 1), (3, 40), (64, 100)):
-        cut(t.normal(5, 100), start, stop)
-        cut(t.normal(2, 3, 100), start, stop)
+        t.op_agrees("columns", [t.normal(5, 100)], start, stop)
+        t.op_agrees("columns", [t.normal(2, 3, 100)], start, stop)
 
 
 def given(t: Trial) -> None:
     batch = Batch(t.batch((0, 3)).spans, embeddings=t.normal(3, 37))
-    t.agree("given", lambda ops: ops.given(batch, 37))
+    t.op_agrees("given", [], batch, 37)
 
 
 def export(t: Trial) -> None:
@@ -139,7 +118,7 @@ def export(t: Trial) -> None:
 def rotate(t: Trial, rope: Rope, head_dim: int) -> None:
     def at(positions: np.ndarray | None) -> None:
         batch = t.batch((0, 5), (700, 2), positions=positions)
-        t.agree("rope", lambda ops, x: ops.rope(x, batch, rope), t.normal(7, 3, head_dim))
+        t.op_agrees("rope", [t.normal(7, 3, head_dim)], batch, rope)
 
     at(None)
     at(t.rng.integers(250_000, size=7))  # angles computed in float32 are far off by here
