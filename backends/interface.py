@@ -15,7 +15,7 @@ from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.ops import Matrix, Ops, Tensor, Vector
 from refllm.backends.state import LayerState, StateShapes
 from refllm.errors import InvalidInputError
-from refllm.machine import usable_cores, usable_memory
+from refllm.machine import Closing, usable_cores, usable_memory
 from refllm.quant import PackedTensor
 
 Forward = Callable[[Ops, Batch], Tensor]
@@ -24,7 +24,7 @@ Program = Callable[[Batch], np.ndarray]
 MAX_THREADS = 1024
 
 
-class Backend(Ops):
+class Backend(Ops, Closing):
     name = "unnamed"
     is_gpu = False  # True if `-ngl` may place layers on its `devices`
     rounds_activations = False  # True if products with quantized weights round their input to int8
@@ -106,9 +106,3 @@ class Backend(Ops):
 
     def close(self) -> None:
         """Stop threads and free memory."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -34,6 +34,7 @@ from refllm.api.text_model import Prompt, TextModel
 from refllm.engine.sampler import LogitsProcessor
 from refllm.engine.sampling import Sampling
 from refllm.errors import InvalidInputError, UnsupportedError
+from refllm.machine import Closing
 from refllm.text import ChatTemplate
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class LlamaSetup(NamedTuple):
     verbose: bool
 
 
-class Llama(LlamaTokens):
+class Llama(LlamaTokens, Closing):
     """A GGUF model. docs/python.md lists the arguments, and where we differ from llama-cpp-python."""
 
     def __init__(
@@ -361,12 +362,6 @@ class Llama(LlamaTokens):
             model.close()
         self._text_model = None  # the tokenizer is large too
         self._scored = Scored(None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         with suppress(Exception):  # loading may have failed, or the interpreter may be half gone

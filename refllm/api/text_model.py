@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,13 +31,14 @@ from refllm.errors import BackendError, InvalidInputError, UnsupportedError
 from refllm.files import ModelFile, atomic_write
 from refllm.files.file_guard import FileGuard
 from refllm.files.model_file import full_name
+from refllm.machine import Closing
 from refllm.quant import PackedTensor, quantize
 from refllm.text import ChatTemplate, Tokenizer
 
 Prompt = str | Sequence[int]
 
 
-class TextModel:
+class TextModel(Closing):
     """Safe to use from several threads. Up to `n_sequences` requests share each forward pass."""
 
     def __init__(self, path: str | os.PathLike[str], options: LoadOptions | None = None) -> None:
@@ -254,9 +254,3 @@ class TextModel:
         if engine := self._engine:
             engine.close()
         self._file = self._engine = self.images = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -2,16 +2,15 @@
 
 import argparse
 import itertools
-from typing import Any
 
-from refllm.cli.bench_flags import add_common_arguments, counts, load_options, models, open_peer
+from refllm.cli.bench_flags import add_common_arguments, counts, listed, measure_all
 from refllm.cli.parser import flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser, "llama-batched-bench", repetitions=1)
     g = parser.add_argument_group("tests")
-    lists: dict[str, Any] = {"type": counts, "action": "extend", "metavar": "N,..."}
+    lists = listed(counts, "N")
     flag(g, "-npp", "tokens in each sequence's prompt (default: 128)", **lists)
     flag(g, "-ntg", "tokens that each sequence generates (default: 128)", **lists)
     flag(g, "-npl", "sequences at once (default: 1,2,4,8)", **lists)
@@ -20,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from refllm.errors import InvalidInputError
-    from refllm.tools.bench.measure import measure
     from refllm.tools.bench.report import BATCHED_COLUMNS, batched_record, print_all
     from refllm.tools.bench.workload import Workload
 
@@ -28,16 +26,7 @@ def run(args: argparse.Namespace) -> None:
     workloads = [Workload(pp, tg, 0, pl) for pp, tg, pl in sizes if not 0 < args.ctx_size < pl * (pp + tg)]
     if not workloads:
         raise InvalidInputError(f"no test fits a context of {args.ctx_size}")
-    peer = open_peer(args, "llama-batched-bench")
-    settings = load_options(args)
-    if peer and args.no_warmup:
+    if args.peer is not None and args.no_warmup:
         raise InvalidInputError("--no-warmup does not go with --peer: llama-batched-bench always warms up")
-    results = (
-        result
-        for model in models(args)
-        for options in settings
-        for result in measure(
-            model, options, workloads, args.repetitions, warm_up=not args.no_warmup, peer=peer
-        )
-    )
+    results = measure_all(args, workloads, "llama-batched-bench")
     print_all(map(batched_record, results), args.output, BATCHED_COLUMNS)

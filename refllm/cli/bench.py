@@ -3,9 +3,8 @@
 import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
-from refllm.cli.bench_flags import add_common_arguments, load_options, models, numbers, open_peer
+from refllm.cli.bench_flags import add_common_arguments, listed, measure_all, numbers
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
 
@@ -13,7 +12,7 @@ from refllm.errors import InvalidInputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser, "llama-bench", repetitions=5)
     g = parser.add_argument_group("tests")
-    lists: dict[str, Any] = {"type": numbers, "action": "extend", "metavar": "N,..."}
+    lists = listed(numbers, "N")
     flag(g, "-p --n-prompt", "prompt tokens to prefill (default: 512)", **lists)
     flag(g, "-n --n-gen", "tokens to decode (default: 128)", **lists)
     flag(g, "-d --n-depth", "tokens in the KV cache before each test (default: 0)", **lists)
@@ -22,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from refllm.tools.bench.measure import measure
     from refllm.tools.bench.report import BENCH_COLUMNS, bench_record, print_all
     from refllm.tools.bench.workload import Workload
 
@@ -32,18 +30,13 @@ def run(args: argparse.Namespace) -> None:
         raise InvalidInputError("there is nothing to measure: -p and -n are both 0")
     if args.profile and args.output == "csv":
         raise InvalidInputError("a profile does not fit CSV; use -o md or -o json")
-    peer = open_peer(args, "llama-bench")
-    settings = load_options(args)
-    more: dict[str, Any] = {"warm_up": not args.no_warmup, "profile": args.profile, "peer": peer}
     # Measuring the bandwidth takes a gigabyte, which must not count as the model's memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
-        more["bandwidth"] = lambda threads: other_process.submit(_read_bandwidth, threads).result()
-        results = (
-            result
-            for model in models(args)
-            for options in settings
-            for result in measure(model, options, workloads, args.repetitions, **more)
-        )
+
+        def bandwidth(threads: int | None) -> float:
+            return other_process.submit(_read_bandwidth, threads).result()
+
+        results = measure_all(args, workloads, "llama-bench", profile=args.profile, bandwidth=bandwidth)
         print_all(map(bench_record, results), args.output, BENCH_COLUMNS)
 
 

@@ -17,15 +17,17 @@ from refllm.machine import cache_dir
 
 if TYPE_CHECKING:
     from refllm.api import LoadOptions
-    from refllm.tools.bench.peer import Peer
+    from refllm.tools.bench.measure import Result
+    from refllm.tools.bench.workload import Workload
 
 log = logging.getLogger(__name__)
 
 
-def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, repetitions: int) -> None:
-    def listed(kind: Any, metavar: str) -> dict[str, Any]:
-        return {"type": kind, "action": "extend", "metavar": f"{metavar},..."}
+def listed(kind: Any, metavar: str) -> dict[str, Any]:
+    return {"type": kind, "action": "extend", "metavar": f"{metavar},..."}
 
+
+def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, repetitions: int) -> None:
     g = parser.add_argument_group("model (default: SmolLM2-135M-Instruct at Q8_0, from Hugging Face)")
     flag(g, "-m --model", "GGUF or legacy GGML files", **listed(_paths, "FILE"))
     add_hub_arguments(g)
@@ -87,15 +89,25 @@ def load_options(args: argparse.Namespace) -> list["LoadOptions"]:
     return [LoadOptions(**dict(zip(given, row, strict=True))) for row in itertools.product(*given.values())]
 
 
-def open_peer(args: argparse.Namespace, program: str) -> "Peer | None":
-    if args.peer is None:
-        return None
-    from refllm.backends.cpu.simd import TIER
+def measure_all(
+    args: argparse.Namespace, workloads: list["Workload"], peer_program: str, **more: Any
+) -> Iterator["Result"]:
+    """Each workload, on each model, with each combination of settings. `more` goes to `measure`."""
+    from refllm.tools.bench.measure import measure
     from refllm.tools.bench.peer import Peer
 
-    peer = Peer(args.peer, program)
-    peer.warn_if_handicapped(TIER.features)
-    return peer
+    peer = None if args.peer is None else Peer(args.peer, peer_program)
+    if peer:
+        from refllm.backends.cpu.simd import TIER
+
+        peer.warn_if_handicapped(TIER.features)
+    settings = load_options(args)
+    warm_up = not args.no_warmup
+    for model in models(args):
+        for options in settings:
+            yield from measure(
+                model, options, workloads, args.repetitions, warm_up=warm_up, peer=peer, **more
+            )
 
 
 def numbers(text: str) -> list[int]:

@@ -3,13 +3,12 @@
 import argparse
 
 from refllm.cli.model_source import add_hub_arguments
+from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "repo", nargs="?", metavar="OWNER/REPO[:QUANT]", help="default: SmolLM2-135M-Instruct"
-    )
+    flag(parser, "repo", "default: SmolLM2-135M-Instruct", nargs="?", metavar="OWNER/REPO[:QUANT]")
     add_hub_arguments(parser)
 
 

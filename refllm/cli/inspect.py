@@ -5,25 +5,17 @@ import json
 import sys
 
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
+from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", nargs="?", metavar="MODEL", help="the same as -m")
+    flag(parser, "file", "the same as -m", nargs="?", metavar="MODEL")
     add_model_arguments(parser)
-    add(
-        "-c",
-        "--ctx-size",
-        type=int,
-        metavar="N",
-        help="the context to size the KV cache for; 0 is the longest",
-    )
-    add("-ctk", "--cache-type-k", default="f16", metavar="TYPE", help="KV cache type of keys (default: f16)")
-    add(
-        "-ctv", "--cache-type-v", default="f16", metavar="TYPE", help="KV cache type of values (default: f16)"
-    )
-    add("--json", action="store_true", help="print everything, whole vocabulary included, as JSON")
+    flag(parser, "-c --ctx-size", "the context to size the KV cache for; 0 is the longest", type=int)
+    flag(parser, "-ctk --cache-type-k", "KV cache type of keys (default: f16)", default="f16", metavar="TYPE")
+    flag(parser, "-ctv --cache-type-v", "the same for values", default="f16", metavar="TYPE")
+    flag(parser, "--json", "print everything, whole vocabulary included, as JSON", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -117,7 +117,7 @@ class BlockDrafter(Drafter):
                 logits, confidence = self.stage.guess(
                     [Span(len(job.sequence.tokens), size, job.sequence.pages) for job in group],
                     [job.tokens[-1] for job in group],
-                    [job.position_of(len(job.sequence.tokens)) for job in group],
+                    [job.images.position_of(len(job.sequence.tokens)) for job in group],
                 )
             n_confident = np.cumprod(confidence >= self.min_probability, axis=1).sum(axis=1)
             for job, tokens, n in zip(group, logits.argmax(axis=-1).tolist(), n_confident, strict=True):

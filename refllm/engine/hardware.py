@@ -45,7 +45,7 @@ class Hardware(NamedTuple):
         if gpu_type := self._gpu_type():
             from refllm.engine.offload import MemoryEstimate, Offloader
 
-            estimate = MemoryEstimate(file, *sizes, layers, reserved, gpu_type)
+            estimate = MemoryEstimate(file, sizes, layers, gpu_type, reserved)
             return Offloader(estimate, *self).place(build)
         if self.wants_gpus and self._gpu_requested:
             logger.warning("GPU layers were asked for, but %s; running on the CPU", machine.NO_GPU)

@@ -99,13 +99,13 @@ class Job:
         self.tokens, self.keep = _fit(request, runner)
         self.n_prompt = len(self.tokens)
         self.truncated = self.n_prompt < len(request.prompt)  # whether any token was dropped
-        self._images = ImageRuns(request.images, self.n_prompt) if request.images else None
+        self.images = ImageRuns(request.images, self.n_prompt)
         # The tokens as the prefix cache knows them: an image's are made from its digest.
-        self.cache_keys = self._images.cache_keys(self.tokens) if self._images else list(self.tokens)
+        self.cache_keys = self.images.cache_keys(self.tokens)
         self.sequence = CachedSequence()  # those of them that are computed, and perhaps a draft
         # Lengths at which recurrent state or a sliding window is kept, for a later prompt to resume from.
         self.checkpoints = {self.n_prompt - n for n in CHECKPOINTS_BEFORE_END if n < self.n_prompt}
-        self.checkpoints.update(self._images.ends if self._images else ())  # for another question about one
+        self.checkpoints.update(self.images.ends)  # for another question about one
         # The first token whose output is still needed. Those before it may come from the cache.
         self.next_row = self.n_prompt - 1
         if request.rows_from is not None:
@@ -174,25 +174,15 @@ class Job:
         if n_tokens >= PAGE_SIZE and not 0 < sequence.branch_point <= n_tokens:
             sequence.branch_point = n_tokens
 
-    def position_of(self, index: int) -> int:
-        return self._images.position_of(index) if self._images else index
-
     def next_chunk(self, limit: int, draft: Sequence[int] = ()) -> Chunk:
         """Up to `limit` pending tokens, and then a draft of those that may follow."""
         start = len(self.sequence.tokens)
-        stop = min(len(self.tokens), start + limit)
-        if self._images:
-            stop = self._images.boundary(start, stop)
+        stop = self.images.boundary(start, min(len(self.tokens), start + limit))
         n_outputs = max(0, stop - max(start, self.next_row)) + len(draft)
         checkpoints = range(stop, stop + len(draft)) if draft else self.checkpoints
-        chunk = Chunk(
-            self.sequence,
-            [*self.cache_keys[start:stop], *draft],
-            n_outputs,
-            checkpoints,
-            index=self.request.index,
-        )
-        return self._images.complete(chunk, self._width) if self._images else chunk
+        tokens = [*self.cache_keys[start:stop], *draft]
+        chunk = Chunk(self.sequence, tokens, n_outputs, checkpoints, index=self.request.index)
+        return self.images.complete(chunk, self._width) if self.request.images else chunk
 
     def advance(self, n_done: int, rows: np.ndarray, draft: Sequence[int] = ()) -> str | None:
         """Use the output of a chunk that ended at `n_done`, and of its draft. Returns the reason if finished.

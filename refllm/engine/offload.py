@@ -32,22 +32,13 @@ CONTEXT_STEP = 256  # of the sizes that are suggested
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """The GPU memory that a model's layers take. `layers` are those to place, by default all."""
+    """The GPU memory that a model's layers take."""
 
     file: ModelFile
-    n_ctx: int
-    n_batch: int = 512
-    n_sequences: int = 1
-    type_k: str = "f16"
-    type_v: str = "f16"
-    swa_full: bool = False
-    layers: range | None = None
+    sizes: ContextParams
+    wanted: range  # the layers to place
+    gpu_type: type[Backend]
     reserved: int = 0  # beside the first layer, for what is loaded later
-    gpu_type: type[Backend] = Backend
-
-    @property
-    def wanted(self) -> range:
-        return range(self.config.n_layers) if self.layers is None else self.layers
 
     @cached_property
     def config(self) -> Config:
@@ -60,9 +51,8 @@ class MemoryEstimate:
 
     @cached_property
     def caches(self) -> list[int]:
-        specs = architecture_of(self.file).cache_specs(self.config, self.type_k, self.type_v)
-        params = ContextParams(self.n_ctx, self.n_batch, self.n_sequences, swa_full=self.swa_full)
-        capacity = CacheCapacity.plan(owned_specs(specs), params)
+        specs = architecture_of(self.file).cache_specs(self.config, self.sizes.type_k, self.sizes.type_v)
+        capacity = CacheCapacity.plan(owned_specs(specs), self.sizes)
         return [capacity.nbytes(owned_specs([wanted])) for wanted in specs]
 
     def resident(self, layers: range) -> int:
@@ -78,8 +68,9 @@ class MemoryEstimate:
         logits = config.n_vocab if layers.stop == config.n_layers else 0
         if config.logit_cap:
             logits *= 2  # before and after the softcap
-        n_tokens = min(self.n_batch, self.n_ctx * self.n_sequences) if config.causal else self.n_ctx
-        per_token = max(4 * widest, logits) + 8 * config.width + self.n_sequences * pages_for(self.n_ctx)
+        sizes = self.sizes
+        n_tokens = min(sizes.n_batch, sizes.n_ctx * sizes.n_sequences) if config.causal else sizes.n_ctx
+        per_token = max(4 * widest, logits) + 8 * config.width + sizes.n_sequences * pages_for(sizes.n_ctx)
         reserved = self.reserved if layers.start == 0 else 0
         return self.resident(layers) + 4 * n_tokens * per_token + MARGIN + reserved
 
@@ -104,10 +95,11 @@ class MemoryEstimate:
         return next((count for count in range(limit, 0, -1) if self.fits(count, free, shares)), 0)
 
     def longest_context(self, count: int, free: Sequence[int], shares: Sequence[float]) -> int:
-        sizes = range(CONTEXT_STEP, self.n_ctx, CONTEXT_STEP)
-        return CONTEXT_STEP * bisect_left(
-            sizes, True, key=lambda n_ctx: not replace(self, n_ctx=n_ctx).fits(count, free, shares)
-        )
+        def too_long(n_ctx: int) -> bool:
+            return not replace(self, sizes=self.sizes._replace(n_ctx=n_ctx)).fits(count, free, shares)
+
+        contexts = range(CONTEXT_STEP, self.sizes.n_ctx, CONTEXT_STEP)
+        return CONTEXT_STEP * bisect_left(contexts, True, key=too_long)
 
 
 @dataclass

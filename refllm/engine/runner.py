@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from refllm.engine.hooks import Hook
 from refllm.engine.pages import CachedSequence, PageManager
 from refllm.engine.stage import ForwardPass, LocalStage, Stage
 from refllm.errors import ContextOverflowError, InvalidInputError
+from refllm.machine import Closing
 from refllm.models import Model
 from refllm.quant import PackedTensor
 
@@ -35,7 +36,7 @@ class Chunk:
     index: int = 0  # by which hooks know the sequence
 
 
-class Runner:
+class Runner(Closing):
     """Has room for `n_sequences` of `n_ctx` tokens each. Not for several threads at once.
 
     `model` runs as one stage. If `stages` are given, they run in its place, and it only describes them.
@@ -215,12 +216,6 @@ class Runner:
     def close(self) -> None:
         for stage in self.stages:
             stage.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _check_length(self, n_tokens: int) -> None:
         if n_tokens > self.n_ctx:

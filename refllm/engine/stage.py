@@ -214,11 +214,7 @@ class LocalStage(Stage):
     def _forward(self, hidden: bool) -> Callable[[Model, Ops, Batch], Tensor]:
         cache = self.cache  # a program that held the stage itself would delay its release
         taps = self.capacity.taps
-
-        def forward(model: Model, ops: Ops, batch: Batch) -> Tensor:
-            return model.forward(ops, batch, cache, taps=taps, hidden=hidden)
-
-        return forward
+        return lambda model, ops, batch: model.forward(ops, batch, cache, taps=taps, hidden=hidden)
 
 
 def with_embeddings(batch: Batch, x: np.ndarray) -> Batch:

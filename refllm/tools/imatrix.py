@@ -1,24 +1,20 @@
 """Measure an importance matrix (imatrix): each weight matrix's mean squared inputs on calibration text.
 
-The forward pass is the usual one. It runs on a proxy for the backend, which sees each matmul's input.
+The forward pass is the usual one. A hook sees each matmul's input.
 Counterpart: llama-imatrix.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
 
 import numpy as np
 
 from refllm.api.loading import LoadOptions, load_runner
-from refllm.backends import Backend
-from refllm.backends.interface import Forward, Program
-from refllm.backends.ops import Matrix, Tensor, Vector
-from refllm.engine.stage import LocalStage
+from refllm.backends.ops import Tensor
+from refllm.engine.hooks import Hook, Intermediate
 from refllm.errors import NumericalError, UnsupportedError
 from refllm.files.imatrix import ImportanceMatrix
 from refllm.files.opening import ModelSource
-from refllm.models import Weights
 from refllm.tools.corpus import open_causal_model, text_chunks
 
 __all__ = ["measure_importance"]
@@ -46,10 +42,7 @@ def measure_importance(
     parts = text_chunks(file, text, n_ctx, chunks, parse_special)
     matrix = ImportanceMatrix(chunk_count=len(parts), chunk_size=n_ctx)
     with load_runner(file, options) as runner:
-        for stage in runner.stages:
-            assert isinstance(stage, LocalStage)
-            stage.backend = cast(Backend, _ActivationCollector(stage.model.weights, matrix, process_output))
-        runner.allocate()  # records the forward pass again
+        runner.hooks.append(Hook("*", _ActivationCollector(matrix, process_output)))
         for done, tokens in enumerate(parts, 1):
             runner.logits(tokens, n_outputs=len(tokens) if process_output else 1)
             if progress:
@@ -58,46 +51,30 @@ def measure_importance(
 
 
 class _ActivationCollector:
-    """Forwards every call to the weights' backend, and adds each matmul's input to the imatrix."""
+    """Adds each matmul's input to the imatrix."""
 
-    def __init__(self, weights: Weights, matrix: ImportanceMatrix, process_output: bool) -> None:
-        self._backend = weights.backend
-        self._tensors = weights.tensors
+    def __init__(self, matrix: ImportanceMatrix, process_output: bool) -> None:
         self._matrix = matrix
-        self._names = {
-            id(weight): weights.source(name).name
-            for name, weight in weights.loaded.items()
-            if process_output or name.startswith("blk.")
-        }
+        self._prefix = "" if process_output else "blk."  # of the weights to measure
         self._last: tuple[str | None, Tensor] = (None, None)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
-    def record(self, forward: Forward, max_tokens: int) -> Program:
-        return Backend.record(cast(Backend, self), forward, max_tokens)  # eager, so that `matmul` runs
-
-    def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
-        if name := self._names.get(id(weight)):
-            if self._last[0] != name or self._last[1] is not x:  # the parts of a fused tensor count once
-                self._matrix.add(name, self._finite(name, x))
-            self._last = name, x
-        return self._backend.matmul(x, weight, bias)
-
-    def matmul_experts(
-        self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
-    ) -> Tensor:
-        """Each expert sees only the tokens that chose it."""
-        name = self._names[id(weights)]
-        chosen = self._backend.to_numpy(routing)[:, 0].astype(int)  # [T, k]
-        n_experts, _, n_in = self._tensors[name].shape
-        inputs = np.broadcast_to(self._finite(name, x).reshape(len(chosen), -1, n_in), (*chosen.shape, n_in))
-        for expert in np.unique(chosen):
-            self._matrix.add(name, inputs[chosen == expert], expert, n_experts)
-        return self._backend.matmul_experts(x, weights, routing, bias)
-
-    def _finite(self, name: str, x: Tensor) -> np.ndarray:
-        inputs = self._backend.to_numpy(x)
+    def __call__(self, result: Intermediate) -> None:
+        weights = result._model.weights
+        if not (result.op.startswith("matmul") and result.weight and result.weight.startswith(self._prefix)):
+            return
+        if weights.loaded[result.weight] is not result._arguments[1]:  # only its bias is from the file
+            return
+        name = weights.source(result.weight).name
+        x = result._arguments[0]
+        inputs = weights.backend.to_numpy(x)
         if not np.isfinite(inputs).all():
             raise NumericalError(f"the input of {name} holds NaN or infinity")
-        return inputs
+        if result.op == "matmul_experts":  # each expert sees only the tokens that chose it
+            chosen = weights.backend.to_numpy(result._arguments[2])[:, 0].astype(int)  # [T, k]
+            n_experts, _, n_in = weights.tensors[name].shape
+            inputs = np.broadcast_to(inputs.reshape(len(chosen), -1, n_in), (*chosen.shape, n_in))
+            for expert in np.unique(chosen):
+                self._matrix.add(name, inputs[chosen == expert], expert, n_experts)
+        elif self._last[0] != name or self._last[1] is not x:  # the parts of a fused tensor count once
+            self._matrix.add(name, inputs)
+            self._last = name, x

@@ -15,6 +15,7 @@ from refllm.backends.cuda import CudaBackend, OutOfGpuMemory
 from refllm.backends.cuda.device import Device
 from refllm.cli.main import main
 from refllm.engine import offload
+from refllm.engine.capacity import ContextParams
 from refllm.engine.offload import MemoryEstimate
 from refllm.engine.placement import split_layers, split_sizes
 from refllm.errors import InvalidInputError
@@ -38,8 +39,12 @@ def small_margin(monkeypatch, unchecked):
     monkeypatch.setattr(offload, "MARGIN", MARGIN)
 
 
+def estimate_of(file):
+    return MemoryEstimate(file, ContextParams(N_CTX, 8), range(N_LAYERS), CudaBackend)
+
+
 def room_for(file, count):
-    return MemoryEstimate(file, N_CTX, 8, gpu_type=CudaBackend).total(range(N_LAYERS - count, N_LAYERS))
+    return estimate_of(file).total(range(N_LAYERS - count, N_LAYERS))
 
 
 def places(runner):
@@ -164,7 +169,7 @@ def test_a_gpu_that_is_too_old_or_too_full_is_passed_over(emulate, file):
 @slow
 def test_the_estimate_is_close_to_what_is_taken(emulate, file):
     """The margin, which is left out here, covers the megabytes that attention takes to fill a large GPU."""
-    machine, estimate = emulate(processors=4), MemoryEstimate(file, N_CTX, 8, gpu_type=CudaBackend)
+    machine, estimate = emulate(processors=4), estimate_of(file)
     with load_runner(file, LoadOptions(**BASE)) as runner:
         runner.logits(range(8))
         held, total = estimate.resident(range(N_LAYERS)), estimate.total(range(N_LAYERS)) - MARGIN
