@@ -2,10 +2,9 @@
 
 import argparse
 import logging
-import os
 import shlex
 from contextlib import suppress
-from pathlib import Path
+from os.path import expanduser, lexists
 from typing import Any
 
 from refllm.api import TextModel
@@ -21,7 +20,7 @@ def first_images(args: argparse.Namespace, chatting: bool) -> list[tuple[str, by
         raise InvalidInputError("--image needs the model's projector: give it with --mmproj")
     if args.image and not chatting:
         raise InvalidInputError("--image needs a chat, and this is raw text: use `refllm cli`, or -cnv")
-    names = [name for given in args.image for name in ([given] if _exists(given) else given.split(","))]
+    names = [name for given in args.image for name in ([given] if lexists(given) else given.split(","))]
     return [(name, read_image_file(name)) for name in names]
 
 
@@ -45,19 +44,13 @@ class Attachments:
         """A terminal quotes or escapes the name of a file that is dropped on it."""
         if not (name := text.strip()):
             raise InvalidInputError("/image needs the name of a file")
-        if not _exists(name):
+        if not lexists(name):
             with suppress(ValueError):
                 (name,) = shlex.split(name)
-        self.add(name, read_image_file(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's can raise)
+        self.add(name, read_image_file(expanduser(name)))  # noqa: PTH111 (pathlib's can raise)
 
     def content_with(self, text: str) -> str | list[dict[str, Any]]:
         """A message's content, with the waiting images, which are then cleared."""
         images = [{"type": "image_url", "image_url": data} for data in self.waiting]
         self.waiting = []
         return [*images, {"type": "text", "text": text}] if images else text
-
-
-def _exists(name: str) -> bool:
-    with suppress(OSError):
-        return Path(name).exists()
-    return False

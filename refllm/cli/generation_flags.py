@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from argparse import BooleanOptionalAction
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -167,9 +168,7 @@ def _bias(text: str) -> tuple[int, float]:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
+    with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
-    except (ValueError, RecursionError):
-        pass
     raise argparse.ArgumentTypeError(f"expected a JSON object, not {text!r}")

@@ -8,6 +8,7 @@ and names each result after the weight that made it or after its input: `blk.3.a
 import copy
 import logging
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -137,7 +138,7 @@ class _Watcher:
         self._layer: int | None = None
         self._layer_input = ""
         self._stored: tuple[str, ...] = ()  # the keys and values that last went into the KV cache
-        self._names: set[str] = set()
+        self._uses = Counter[str]()  # of each name; a repeated one gets a number
         self._waiting: tuple[_Named, Intermediate] | None = None
 
     def __getattr__(self, op: str) -> Any:
@@ -209,13 +210,8 @@ class _Watcher:
         else:  # Q and K are called the same, with or without a norm before the rotation
             stem = inputs[0].stem.removesuffix("_norm") if op == "rope" else inputs[0].stem
             name = f"{stem}.{'glu' if op == 'swiglu' else op}"
-        unique = name
-        count = 1
-        while unique in self._names:
-            count += 1
-            unique = f"{name}.{count}"
-        self._names.add(unique)
-        return unique, stem
+        self._uses[name] += 1
+        return name if self._uses[name] == 1 else f"{name}.{self._uses[name]}", stem
 
     def _attend_by_map(self, about: Intermediate) -> Tensor | None:
         """No kernel ever holds attention's weights, so they are worked out here if a hook asks for them."""

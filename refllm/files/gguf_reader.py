@@ -86,10 +86,8 @@ def shard_names(name: str) -> list[str]:
     match = SHARD_NAME.fullmatch(name)
     if not match or not 1 <= int(match["number"]) <= int(match["count"]):
         return [name]
-    stem = match["stem"]
-    count = match["count"]
-    suffix = match["suffix"]
-    return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+    numbers = range(1, int(match["count"]) + 1)
+    return [match.expand(rf"\g<stem>-{number:05d}-of-\g<count>\g<suffix>") for number in numbers]
 
 
 def is_alignment(value: Any) -> bool:

@@ -7,7 +7,7 @@ directions cancel; KL divergence from the base counts them all. Counterpart: lla
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -55,9 +55,7 @@ class Perplexity:
                 ),
                 "Mean KL         = {:.4g} +/- {:.2g}".format(*_mean_and_error(self.kl))
                 + f" (median {median:.4g}, 99% {p99:.4g}, worst {max(self.kl):.4g})",
-                "Same top token  = {:.2%} +/- {:.2%}".format(
-                    *_mean_and_error(list(map(float, self.same_top)))
-                ),
+                "Same top token  = {:.2%} +/- {:.2%}".format(*_mean_and_error(self.same_top)),
             ]
         return "\n".join([*lines, f"Final estimate: PPL = {self.value:.4f} +/- {self.error:.5f}"])
 
@@ -131,7 +129,7 @@ def _check_comparable(file: ModelFile, runner: Runner, base_file: ModelFile, bas
         log.warning("the %s backend rounds activations, which adds to the KL", runner.backend.name)
 
 
-def _mean_and_error(values: list[float]) -> tuple[float, float]:
+def _mean_and_error(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values)), float(np.std(values, ddof=1)) / math.sqrt(len(values))
 
 
