@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
+from refllm.api.llama_arguments import fetch_pretrained
 from refllm.errors import InvalidInputError, UnsupportedError
 
 
@@ -24,8 +25,6 @@ class MTMDChatHandler:
         **kwargs: Any,
     ) -> Self:
         """A projector from Hugging Face, fetched once. `filename` may be a pattern."""
-        from refllm.api.llama_arguments import fetch_pretrained
-
         return cls(fetch_pretrained(repo_id, filename or "*mmproj*", local_dir, companions=True), **kwargs)
 
 

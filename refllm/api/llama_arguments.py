@@ -14,10 +14,12 @@ import numpy as np
 
 from refllm.api.llama_types import LlamaGrammar
 from refllm.backends import is_gpu_backend
+from refllm.convert import resolve_model
 from refllm.engine.grammar import Grammar
 from refllm.engine.sampling import Sampling, check_number
 from refllm.errors import InvalidInputError, UnsupportedError
-from refllm.files import atomic_write, open_model
+from refllm.files import atomic_write, hub, open_model
+from refllm.files.listing import saved_listings
 from refllm.quant import get_format
 
 ROPE_SCALINGS = {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"}
@@ -124,8 +126,6 @@ def fetch_pretrained(
 
     With `companions`, the pattern may match any file, such as a projector.
     """
-    from refllm.convert import resolve_model
-
     path = resolve_model(
         repo=repo, file=None if pattern is None else _matching_file(repo, pattern, companions)
     )
@@ -141,9 +141,6 @@ def fetch_pretrained(
 
 
 def _matching_file(repo: str, pattern: str, companions: bool) -> str:
-    from refllm.files import hub
-    from refllm.files.listing import saved_listings
-
     if not set(pattern) & set("*?["):
         return pattern
     for listing in chain(saved_listings(repo), map(hub.fetch_listing, [repo])):  # ask the hub last

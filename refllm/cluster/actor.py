@@ -44,7 +44,6 @@ class Actor:
         return getattr(self._handle, method).remote(*arguments)
 
     def wait_until_started(self) -> None:
-        """Wait until it has started."""
         self.info = self.expect(self.call("info"), START_S)
         if self.info.version != __version__:
             raise BackendError(

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from refllm import machine
 from refllm.backends import Backend, backend_class, find_gpu_backend, is_gpu_backend, open_backend
 from refllm.engine.capacity import ContextParams
+from refllm.engine.offload import MemoryEstimate, Offloader
 from refllm.engine.placement import Placement
 from refllm.files import ModelFile
 
@@ -43,8 +44,6 @@ class Hardware(NamedTuple):
     ) -> T:
         """Place these layers and return `build(placement)`, whose result must close the backends."""
         if gpu_type := self._gpu_type():
-            from refllm.engine.offload import MemoryEstimate, Offloader
-
             estimate = MemoryEstimate(file, sizes, layers, gpu_type, reserved)
             return Offloader(estimate, *self).place(build)
         if self.wants_gpus and self._gpu_requested:

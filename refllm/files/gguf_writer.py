@@ -71,12 +71,9 @@ def write_gguf(
     offset = 0
     for name, tensor in named:
         rank = len(tensor.shape)
-        format = tensor.format
-        header += [
-            _string(name),
-            struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], format.type_id, offset),
-        ]
-        offset += round_up(format.nbytes(tensor.shape), alignment)
+        header.append(_string(name))
+        header.append(struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.format.type_id, offset))
+        offset += round_up(tensor.format.nbytes(tensor.shape), alignment)
 
     with atomic_write(path, inputs) as file:
         file.writelines(header)

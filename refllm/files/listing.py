@@ -54,9 +54,8 @@ class Listing:
         folder.mkdir(parents=True, exist_ok=True)
         record = {"version": LISTING_VERSION, **vars(self)}
         text = json.dumps(record)
-        kind = (
-            "listing" if self.ref == MAIN else "ref"
-        )  # 0.1.0 takes every listing-*.json for the main branch
+        # 0.1.0 takes every listing-*.json for the main branch.
+        kind = "listing" if self.ref == MAIN else "ref"
         with atomic_write(folder / f"{kind}-{digest(text)}.json") as file:
             file.write(text.encode())
 

@@ -28,9 +28,8 @@ from refllm.tools.divergence import kl_divergence
 from refllm.tools.doctor import Finding, check_conformance, describe_machine
 from refllm.tools.synthetic import SHAPES, TINY_SHAPES, Shape, write_random_model
 
-Step = Callable[
-    [type[Backend], Path], Iterator[Finding]
-]  # given the backend, and a file name that it may write
+# Given the backend, and a file name that it may write.
+Step = Callable[[type[Backend], Path], Iterator[Finding]]
 
 BENCHMARKS = {"llama-2-7b": "Q4_0", "bonsai-27b": "Q1_0"}
 WORKLOADS = (Workload(n_prompt=512), Workload(n_gen=128), Workload(n_gen=128, n_depth=4096))

@@ -182,10 +182,8 @@ class _MixRules:
             return "Q8_0" if self.falcon or self.recipe in ("Q8_0", "F8_E4M3") else "Q6_K"
         if role == "embedding":
             return "Q4_K" if self.recipe in _TERNARY else None
-        if (
-            role in ("attn_k", "attn_v") and self.experts == 8
-        ):  # in Mixtral, these are a tiny part of the file
-            return "Q8_0"
+        if role in ("attn_k", "attn_v") and self.experts == 8:
+            return "Q8_0"  # in Mixtral, these are a tiny part of the file
         if role == "attn_v":
             chosen = self._attn_v(index)
             return "Q5_K" if self.is_70b and (chosen or self.recipe)[:4] in ("Q3_K", "Q4_K") else chosen

@@ -98,8 +98,9 @@ for depth in (3072, 30720):
 @pytest.mark.peer
 def test_bonsai_27b_decodes_after_100k_tokens_within_6_8_gb(shaped):
     code = """
+from benchmarks.depth import invent
 sequences = Sequences(load(n_ctx=262144, type_k="q4_0", type_v="q4_0"), Workload())
-sequences.invent(100_000)
+invent(sequences, 100_000)
 print(sequences.generate(3) / 3, "seconds a token", file=sys.stderr)
 result = machine.peak_memory()
 """

@@ -35,10 +35,6 @@ class Speed:
     ours: list[float] = field(default_factory=list)
     peers: list[float] = field(default_factory=list)
 
-    @property
-    def ratio(self) -> float | None:
-        return mean(self.ours) / mean(self.peers) if self.peers else None
-
 
 @dataclass
 class Result:

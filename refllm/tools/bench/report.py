@@ -162,7 +162,7 @@ def _settings(result: Result) -> Record:
 
 
 def _against_peer(speed: Speed, name: str, ratio_name: str) -> Record:
-    return {name: mean(speed.peers), ratio_name: speed.ratio} if speed.peers else {}
+    return {name: mean(speed.peers), ratio_name: mean(speed.ours) / mean(speed.peers)} if speed.peers else {}
 
 
 def _profile_records(result: Result) -> list[Record]:

@@ -3,11 +3,9 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from refllm.backends import PAGE_SIZE
 from refllm.backends.cache_interface import CacheGroup, Spec
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
@@ -41,47 +39,20 @@ class Sequences:
     def __init__(self, runner: Runner, workload: Workload) -> None:
         self.runner = runner
         self.workload = workload
-        self._sequences = [
-            CachedSequence(checkpoints=[workload.n_depth]) for _ in range(workload.n_sequences)
-        ]
+        self.cached = [CachedSequence(checkpoints=[workload.n_depth]) for _ in range(workload.n_sequences)]
         self._random = np.random.default_rng(0)
 
     def rewind(self, n_tokens: int) -> None:
         """Leave exactly this many tokens in each sequence. A recurrent model has to compute them again."""
-        for sequence in self._sequences:
+        for sequence in self.cached:
             if len(sequence.tokens) > n_tokens:
                 self.runner.page_manager.truncate(sequence, 0 if self.runner.state_bytes else n_tokens)
-        self.read_prompts(n_tokens - len(self._sequences[0].tokens))
-
-    def invent(self, n_tokens: int) -> None:
-        """Fill empty sequences with random keys and values, which is far quicker than reading a prompt."""
-        page_manager = self.runner.page_manager
-        parts = [
-            (stage, index, spec) for stage in self.runner.stages for index, spec in enumerate(stage.specs)
-        ]
-        pages = [
-            (*part, self._random_page(part[2])) for part in parts if part[2].group is not CacheGroup.STATE
-        ]
-        for sequence in self._sequences:
-            for start in range(0, n_tokens, PAGE_SIZE):
-                page_manager.grow(sequence, start + PAGE_SIZE)
-                sequence.tokens += self._tokens(min(PAGE_SIZE, n_tokens - start))
-                for stage, index, spec, page in pages:
-                    group = self.runner.capacity.group_of(spec)
-                    stage.write(index, sequence.slots(group, start, start + PAGE_SIZE), page)
-            if sequence.states:
-                sequence.states[n_tokens] = sequence.states.pop(0)
-
-    def _random_page(self, spec: Any) -> list[np.ndarray]:
-        shape = PAGE_SIZE, spec.n_kv_heads
-        return [
-            part.encode(self._random.normal(size=(*shape, part.width))) for part in (spec.keys, spec.values)
-        ]
+        self.read_prompts(n_tokens - len(self.cached[0].tokens))
 
     def read_prompts(self, n_tokens: int) -> float:
         """Returns the seconds that it took."""
         started = time.perf_counter()
-        for sequence in self._sequences if n_tokens else ():
+        for sequence in self.cached if n_tokens else ():
             for _ in self.runner.feed(sequence, self._tokens(n_tokens)):
                 pass
         return time.perf_counter() - started
@@ -90,7 +61,7 @@ class Sequences:
         tokens = self._tokens(n_tokens)
         started = time.perf_counter()
         for token in tokens:
-            self.runner.step([Chunk(sequence, [token]) for sequence in self._sequences])
+            self.runner.step([Chunk(sequence, [token]) for sequence in self.cached])
         return time.perf_counter() - started
 
     def _tokens(self, count: int) -> list[int]:
