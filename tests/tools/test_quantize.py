@@ -160,7 +160,7 @@ def test_a_mishap_while_writing_leaves_the_old_output_and_the_input(source, outp
         setup, status = "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))", 1
     else:
         stop = f"lambda done, total: done > total / 2 and signal.raise_signal(signal.{mishap})"
-        setup = f"quantize.progress_bar = lambda: contextlib.nullcontext({stop})"
+        setup = f"quantize.tool_progress = lambda: contextlib.nullcontext({stop})"
         status = 130 if mishap == "SIGINT" else -signal.SIGKILL
     code = (
         "import contextlib, resource, signal, sys; from refllm.cli import main, quantize;"
