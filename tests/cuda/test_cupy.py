@@ -4,9 +4,11 @@ import inspect
 import re
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from refllm.api.loading import LoadOptions, load_runner
+from refllm.backends.cache_interface import CacheGroup
 from refllm.backends.cuda import device
 from refllm.backends.cuda.compiler import FOLDER
 from refllm.files import open_model
@@ -43,7 +45,7 @@ def test_cupy_takes_the_arguments_of_every_call(cuda, emulate, unchecked, tiny):
     calls = emulate().listen()
     with load_runner(open_model(tiny("Q4_0", like="qwen35")), LoadOptions(n_ctx=64)) as runner:
         runner.logits([1, 2])
-        runner.copy(0, 1)
+        runner.copy(CacheGroup.STATE, np.array([0]), np.array([1]))
     expected = {(m, name) for m, name in USED if m != "nvrtc" and inspect.ismethod(getattr(Machine(), name))}
     assert {(module, name) for name, _, module in calls} == expected
     for name, arguments, module in {(call[0], *map(type, call[1])): call for call in calls}.values():
