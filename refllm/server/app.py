@@ -17,6 +17,7 @@ from refllm.server.exchange import Endpoint, ServerState
 from refllm.server.failures import HttpError
 from refllm.server.guard import Guard
 from refllm.server.messages_request import MessagesRequest
+from refllm.server.page_markdown import markdown
 from refllm.server.responses_request import ResponsesRequest
 
 GetHandler = Callable[[Request], Awaitable[Response]]
@@ -67,6 +68,8 @@ def create_app(state: ServerState) -> Starlette:
     routes += [
         Route(path, post, methods=["POST"]) for paths, post in _POSTS.items() for path in paths.split()
     ]
+    if settings.page:
+        routes.append(Route("/page/markdown", markdown, methods=["POST"]))
     middleware = [Middleware(Guard, settings, public)]
     if settings.cors_origins:
         allowed: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}

@@ -90,7 +90,7 @@ class Endpoint:
                 raise ClientDisconnect from None
 
         with contextlib.suppress(ClientDisconnect):
-            async with _body_of(request, state) as data:
+            async with body_of(request, state) as data:
                 answering = asyncio.create_task(self._answer(request, data, send_or_time_out))
                 disconnect = asyncio.ensure_future(receive())  # the only message that can follow the body
                 try:
@@ -151,7 +151,7 @@ async def _stream(events: EventStream, send: Send, ping_s: float) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _body_of(request: Request, state: ServerState) -> AsyncIterator[bytearray]:
+async def body_of(request: Request, state: ServerState) -> AsyncIterator[bytearray]:
     """The body. A large one counts against the memory that all of them share, until its request ends."""
     settings = state.settings
     too_large = f"the body is larger than {settings.max_body_bytes} bytes; see --max-body-size"

@@ -1,189 +1,74 @@
-// The conversation: settings in, requests out, replies streamed onto the page.
-import { allowImages, contentOf, imagesRead, picture, takeImages } from "./attach.js";
-import { byId, element } from "./dom.js";
-import { ReplyView } from "./reply.js";
+// The page's entry point. It opens the conversation that the URL's fragment names.
+//
+//   State   store (IndexedDB) < conversation < library; migrate and transfer bring conversations in and out
+//   Server  api (HTTP) < models, and generate, which sends the turns and streams a reply
+//   Views   sidebar, composer, and transcript < question, reply < markdown, tokens, editor
+import { composeIn } from "./composer.js";
+import { titleOf } from "./conversation.js";
+import { byId } from "./dom.js";
+import { hasOpenEdits } from "./editor.js";
+import { exists, inMemory, library, listed, loadLibrary, newConversation, openConversation } from "./library.js";
+import { migrate } from "./migrate.js";
+import { wantModel } from "./models.js";
+import { clearNotice, notify, report } from "./notices.js";
+import { uncover } from "./panels.js";
+import { markOpen } from "./sidebar.js";
+import { hasUnsaved, listeners, reasonFor, saveAgain } from "./store.js";
+import { showTranscript } from "./transcript.js";
+import { exportAll } from "./transfer.js";
 
-const settings = byId("settings").elements;
-const numbers = [...byId("numbers").querySelectorAll("input")];
-const input = byId("input");
-const messages = recall("sessionStorage", "messages") ?? [];
-let running = null; // aborts the reply under way
+let current = null;
 
-// Storage can be full or forbidden; the page then only forgets.
-function recall(store, name) {
+function show(conversation) {
+  current = conversation;
+  history.replaceState(null, "", `#${conversation.id}`);
+  showTranscript(conversation);
+  composeIn(conversation);
+  markOpen(conversation);
+  wantModel(conversation.summary.model);
+}
+
+async function followUrl() {
+  const { hash } = location;
+  const id = hash.slice(1) || listed()[0]?.id;
   try {
-    return JSON.parse(window[store].getItem(`refllm.${name}`));
-  } catch {
-    return null;
-  }
-}
-
-function remember(store, name, value) {
-  try {
-    window[store].setItem(`refllm.${name}`, JSON.stringify(value));
-  } catch {}
-}
-
-// The key is kept only as long as the tab: another program may serve this port tomorrow.
-function saveSettings() {
-  const { key, ...others } = Object.fromEntries(new FormData(byId("settings")));
-  remember("localStorage", "settings", others);
-  remember("sessionStorage", "key", key);
-}
-
-function showSettings(shown) {
-  byId("settings").hidden = !shown;
-  byId("toggle-settings").ariaExpanded = String(shown);
-}
-
-async function call(path, options = {}) {
-  const key = settings.key.value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { headers, ...options });
-  if (response.ok) return response;
-  if (response.status === 401) showSettings(true);
-  const reason = (await response.json().catch(() => null))?.error?.message ?? `HTTP ${response.status}`;
-  throw Object.assign(new Error(reason), { status: response.status });
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let text = "", part; !(part = await reader.read()).done; ) {
-    const lines = (text + part.value).split("\n");
-    text = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
-  }
-  throw new Error("The connection was lost.");
-}
-
-function requestBody() {
-  const turns = messages.map((m) => ({ role: m.role, content: contentOf(m), reasoning_content: m.reasoning_content }));
-  if (settings.system.value.trim()) turns.unshift({ role: "system", content: settings.system.value });
-  const body = { messages: turns, stream: true, timings_per_token: true, return_progress: true, top_logprobs: 5 };
-  if (settings.model.value) body.model = settings.model.value;
-  for (const { name, value } of numbers) if (value !== "") body[name] = Number(value);
-  if (settings.thinking.value) body.chat_template_kwargs = { enable_thinking: settings.thinking.value === "on" };
-  return JSON.stringify({ ...body, logprobs: body.top_logprobs > 0 });
-}
-
-function show(message) {
-  const view = message.role === "assistant" ? new ReplyView(message, regenerate) : null;
-  const parts = [...(message.images ?? []).map(picture), message.content];
-  byId("messages").append(view?.node ?? element("article", { className: "user" }, parts));
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
-  return view;
-}
-
-function redraw(view) {
-  const scroller = byId("scroller");
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  view.draw();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-}
-
-async function answer() {
-  const body = requestBody();
-  const message = { role: "assistant", content: "", status: "Waiting…" };
-  messages.push(message);
-  const view = show(message);
-  let frame = null;
-  setRunning(new AbortController());
-  try {
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const chunk of events(response)) {
-      view.add(chunk);
-      frame ??= requestAnimationFrame(() => {
-        frame = null;
-        redraw(view);
-      });
-    }
+    const conversation = exists(id) ? await openConversation(id) : newConversation();
+    if (hash === location.hash) show(conversation);
   } catch (error) {
-    if (error.name === "AbortError") message.status += " · stopped";
-    else Object.assign(message, { error: error.message, status: "" });
-  }
-  redraw(view);
-  setRunning(null);
-  remember("sessionStorage", "messages", messages);
-}
-
-function regenerate() {
-  if (running) return;
-  messages.pop();
-  byId("messages").lastElementChild.remove();
-  answer();
-}
-
-// Nothing is chosen at first, because choosing a model loads it.
-async function listModels() {
-  const names = (await (await call("v1/models")).json()).data.map((model) => model.id);
-  const chosen = settings.model.value || saved.model;
-  settings.model.replaceChildren(...names.map((name) => new Option(name)));
-  settings.model.value = names.length === 1 ? names[0] : chosen;
-  byId("model-choice").hidden = names.length === 1;
-  if (settings.model.value) return;
-  showSettings(true);
-  throw new Error("Choose a model under Settings");
-}
-
-async function connect() {
-  try {
-    await listModels();
-    byId("model").textContent = "Loading model";
-    const props = await call(`props?model=${encodeURIComponent(settings.model.value)}`);
-    const { model_alias, modalities, default_generation_settings: defaults } = await props.json();
-    byId("model").textContent = `${model_alias} · context ${defaults.n_ctx}`;
-    allowImages(modalities.vision);
-    for (const field of numbers) {
-      const value = defaults.params[field.name];
-      if (value >= 0 && value < 2 ** 32 - 1) field.placeholder = value;
-    }
-  } catch (error) {
-    byId("model").textContent = error.status === 401 ? "Enter the API key under Settings" : error.message;
-    if (error.status === 503) setTimeout(connect, 1000);
+    report(`That chat could not be opened: ${error.message}`);
+    show(newConversation());
   }
 }
 
-byId("composer").onsubmit = async (event) => {
-  event.preventDefault();
-  await imagesRead();
-  const images = running ? [] : takeImages();
-  if (running || !(input.value.trim() || images.length)) return;
-  messages.push({ role: "user", content: input.value, images });
-  show(messages.at(-1));
-  input.value = "";
-  answer();
-};
-input.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-};
-byId("stop").onclick = () => running?.abort();
-byId("clear").onclick = () => {
-  running?.abort();
-  messages.length = 0;
-  takeImages();
-  byId("messages").replaceChildren();
-  remember("sessionStorage", "messages", messages);
-  input.focus();
-};
-byId("toggle-settings").onclick = () => showSettings(byId("settings").hidden);
-byId("settings").oninput = saveSettings;
-settings.key.onchange = connect;
-settings.model.onchange = connect;
+function saveGrowingReplies() {
+  for (const conversation of inMemory()) {
+    if (conversation.running) conversation.saveMessage(conversation.running.reply);
+  }
+}
 
-const saved = { ...recall("localStorage", "settings"), key: recall("sessionStorage", "key") };
-for (const field of settings) field.value = saved[field.name] ?? "";
-messages.forEach(show);
-connect();
+listeners.onProblem = (reason) => {
+  if (!reason) return clearNotice("storage");
+  const text = `Changes are not being saved, and a reload would lose them: ${reason}.`;
+  notify("storage", text, { "Export all": exportAll, "Save again": saveAgain });
+};
+
+await loadLibrary().catch((error) => listeners.onProblem(reasonFor(error)));
+await migrate();
+await followUrl();
+
+byId("new-chat").onclick = () => {
+  uncover();
+  if (titleOf(current.summary)) history.pushState(null, ""); // so that Back returns to it
+  show(newConversation());
+};
+byId("model").onchange = ({ target }) => {
+  current.setSummary({ model: target.value });
+  wantModel(target.value);
+};
+library.addEventListener("change", () => current.deleted && show(newConversation()));
+addEventListener("hashchange", followUrl);
+document.addEventListener("visibilitychange", saveGrowingReplies); // a phone discards a tab with no other event
+addEventListener("beforeunload", (event) => {
+  saveGrowingReplies();
+  if (hasUnsaved() || hasOpenEdits()) event.preventDefault();
+});

@@ -1,126 +1,87 @@
-// The Markdown that chat models write, as DOM nodes. HTML in it stays text, and a picture becomes a link.
-import { element } from "./dom.js";
+// Markdown on the page. The server parses it (page_markdown.py), and this makes DOM nodes of the tree.
+import { postJson } from "./api.js";
+import { copyButton } from "./copy.js";
+import { element, patch, sleep } from "./dom.js";
+import { direction, plainText } from "./text.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^(\s*)(`{3,}(?!.*`)|~{3,})/;
-const HEADING = /^ {0,3}(#{1,6})\s+(.*)$/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-// Lengths are bounded, so that a run of unclosed markers cannot take quadratic time.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
-    /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,2000}?)\k<ticks>/,
-    /!?\[(?<label>[^[\]]{0,500})\]\((?<url>(?:[^\s()]|\([^\s()]*\)){1,2000})(?: "[^"]*")?\)/,
-    /(?<bare>https?:\/\/[^\s<>()]*[^\s<>().,;:!?'"*])/,
-    /\*\*(?<strong>\S.{0,2000}?)(?<!\s)\*\*(?!\*)/,
-    /~~(?<del>\S.{0,2000}?)~~/,
-    /\*(?<em>[^\s*](?:[^*]|\*\*){0,2000}?)(?<!\s)\*(?!\*)/,
-    /(?<!\w)_(?<underscored>[^\s_][^_]{0,2000})(?<!\s)_(?!\w)/,
-  ].map((pattern) => pattern.source).join("|"),
-  "gs",
-);
+const PAUSE_MS = 100; // between parses of a growing text
+const HAS_DIRECTION = /^(p|h\d|ul|ol|blockquote|table|th|td)$/;
 
-export function markdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
-}
+export class MarkdownView {
+  node = element("div", { className: "content" });
+  #wanted = { text: "", growing: false };
+  #drawn = this.#wanted; // null while it is shown as plain text
+  #settled = { text: "", nBlocks: 0 }; // the first blocks, which more text cannot change
+  #busy = false;
 
-// Each reader takes its block's lines off the front of `lines`.
-function blocks(lines, depth) {
-  const nodes = [];
-  while (lines.length) {
-    if (lines[0].trim()) nodes.push((depth < MAX_DEPTH && readerFor(lines) || paragraph)(lines, depth));
-    else lines.shift();
+  show(text, growing) {
+    if (text === this.#wanted.text && growing === this.#wanted.growing) return;
+    const continues = this.node.hasChildNodes() && text.startsWith(this.#wanted.text);
+    this.#wanted = { text, growing };
+    if (!continues) this.#drawPlain();
+    this.catchUp();
   }
-  return nodes;
-}
 
-function readerFor([line, next = ""]) {
-  if (FENCE.test(line)) return codeBlock;
-  if (HEADING.test(line)) return heading;
-  if (RULE.test(line)) return rule;
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
-  return line.includes("|") && TABLE_RULE.test(next) ? table : null;
-}
-
-function takeWhile(lines, belongs) {
-  const taken = [];
-  while (lines.length && belongs(lines[0])) taken.push(lines.shift());
-  return taken;
-}
-
-const indentOf = (line) => line.length - line.trimStart().length;
-const dedent = (line, width) => line.slice(Math.min(width, indentOf(line)));
-
-function paragraph(lines) {
-  const own = [lines.shift(), ...takeWhile(lines, (line) => line.trim() && !readerFor(lines))];
-  return element("p", {}, inline(own.join("\n").trim()));
-}
-
-function codeBlock(lines) {
-  const [, indent, fence] = lines.shift().match(FENCE);
-  const closes = (line) => line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim());
-  const code = takeWhile(lines, (line) => !closes(line)).map((line) => dedent(line, indent.length));
-  lines.shift();
-  return element("pre", {}, [element("code", {}, [code.join("\n")])]);
-}
-
-function heading(lines) {
-  const [, marks, title] = lines.shift().match(HEADING);
-  return element(`h${marks.length}`, {}, inline(title));
-}
-
-function rule(lines) {
-  lines.shift();
-  return element("hr");
-}
-
-function quote(lines, depth) {
-  const inside = takeWhile(lines, (line) => QUOTE.test(line)).map((line) => line.replace(QUOTE, ""));
-  return element("blockquote", {}, blocks(inside, depth + 1));
-}
-
-function list(lines, depth) {
-  const [, indent, start] = lines[0].match(ITEM);
-  const items = [];
-  for (let item; (item = lines[0]?.match(ITEM)) && !item[2] === !start && !RULE.test(lines[0]); ) {
-    const first = lines.shift().slice(item[0].length);
-    const rest = takeWhile(lines, (line) => !line.trim() || indentOf(line) > indent.length);
-    items.push(element("li", {}, blocks([first, ...rest.map((line) => dedent(line, item[0].length))], depth + 1)));
+  // One request at a time, each for the newest text.
+  async catchUp() {
+    if (this.#busy) return;
+    this.#busy = true;
+    try {
+      while (this.#drawn !== this.#wanted) {
+        const started = performance.now();
+        await this.#drawParsed(this.#wanted);
+        // Parsing takes time from the model, so a slow parse earns a longer pause.
+        if (this.#wanted.growing) await sleep(PAUSE_MS + performance.now() - started);
+      }
+    } catch (error) {
+      if (this.#drawn?.text !== this.#wanted.text) this.#drawPlain();
+      if (error.status === 400) this.#drawn = this.#wanted; // too long, so asking again is no use
+    }
+    this.#busy = false;
   }
-  return start ? element("ol", { start }, items) : element("ul", {}, items);
-}
 
-function table(lines) {
-  const [head] = lines.splice(0, 2);
-  const row = (tag, line) => {
-    const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-    return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
-  };
-  const body = takeWhile(lines, (line) => line.includes("|"));
-  return element("table", {}, [row("th", head), ...body.map((line) => row("td", line))]);
-}
-
-function inline(text, depth = 0) {
-  const nodes = [];
-  let end = 0;
-  for (const match of depth < MAX_DEPTH ? text.matchAll(INLINE) : []) {
-    nodes.push(text.slice(end, match.index), span(match, depth + 1));
-    end = match.index + match[0].length;
+  #drawPlain() {
+    patch(this.node, this.#wanted.text ? plainText(this.#wanted.text) : []);
+    this.#drawn = null;
+    this.#settled = { text: "", nBlocks: 0 };
   }
-  return [...nodes, text.slice(end)];
+
+  async #drawParsed(wanted) {
+    // The last parse takes the whole text, in which a link may be defined far from its use.
+    if (!wanted.growing) this.#settled = { text: "", nBlocks: 0 };
+    const settled = this.#settled;
+    const tail = wanted.text.slice(settled.text.length);
+    const { blocks } = tail ? await postJson("page/markdown", { text: tail }) : { blocks: [] };
+    if (settled !== this.#settled) return; // another text took its place meanwhile
+    patch(this.node, blocks.map(toNode), settled.nBlocks);
+    this.#drawn = wanted;
+    // The last block may yet join the one before it, as "2" does when it becomes "2." after a list.
+    const nSettled = blocks.length - 2;
+    if (nSettled > 0) {
+      const lines = tail.split(/(?<=\n|\r(?!\n))/).slice(0, blocks[nSettled].line);
+      this.#settled = { text: settled.text + lines.join(""), nBlocks: settled.nBlocks + nSettled };
+    }
+  }
 }
 
-function span(match, depth) {
-  const { escaped, code, label, url, bare, strong, del, em, underscored } = match.groups;
-  if (escaped) return escaped;
-  if (code) return element("code", {}, [code]);
-  if (url || bare) {
-    const link = { href: url ?? bare, title: url ?? bare, target: "_blank", rel: "noopener noreferrer" };
-    return /^(https?|mailto):/i.test(link.href) ? element("a", link, [label || link.href]) : match[0];
-  }
-  return element(strong ? "strong" : del ? "del" : "em", {}, inline(strong ?? del ?? em ?? underscored, depth));
+function toNode(tree) {
+  if (typeof tree === "string") return new Text(tree);
+  const node = element(tree.tag, {}, tree.children.map(toNode));
+  if (tree.tag === "pre") return codeBlock(node, tree.language);
+  if (tree.tag === "a") Object.assign(node, { href: tree.href, title: tree.href, target: "_blank", rel: "noreferrer" });
+  if (tree.start !== undefined) node.start = tree.start;
+  if (tree.align) node.className = tree.align;
+  if (HAS_DIRECTION.test(tree.tag)) node.dir = direction(prose(tree));
+  return node;
+}
+
+function prose(tree) {
+  if (typeof tree === "string") return tree;
+  return tree.tag === "code" ? " " : tree.children.map(prose).join(" ");
+}
+
+function codeBlock(pre, language) {
+  const copy = copyButton("Copy code", (pressed) => pressed.closest("figure").lastChild.textContent);
+  const caption = element("figcaption", {}, [element("span", {}, [language]), copy]);
+  return element("figure", { dir: "ltr" }, [caption, pre]);
 }

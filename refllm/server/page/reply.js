@@ -1,70 +1,103 @@
 // One of the assistant's messages on the page, as it grows.
-import { element } from "./dom.js";
-import { markdown } from "./markdown.js";
-import { tokenNode } from "./tokens.js";
+import { shownVersion } from "./conversation.js";
+import { copyButton } from "./copy.js";
+import { button, element, patch, singleClick } from "./dom.js";
+import { edit } from "./editor.js";
+import { answer } from "./generate.js";
+import { MarkdownView } from "./markdown.js";
+import { MessageView } from "./message.js";
+import { plainText } from "./text.js";
+import { TokensView } from "./tokens.js";
 
-export class ReplyView {
-  constructor(message, onAgain) {
-    this.message = message;
-    this.entries = [];
-    this.thought = element("div");
-    this.thinking = element("details", { className: "thinking" }, [element("summary", {}, ["Thinking"]), this.thought]);
-    this.content = element("div", { className: "content" });
-    this.tokens = element("div", { className: "tokens", hidden: true });
-    this.error = element("p", { className: "error", role: "alert" });
-    this.speed = element("span", { className: "speed" });
-    this.toggle = element("button", { ariaPressed: "false", onclick: () => this.switchView() }, ["Tokens"]);
-    const copy = () => navigator.clipboard.writeText(message.content);
-    const footer = element("footer", {}, [
-      this.speed,
-      this.toggle,
-      element("button", { onclick: copy, hidden: !navigator.clipboard }, ["Copy"]),
-      element("button", { className: "again", onclick: onAgain }, ["Regenerate"]),
-    ]);
-    const parts = [this.thinking, this.content, this.tokens, this.error, footer];
-    this.node = element("article", { className: "assistant" }, parts);
-    this.draw();
-  }
+export class ReplyView extends MessageView {
+  markdown = new MarkdownView();
+  #tokens = new TokensView();
+  #wantsTokens = false;
+  #thought = element("div");
+  #thinking = element("details", { className: "thinking" }, [element("summary", {}, ["Thinking"]), this.#thought]);
+  #error = element("p", { className: "error", role: "alert" });
+  #toggle = button("Tokens", () => this.#switchView());
+  #copy = copyButton("Copy", () => shownVersion(this.message).content);
+  #again = button("Regenerate", singleClick(() => answer(this.conversation, this.#question)));
+  #earlier = button("‹", () => this.#turn(-1), { ariaLabel: "Earlier version" });
+  #later = button("›", () => this.#turn(1), { ariaLabel: "Later version" });
+  #position = element("span");
+  #pager = element("span", { className: "pager" }, [this.#earlier, this.#position, this.#later]);
 
-  add({ choices: [choice], timings, prompt_progress: progress }) {
-    const { message } = this;
-    message.content += choice.delta.content ?? "";
-    if (choice.delta.reasoning_content) {
-      message.reasoning_content = (message.reasoning_content ?? "") + choice.delta.reasoning_content;
-    }
-    this.entries.push(...(choice.logprobs?.content ?? []));
-    if (progress) {
-      message.status = `Reading the prompt: ${progress.processed} of ${progress.total} tokens`;
-    } else if (timings) {
-      const { predicted_n, predicted_per_second, prompt_n, cache_n } = timings;
-      message.status = `${predicted_n} tokens, ${predicted_per_second.toFixed(1)} tokens/s`;
-      message.status += ` · prompt: ${prompt_n} new, ${cache_n} cached`;
-    }
-    if (choice.finish_reason === "length") message.status += " · reached the token limit";
-  }
+  node = element("article", { className: "assistant", ariaLabel: "The model" }, [
+    this.#thinking,
+    this.markdown.node,
+    this.#tokens.node,
+    this.#error,
+    element("footer", {}, [
+      this.status,
+      this.#pager,
+      this.#toggle,
+      this.#copy,
+      this.editButton,
+      this.#again,
+      this.removeButton,
+    ]),
+  ]);
 
-  switchView() {
-    this.content.hidden = this.tokens.hidden;
-    this.tokens.hidden = !this.tokens.hidden;
-    this.toggle.ariaPressed = String(this.content.hidden);
-    this.draw();
+  get #question() {
+    const previous = this.conversation.before(this.message).at(-1);
+    return previous?.role === "user" ? previous : null;
   }
 
   draw() {
-    const { message } = this;
-    this.thinking.hidden = !message.reasoning_content;
-    this.thought.textContent = message.reasoning_content ?? "";
-    this.speed.textContent = message.status ?? "";
-    this.error.textContent = message.error ?? "";
-    this.toggle.hidden = !this.entries.length;
-    if (this.tokens.hidden) {
-      // Blocks that have not changed stay, so that text in them can be selected while more arrives.
-      const old = [...this.content.children];
-      const fresh = markdown(message.content);
-      fresh.forEach((node, i) => (old[i] ? old[i].isEqualNode(node) || old[i].replaceWith(node) : this.content.append(node)));
-      old.slice(fresh.length).forEach((node) => node.remove());
-    } else {
-      for (const entry of this.entries.slice(this.tokens.childElementCount)) this.tokens.append(tokenNode(entry));
-    }
+    const { message, conversation } = this;
+    const running = conversation.running?.reply === message ? conversation.running : null;
+    const version = shownVersion(message);
+    const { content = "", reasoning = "", tokens = [] } = version ?? {};
+    const showsTokens = this.#wantsTokens && tokens.length > 0;
+
+    this.node.ariaBusy = String(Boolean(running));
+    this.#thinking.hidden = !reasoning;
+    patch(this.#thought, plainText(reasoning));
+    this.markdown.node.hidden = showsTokens;
+    this.#tokens.node.hidden = !showsTokens;
+    if (showsTokens) this.#tokens.show(tokens);
+    else this.markdown.show(content, Boolean(running));
+    if (this.#error.textContent !== message.error) this.#error.textContent = message.error;
+
+    this.status.textContent = running?.progress || statusOf(message, running);
+    this.#toggle.hidden = !tokens.length;
+    this.#toggle.ariaPressed = String(showsTokens);
+    this.#copy.hidden = this.editButton.hidden = !version;
+    this.#again.hidden = !this.#question;
+    this.#again.textContent = version ? "Regenerate" : "Try again";
+    this.#again.disabled = this.editButton.disabled = Boolean(conversation.running);
+    this.#pager.hidden = message.versions.length < 2;
+    this.#position.textContent = `${message.shown + 1} / ${message.versions.length}`;
   }
+
+  edit() {
+    const version = shownVersion(this.message);
+    const save = ({ content }) => {
+      if (content === version.content) return;
+      Object.assign(shownVersion(this.message), { content, tokens: [], speed: "", ending: "edited" });
+      this.conversation.put(this.message);
+    };
+    edit(this.node, version, { Save: save });
+  }
+
+  #switchView() {
+    this.#wantsTokens = !this.#wantsTokens;
+    this.draw();
+  }
+
+  #turn(step) {
+    const { message } = this;
+    message.shown = (message.shown + step + message.versions.length) % message.versions.length;
+    this.conversation.saveMessage(message);
+    this.draw();
+  }
+}
+
+function statusOf(reply, running) {
+  const version = shownVersion(reply);
+  if (!version) return running || reply.error ? "" : "Stopped before the reply began";
+  const isGrowing = running && version === reply.versions.at(-1);
+  return [version.model, version.speed, isGrowing ? "" : version.ending].filter(Boolean).join(" · ");
 }
