@@ -3,6 +3,7 @@
 import json
 import sys
 
+import gguf
 import numpy as np
 import pytest
 
@@ -63,7 +64,9 @@ def test_every_architecture_agrees_with_transformers(name, kind, tmp_path):
     report = diff(path, "transformers", source=folder, tokens=TOKENS, steps=0, threads=1)
     assert report, report.verdict
     assert not report.unchecked
-    assert max(len(check.covers) for check in report.checks) < 20  # it sees inside each layer
+    # It sees inside each layer, if the gguf package has the architecture's tensor names.
+    is_known = open_model(path).metadata["general.architecture"] in gguf.MODEL_ARCH_NAMES.values()
+    assert is_known == any(check.op == "matmul" and check.layer == 0 for check in report.checks)
 
 
 @pytest.mark.peer

@@ -39,7 +39,7 @@ def record_transformers(
     with _libraries(folder) as (torch, transformers):
         if threads:
             torch.set_num_threads(threads)
-        loader = transformers.AutoModelForCausalLM if ours.config.causal else transformers.AutoModel
+        loader = _loader(transformers, folder) if ours.config.causal else transformers.AutoModel
         model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **_LOCAL)
         qk_order = "hf" if _rotates_halves(model, torch) else "gguf"
         tracer = Tracer("transformers", cache_type="f32", qk_order=qk_order, weights="original")
@@ -92,10 +92,23 @@ def _libraries(folder: Path) -> Iterator[tuple[Any, Any]]:
         raise BackendError(f"transformers could not run {folder}: {reason}") from error
 
 
+def _loader(transformers: Any, folder: Path) -> Any:
+    """Some models that also see images have no class for text alone."""
+    config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 def _rotates_halves(model: Any, torch: Any) -> bool:
     """Most models' RoPE pairs i with i + Dh/2. The few that pair neighbours are already in GGUF's order."""
-    rotate = getattr(sys.modules[type(model).__module__], "rotate_half", None)
+    layer = next((module for name, module in model.named_modules() if _is_text_layer(name)), model)
+    rotate = getattr(sys.modules[type(layer).__module__], "rotate_half", None)
     return rotate is not None and rotate(torch.arange(4.0)).tolist() == [-2, -3, 0, 1]
+
+
+def _is_text_layer(name: str) -> bool:
+    return bool(_LAYER.search(name)) and not _NOT_TEXT.search(name)
 
 
 def _module_names(

@@ -20,11 +20,19 @@ from refllm.engine.diagnosis import explain_non_finite
 from refllm.engine.hooks import Intermediate
 from refllm.engine.runner import Runner
 from refllm.errors import InvalidInputError, NumericalError
+from refllm.quant import FORMATS
 from refllm.tools.diff import routing
 from refllm.tools.diff.report import Check, Report
 from refllm.tools.diff.rounding import distance, rms, simulate
 from refllm.tools.diff.running import run_whole
-from refllm.tools.diff.tolerances import Tolerances, allowed_error, kind_of, row_size
+from refllm.tools.diff.tolerances import (
+    DEVIATIONS,
+    Tolerances,
+    allowed_error,
+    kind_of,
+    row_size,
+    weight_deviation,
+)
 from refllm.tools.diff.trace import UNTRACED, Trace
 from refllm.tools.divergence import kl_divergence
 
@@ -134,6 +142,8 @@ class _Judge:
         noise = max((self._noise.get(each, 0.0) for each in tensor.inputs), default=0.0)
         self._ties_spread |= tensor.op in ACROSS_TOKENS and bool(self._tied.any())
         if name not in self.trace.tensors:
+            if self.trace.weights == "original" and kind in FORMATS:
+                tolerance = math.hypot(tolerance, DEVIATIONS * weight_deviation(FORMATS[kind]))
             self._noise[name] = math.hypot(noise, tolerance)
             if tensor.op == "route":
                 self._tied |= routing.margin(tensor) <= tolerance + 2 * noise
