@@ -1,8 +1,10 @@
-"""What several notebooks need and none is about: the model, some text and a stopwatch."""
+"""What several notebooks need and none is about: the model, some text, a stopwatch and a folder."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -11,6 +13,13 @@ from refllm.convert import resolve_model
 from refllm.engine.runner import Runner
 from refllm.files import ModelFile
 from refllm.models import load_model
+
+# Without ipywidgets a download's progress bar is plain text, which is no cause for a warning.
+warnings.filterwarnings("ignore", "IProgress not found")
+
+_FOLDER = TemporaryDirectory(
+    ignore_cleanup_errors=True
+)  # here, so that running a cell again cannot remove it
 
 SAMPLE = (
     "Bread needs only flour, water, salt and time. The baker mixes them in the evening and leaves the bowl "
@@ -28,6 +37,11 @@ SAMPLE = (
 def smollm2(type_name: str = "Q8_0") -> Path:
     """The model's file, as F16 or Q8_0. Both are made from the same download."""
     return resolve_model(repo=f"HuggingFaceTB/SmolLM2-135M-Instruct:{type_name}")
+
+
+def scratch(name: str) -> Path:
+    """A place for a file, which lasts until the notebook's kernel ends."""
+    return Path(_FOLDER.name) / name
 
 
 def logits_of(file: ModelFile, tokens: Sequence[int], backend: Backend | None = None) -> np.ndarray:

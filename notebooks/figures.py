@@ -101,3 +101,47 @@ def log_axes(ax: Axes, which: str) -> None:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter("{x:g}")
     ax.minorticks_off()
+
+
+def layer_diagram() -> None:
+    """One transformer layer: the residual stream, and the two branches that add to it."""
+    ax = panels(height=3.3)
+    ax.set(xlim=(-0.9, 20.6), ylim=(-1.1, 5.3))
+    ax.axis("off")
+
+    def box(x: float, y: float, label: str, tint: int) -> None:
+        ax.text(
+            x, y, label, ha="center", va="center", size=9, bbox={"fc": TINTS[tint], "ec": "none", "pad": 5}
+        )
+
+    def arrow(*points: tuple[float, float], width: float = 1) -> None:
+        ax.plot(*zip(*points[:-1], strict=True), color=GREY, lw=width)
+        style = {"arrowstyle": "-|>", "color": GREY, "lw": width, "shrinkA": 0, "shrinkB": 0}
+        ax.annotate("", points[-1], points[-2], arrowprops=style, zorder=1)
+
+    arrow((-0.8, 0), (20.5, 0), width=3)
+    ax.text(-0.8, -0.8, "the residual stream [T, D], from the embeddings")
+    ax.text(20.5, -0.8, "to the next layer", ha="right")
+    branches = [
+        (0, "Attention: tokens meet", {"q": 4, "k": 2.9, "v": 1.8}, "softmax\n(q·k / √Dh)\n@ v", "output"),
+        (11.3, "Feed-forward: each token alone", {"gate": 3.6, "up": 2.2}, "SiLU(gate)\n× up", "down"),
+    ]
+    for left, title, inputs, combined, output in branches:
+        middle = left + (6.2 if "q" in inputs else 4.9)
+        right = middle + 2.8
+        ax.text(left - 0.8, 4.9, title, size=11)
+        arrow((left, 0), (left, 2.5))
+        box(left, 2.9, "RMSNorm", 5)
+        for name, y in inputs.items():
+            arrow((left, 2.9), (left + 1.3, 2.9), (left + 1.3, y), (middle - 1.1, y))
+            box(left + 2.2, y, name, 0)
+            if name in ("q", "k"):
+                box(left + 3.7, y, "RoPE", 1)
+        ax.add_patch(Rectangle((middle - 1.1, 1.4), 2.2, 3, fc=TINTS[1]))
+        ax.text(middle, 2.9, combined, ha="center", va="center", size=9)
+        arrow((middle + 1.1, 2.9), (right, 2.9), (right, 0.35))
+        box(right, 2.9, output, 0)
+        ax.text(
+            right, 0, "+", ha="center", va="center", bbox={"boxstyle": "circle", "fc": "white", "ec": GREY}
+        )
+    ax.set_title("One of 30 layers. Blue boxes are matrices of weights")
