@@ -3,7 +3,7 @@
 Sampling runs between forward passes while every job waits, and a request decides what it costs: a grammar or
 a long sampler chain can take many times as long as the pass. So sampling time is a debt, which the passes'
 time repays, and a job deep in debt sits out steps. This is deficit round robin. Beside such jobs, sampling
-takes about half the engine's time. A job's tokens do not depend on which steps it takes part in.
+takes about a fifth of the engine's time. A job's tokens do not depend on which steps it takes part in.
 """
 
 from collections import Counter
@@ -11,11 +11,13 @@ from collections.abc import Iterable
 
 from refllm.engine.job import Job
 
+SAMPLING_SHARE = 0.25  # seconds of sampling that a second of forward passes pays for
 MAX_DEBT_S = 0.1  # so that one slow token, or a difference between ordinary samplers, costs no step
 
 
 def repay(jobs: list[Job], seconds: float) -> None:
     """Share a forward pass's time equally among the jobs. What one does not need goes to the rest."""
+    seconds *= SAMPLING_SHARE
     for index, job in enumerate(sorted(jobs, key=lambda job: job.debt_s)):
         paid = min(job.debt_s, seconds / (len(jobs) - index))
         job.debt_s -= paid

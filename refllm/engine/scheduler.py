@@ -232,13 +232,13 @@ class Scheduler:
         """Let a job sample its next token. Then it may be finished, or its context may be full."""
         job = scheduled.job
         n_accepted = job.timings.n_accepted
-        started = time.thread_time()
+        started = time.perf_counter()
         try:
             reason = job.advance(scheduled.stop, logits, scheduled.draft)
         except Exception as error:  # from its sampler or listener, which touch nothing that jobs share
             self.finish(job, "error", with_cause(error, job, self.cache))
             return
-        job.debt_s += time.thread_time() - started
+        job.debt_s += time.perf_counter() - started
         if scheduled.draft:  # forget the rejected part
             self.speculation.score(job, len(scheduled.draft), job.timings.n_accepted - n_accepted)
             self.cache.rewind(job.sequence, len(job.tokens) - 1)

@@ -23,15 +23,17 @@ InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 # A request queues as if it had come this much later for each byte. So small ones overtake large ones, but
 # only those that have not waited long.
 _DELAY_S_PER_BYTE = 20 / 2**20
+_LONG_WORK_S = 0.1  # of CPU time
 
 
 class WorkQueue:
     """A thread pool with a priority queue. Work is dropped if its caller is cancelled before it starts."""
 
-    def __init__(self, n_threads: int) -> None:
+    def __init__(self, n_threads: int, rests: bool = False) -> None:
         self._queue: PriorityQueue[tuple[float, int, Callable[[], None] | None]] = PriorityQueue()
         self._numbers = itertools.count()
         self._n_threads = n_threads
+        self._rests = rests
         for _ in range(n_threads):
             threading.Thread(target=self._serve, name="refllm-http", daemon=True).start()
 
@@ -46,8 +48,11 @@ class WorkQueue:
 
     def _serve(self) -> None:
         while work := self._queue.get()[2]:
+            started = time.thread_time()
             work()
             del work  # or an idle thread would keep the last request, and its model, in memory
+            if self._rests:  # the engine needs the GIL too, so a run of long work gets half the time
+                time.sleep(max(0.0, time.thread_time() - started - _LONG_WORK_S))
 
 
 def _complete(future: Future[T], work: Callable[[], T]) -> None:
@@ -61,7 +66,7 @@ def _complete(future: Future[T], work: Callable[[], T]) -> None:
 class Workers:
     def __init__(self) -> None:
         self._plain = WorkQueue(3)
-        self._costly = WorkQueue(1)
+        self._costly = WorkQueue(1, rests=True)
 
     def for_request(self, n_bytes: int, costly: bool = False) -> InThread:
         if costly or n_bytes > SMALL_BODY_BYTES:

@@ -186,6 +186,20 @@ class Script:
         return logits
 
 
+def point_clients_at(server, monkeypatch):
+    """As a user would point agent frameworks at a server. None of them may send traces anywhere."""
+    for name, value in {
+        "OPENAI_BASE_URL": f"{server.url}/v1",
+        "OPENAI_API_KEY": "none",
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_API_KEY": "none",
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",
+        "LANGSMITH_TRACING": "false",
+        "OTEL_SDK_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
 def call_text(name, **arguments):
     """A call, in the syntax that a template with none of its own is taught."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

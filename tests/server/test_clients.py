@@ -8,7 +8,7 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from tests.server.serving import call_text
+from tests.server.serving import call_text, point_clients_at
 
 pytestmark = pytest.mark.slow
 
@@ -29,17 +29,7 @@ def weather(city: str) -> str:
 
 @pytest.fixture(autouse=True)
 def environment(agent, monkeypatch):
-    """As a user would point them at a server. None of them may send traces anywhere."""
-    for name, value in {
-        "OPENAI_BASE_URL": f"{agent.url}/v1",
-        "OPENAI_API_KEY": "none",
-        "ANTHROPIC_BASE_URL": agent.url,
-        "ANTHROPIC_API_KEY": "none",
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        "LANGSMITH_TRACING": "false",
-        "OTEL_SDK_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
+    point_clients_at(agent, monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +76,9 @@ def test_openai_agents(agent, loop, stream):
             pass
         return result
 
-    agent.script.say(CALL, REPORT)
+    agent.script.say(
+        *(reply.partition("</think>\n\n")[2] for reply in (CALL, REPORT))
+    )  # it turns thinking off
     assert loop.run(run()).final_output == Report(sunny=True) and tool_was_run(agent)
 
 

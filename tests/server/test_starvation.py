@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
@@ -133,10 +134,7 @@ WORST = {
         PROMPT | {"n": 128, "seed": 1, "logit_bias": [[i, 1] for i in range(limits.MAX_BIASES)]},
     ),
     "stops": ("/completion", PROMPT | SORTING | {"stop": [" " * 1023 + chr(n) for n in range(200, 264)]}),
-    "logprobs": (
-        "/v1/completions",
-        {"prompt": [504] * 40, "echo": True, "logprobs": 100, "n": 128, "max_tokens": 0},
-    ),
+    "logprobs": ("/v1/completions", PROMPT | {"logprobs": 100, "ignore_eos": True}),
     "tokenize": ("/tokenize", {"content": "Llamas é " * (2**20 // 9), "with_pieces": True}),
     "long prompt": ("/completion", {"prompt": "🦙" * 2**19}),
     "values": (CHAT, SHORT | {"user": [{}] * (limits.MAX_VALUES // 2 - 10)}),
@@ -188,7 +186,7 @@ def test_a_plain_stream_keeps_a_third_of_its_speed_and_memory_grows_by_under_500
     until(lambda: not n_running())
     with closing(process.send(CHAT, ENDLESS | {"stream": True})) as stream:
         stream.getresponse().readline()
-        alone, before = speed(WINDOW_S / 4)
+        alone, before = speed(WINDOW_S / 2)
         sender = threading.Thread(target=lambda: _ignoring_disconnects(repeat), daemon=True)
         sender.start()
         beside, peak = speed(WINDOW_S)
@@ -204,6 +202,20 @@ def test_a_plain_stream_keeps_a_third_of_its_speed_and_memory_grows_by_under_500
     print(f"{kind}: {beside / alone:.2f} of {alone:.0f} tokens/s, +{peak - before:.0f} MB, {set(statuses)}")
     assert set(statuses) <= {200, 400}
     assert beside >= alone / 3 and peak - before < 500
+
+
+@pytest.mark.slow
+def test_the_largest_reply_of_log_probabilities_takes_under_500_mb(coder, tmp_path):
+    body = {"prompt": [300] * 40, "echo": True, "logprobs": 100, "n": 128, "max_tokens": 0}
+    with serve_command(tmp_path / "log", "-m", coder, "-t", 1) as client, ThreadPoolExecutor(1) as pool:
+        server = psutil.Process(client.process.pid)
+        before = peak = server.memory_info().rss
+        answer = pool.submit(client.ask, "/v1/completions", body)
+        while not answer.done():
+            peak = max(peak, server.memory_info().rss)
+            time.sleep(0.01)
+        print(f"+{(peak - before) / 1e6:.0f} MB")
+        assert answer.result().status == 200 and peak - before < 500e6
 
 
 def _ignoring_disconnects(function):
