@@ -149,7 +149,7 @@ def process(tmp_path_factory):
         yield client
 
 
-@pytest.mark.real
+@pytest.mark.peer
 @pytest.mark.parametrize("kind", WORST)
 def test_a_plain_stream_keeps_a_third_of_its_speed_and_memory_grows_by_under_500_mb(process, kind):
     """The request is sent again whenever it has been answered, for as long as the stream is timed."""
