@@ -15,7 +15,8 @@ from refllm.backends.reference import ReferenceBackend
 from refllm.engine.hooks import Intermediate
 from refllm.files import ModelFile
 from refllm.quant import PackedTensor, dequantize
-from refllm.tools.diff.judge import Criterion, usable_as_input
+from refllm.tools.diff.criteria import Criterion
+from refllm.tools.diff.judge import usable_as_input
 from refllm.tools.diff.mistakes import Evidence, Mistake, mistakes_for
 from refllm.tools.diff.report import Check
 from refllm.tools.diff.running import DryRunBackend, new_runner, run_whole
@@ -44,9 +45,7 @@ def find_causes(
                     raise _Reached(edit(tensor))
                 if tensor.name in suspects:
                     return edit(tensor)
-                if tensor.name in trace.tensors:
-                    return usable_as_input(trace.like(tensor.name, tensor.values), tensor)
-                return None
+                return usable_as_input(trace, tensor)
 
             try:
                 run_whole(runner, trace.tokens, watch)

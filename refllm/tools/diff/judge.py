@@ -8,23 +8,23 @@ Where a trace leaves an intermediate out, the reference goes on with its own, an
 is judged for all the ops since. If those include a matmul or attention, `rounding` measures what is allowed.
 """
 
-import difflib
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from refllm.engine.diagnosis import explain_non_finite
 from refllm.engine.hooks import Intermediate
 from refllm.engine.runner import Runner
-from refllm.errors import InvalidInputError, NumericalError
+from refllm.errors import NumericalError
 from refllm.quant import FORMATS
 from refllm.tools.diff import routing
-from refllm.tools.diff.report import Check, Report
-from refllm.tools.diff.rounding import distance, rms, simulate
+from refllm.tools.diff.criteria import Criterion, Outcome, by_distance, by_kl, by_routing, by_values
+from refllm.tools.diff.report import Report
+from refllm.tools.diff.rounding import distance, simulate
 from refllm.tools.diff.running import run_whole
+from refllm.tools.diff.survey import ACROSS_TOKENS, Survey
+from refllm.tools.diff.ties import NearTies
 from refllm.tools.diff.tolerances import (
     DEVIATIONS,
     Tolerances,
@@ -37,296 +37,123 @@ from refllm.tools.diff.trace import UNTRACED, Trace
 from refllm.tools.divergence import kl_divergence
 
 GROWTH = 8  # by how much a few ops may magnify noise
-# How many times as far off as simulated rounding takes it the median token may be, and any one token.
-# On SmolLM2, llama.cpp reaches 1.05 and 1.84.
-TYPICAL_LIMIT = 1.6
-TOKEN_LIMIT = 4
-KL_SPIKE = 20  # no single token's KL may exceed this many times what the median may be
 LARGE_KL = 1e-3  # a mean above this gets an explanation
-MEDIAN_OF = 3  # tokens, at least
 COARSE = 0.01  # an op with a tolerance above this rounds as quantized products do
-ACROSS_TOKENS = ("attend", "causal_conv", "delta_rule")
-SUMMING = ("matmul", "matmul_experts", *ACROSS_TOKENS)  # ops whose errors are worth simulating
-
-# From the reference's values to the errors [rows, values] of the trace's, in units of what is allowed.
-Criterion = Callable[[np.ndarray], np.ndarray]
 
 
 def judge(reference: Runner, trace: Trace, tolerances: Tolerances) -> tuple[Report, Criterion | None]:
     """The report, and the criterion of its first fault, which a cause has to meet."""
-    state = _Judge(trace, tolerances)
-    logits = run_whole(reference, trace.tokens, state.survey)
+    survey = Survey(trace)
+    logits = run_whole(reference, trace.tokens, survey.watch)
     if not np.isfinite(logits).all():  # any engine would fail, and be blamed for it
         raise NumericalError(explain_non_finite(reference, [int(token) for token in trace.tokens]))
-    state.refuse_unknown_names()
-    if sparse := state.sparse_tensors():
-        state.rounding = simulate(reference.model, trace, tolerances, sparse, restart=True)
-    run_whole(reference, trace.tokens, state.check)
+    survey.refuse_unknown_names()
+    after_gaps = survey.after_gaps()
+    rounding = simulate(reference.model, trace, tolerances, after_gaps, restart=True) if after_gaps else {}
+    state = _Judge(survey, tolerances, rounding)
+    run_whole(reference, trace.tokens, state.watch)
+    first_criterion = next((each.criterion for each in state.outcomes if not each.check.passed), None)
+    if UNTRACED in trace.tensors:
+        replay = state.by_kl(UNTRACED, "replay", trace.like("logits", logits))
+        # The traced logits have a check of their own, which says what could be missed in them.
+        state.outcomes.append(replace(replay, check=replace(replay.check, blind_spot=None)))
 
-    kl = agreement = ratio = None
-    if "logits" in trace.tensors:
-        rows = trace.rows_of("logits")
-        ours = logits[rows]
-        theirs = trace.like("logits", logits)
-        kl = kl_divergence(ours, theirs)
-        agreement = float(np.mean(ours.argmax(-1) == theirs.argmax(-1)))
-        if UNTRACED in trace.tensors:
-            state.checks.append(state.check_kl(UNTRACED, "replay", theirs, trace.like(UNTRACED, logits)))
-        if all(check.passed for check in state.checks) and (sparse or kl.mean() > LARGE_KL):
-            expected = simulate(reference.model, trace, tolerances, ["logits"], restart=False)["logits"]
-            ratio = float(np.median(distance(ours, theirs) / expected[rows]))
+    checks = tuple(outcome.check for outcome in state.outcomes)
+    notes = tuple(note for outcome in state.outcomes for note in outcome.notes)
     # If each layer's output passes, a near-tie between experts is the likelier reason for distant logits.
-    has_gaps = "logits" in sparse or (bool(sparse) and not state.ever_tied.any())
-    report = Report(
-        trace, tuple(state.checks), tuple(state.notes), kl, agreement,
-        rounding_ratio=ratio, has_gaps=has_gaps, unchecked=state.never_checked(),
-    )  # fmt: skip
-    return report, state.first_criterion
+    has_gaps = "logits" in after_gaps or (bool(after_gaps) and not state.ties.ever.any())
+    report = Report(trace, checks, notes, has_gaps=has_gaps, unchecked=survey.missed_by(checks))
+    if "logits" in trace.tensors:
+        report = _with_accumulated_error(report, logits, reference, tolerances, bool(after_gaps))
+    return report, first_criterion
+
+
+def usable_as_input(trace: Trace, tensor: Intermediate) -> np.ndarray | None:
+    """The trace's values for this tensor, if it has them and the pass can go on from them."""
+    if tensor.name not in trace.tensors or tensor.name == "logits":
+        return None
+    theirs = trace.like(tensor.name, tensor.values)
+    return None if tensor.op == "route" and not routing.is_valid(theirs, tensor).all() else theirs
+
+
+def _with_accumulated_error(
+    report: Report, logits: np.ndarray, reference: Runner, tolerances: Tolerances, is_sparse: bool
+) -> Report:
+    """Compare the trace's logits with those of the reference left to run by itself."""
+    trace = report.trace
+    rows = trace.rows_of("logits")
+    ours = logits[rows]
+    theirs = trace.like("logits", logits)
+    kl = kl_divergence(ours, theirs)
+    report = replace(report, kl=kl, top_token_agreement=float(np.mean(ours.argmax(-1) == theirs.argmax(-1))))
+    if report.faults or not (is_sparse or kl.mean() > LARGE_KL):
+        return report
+    expected = simulate(reference.model, trace, tolerances, ["logits"], restart=False)["logits"]
+    return replace(report, rounding_ratio=float(np.median(distance(ours, theirs) / expected[rows])))
 
 
 class _Judge:
-    def __init__(self, trace: Trace, tolerances: Tolerances) -> None:
-        self.trace = trace
-        self.tolerances = tolerances
-        self.checks: list[Check] = []
-        self.notes: list[str] = []
-        self.rounding: dict[str, np.ndarray] = {}  # what `simulate` found, for the sparse tensors
-        self.first_criterion: Criterion | None = None
-        self._drift: dict[str, float] = {}
-        self._ops: dict[str, str] = {}  # of every intermediate, by name
-        self._covers: dict[str, tuple[str, ...]] = {}  # the unseen intermediates behind each one
+    """Follows the pass, and chooses a criterion for each tensor that the trace holds."""
+
+    def __init__(self, survey: Survey, tolerances: Tolerances, rounding: dict[str, np.ndarray]) -> None:
+        self.trace = survey.trace
+        self.outcomes: list[Outcome] = []
+        self.ties = NearTies.none(len(self.trace.tokens))
+        self._survey = survey
+        self._tolerances = tolerances
+        self._rounding = rounding  # what `simulate` found, for the tensors after gaps
         self._noise: dict[str, float] = {}  # the relative error that unseen ops may have left in each tensor
-        self._tied = np.zeros(len(trace.tokens), bool)  # tokens that may have gone to other experts
-        self.ever_tied = self._tied.copy()
-        self._ties_spread = False  # whether later tokens have since read from those
         self._coarse = False
 
-    def survey(self, tensor: Intermediate) -> None:
-        """In a first pass, which the trace does not affect: the accumulated error, and what is unseen."""
-        name = tensor.name
-        self._ops[name] = tensor.op
-        unseen = [each for each in tensor.inputs if each not in self.trace.tensors and each in self._covers]
-        covered = (earlier for each in unseen for earlier in (*self._covers[each], each))
-        self._covers[name] = tuple(dict.fromkeys(covered))
-        if name in self.trace.tensors:
-            ours = tensor.values[self.trace.rows_of(name)].astype(np.float64)
-            gap = np.linalg.norm(self.trace.like(name, ours) - ours)
-            self._drift[name] = float(gap / (np.linalg.norm(ours) + 1e-30))
-
-    def refuse_unknown_names(self) -> None:
-        """A misspelt name would otherwise pass unchecked."""
-        known = {*self._ops, UNTRACED} if "logits" in self.trace.tensors else set(self._ops)
-        if unknown := [name for name in self.trace.tensors if name not in known]:
-            close = difflib.get_close_matches(unknown[0], self._ops, 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise InvalidInputError(f"the trace has {unknown[0]!r}, which this model does not compute{hint}")
-
-    def sparse_tensors(self) -> set[str]:
-        """Those of the trace that follow an unseen matmul or attention, or a row of other weights."""
-        ops = (*SUMMING, "embed", "look_up") if self.trace.weights == "original" else SUMMING
-        return {
-            name
-            for name, covered in self._covers.items()
-            if name in self.trace.tensors and any(self._ops[each] in ops for each in covered)
-        }
-
-    def never_checked(self) -> tuple[str, ...]:
-        judged = {name for check in self.checks for name in (check.name, *check.covers)}
-        return tuple(name for name in self._ops if name not in judged)
-
-    def check(self, tensor: Intermediate) -> np.ndarray | None:
+    def watch(self, tensor: Intermediate) -> np.ndarray | None:
         name = tensor.name
         kind = kind_of(tensor, self.trace.cache_type)
-        tolerance = self.tolerances.of(tensor.op, kind)
         self._coarse |= Tolerances().of(tensor.op, kind) > COARSE
         noise = max((self._noise.get(each, 0.0) for each in tensor.inputs), default=0.0)
-        self._ties_spread |= tensor.op in ACROSS_TOKENS and bool(self._tied.any())
+        if tensor.op in ACROSS_TOKENS and self.ties.recent.any():
+            self.ties = replace(self.ties, spread=True)
         if name not in self.trace.tensors:
-            if self.trace.weights == "original" and kind in FORMATS:
-                tolerance = math.hypot(tolerance, DEVIATIONS * weight_deviation(FORMATS[kind]))
-            self._noise[name] = math.hypot(noise, tolerance)
-            if tensor.op == "route":
-                self._tied |= routing.margin(tensor) <= tolerance + 2 * noise
-                self.ever_tied |= self._tied
+            self._pass_over(tensor, kind, noise)
             return None
 
-        theirs = self.trace.like(name, tensor.values)
-        allowance = GROWTH * noise + self.trace.rounding_of(name)
-        covered = self._covers[name]
-        outcomes = []
-        if tensor.op == "route":
-            outcomes.append(self._check_routing(tensor, theirs, tolerance + allowance))
-        elif name in self.rounding and not self._ties_spread:
-            outcomes.append(self._check_distance(tensor, theirs))
-        if name == "logits" and any(each.startswith("blk.") for each in covered):
-            # With whole layers unseen, a limit on the KL that the user chose is the only one.
-            outcomes = [] if self.tolerances.is_given("kl") else outcomes
-            outcomes.append(self._check_predictions(tensor, theirs))
-        if not outcomes:
-            outcomes.append(self._check_values(tensor, theirs, kind, tolerance, allowance))
-        check, criterion = next((outcome for outcome in outcomes if not outcome[0].passed), outcomes[0])
-        self.checks.append(replace(check, covers=covered, drift=self._drift[name]))
-        if not check.passed and self.first_criterion is None:
-            self.first_criterion = criterion
-
+        outcomes = self._outcomes(tensor, kind, GROWTH * noise + self.trace.rounding_of(name))
+        outcome = next((each for each in outcomes if not each.check.passed), outcomes[0])
+        check = replace(outcome.check, covers=self._survey.covers[name], drift=self._survey.drift[name])
+        self.outcomes.append(Outcome(check, outcome.criterion, [n for each in outcomes for n in each.notes]))
         self._noise[name] = self.trace.rounding_of(name)
+        if tensor.op == "route":  # an untraced run may choose otherwise
+            self.ties = replace(self.ties, ever=self.ties.ever | (routing.margin(tensor) <= GROWTH * COARSE))
         if name.endswith(".out"):
-            self._tied = np.zeros_like(self._tied)
-            self._ties_spread = False
-        return usable_as_input(theirs, tensor)
+            self.ties = self.ties.settled()
+        return usable_as_input(self.trace, tensor)
 
-    def _check_values(
-        self, tensor: Intermediate, theirs: np.ndarray, kind: str, tolerance: float, allowance: float
-    ) -> tuple[Check, Criterion]:
-        """Each value against the error that is allowed for it."""
-        rows = self.trace.rows_of(tensor.name)
-        allowed = allowed_error(tensor, self.trace, self.tolerances) + allowance * row_size(tensor.values)
-        allowed = np.maximum(np.broadcast_to(allowed, tensor.values.shape)[rows], 1e-37)
-        size = rms(tensor.values[rows])
-
-        def criterion(values: np.ndarray) -> np.ndarray:
-            # A cause may change the result's size, and rounding errors follow that.
-            resized = np.nan_to_num(rms(values[rows]) / size, nan=1, posinf=1)
-            errors = _gap(theirs, values[rows]) / allowed
-            return errors.reshape(len(rows), -1) / np.maximum(resized, 1e-6)[:, None]
-
-        errors = _nan_fails(np.abs(theirs - tensor.values[rows]) / allowed).reshape(len(rows), -1)
-        errors = self._excuse_near_ties(errors, rows, self._tied, tensor.name)
-        check = _describe_values(tensor, theirs, errors, rows, tolerance + allowance)
-        blind_spot = np.median(rms(allowed) / np.maximum(size, 1e-30))
-        return replace(check, kind=kind, blind_spot=float(blind_spot)), criterion
-
-    def _check_distance(self, tensor: Intermediate, theirs: np.ndarray) -> tuple[Check, Criterion]:
-        """Each token's distance from the reference, against the distance that simulated rounding causes."""
-        rows = self.trace.rows_of(tensor.name)
-        ours = tensor.values[rows]
-        simulated = self.rounding[tensor.name]
-        expected = np.maximum(np.maximum(simulated, np.median(simulated))[rows], 1e-37)
-        excuse = partial(self._excuse_near_ties, rows=rows, tied=self._tied.copy())
-
-        def errors_of(gaps: np.ndarray, name: str = "") -> np.ndarray:
-            ratios = _nan_fails(rms(gaps) / expected)
-            errors = excuse(ratios[:, None] / TOKEN_LIMIT, name=name)[:, 0]
-            judged = (errors > 0) | (ratios == 0)
-            for part in (judged, judged & (rows >= len(self.trace.prompt))):  # a cache's fault needs steps
-                if part.sum() >= MEDIAN_OF:
-                    typical = np.minimum(ratios[part], np.median(ratios[part])) / TYPICAL_LIMIT
-                    errors[part] = np.maximum(errors[part], typical)
-            return errors
-
-        errors = errors_of(theirs - ours, tensor.name)
-        row = _first_failing(errors)
-        size = np.maximum(rms(ours), 1e-30)
-        gap = distance(theirs, ours)[row] / size[row]
-        detail = f"it is off by {gap:.2%}, where rounding explains {expected[row] / size[row]:.2%}"
-        limit = float(np.median(expected / size)) * (TYPICAL_LIMIT if len(rows) >= MEDIAN_OF else TOKEN_LIMIT)
-        op = "logits" if tensor.name == "logits" else tensor.op
-        error = float(errors.max()) * limit
-        check = Check(
-            tensor.name, op, tensor.layer, "", error, limit, int(rows[row]), detail, blind_spot=limit
-        )
-        return check, lambda values: errors_of(_gap(theirs, values[rows]))[:, None]
-
-    def _check_routing(self, tensor: Intermediate, theirs: np.ndarray, tie: float) -> tuple[Check, Criterion]:
-        errors = _nan_fails(routing.routing_errors(theirs, tensor) / tie)
-        close = routing.other_experts(theirs, tensor.values) & (errors[:, 0].max(axis=1) <= 1)
-        self._note_ties(tensor.name, np.flatnonzero(close), "went the other way")
-        self.ever_tied |= routing.margin(tensor) <= GROWTH * COARSE  # an untraced run may choose otherwise
-        rows = self.trace.rows_of(tensor.name)
-        errors = self._excuse_near_ties(errors.reshape(len(rows), -1), rows, self._tied, tensor.name)
-
-        def criterion(values: np.ndarray) -> np.ndarray:
-            return _gap(routing.by_expert(theirs), routing.by_expert(values)).reshape(len(rows), -1) / tie
-
-        return replace(_describe_values(tensor, theirs, errors, rows, tie), blind_spot=tie), criterion
-
-    def _check_predictions(self, tensor: Intermediate, theirs: np.ndarray) -> tuple[Check, Criterion]:
-        rows = self.trace.rows_of("logits")
-        check = self.check_kl("logits", "logits", tensor.values[rows], theirs)
-        # For small changes, the KL is half the variance of the change in the logits.
-        size = float(np.median(rms(tensor.values[rows])))
-        check = replace(check, blind_spot=math.sqrt(2 * check.tolerance) / max(size, 1e-30))
-        return check, lambda values: self._kl_errors(values[rows], theirs)[1][:, None] / check.tolerance
-
-    def check_kl(self, name: str, op: str, ours: np.ndarray, theirs: np.ndarray) -> Check:
-        rows = self.trace.rows_of("logits")
+    def by_kl(self, name: str, op: str, ours: np.ndarray) -> Outcome:
         kind = "quantized" if self._coarse else ""
-        limit = self.tolerances.of("kl", kind)
-        kl, errors = self._kl_errors(ours, theirs)
-        excused = self.ever_tied[rows] & np.isfinite(kl) & (kl > KL_SPIKE * limit) & (errors <= limit)
-        if excused.any() and len(kl) < MEDIAN_OF:
-            raise InvalidInputError(
-                f"{name} differs where a near-tie between experts could explain it; "
-                f"to tell, a trace needs the logits of at least {MEDIAN_OF} tokens"
-            )
-        self._note_ties(name, rows[excused], "may explain why it differs there")
-        row = _first_failing(errors / limit)
-        detail = f"KL {kl[row]:.3g} there, and a median of {np.median(kl):.3g}"
-        return Check(name, op, None, kind, float(errors.max()), limit, int(rows[row]), detail)
+        return by_kl(name, op, ours, self.trace, self.ties, self._tolerances.of("kl", kind), kind)
 
-    def _kl_errors(self, ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each token's KL, and its error in the units of the limit on the median KL."""
-        rows = self.trace.rows_of("logits")
-        kl = _nan_fails(kl_divergence(ours, theirs))
-        tied = self.ever_tied[rows] & np.isfinite(kl)
-        errors = np.where(tied, 0, kl / KL_SPIKE)
-        decoded = rows >= len(self.trace.prompt)  # a cache's fault shows only here
-        # Among many experts every token is near some tie, but few go the other way.
-        for part, typical in ((np.ones_like(tied), np.median), (decoded & ~tied, np.median), (decoded, min)):
-            if part.sum() >= MEDIAN_OF:
-                errors[part] = np.maximum(errors[part], np.minimum(kl[part], typical(kl[part])))
-        return kl, errors
+    def _pass_over(self, tensor: Intermediate, kind: str, noise: float) -> None:
+        """An unseen op adds its error to what came before."""
+        tolerance = self._tolerances.of(tensor.op, kind)
+        if self.trace.weights == "original" and kind in FORMATS:
+            tolerance = math.hypot(tolerance, DEVIATIONS * weight_deviation(FORMATS[kind]))
+        self._noise[tensor.name] = math.hypot(noise, tolerance)
+        if tensor.op == "route":
+            self.ties = self.ties.joined_by(routing.margin(tensor) <= tolerance + 2 * noise)
 
-    def _excuse_near_ties(
-        self, errors: np.ndarray, rows: np.ndarray, tied: np.ndarray, name: str
-    ) -> np.ndarray:
-        """With the routing unseen, a token near a tie may have gone elsewhere. Most of them cannot have."""
-        failing = errors.max(axis=1) > 1
-        excused = failing & tied[rows] & np.isfinite(errors).all(axis=1)
-        if failing.sum() > max(1, len(rows) / 2):
-            return errors
-        if name:
-            self._note_ties(name, rows[excused], "may explain why it differs there")
-        return np.where(excused[:, None], 0, errors)
-
-    def _note_ties(self, name: str, positions: np.ndarray, outcome: str) -> None:
-        if len(positions):
-            listed = ", ".join(map(str, positions[:8])) + (", ..." if len(positions) > 8 else "")
-            self.notes.append(f"{name}: a near-tie between experts at position {listed} {outcome}")
-
-
-def usable_as_input(theirs: np.ndarray, tensor: Intermediate) -> np.ndarray | None:
-    """The trace's values, if the pass can go on from them."""
-    if tensor.name == "logits" or (tensor.op == "route" and not routing.is_valid(theirs, tensor).all()):
-        return None
-    return theirs
-
-
-def _describe_values(
-    tensor: Intermediate, theirs: np.ndarray, errors: np.ndarray, rows: np.ndarray, tolerance: float
-) -> Check:
-    """`errors` [rows, values] are in units of what is allowed."""
-    by_row = errors.max(axis=1)
-    row = _first_failing(by_row)
-    at = np.unravel_index(errors[row].argmax(), theirs.shape[1:])
-    detail = (
-        f"value {list(map(int, at))} is {theirs[row][at]:.7g}, not {tensor.values[rows[row]][at]:.7g}; "
-        f"{(errors[row] > 1).sum()} of {errors.shape[1]} values are off there, "
-        f"and some are in {(by_row > 1).sum()} of {len(rows)} tokens"
-    )
-    error = float(by_row.max()) * tolerance
-    return Check(tensor.name, tensor.op, tensor.layer, "", error, tolerance, int(rows[row]), detail)
-
-
-def _first_failing(errors: np.ndarray) -> int:
-    """The first row whose error is above 1, or else the worst."""
-    return int(np.argmax(errors > 1) if errors.max() > 1 else errors.argmax())
-
-
-def _gap(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
-    """For trying causes: an overflow that both have is no difference."""
-    return np.where(np.isfinite(theirs) | np.isfinite(ours), _nan_fails(np.abs(theirs - ours)), 0)
-
-
-def _nan_fails(errors: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(errors), np.inf, errors)
+    def _outcomes(self, tensor: Intermediate, kind: str, allowance: float) -> list[Outcome]:
+        """`allowance` is the relative error that unseen ops and the trace's own precision may add."""
+        name = tensor.name
+        tolerance = self._tolerances.of(tensor.op, kind) + allowance
+        if tensor.op == "route":
+            return [by_routing(tensor, self.trace, self.ties, tolerance)]
+        needs_kl = name == "logits" and any(each.startswith("blk.") for each in self._survey.covers[name])
+        only_kl = needs_kl and self._tolerances.is_given("kl")  # the user chose that limit
+        outcomes = []
+        if name in self._rounding and not self.ties.spread and not only_kl:
+            outcomes.append(by_distance(tensor, self.trace, self.ties, self._rounding[name]))
+        if needs_kl:
+            outcomes.append(self.by_kl(name, "logits", tensor.values[self.trace.rows_of(name)]))
+        if outcomes:
+            return outcomes
+        allowed = allowed_error(tensor, self.trace, self._tolerances) + allowance * row_size(tensor.values)
+        return [by_values(tensor, self.trace, self.ties, allowed, tolerance, kind)]
