@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "gelu_erf": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
     "relu2": lambda x: np.square(np.maximum(x, 0)),
     "tanh": np.tanh,
+    "sigmoid": sigmoid,
 }
 
 

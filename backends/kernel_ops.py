@@ -18,6 +18,7 @@ from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.kernels import Kernels, StateSlots, VisibleKeys
 from refllm.backends.ops import Ops, Rope, Tensor, Vector, checked_rows
 from refllm.backends.recording import Fill, Size, TapeTensor
+from refllm.backends.router import Router
 from refllm.backends.state import LayerState
 from refllm.backends.table import HostTable
 from refllm.errors import InvalidInputError, UnsupportedError
@@ -85,6 +86,14 @@ class KernelOps(Ops, ABC):
     def scale(self, x: TapeTensor, factor: float) -> TapeTensor:
         return self._result(x.shape, self.kernels.scale, x, float(factor))
 
+    def multiply(self, x: TapeTensor, y: TapeTensor) -> TapeTensor:
+        shape = x.shape
+        if y.shape != shape:
+            if len(x.shape) == len(y.shape) == 3 and x.shape[1] == 1:
+                shape = x.shape[0], y.shape[1], x.shape[2]
+            _expect("multiply", y, *shape[:-1], 1)
+        return self._result(shape, self.kernels.multiply, x, y)
+
     def activate(self, x: TapeTensor, kind: str) -> TapeTensor:
         return self._result(x.shape, self.kernels.activate, x, _one_of(ACTIVATIONS, kind))
 
@@ -128,6 +137,12 @@ class KernelOps(Ops, ABC):
             raise InvalidInputError(f"{k} experts cannot be chosen from {scores.width}")
         return self._result((scores.shape[0], 2, k), self.kernels.route, scores)
 
+    def route_by(self, scores: TapeTensor, k: int, router: Router, bias: Vector | None = None) -> TapeTensor:
+        _expect("route_by", scores, scores.shape[0], scores.width)
+        router.check(scores.width, k)
+        bias = self._vector("a router's bias", bias, scores.width)
+        return self._result((scores.shape[0], 2, k), self.kernels.route_by, scores, router, bias)
+
     def matmul_experts(
         self, x: TapeTensor, weights: HostTable, routing: TapeTensor, bias: Vector | None = None
     ) -> TapeTensor:
@@ -136,6 +151,11 @@ class KernelOps(Ops, ABC):
         _expect("a product with experts", x, *((tokens, n_in) if len(x.shape) == 2 else (tokens, k, n_in)))
         bias = self._vector("a bias", bias, n_experts, n_out)
         return self._result((tokens, k, n_out), self.kernels.matmul_experts, x, weights, routing, bias)
+
+    def scale_experts(self, y: TapeTensor, routing: TapeTensor, scales: Vector) -> TapeTensor:
+        _expect("scale_experts", y, *_routed(y, routing), y.shape[-1])
+        scales = self._vector("scale_experts", scales, scales.shape[0])
+        return self._result(y.shape, self.kernels.scale_experts, y, routing, scales)
 
     def mix(self, y: TapeTensor, routing: TapeTensor) -> TapeTensor:
         tokens, k = _routed(y, routing)

@@ -18,6 +18,7 @@ import numpy as np
 from refllm.backends.activations import ACTIVATIONS, GATES, sigmoid, softplus
 from refllm.backends.batch import Batch, cache_slots
 from refllm.backends.cache import LayerCache
+from refllm.backends.router import Router, best_first
 from refllm.backends.state import LayerState
 from refllm.errors import InvalidInputError
 from refllm.quant import PackedTensor, dequantize
@@ -156,6 +157,14 @@ class Ops:
         return GATES[kind](gate, up)
 
     @in_numpy
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """The elementwise product. y may have one value for each token or head, as a last axis of 1.
+
+        If it does, x [T, 1, D] may stand for all the heads or experts of y [T, H, 1].
+        """
+        return x * y
+
+    @in_numpy
     def activate(self, x: Tensor, kind: str) -> Tensor:
         """An elementwise activation function, one of `ACTIVATIONS`."""
         return ACTIVATIONS[kind](x)
@@ -194,10 +203,17 @@ class Ops:
         Row 0 has the experts' numbers, best first, and the lower number wins a tie. Row 1 has their weights.
         The numbers are valid even if a score is NaN.
         """
-        experts = np.argsort(-scores, axis=-1, kind="stable")[:, :k]
+        experts = best_first(scores)[:, :k]
         best = np.take_along_axis(scores, experts, axis=-1)
         weights = np.exp(best - scores.max(axis=-1, keepdims=True))
         return np.stack([experts.astype(np.float32), weights / weights.sum(axis=-1, keepdims=True)], axis=1)
+
+    @in_numpy
+    def route_by(self, scores: Tensor, k: int, router: Router, bias: Vector | None = None) -> Tensor:
+        """`route` as DeepSeek generalized it, with a selection bias [E] and groups. [T, E] -> [T, 2, k]"""
+        router.check(scores.shape[1], k)
+        experts = best_first(router.in_best_groups(router.priorities(scores, bias)))[:, :k]
+        return np.stack([experts.astype(np.float32), router.weights(scores, experts)], axis=1)
 
     @in_numpy
     def matmul_experts(
@@ -215,6 +231,11 @@ class Ops:
             matrix = weights.take_rows(slice(expert * n_out, (expert + 1) * n_out))
             y[experts == expert] = _product(x[experts == expert], matrix)
         return y if bias is None else y + bias[experts]
+
+    @in_numpy
+    def scale_experts(self, y: Tensor, routing: Tensor, scales: Vector) -> Tensor:
+        """Multiply each chosen expert's result by that expert's own factor [E]. [T, k, out] -> [T, k, out]"""
+        return y * scales[routing[:, 0].astype(int), None]
 
     @in_numpy
     def mix(self, y: Tensor, routing: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from refllm.backends.cache import CacheSpec
 from refllm.backends.conformance.case import Case, Trial
 from refllm.backends.conformance.programs import FIRST, N_PAGES, N_VOCAB, WIDTH, small_model
 from refllm.backends.ops import Rope, Tensor
+from refllm.backends.router import Router
 from refllm.quant import random_tensor
 
 THREE = Batch([Span(0, 3, [0])], [0, 1, 2])
@@ -16,6 +17,8 @@ THREE = Batch([Span(0, 3, [0])], [0, 1, 2])
 
 def cases() -> Iterator[Case]:
     for check in (add, swiglu, rms_norm, rope, select, glu, layer_norm, given, mix):
+        yield Case(f"{check.__name__}/refuses", check)
+    for check in (multiply, route_by, scale_experts):
         yield Case(f"{check.__name__}/refuses", check)
     yield Case("look_up/F32/refuses", look_up, ("F32",))
     yield Case("matmul_experts/Q8_0/refuses", matmul_experts, ("Q8_0",))
@@ -90,6 +93,26 @@ def look_up(t: Trial) -> None:
     table = t.backend.load_matrix(random_tensor("F32", (2, 32), t.rng))
     t.refuses("a row beyond the table", lambda: t.backend.look_up(table, THREE, lambda b: b.indices))
     t.refuses("a negative row", lambda: t.backend.look_up(table, THREE, lambda b: b.indices - 1))
+
+
+def multiply(t: Trial) -> None:
+    t.refuses("another width", lambda: t.backend.multiply(_x(t, 3, 32), _x(t, 3, 16)))
+    t.refuses("too few heads", lambda: t.backend.multiply(_x(t, 3, 4, 32), _x(t, 3, 2, 1)))
+
+
+def route_by(t: Trial) -> None:
+    ops = t.backend
+    scores = _x(t, 3, 8)
+    t.refuses("unequal groups", lambda: ops.route_by(scores, 2, Router(n_groups=3)))
+    t.refuses("more experts than their groups have", lambda: ops.route_by(scores, 3, Router(n_groups=4)))
+    t.refuses("too short a bias", lambda: ops.route_by(scores, 2, Router(), ops.load_vector(t.normal(4))))
+
+
+def scale_experts(t: Trial) -> None:
+    ops = t.backend
+    routing = ops.route(_x(t, 3, 4), 2)
+    scales = ops.load_vector(t.normal(4))
+    t.refuses("more outputs than experts", lambda: ops.scale_experts(_x(t, 3, 3, 32), routing, scales))
 
 
 def mix(t: Trial) -> None:

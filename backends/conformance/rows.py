@@ -25,6 +25,7 @@ ROPES = {  # with the head width
 def cases() -> Iterator[Case]:
     yield Case("add/sizes", add)
     yield Case("scale/sizes", scale)
+    yield Case("multiply/sizes", multiply)
     yield Case("select/rows", select)
     yield Case("rms_norm/sizes", rms_norm)
     yield Case("rms_norm/eps-dominates", partial(rms_norm, size=1e-3))
@@ -55,6 +56,13 @@ def add(t: Trial) -> None:
 def scale(t: Trial) -> None:
     for shape in SHAPES:
         t.op_agrees("scale", [t.normal(*shape)], -33.9)
+
+
+def multiply(t: Trial) -> None:
+    for shape in SHAPES:
+        t.op_agrees("multiply", [t.normal(*shape), t.normal(*shape)])
+        t.op_agrees("multiply", [t.normal(*shape), t.normal(*shape[:-1], 1)])
+    t.op_agrees("multiply", [t.normal(4, 1, 37), t.normal(4, 3, 1)])
 
 
 def select(t: Trial) -> None:

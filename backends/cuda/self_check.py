@@ -128,7 +128,13 @@ def _recurrence(head_dim: int, taps: int) -> Iterator[Case]:
 FAMILIES: dict[str, Callable[..., Iterator[Case]]] = {
     "rows": _rows,
     "products": _products,
-    "experts": lambda format: _named("route/ties", "mix/sizes", f"matmul_experts/{format}/token-counts"),
+    "experts": lambda format: _named(
+        "route/ties",
+        "route_by/groups",
+        "scale_experts/sizes",
+        "mix/sizes",
+        f"matmul_experts/{format}/token-counts",
+    ),
     "attention": _attention,
     "recurrence": _recurrence,
 }

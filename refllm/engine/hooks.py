@@ -27,7 +27,8 @@ from refllm.models import Model
 logger = logging.getLogger(__name__)
 
 MOVES = ("columns", "select", "given")  # these compute nothing, so their results keep the name of their input
-ONE_PER_LAYER = ("attend", "delta_rule", "route", "mix")  # named after the op alone
+ROUTERS = ("route", "route_by")  # the result of either is named "route"
+ONE_PER_LAYER = ("attend", "delta_rule", "mix")  # named after the op alone
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,9 @@ class _Watcher:
         prefix = "" if self._layer is None else f"blk.{self._layer}."
         if op in MOVES and inputs:
             return inputs[0].name, inputs[0].stem
-        if op in ONE_PER_LAYER or not (inputs or weight):
+        if op in ROUTERS:
+            name = stem = prefix + "route"
+        elif op in ONE_PER_LAYER or not (inputs or weight):
             name = stem = prefix + op
         elif weight:
             tied = op == "matmul" and weight == "token_embd.weight"
@@ -251,7 +254,7 @@ def _checked(answer: Any, old: Intermediate) -> np.ndarray:
             f"not {type(answer).__name__} of shape {np.shape(answer)}"
         )
     values = np.array(answer, np.float32, order="C")
-    if old.op == "route":  # kernels use these numbers as addresses
+    if old.op in ROUTERS:  # kernels use these numbers as addresses
         experts = np.sort(values[:, 0])
         if not np.isin(experts, range(old._arguments[0].shape[1])).all() or not np.diff(experts).all():
             raise InvalidInputError(f"a hook on {old.name} must give each token different experts that exist")

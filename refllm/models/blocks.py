@@ -78,11 +78,6 @@ def soft_cap(ops: Ops, logits: Tensor, cap: float) -> Tensor:
     return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
 
 
-def multiply(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
-    """a * b, value by value. Only gates multiply two tensors, but silu(a) - silu(-a) = a."""
-    return ops.swiglu(a, b) + ops.swiglu(ops.scale(a, -1), ops.scale(b, -1))
-
-
 def unit_weight(weights: Weights, size: int) -> Vector:
     """For an RMSNorm that has no learned weight."""
     return weights.constant(f"{size} ones", np.ones(size))

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from refllm.backends import Rope
+from refllm.backends.router import Router
 from refllm.backends.state import StateSpec
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import ModelFile
@@ -55,6 +56,7 @@ class Config:
     n_draft_layers: int = 0  # multi-token prediction (MTP) blocks after the last layer, which are not run
     _: KW_ONLY
     value_dim: int | None = None  # the width of a value head, if it is not `head_dim`
+    router: Router | None = None  # how experts are chosen, if not as in Mixtral
     per_layer: Mapping[str, Sequence[Any]] = field(default_factory=dict, hash=False)  # see `with_layers`
 
     @classmethod

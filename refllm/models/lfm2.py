@@ -11,7 +11,7 @@ from refllm.backends import Batch, Ops
 from refllm.backends.ops import Tensor
 from refllm.backends.state import LayerState, StateSpec
 from refllm.files import ModelFile
-from refllm.models.blocks import GatedFfnWeights, multiply
+from refllm.models.blocks import GatedFfnWeights
 from refllm.models.config import Config
 from refllm.models.llama import LayerWeights, LlamaModel, attention, feed_forward
 from refllm.models.settings import Settings
@@ -35,8 +35,8 @@ def short_conv(
     """c * conv(b * u), where b, c and u are projections of x. [T, D] -> [T, D]"""
     projected = linear(ops, x, w.in_proj)
     b, c, u = (ops.columns(projected, third * cfg.width, (third + 1) * cfg.width) for third in range(3))
-    convolved = ops.causal_conv(multiply(ops, b, u), w.conv, state, batch)
-    return linear(ops, multiply(ops, c, convolved), w.out_proj)
+    convolved = ops.causal_conv(ops.multiply(b, u), w.conv, state, batch)
+    return linear(ops, ops.multiply(c, convolved), w.out_proj)
 
 
 class Lfm2Model(LlamaModel):

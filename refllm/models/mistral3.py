@@ -51,10 +51,9 @@ class Mistral3Model(LlamaModel):
         cfg, w = self.config.layers[index], self.layers[index]
         q, k, v = project_qkv(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps))
         q, k = ops.rope(q, batch, cfg.rope), ops.rope(k, batch, cfg.rope)
-        if cfg.temperature_scale:  # `mix` of a single term multiplies each token's row by a weight
-            factor = ops.look_up(self.temperatures, batch, partial(_temperature_steps, cfg))  # [T, 2]
-            q = ops.mix(q.reshape(-1, 1, cfg.n_heads * cfg.head_dim), factor.reshape(-1, 2, 1))
-            q = q.reshape(-1, cfg.n_heads, cfg.head_dim)
+        if cfg.temperature_scale:
+            factor = ops.look_up(self.temperatures, batch, partial(_temperature_steps, cfg))  # [T, 1]
+            q = ops.multiply(q.reshape(-1, cfg.n_heads * cfg.head_dim), factor).reshape(-1, *q.shape[1:])
         x = x + linear(ops, attend(ops, cfg, q, k, v, batch, cache), w.attn_output)
         normed = ops.rms_norm(x, w.ffn_norm, cfg.norm_eps)
         return x + (moe(ops, cfg, w.moe, normed) if cfg.n_experts else feed_forward(ops, w, normed))
@@ -66,5 +65,4 @@ class Mistral3Model(LlamaModel):
     def load(self, weights: Weights) -> None:
         super().load(weights)
         factors = 1 + self.config.temperature_scale * np.log1p(np.arange(MAX_STEPS))
-        as_routing = np.stack([np.zeros(MAX_STEPS), factors], axis=1)
-        self.temperatures = weights.constant("temperatures", as_routing)
+        self.temperatures = weights.constant("temperatures", factors[:, None])

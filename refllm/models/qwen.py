@@ -10,24 +10,25 @@ from typing import TypeVar
 
 from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Tensor
+from refllm.backends.router import Router
 from refllm.errors import UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.config import Config
 from refllm.models.experts import (
+    SOFTMAX_GATING,
     GatedSharedExpertWeights,
     MixtralModel,
     MixtralWeights,
     SharedExpertConfig,
     gated_shared_expert,
-    routed_experts,
+    moe,
 )
 from refllm.models.llama import LlamaModel, attention
 from refllm.models.rope import unscaled_rope, with_sections
 from refllm.models.settings import Settings
-from refllm.models.weights import Weights, linear
+from refllm.models.weights import Weights
 
 AnyConfig = TypeVar("AnyConfig", bound=SharedExpertConfig)
-SOFTMAX_GATING = 1  # GGUF's `expert_gating_func`
 
 
 class Qwen2Model(LlamaModel):
@@ -111,15 +112,14 @@ class Qwen2MoeModel(LlamaModel):
 
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
-        return with_shared_expert(SharedExpertConfig.read(file, neox=True), file)
+        cfg = with_shared_expert(SharedExpertConfig.read(file, neox=True), file)
+        return replace(cfg, router=Router(normalize=False))
 
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         cfg, w = self.config.layers[index], self.layers[index]
         x = x + attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         normed = ops.rms_norm(x, w.ffn_norm, cfg.norm_eps)
-        ranking = ops.route(linear(ops, normed, w.moe.ffn_gate_inp), cfg.n_experts)  # a softmax over all E
-        routed = routed_experts(ops, cfg, w.moe, normed, ops.columns(ranking, 0, cfg.n_experts_used), "silu")
-        return x + (routed + gated_shared_expert(ops, w.shared, normed))
+        return x + (moe(ops, cfg, w.moe, normed) + gated_shared_expert(ops, w.shared, normed))
 
     def load_layer(self, weights: Weights, index: int) -> Qwen2MoeWeights:
         return Qwen2MoeWeights(self.config.layers[index], weights)

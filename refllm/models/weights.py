@@ -33,6 +33,13 @@ def linear(ops: Ops, x: Tensor, layer: Linear) -> Tensor:
 class Experts(NamedTuple):
     weight: Matrix  # [E, out, in]
     bias: Vector | None  # [E, out]
+    scales: Vector | None = None  # [E]
+
+
+def linear_experts(ops: Ops, x: Tensor, experts: Experts, routing: Tensor) -> Tensor:
+    """`linear` by each of a token's chosen experts. [T, in] or [T, k, in] -> [T, k, out]"""
+    y = ops.matmul_experts(x, experts.weight, routing, experts.bias)
+    return y if experts.scales is None else ops.scale_experts(y, routing, experts.scales)
 
 
 class LayerNorm(NamedTuple):
@@ -137,7 +144,11 @@ class Weights:
     def experts(self, name: str, n_experts: int, n_out: int, n_in: int) -> Experts:
         bias = self.array(name + ".bias", (n_experts, n_out)) if self.has(name, ".bias") else None
         weight = self._load(name + ".weight", (n_experts, n_out, n_in), self.backend.load_experts)
-        return Experts(weight, bias)
+        if not self.has(name, ".scale"):
+            return Experts(weight, bias)
+        if self.has(name, ".bias"):
+            raise UnsupportedError(f"{self._prefix}{name} has both a scale and a bias; refllm takes one")
+        return Experts(weight, None, self.vector(name, n_experts, ".scale"))
 
     def linear(self, name: str, n_out: int, n_in: int) -> Linear:
         bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None

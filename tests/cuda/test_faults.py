@@ -19,7 +19,7 @@ CASES = {  # that run each file's kernels
     "norm.cuh": ["layer_norm/sizes"],
     "matmul.cu": ["matmul/Q4_0/bias"],
     "rows.cu": ["layer_norm/sizes", "columns/sizes"],
-    "experts.cu": ["route/sizes", "matmul_experts/Q4_0/token-counts"],
+    "experts.cu": ["route/sizes", "route_by/groups", "matmul_experts/Q4_0/token-counts"],
 }
 
 

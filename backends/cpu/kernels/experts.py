@@ -4,7 +4,9 @@ import numpy as np
 
 from refllm.backends.cpu.calls import kernel
 from refllm.backends.cpu.kernels.matmul import FIRST, MATRIX, SOURCE, STOP, TARGET
-from refllm.backends.cpu.simd import LANES, fma, load_part, store_part, zeros
+from refllm.backends.cpu.kernels.rows import sigmoid
+from refllm.backends.cpu.simd import LANES, Vec, exp, fma, load_part, simd, store_part, zeros
+from refllm.backends.router import MIN_WEIGHT_SUM
 from refllm.jit import inline
 
 
@@ -29,6 +31,107 @@ def route(token: int, thread: int, scores: np.ndarray, out: np.ndarray, taken: n
         total += weights[rank]
     for rank in range(len(experts)):
         weights[rank] /= total
+
+
+TAKEN = np.float32(np.nan)  # in place of the priority of an expert or group that is no longer to be had
+
+
+@simd
+def sigmoid_of(x: Vec) -> Vec:
+    return sigmoid(x)
+
+
+@simd
+def exp_of(x: Vec) -> Vec:
+    return exp(x)
+
+
+@inline
+def take_best(priorities: np.ndarray) -> int:
+    best = -1
+    for i in range(len(priorities)):
+        if not np.isnan(priorities[i]) and (best < 0 or priorities[i] > priorities[best]):
+            best = i
+    priorities[best] = TAKEN
+    return best
+
+
+@inline
+def softmax(scores: np.ndarray, out: np.ndarray) -> None:
+    peak = scores[0]
+    for score in scores:
+        peak = max(peak, score)
+    for i in range(0, len(scores), LANES):
+        store_part(out, i, exp_of(load_part(scores, i) - peak))
+    total = np.float32(0)
+    for value in out:
+        total += value
+    for i in range(0, len(scores), LANES):
+        store_part(out, i, load_part(out, i) / total)
+
+
+@inline
+def keep_best_groups(priorities: np.ndarray, groups: np.ndarray, n_groups_used: int) -> None:
+    size = len(priorities) // len(groups)
+    for group in range(len(groups)):
+        best = second = np.float32(-np.inf)
+        for priority in priorities[group * size : (group + 1) * size]:
+            second = max(second, min(best, priority))
+            best = max(best, priority)
+        groups[group] = -np.inf if np.isnan(best + second) else best + second
+    for _ in range(n_groups_used):
+        take_best(groups)
+    for expert in range(len(priorities)):
+        if not np.isnan(groups[expert // size]):  # its group was not taken
+            priorities[expert] = TAKEN
+
+
+@kernel(writes=["out", "scratch"], per_token=True)
+def route_by(
+    token: int,
+    thread: int,
+    scores: np.ndarray,
+    bias: np.ndarray,
+    use_sigmoid: int,
+    normalize: int,
+    scale: float,
+    n_groups: int,
+    n_groups_used: int,
+    out: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """`scratch` is [T, 3, E]. An empty bias reads as zeros."""
+    row = scores[token]
+    probabilities = scratch[token, 0]
+    priorities = scratch[token, 1]
+    if use_sigmoid:
+        for i in range(0, len(row), LANES):
+            store_part(probabilities, i, sigmoid_of(load_part(row, i)))
+    else:
+        softmax(row, probabilities)
+
+    ranked = probabilities if len(bias) or n_groups > 1 else row
+    for i in range(0, len(row), LANES):
+        store_part(priorities, i, load_part(ranked, i) + load_part(bias, i))
+    factor = np.float32(scale)
+    for expert in range(len(row)):
+        if np.isnan(row[expert]):  # chosen or not, it must reach the logits
+            factor = row[expert]
+        if np.isnan(priorities[expert]):
+            priorities[expert] = -np.inf
+    if n_groups > 1:
+        keep_best_groups(priorities, scratch[token, 2, :n_groups], n_groups_used)
+
+    total = np.float32(0)
+    for rank in range(out.shape[2]):
+        expert = take_best(priorities)
+        out[token, 0, rank] = expert
+        out[token, 1, rank] = probabilities[expert]
+        total += probabilities[expert]
+    if normalize:
+        factor /= max(total, np.float32(MIN_WEIGHT_SUM))
+    for rank in range(out.shape[2]):
+        out[token, 1, rank] *= factor
 
 
 @inline
@@ -73,6 +176,16 @@ def sort_by_expert(
             row_map[ends[expert], SOURCE] = token if shared_input else token * k + rank
             row_map[ends[expert], TARGET] = token * k + rank
             ends[expert] += 1
+
+
+@kernel(writes=["out"], per_token=True)
+def scale_experts(
+    token: int, thread: int, y: np.ndarray, routing: np.ndarray, scales: np.ndarray, out: np.ndarray
+) -> None:
+    for rank in range(y.shape[1]):
+        factor = scales[chosen(routing, token, rank, len(scales))]
+        for i in range(0, y.shape[2], LANES):
+            store_part(out[token, rank], i, load_part(y[token, rank], i) * factor)
 
 
 @kernel(writes=["out"], per_token=True)

@@ -39,6 +39,7 @@ ACTIVATIONS: dict[str, Callable[[Vec], Vec]] = {
     "gelu_erf": lambda x: x * (1 + erf(x * math.sqrt(0.5))) * 0.5,
     "relu2": lambda x: maximum(x, 0.0) * maximum(x, 0.0),
     "tanh": lambda x: 2 * sigmoid(2 * x) - 1,
+    "sigmoid": sigmoid,
 }
 GATES: dict[str, Callable[[Vec, Vec], Vec]] = {
     "silu": lambda gate, up: ACTIVATIONS["silu"](gate) * up,
@@ -110,6 +111,19 @@ def add(token: int, thread: int, x: np.ndarray, y: np.ndarray, out: np.ndarray) 
 def scale(token: int, thread: int, x: np.ndarray, factor: float, out: np.ndarray) -> None:
     for i in range(0, x.shape[1], LANES):
         store_part(out[token], i, load_part(x[token], i) * factor)
+
+
+@kernel(writes=["out"], per_token=True)
+def multiply(token: int, thread: int, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
+    """All are [T, parts, width], except that x may have one part, and y a width of one."""
+    for part in range(out.shape[1]):
+        row = x[token, part % x.shape[1]]
+        factors = y[token, part]
+        for i in range(0, len(row), LANES):
+            if len(factors) == 1:
+                store_part(out[token, part], i, load_part(row, i) * factors[0])
+            else:
+                store_part(out[token, part], i, load_part(row, i) * load_part(factors, i))
 
 
 @kernel(writes=["out"], per_token=True)

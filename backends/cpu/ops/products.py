@@ -14,6 +14,7 @@ from refllm.backends.cpu.ops.base import CpuLauncher, in_parts
 from refllm.backends.cpu.simd import CACHE_LINE, LANES
 from refllm.backends.cpu.weights import CpuMatrix
 from refllm.backends.recording import TapeTensor, ceil_div, round_up, upper_bound
+from refllm.backends.router import Router
 
 ITEMS_PER_THREAD = 4  # with fewer, the last items leave most threads idle
 MIN_GEMM_TOKENS = 24  # each GEMM expands the panel again, which must pay off
@@ -39,6 +40,17 @@ class ProductKernels(CpuLauncher):
     def route(self, out: TapeTensor, scores: TapeTensor) -> None:
         self.by_token(experts.route, scores, out, self.ops.new(*scores.shape, dtype=np.uint8))
 
+    def route_by(self, out: TapeTensor, scores: TapeTensor, router: Router, bias: TapeTensor | None) -> None:
+        settings = (
+            router.sigmoid,
+            router.normalize,
+            float(router.scale),
+            router.n_groups,
+            router.n_groups_used,
+        )
+        scratch = self.ops.new(scores.shape[0], 3, scores.width)
+        self.by_token(experts.route_by, scores, bias or _NO_BIAS, *settings, out, scratch)
+
     def matmul_experts(
         self, out: TapeTensor, x: TapeTensor, weights: CpuMatrix, routing: TapeTensor, bias: TapeTensor | None
     ) -> None:
@@ -57,6 +69,9 @@ class ProductKernels(CpuLauncher):
         x = self._prepare(x, weights.layout)
         gemms, row_map = self.ops.once((routing.buffer, shared_input, n_experts), sort)
         self._grouped_gemm(replace(out, shape=(n_rows, n_out)), x, weights, bias, gemms, row_map)
+
+    def scale_experts(self, out: TapeTensor, y: TapeTensor, routing: TapeTensor, scales: TapeTensor) -> None:
+        self.by_token(experts.scale_experts, y, routing, scales, out)
 
     def mix(self, out: TapeTensor, y: TapeTensor, routing: TapeTensor) -> None:
         self.by_token(experts.mix, y, routing, out)

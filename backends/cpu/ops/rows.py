@@ -13,6 +13,9 @@ class RowKernels(CpuLauncher):
     def scale(self, out: TapeTensor, x: TapeTensor, factor: float) -> None:
         self.by_token(rows.scale, flat(x), factor, flat(out))
 
+    def multiply(self, out: TapeTensor, x: TapeTensor, y: TapeTensor) -> None:
+        self.by_token(rows.multiply, in_parts(x), in_parts(y), in_parts(out))
+
     def activate(self, out: TapeTensor, x: TapeTensor, kind: str) -> None:
         self.by_token(rows.activate, flat(x), kind, flat(out))
 

@@ -1,6 +1,6 @@
 // The MoE router, done on the device so that a step with experts never waits for the host.
+#include "functions.cuh"
 #include "routing.cuh"
-#include "values.cuh"
 
 struct Route {
     const float* scores;  // [T, E]
@@ -38,6 +38,71 @@ KERNEL(route, Route, 256) {
     }
 }
 
+struct RouteBy {
+    const float* scores;  // [T, E]
+    const float* bias;  // [E], or null
+    float* out;  // [T, 2, top_k]
+    int n_experts;
+    int top_k;
+    int sigmoid;
+    int normalize;
+    int n_groups;
+    int n_groups_used;
+    float scale;
+    float min_sum;
+};
+
+INLINE int rank_among(const float* priorities, int count, int mine) {
+    int rank = 0;
+    for (int other = 0; other < count; other++) rank += before(priorities[other], other, priorities[mine], mine);
+    return rank;
+}
+
+// A block owns a token. Every thread takes the softmax's sums for itself, which saves two barriers.
+KERNEL(route_by, RouteBy, 256) {
+    __shared__ float priorities[MAX_EXPERTS], groups[MAX_EXPERTS / 2];
+    const float* scores = args.scores + (size_t)block * args.n_experts;
+    float *experts = args.out + block * 2 * args.top_k, *weights = experts + args.top_k;
+    float peak = minus_infinity(), sum = 0, factor = args.scale;
+    for (int i = 0; i < args.n_experts; i++) {
+        peak = fmaxf(peak, scores[i]);
+        if (scores[i] != scores[i]) factor = scores[i];  // chosen or not, NaN must reach the logits
+    }
+    for (int i = 0; i < args.n_experts && !args.sigmoid; i++) sum += expf(scores[i] - peak);
+    auto probability = [&](int i) { return args.sigmoid ? sigmoid(scores[i]) : expf(scores[i] - peak) / sum; };
+
+    for (int i = threadIdx.x; i < args.n_experts; i += blockDim.x)
+        priorities[i] = args.bias ? probability(i) + args.bias[i] : args.n_groups > 1 ? probability(i) : scores[i];
+    __syncthreads();
+    if (args.n_groups > 1) {
+        int size = args.n_experts / args.n_groups;
+        for (int group = threadIdx.x; group < args.n_groups; group += blockDim.x) {
+            float best = minus_infinity(), second = best;
+            for (int i = group * size; i < (group + 1) * size; i++) {
+                second = priorities[i] > best ? best : fmaxf(second, priorities[i]);
+                best = fmaxf(best, priorities[i]);
+            }
+            groups[group] = best + second;
+        }
+        __syncthreads();
+        for (int i = threadIdx.x; i < args.n_experts; i += blockDim.x)
+            if (rank_among(groups, args.n_groups, i / size) >= args.n_groups_used) priorities[i] = minus_infinity();
+        __syncthreads();
+    }
+
+    for (int i = threadIdx.x; i < args.n_experts; i += blockDim.x) {
+        int rank = rank_among(priorities, args.n_experts, i);
+        if (rank < args.top_k) experts[rank] = i, weights[rank] = probability(i);
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        float total = 0;
+        for (int i = 0; i < args.top_k; i++) total += weights[i];
+        if (args.normalize) factor /= fmaxf(total, args.min_sum);
+        for (int i = 0; i < args.top_k; i++) weights[i] *= factor;
+    }
+}
+
 struct Grouping {
     const float* routing;
     int* tiles;  // [n_tiles, TILE_WORDS]
@@ -68,6 +133,23 @@ KERNEL(group_by_expert, Grouping, 1024) {
         int place = atomicAdd(&next[chosen_expert(args.routing, choice, args.top_k, args.n_experts)], 1);
         args.tiles[place / TILE_TOKENS * TILE_WORDS + 1 + place % TILE_TOKENS] = choice;
     }
+}
+
+struct ExpertScaling {
+    const float* y;  // [T, top_k, width]
+    const float* routing;
+    const float* scales;  // [E]
+    float* out;
+    int size;
+    int width;
+    int top_k;
+    int n_experts;
+};
+
+KERNEL(scale_experts, ExpertScaling, 256) {
+    int i = block * blockDim.x + threadIdx.x;
+    if (i >= args.size) return;
+    args.out[i] = args.y[i] * args.scales[chosen_expert(args.routing, i / args.width, args.top_k, args.n_experts)];
 }
 
 struct Mix {

@@ -4,12 +4,13 @@
 enum Function {
     COPY,
     ADD,
-    SCALE,
+    MULTIPLY,
     ACTIVATE_SILU,
     ACTIVATE_GELU,
     ACTIVATE_GELU_ERF,
     ACTIVATE_RELU2,
     ACTIVATE_TANH,
+    ACTIVATE_SIGMOID,
     GATE_SILU,
     GATE_GELU,
     GATE_SIGMOID,
@@ -25,12 +26,13 @@ INLINE float gelu(float x) { return x * sigmoid(1.5957691216f * (x + 0.044715f *
 INLINE float apply(int function, float x, float y) {
     switch (function) {
         case ADD: return x + y;
-        case SCALE: return x * y;
+        case MULTIPLY: return x * y;
         case ACTIVATE_SILU: return x * sigmoid(x);
         case ACTIVATE_GELU: return gelu(x);
         case ACTIVATE_GELU_ERF: return x * (1 + erff(x * 0.7071067812f)) / 2;
         case ACTIVATE_RELU2: return x < 0 ? 0 : x * x;
         case ACTIVATE_TANH: return tanhf(x);
+        case ACTIVATE_SIGMOID: return sigmoid(x);
         case GATE_SILU: return x * sigmoid(x) * y;
         case GATE_GELU: return gelu(x) * y;
         case GATE_SIGMOID: return sigmoid(x) * y;

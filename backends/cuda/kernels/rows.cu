@@ -20,6 +20,20 @@ KERNEL(pointwise, Pointwise, 256) {
     emit(args.out, args.rounded, 0, start, args.width, x);
 }
 
+struct RowScaling {
+    const float* x;
+    const float* factors;  // one for each row of the result
+    float* out;
+    int size;
+    int width;
+    int repeats;  // rows of the result for each row of x
+};
+
+KERNEL(scale_rows, RowScaling, 256) {
+    int i = block * blockDim.x + threadIdx.x, row = i / args.width;
+    if (i < args.size) args.out[i] = args.x[row / args.repeats * args.width + i % args.width] * args.factors[row];
+}
+
 // A block owns a row.
 KERNEL(normalize, Norm, 1024) { normalize_row(args, block); }
 

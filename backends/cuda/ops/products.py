@@ -1,5 +1,6 @@
 """Products with one matrix, and with experts."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from refllm.backends.cuda.ops.base import THREADS, rows_of, size_of
 from refllm.backends.cuda.ops.rows import RowKernels
 from refllm.backends.cuda.weights import CudaLayout, CudaMatrix
 from refllm.backends.recording import TapeTensor, ceil_div, round_up
+from refllm.backends.router import MIN_WEIGHT_SUM, Router
 from refllm.errors import UnsupportedError
 
-ROUTE, GROUP_BY_EXPERT, MIX = (
-    Kernel(KernelSource.of("kernels/experts.cu"), name) for name in ("route", "group_by_expert", "mix")
+ROUTE, ROUTE_BY, GROUP_BY_EXPERT, SCALE_EXPERTS, MIX = (
+    Kernel(KernelSource.of("kernels/experts.cu"), name)
+    for name in ("route", "route_by", "group_by_expert", "scale_experts", "mix")
 )
 FEW_TOKENS = 16  # up to here a tile would be mostly empty, and `matvec` does the product
 TOKENS_AT_ONCE = 4  # in `matvec`, if there is more than one
@@ -33,6 +36,12 @@ class ProductKernels(RowKernels):
         sizes = {"n_experts": scores.width, "top_k": out.shape[-1]}
         self.launch(ROUTE, rows_of(out), threads, scores=scores, out=out, **sizes)
 
+    def route_by(self, out: TapeTensor, scores: TapeTensor, router: Router, bias: TapeTensor | None) -> None:
+        threads = min(round_up(scores.width, 32), THREADS)
+        sizes = {"n_experts": _supported(scores.width), "top_k": out.shape[-1]}
+        settings = asdict(router) | {"min_sum": MIN_WEIGHT_SUM}
+        self.launch(ROUTE_BY, rows_of(out), threads, scores=scores, bias=bias, out=out, **sizes, **settings)
+
     def matmul_experts(
         self,
         out: TapeTensor,
@@ -41,11 +50,7 @@ class ProductKernels(RowKernels):
         routing: TapeTensor,
         bias: TapeTensor | None,
     ) -> None:
-        n_experts = weights.shape[0]
-        if n_experts > MAX_EXPERTS:
-            raise UnsupportedError(
-                f"the cuda backend takes up to {MAX_EXPERTS} experts, not {n_experts}; -ngl 0 runs on the CPU"
-            )
+        n_experts = _supported(weights.shape[0])
         self.verify("experts", weights.layout.format.name)
         k = routing.shape[-1]
         n_choices = rows_of(x) * k
@@ -64,6 +69,10 @@ class ProductKernels(RowKernels):
 
         fields["tiles"] = self.ops.once((routing.buffer, n_experts), group)
         return self._tiled(weights.layout, n_tiles, fields)
+
+    def scale_experts(self, out: TapeTensor, y: TapeTensor, routing: TapeTensor, scales: TapeTensor) -> None:
+        sizes = {"width": y.shape[-1], "top_k": routing.shape[-1], "n_experts": scales.shape[0]}
+        self.by_value(SCALE_EXPERTS, out, y=y, routing=routing, scales=scales, **sizes)
 
     def mix(self, out: TapeTensor, y: TapeTensor, routing: TapeTensor) -> None:
         self.by_value(MIX, out, y=y, routing=routing, width=out.width, top_k=routing.shape[-1])
@@ -104,3 +113,11 @@ class ProductKernels(RowKernels):
     def _tiled(self, layout: CudaLayout, n_tiles: int, fields: dict[str, Any]) -> None:
         blocks = ceil_div(fields["n_out"], TILE_OUT) * n_tiles
         self.launch(layout.kernel("matmul"), blocks, THREADS, n_tiles=n_tiles, **fields)
+
+
+def _supported(n_experts: int) -> int:
+    if n_experts > MAX_EXPERTS:
+        raise UnsupportedError(
+            f"the cuda backend takes up to {MAX_EXPERTS} experts, not {n_experts}; -ngl 0 runs on the CPU"
+        )
+    return n_experts

@@ -10,6 +10,7 @@ from refllm.errors import UnsupportedError
 POINTWISE, NORMALIZE, ROPE, GATHER = (
     Kernel(KernelSource.of("kernels/rows.cu"), name) for name in ("pointwise", "normalize", "rope", "gather")
 )
+SCALE_ROWS = Kernel(KernelSource.of("kernels/rows.cu"), "scale_rows")
 
 
 def function_number(name: str) -> int:
@@ -27,7 +28,13 @@ class RowKernels(CudaLauncher):
         self.pointwise("add", x, y=y, out=out)
 
     def scale(self, out: TapeTensor, x: TapeTensor, factor: float) -> None:
-        self.pointwise("scale", x, constant=factor, out=out)
+        self.pointwise("multiply", x, constant=factor, out=out)
+
+    def multiply(self, out: TapeTensor, x: TapeTensor, y: TapeTensor) -> None:
+        if x.shape == y.shape:
+            self.pointwise("multiply", x, y=y, out=out)
+        else:
+            self.by_value(SCALE_ROWS, out, x=x, factors=y, width=x.shape[-1], repeats=out.width // x.width)
 
     def activate(self, out: TapeTensor, x: TapeTensor, kind: str) -> None:
         self.pointwise(f"activate_{kind}", x, out=out)

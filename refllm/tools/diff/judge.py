@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from refllm.engine.diagnosis import explain_non_finite
-from refllm.engine.hooks import Intermediate
+from refllm.engine.hooks import ROUTERS, Intermediate
 from refllm.engine.runner import Runner
 from refllm.errors import NumericalError
 from refllm.quant import FORMATS
@@ -73,7 +73,7 @@ def usable_as_input(trace: Trace, tensor: Intermediate) -> np.ndarray | None:
     if tensor.name not in trace.tensors or tensor.name == "logits":
         return None
     theirs = trace.like(tensor.name, tensor.values)
-    return None if tensor.op == "route" and not routing.is_valid(theirs, tensor).all() else theirs
+    return None if tensor.op in ROUTERS and not routing.is_valid(theirs, tensor).all() else theirs
 
 
 def _with_accumulated_error(
@@ -121,7 +121,7 @@ class _Judge:
         check = replace(outcome.check, covers=self._survey.covers[name], drift=self._survey.drift[name])
         self.outcomes.append(Outcome(check, outcome.criterion, [n for each in outcomes for n in each.notes]))
         self._noise[name] = self.trace.rounding_of(name)
-        if tensor.op == "route":  # an untraced run may choose otherwise
+        if tensor.op in ROUTERS:  # an untraced run may choose otherwise
             self.ties = replace(self.ties, ever=self.ties.ever | (routing.margin(tensor) <= GROWTH * COARSE))
         if name.endswith(".out"):
             self.ties = self.ties.settled()
@@ -137,14 +137,14 @@ class _Judge:
         if self.trace.weights == "original" and kind in FORMATS:
             tolerance = math.hypot(tolerance, DEVIATIONS * weight_deviation(FORMATS[kind]))
         self._noise[tensor.name] = math.hypot(noise, tolerance)
-        if tensor.op == "route":
+        if tensor.op in ROUTERS:
             self.ties = self.ties.joined_by(routing.margin(tensor) <= tolerance + 2 * noise)
 
     def _outcomes(self, tensor: Intermediate, kind: str, allowance: float) -> list[Outcome]:
         """`allowance` is the relative error that unseen ops and the trace's own precision may add."""
         name = tensor.name
         tolerance = self._tolerances.of(tensor.op, kind) + allowance
-        if tensor.op == "route":
+        if tensor.op in ROUTERS:
             return [by_routing(tensor, self.trace, self.ties, tolerance)]
         needs_kl = name == "logits" and any(each.startswith("blk.") for each in self._survey.covers[name])
         only_kl = needs_kl and self._tolerances.is_given("kl")  # the user chose that limit

@@ -101,8 +101,7 @@ def _rename(
     named = dict[str, np.ndarray]()
     for tensor in intermediates:
         key, columns = _key(tensor, model)
-        ranks_all = tensor.op == "route" and tensor.values.shape[-1] > model.config.n_experts_used  # qwen2moe
-        if key in found and not ranks_all and not key.endswith("ssm_ba"):  # llama.cpp biases a copy of that
+        if key in found and not key.endswith("ssm_ba"):  # llama.cpp biases a copy of that
             named[tensor.name] = found[key][:, columns]
         if f"{key}:input" in found:
             source = by_name[tensor.inputs[0]]
@@ -120,7 +119,7 @@ def _rename(
 def _key(tensor: Intermediate, model: Model) -> tuple[str, slice | np.ndarray]:
     if tensor.op == "rope":
         return f"blk.{tensor.layer}.rope.{int('attn_k' in tensor.name)}", slice(None)
-    if tensor.weight is None or tensor.op in ("attend", "delta_rule"):
+    if tensor.weight is None or tensor.op in ("attend", "delta_rule", "route_by"):
         return tensor.name, slice(None)
     if tensor.op == "matmul" and tensor.weight == "token_embd.weight":
         return "output", slice(None)

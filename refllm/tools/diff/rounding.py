@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from refllm.engine.hooks import Intermediate
+from refllm.engine.hooks import ROUTERS, Intermediate
 from refllm.models import Model
 from refllm.tools.diff.routing import is_valid, keep_experts
 from refllm.tools.diff.running import run_copies
@@ -52,7 +52,7 @@ def simulate(
 
     def watch(tensor: Intermediate) -> np.ndarray:
         values = tensor.values
-        if tensor.op != "route":
+        if tensor.op not in ROUTERS:
             deviation = op_error(tensor, trace, tolerances) / DEVIATIONS
             if trace.weights == "original" and tensor.op == "matmul":
                 noise = _correlated_noise(tensor._arguments[0][:n_tokens], values.shape[1], n_copies, rng)
@@ -68,7 +68,7 @@ def simulate(
         if not restart or tensor.name == "logits" or tensor.name not in trace.tensors:
             return values
         theirs = np.concatenate([trace.like(tensor.name, values)] * n_copies)
-        if tensor.op == "route":
+        if tensor.op in ROUTERS:
             return theirs if is_valid(theirs, tensor).all() else values
         return add_noise(theirs, np.abs(theirs) * trace.rounding_of(tensor.name) / math.sqrt(3))
 

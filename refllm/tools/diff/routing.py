@@ -5,6 +5,7 @@ A routing is [T, 2, k]: the experts' numbers, then their weights.
 
 import numpy as np
 
+from refllm.backends.router import Router, best_first
 from refllm.engine.hooks import Intermediate
 
 
@@ -26,22 +27,41 @@ def keep_experts(routing: np.ndarray, n_tokens: int) -> np.ndarray:
     return np.where(other_experts(routing, first)[:, None, None], first, routing)
 
 
+def router_of(route: Intermediate) -> tuple[Router, np.ndarray | None]:
+    """Its settings and its selection bias."""
+    router, bias, *_ = (*route._arguments[2:], None, None)
+    return router or Router(), bias
+
+
 def margin(route: Intermediate) -> np.ndarray:
-    """How far the last expert chosen leads the first one left out, relative to the scores' size. -> [T]"""
+    """How far the last expert or group chosen leads the first one left out, relative to their size. -> [T]"""
     scores, k = route._arguments[:2]
-    ranked = np.sort(scores) / _size(scores)
-    return ranked[:, -k] - ranked[:, -k - 1] if k < scores.shape[1] else np.full(len(scores), np.inf)
+    router, bias = router_of(route)
+    priorities = router.priorities(scores, bias)
+    of_groups = _lead(router.group_priorities(priorities), router.n_groups_used)
+    return np.minimum(of_groups, _lead(router.in_best_groups(priorities), k)) / _size(priorities)[:, 0]
 
 
 def routing_errors(theirs: np.ndarray, route: Intermediate) -> np.ndarray:
-    """How far each chosen expert's score is below the best k, and how wrong its weight is. -> [T, 2, k]"""
+    """How far each chosen expert is from deserving it, and how wrong its weight is. -> [T, 2, k]"""
     scores, k = route._arguments[:2]
+    router, bias = router_of(route)
     valid = is_valid(theirs, route)
-    chosen = np.take_along_axis(scores, np.where(valid[:, None], theirs[:, 0], 0).astype(int), axis=1)
-    shortfall = np.maximum(0, np.sort(scores)[:, -k, None] - chosen) / _size(scores)
-    weights = np.exp(chosen - chosen.max(axis=1, keepdims=True))
-    weights /= weights.sum(axis=1, keepdims=True)
-    errors = np.stack([shortfall, np.abs(theirs[:, 1] - weights)], axis=1)
+    experts = np.where(valid[:, None], theirs[:, 0], 0).astype(int)
+    priorities = router.priorities(scores, bias)
+    groups = router.group_priorities(priorities)
+    group_size = scores.shape[1] // router.n_groups
+    their_groups = experts // group_size
+    # After a near-tie between groups, the experts are judged within the groups that the engine used.
+    preferred = groups.copy()
+    np.put_along_axis(preferred, their_groups, np.inf, axis=1)
+    used = np.repeat(best_first(preferred).argsort() < router.n_groups_used, group_size, axis=1)
+    shortfall = np.maximum(
+        _shortfall(groups, their_groups, router.n_groups_used),
+        _shortfall(np.where(used, priorities, -np.inf), experts, k),
+    )
+    wrong_by = np.abs(theirs[:, 1] - router.weights(scores, experts)) / router.scale
+    errors = np.stack([shortfall / _size(priorities), wrong_by], axis=1)
     return np.where(valid[:, None, None], errors, np.inf)
 
 
@@ -52,3 +72,18 @@ def by_expert(routing: np.ndarray) -> np.ndarray:
 
 def _size(scores: np.ndarray) -> np.ndarray:
     return np.maximum(np.sqrt(np.mean(np.square(scores), axis=1, keepdims=True)), 1e-30)
+
+
+def _lead(priorities: np.ndarray, count: int) -> np.ndarray:
+    """Of the last among the best `count` over the next. -> [T]"""
+    if count == priorities.shape[1]:
+        return np.full(len(priorities), np.inf)
+    ranked = np.sort(priorities)
+    return ranked[:, -count] - ranked[:, -count - 1]
+
+
+def _shortfall(priorities: np.ndarray, chosen: np.ndarray, count: int) -> np.ndarray:
+    """How far each of the chosen [T, k] is below the best `count`. -> [T, k]"""
+    return np.maximum(
+        0, np.sort(priorities)[:, -count, None] - np.take_along_axis(priorities, chosen, axis=1)
+    )

@@ -38,7 +38,13 @@ TOLERANCES = {
     "kl:quantized": 0.05,
 }
 DEVIATIONS = 9  # a tolerance is about this many standard deviations of a sound engine's error
-_SAME_AS = {"matmul_experts": "matmul", "swiglu": "glu"}
+_SAME_AS = {
+    "matmul_experts": "matmul",
+    "swiglu": "glu",
+    "route_by": "route",
+    "multiply": "scale",
+    "scale_experts": "scale",
+}
 
 
 class Tolerances:

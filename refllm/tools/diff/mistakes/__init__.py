@@ -7,9 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from refllm.engine.hooks import Intermediate
+from refllm.engine.hooks import ROUTERS, Intermediate
 from refllm.tools.diff.mistakes.attention import attention_mistakes
-from refllm.tools.diff.mistakes.feed_forward import activation_mistakes, glu_mistakes, router_mistakes
+from refllm.tools.diff.mistakes.feed_forward import (
+    activation_mistakes,
+    glu_mistakes,
+    route_by_mistakes,
+    router_mistakes,
+)
 from refllm.tools.diff.mistakes.linear import (
     look_up_mistakes,
     matmul_mistakes,
@@ -39,6 +44,7 @@ _BY_OP = {
     "embed": look_up_mistakes,
     "look_up": look_up_mistakes,
     "route": router_mistakes,
+    "route_by": route_by_mistakes,
     "causal_conv": recurrent_mistakes,
     "delta_rule": recurrent_mistakes,
 }
@@ -47,7 +53,7 @@ _BY_OP = {
 def mistakes_for(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
     if tensor.op in _BY_OP:
         yield from _BY_OP[tensor.op](tensor, evidence)
-    if tensor.op == "route":
+    if tensor.op in ROUTERS:
         return
     if np.abs(tensor.values).max() > F16_MAX:
         yield Mistake(f"{role_of(tensor)} overflowing half precision", _overflowed)

@@ -1,6 +1,8 @@
 """Mistakes in activation functions and in the MoE router."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +13,13 @@ from refllm.tools.diff.mistakes.mistake import (
     Make,
     Mistake,
     computed_by,
+    with_argument,
 )
+from refllm.tools.diff.routing import router_of
 
 _ALL_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     **ACTIVATIONS,
     "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": sigmoid,
     "quick gelu": lambda x: x * sigmoid(1.702 * x),
     "left out": lambda x: x,
 }
@@ -57,3 +60,30 @@ def router_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistak
     yield Mistake("sigmoid expert weights", weighted(sigmoid))
     yield Mistake("normalized sigmoid expert weights", weighted(sigmoid, normalize=True))
     yield Mistake("equal expert weights", weighted(np.ones_like, normalize=True))
+
+
+def route_by_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
+    router, bias = router_of(tensor)
+
+    def with_router(**changes: Any) -> Make:
+        return with_argument(2, lambda _: replace(router, **changes))
+
+    def biased_weights(tensor: Intermediate) -> np.ndarray:
+        experts = tensor.values[:, 0]
+        weights = np.take_along_axis(router.priorities(tensor._arguments[0], bias), experts.astype(int), 1)
+        total = weights.sum(axis=1, keepdims=True) if router.normalize else 1
+        return np.stack([experts, router.scale * weights / total], axis=1)
+
+    other_scoring = "softmax" if router.sigmoid else "sigmoid"
+    yield Mistake(f"{other_scoring} expert weights", with_router(sigmoid=not router.sigmoid))
+    yield Mistake(
+        f"expert weights that are {'not ' if router.normalize else ''}renormalized after the top k",
+        with_router(normalize=not router.normalize),
+    )
+    if router.scale != 1:
+        yield Mistake("expert weights without their scale", with_router(scale=1.0))
+    if router.n_groups > 1:
+        yield Mistake("experts chosen from all groups", with_router(n_groups=1, n_groups_used=1))
+    if bias is not None:
+        yield Mistake("experts chosen without the selection bias", with_argument(3, np.zeros_like))
+        yield Mistake("the selection bias left in the expert weights", biased_weights)
