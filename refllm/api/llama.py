@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
@@ -17,6 +17,7 @@ from refllm.api import llama_arguments as arguments
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.chat_handler import projector_path
 from refllm.api.drafting import drafting_from
+from refllm.api.embedding import RankPrompts, check_text, embed_all, naming
 from refllm.api.generation import Generation, GenerationOptions
 from refllm.api.image_sources import ImageSources
 from refllm.api.llama_tokens import LlamaTokens, Scored
@@ -29,12 +30,12 @@ from refllm.api.llama_types import (
 )
 from refllm.api.loading import LoadOptions
 from refllm.api.replies import ChatReply, CompletionReply, Json, embedding_reply
-from refllm.api.task import POOLINGS
 from refllm.api.text_model import Prompt, TextModel
 from refllm.engine.sampler import LogitsProcessor
 from refllm.engine.sampling import Sampling
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.machine import Closing
+from refllm.models.config import POOLINGS
 from refllm.text import ChatTemplate
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ class Llama(LlamaTokens, Closing):
             with self._log_shown():
                 logger.info("no effect in refllm: %s", ", ".join(idle))
         if pooling_type not in range(-1, len(POOLINGS)):
-            raise UnsupportedError(f"pooling_type {pooling_type} is not supported; use -1 to 3")
+            raise UnsupportedError(f"pooling_type {pooling_type} is not supported; use -1 to 4")
         options = LoadOptions(
             backend=backend,
             threads=None if n_threads in (0, -1) else n_threads,
@@ -333,6 +334,14 @@ class Llama(LlamaTokens, Closing):
         output = vectors[0].tolist() if isinstance(input, str) else [vector.tolist() for vector in vectors]
         return (output, n_tokens) if return_count else output
 
+    def rank(self, query: str, documents: Sequence[str], truncate: bool = False) -> list[float]:
+        """A reranker's score for each document, in their order. `truncate` cuts one that is too long."""
+        if isinstance(documents, str | bytes) or not isinstance(documents, Iterable):
+            raise InvalidInputError(f"documents must be a list of strings, not {type(documents).__name__}")
+        prompts = RankPrompts(self._model, query, truncate, "; pass truncate=True to cut it")
+        texts = [prompts.tokens(index, document) for index, document in enumerate(documents)]
+        return [float(scores[0]) for scores in embed_all(self._model, texts, "rank")]
+
     @property
     def chat_format(self) -> str | None:
         return self._setup.chat_format
@@ -453,12 +462,14 @@ class Llama(LlamaTokens, Closing):
 
     def _embed(self, input: Any, normalize: bool, truncate: bool) -> tuple[list[np.ndarray], int]:
         texts = [] if isinstance(input, list | tuple) and not input else _as_list(input)
-        ids = [self.tokenize(text) if isinstance(text, str) else self._model.tokenize(text) for text in texts]
-        ids = [tokens[: self.n_ctx()] if truncate else tokens for tokens in ids]
-        pooling = POOLINGS[self.pooling_type()]
-        embed = self._model.embed
-        vectors = [embed(tokens, pooling, normalize, index=i).result() for i, tokens in enumerate(ids)]
-        return vectors, sum(map(len, ids))
+        ids = []
+        for index, text in enumerate(texts):
+            with naming(f"input {index}"):
+                tokens = self.tokenize(text) if isinstance(text, str) else self._model.tokenize(text)
+            ids.append(
+                check_text(self._model, tokens[: self.n_ctx()] if truncate else tokens, f"input {index}")
+            )
+        return embed_all(self._model, ids, POOLINGS[self.pooling_type()], normalize), sum(map(len, ids))
 
     @contextmanager
     def _log_shown(self) -> Iterator[None]:

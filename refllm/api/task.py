@@ -7,8 +7,8 @@ import numpy as np
 
 from refllm.engine.engine import Engine
 from refllm.engine.job import Job, Listener, Request, Timings
-from refllm.errors import Cancelled, InvalidInputError
-from refllm.models.config import POOLINGS
+from refllm.errors import Cancelled
+from refllm.models.pooling import Pooler
 
 
 class Task(Listener):
@@ -75,12 +75,11 @@ class Embedding(Evaluation):
     """A text's final hidden states, pooled. `on_done` is called in the thread that runs the engine."""
 
     def __init__(
-        self, pooling: str, normalize: bool, on_done: Callable[["Embedding"], object] | None
+        self, pooler: Pooler, pooling: str, normalize: bool, on_done: Callable[["Embedding"], object] | None
     ) -> None:
-        if pooling not in POOLINGS:
-            raise InvalidInputError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
         parts = self._parts = list[np.ndarray]()
         super().__init__(lambda index, rows: parts.append(rows.copy()))
+        self._pooler = pooler
         self._pooling = pooling
         self._normalize = normalize
         self._on_done = on_done
@@ -91,10 +90,9 @@ class Embedding(Evaluation):
             self._on_done(self)
 
     def result(self) -> np.ndarray:
-        """[D], or [T, D] with no pooling. Waits if need be."""
+        """[D]; [T, D] with no pooling; a reranker's scores [labels], never normalized. Waits if need be."""
         self.wait()
-        states = np.concatenate(self._parts)
-        pooled = {"none": states, "mean": states.mean(0), "cls": states[0], "last": states[-1]}[self._pooling]
-        if not self._normalize:
+        pooled = self._pooler(np.concatenate(self._parts), self._pooling)
+        if not self._normalize or self._pooling == "rank":
             return pooled
         return pooled / np.maximum(np.linalg.norm(pooled, axis=-1, keepdims=True), np.float32(1e-30))

@@ -32,6 +32,7 @@ from refllm.files import ModelFile, atomic_write
 from refllm.files.file_guard import FileGuard
 from refllm.files.model_file import full_name
 from refllm.machine import Closing
+from refllm.models.pooling import Pooler
 from refllm.quant import PackedTensor, quantize
 from refllm.text import ChatTemplate, Tokenizer
 
@@ -171,11 +172,16 @@ class TextModel(Closing):
         """Give `on_logits` each batch's index and logits [n, V], for the tokens from `first` on."""
         Evaluation(on_logits).submit(self.engine, Request(tokens, rows_from=first)).wait()
 
+    @cached_property
+    def pooler(self) -> Pooler:
+        return Pooler(self.file, self.engine.runner.model.config)
+
     @property
     def pooling(self) -> str | None:
-        """How the file says to pool embeddings, if it does."""
-        key = f"{self.file.get('general.architecture', str)}.pooling_type"
-        return self.engine.runner.model.config.pooling if key in self.file.metadata else None
+        """How the file says to pool embeddings, if it does. A reranker's may not, but has a rank head."""
+        if f"{self.file.get('general.architecture', str)}.pooling_type" in self.file.metadata:
+            return self.engine.runner.model.config.pooling
+        return "rank" if self.pooler.rank_head else None
 
     def embed(
         self,
@@ -188,10 +194,9 @@ class TextModel(Closing):
         """Queue a text; `.result()` is its vector. `pooling` defaults to the file's, or else the mean."""
         tokens = self.tokenize(prompt)
         pooling = pooling or self.pooling or "mean"
-        request = Request(
-            tokens, rows_from=len(tokens) - 1 if pooling == "last" else 0, hidden=True, index=index
-        )
-        return Embedding(pooling, normalize, on_done).submit(self.engine, request)
+        rows_from = len(tokens) - 1 if self.pooler.rows_pooled(pooling) == "last" else 0
+        request = Request(tokens, rows_from=rows_from, hidden=True, index=index)
+        return Embedding(self.pooler, pooling, normalize, on_done).submit(self.engine, request)
 
     def allow_sequences(self, n_sequences: int) -> None:
         """Make room to generate this many at once, unless other threads are. The cache starts afresh."""
@@ -254,3 +259,4 @@ class TextModel(Closing):
         if engine := self._engine:
             engine.close()
         self._file = self._engine = self.images = None
+        vars(self).pop("pooler", None)  # which holds tensors of the file

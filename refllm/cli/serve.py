@@ -88,7 +88,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "-sp --special", "spell out control tokens in replies", action="store_true")
     flag(g, "--spm-infill", "put the suffix before the prefix in /infill", action="store_true")
     flag(g, "--pooling", "of embeddings (default: the file's, or mean)", "POOLING",
-         choices=("none", "mean", "cls", "last"))  # fmt: skip
+         choices=("none", "mean", "cls", "last", "rank"))  # fmt: skip
+    flag(
+        g,
+        "--rerank --reranking",
+        "the same as --pooling rank",
+        "RERANKING",
+        dest="reranking",
+        action="store_true",
+    )
     flag(g, "--truncate-embeddings", "cut an input that is longer than the context", action="store_true")
     flag(g, "--ui --webui", "serve the chat page", "UI", **toggle)
     flag(g, "--slots", "serve /slots", "ENDPOINT_SLOTS", **toggle)
@@ -222,11 +230,17 @@ def server_settings(args: argparse.Namespace) -> "ServerSettings":
         chat=replace(chat_options(args), image_sources=image_sources(args)),
         prefill_assistant=args.prefill_assistant,
         suffix_first=args.spm_infill,
-        pooling=args.pooling,
+        pooling=_pooling(args),
         truncate_embeddings=args.truncate_embeddings,
         max_models=args.models_max,
         sleep_idle_s=args.sleep_idle_seconds,
     )
+
+
+def _pooling(args: argparse.Namespace) -> str | None:
+    pooling = "rank" if args.reranking else args.pooling
+    # Of a folder's models only some are rerankers, and their files show it.
+    return None if pooling == "rank" and args.models_dir else pooling
 
 
 def _request_defaults(args: argparse.Namespace, model: "TextModel | None" = None) -> "GenerationOptions":

@@ -27,6 +27,7 @@ SMALL_FILES = re.compile(
     r"|(added_tokens|special_tokens_map|modules)\.json|vocab\.(json|txt)|merges\.txt"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
     r"|(model\.safetensors|pytorch_model\.bin)\.index\.json"
+    r"|\d+_Dense/(model\.safetensors|pytorch_model\.bin)"
 )
 
 

@@ -7,21 +7,24 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from refllm.convert import gemma_family, layer_norm_family, llama_family, qwen_family
+from refllm.convert.bert import plan_bert, plan_roberta
 from refllm.convert.checkpoint import ADAPTER_CONFIG, Checkpoint, JsonConfig, is_adapter
 from refllm.convert.gemma import plan_gemma3
 from refllm.convert.generation import add_generation_config
-from refllm.convert.gpt2 import plan_bert, plan_gpt2
+from refllm.convert.gpt2 import plan_gpt2
 from refllm.convert.gpt_oss import plan_gpt_oss
 from refllm.convert.llama import plan_arcee, plan_llama, plan_mixtral, plan_phi3
 from refllm.convert.plan import ConversionPlan
 from refllm.convert.pooling import convert_pooling
 from refllm.convert.projector import plan_projector
 from refllm.convert.qwen import plan_qwen2, plan_qwen3, plan_qwen3moe, plan_qwen35
+from refllm.convert.qwen3_reranker import is_qwen3_reranker, plan_qwen3_classifier, with_yes_no_head
 from refllm.convert.vocabulary import convert_vocabulary
 from refllm.convert.weights import encode_weight, is_matrix, match_names, match_weights
 from refllm.errors import InvalidInputError, UnsupportedError
@@ -52,6 +55,14 @@ PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "GPT2LMHeadModel": plan_gpt2,
     "BertModel": plan_bert,
     "BertForMaskedLM": plan_bert,
+    "BertForSequenceClassification": plan_bert,
+    "RobertaModel": plan_roberta,
+    "RobertaForMaskedLM": plan_roberta,
+    "RobertaForSequenceClassification": plan_roberta,
+    "XLMRobertaModel": plan_roberta,
+    "XLMRobertaForMaskedLM": plan_roberta,
+    "XLMRobertaForSequenceClassification": plan_roberta,
+    "Qwen3ForSequenceClassification": plan_qwen3_classifier,
     "GemmaForCausalLM": gemma_family.plan_gemma,
     "Gemma4ForCausalLM": gemma_family.plan_gemma4,
     "Gemma4ForConditionalGeneration": gemma_family.plan_gemma4,
@@ -169,11 +180,21 @@ def plan_conversion(config: JsonConfig) -> ConversionPlan:
 
 def check_small_files(checkpoint: Checkpoint, tensor_names: list[str]) -> None:
     """Raise what converting would, as far as that shows without the weights."""
-    plan = plan_conversion(checkpoint.config)
+    plan = _with_pooling(checkpoint, plan_conversion(checkpoint.config))
     if tensor_names:
         match_names(checkpoint, plan, tensor_names)
-    convert_pooling(checkpoint)
     convert_vocabulary(checkpoint, plan.hyperparameters["vocab_size"])
+
+
+def _with_pooling(checkpoint: Checkpoint, plan: ConversionPlan) -> ConversionPlan:
+    """A decoder that is published as an embedder, as Qwen3-Embedding is, may have no output matrix."""
+    keys, tensors = convert_pooling(checkpoint, plan.hyperparameters["embedding_length"])
+    if not keys:
+        return plan
+    weights = (replace(w, required=False) if w.name == "output.weight" else w for w in plan.weights)
+    return replace(
+        plan, hyperparameters=plan.hyperparameters | keys, weights=weights, computed=plan.computed | tensors
+    )
 
 
 def _full_class(classes: list[str], model_type: str) -> str | None:
@@ -194,8 +215,11 @@ def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmpr
     if mmproj:
         plan = plan_projector(checkpoint.config, checkpoint.settings("preprocessor_config.json"))
     else:
-        plan = plan_conversion(checkpoint.config)
+        plan = _with_pooling(checkpoint, plan_conversion(checkpoint.config))
     matched = match_weights(checkpoint, plan)
+    vocabulary = {} if mmproj else convert_vocabulary(checkpoint, plan.hyperparameters["vocab_size"])
+    if is_qwen3_reranker(checkpoint, plan, model_name):
+        plan = with_yes_no_head(checkpoint, plan, vocabulary["tokenizer.ggml.tokens"])
     matrices = {weight.name: sources for weight, sources in matched if is_matrix(weight)}
     if outtype == "AUTO":
         stored = {source.dtype for sources in matrices.values() for source in sources}
@@ -210,15 +234,14 @@ def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmpr
             outtype,
         )
 
-    keys = plan.hyperparameters | ({} if mmproj else convert_pooling(checkpoint))
     metadata = {
         "general.architecture": plan.architecture,
         "general.type": "model",
         "general.name": model_name,
         "general.file_type": FILE_TYPES[outtype],
         "general.quantization_version": QUANTIZATION_VERSION,
-        **{f"{plan.architecture}.{key}": value for key, value in keys.items()},
-        **({} if mmproj else convert_vocabulary(checkpoint, keys["vocab_size"])),
+        **{f"{plan.architecture}.{key}": value for key, value in plan.hyperparameters.items()},
+        **vocabulary,
         **plan.metadata,
     }
     model = ModelFile((checkpoint.folder,), "safetensors", tensors={t.name: t for t in tensors})

@@ -1,4 +1,4 @@
-"""GPT-2 and BERT checkpoints. Counterparts: llama.cpp's conversion/gpt2.py and conversion/bert.py."""
+"""GPT-2 checkpoints. Counterpart: llama.cpp's conversion/gpt2.py."""
 
 from itertools import chain
 from typing import Any
@@ -16,7 +16,7 @@ def plan_gpt2(config: JsonConfig) -> ConversionPlan:
     config.expect("scale_attn_by_inverse_layer_idx", False)
     width = config.positive("n_embd", int)
     config = config.with_defaults(n_inner=4 * width, layer_norm_epsilon=1e-5)
-    keys = _sizes(config, "n_layer", "n_positions", "n_embd", "n_inner", "n_head", "layer_norm_epsilon")
+    keys = read_sizes(config, "n_layer", "n_positions", "n_embd", "n_inner", "n_head", "layer_norm_epsilon")
     ffn = keys["feed_forward_length"]
     vocab = keys["vocab_size"]
     layer = [
@@ -40,45 +40,7 @@ def plan_gpt2(config: JsonConfig) -> ConversionPlan:
     return ConversionPlan("gpt2", keys, weights, ignored=masks, renames={r"^transformer\.": ""})
 
 
-def plan_bert(config: JsonConfig) -> ConversionPlan:
-    config.expect("hidden_act", "gelu")
-    config.expect("position_embedding_type", "absolute")
-    config.expect("is_decoder", False)
-    names = "num_hidden_layers max_position_embeddings hidden_size intermediate_size num_attention_heads"
-    keys = _sizes(config.with_defaults(layer_norm_eps=1e-12), *names.split(), "layer_norm_eps")
-    width = keys["embedding_length"]
-    ffn = keys["feed_forward_length"]
-    n_types = config.positive("type_vocab_size", int, 2)
-    layer = [
-        *module("attn_q", "attention.self.query", (width, width)),
-        *module("attn_k", "attention.self.key", (width, width)),
-        *module("attn_v", "attention.self.value", (width, width)),
-        *module("attn_output", "attention.output.dense", (width, width)),
-        *module("attn_output_norm", "attention.output.LayerNorm", (width,)),
-        *module("ffn_up", "intermediate.dense", (ffn, width)),
-        *module("ffn_down", "output.dense", (width, ffn)),
-        *module("layer_output_norm", "output.LayerNorm", (width,)),
-    ]
-    weights = chain(
-        module("token_embd", "embeddings.word_embeddings", (keys["vocab_size"], width)),
-        module("token_types", "embeddings.token_type_embeddings", (n_types, width), format="F32"),
-        module(
-            "position_embd", "embeddings.position_embeddings", (keys["context_length"], width), format="F32"
-        ),
-        module("token_embd_norm", "embeddings.LayerNorm", (width,)),
-        stack_layers(keys["block_count"], lambda index: layer, "encoder.layer"),
-    )
-    return ConversionPlan(
-        "bert",
-        keys | {"attention.causal": False},
-        weights,
-        ignored=r"^(pooler|cls)\.|^embeddings\.position_ids$",  # heads that only training used
-        renames={r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"},
-        metadata={"tokenizer.ggml.token_type_count": n_types},
-    )
-
-
-def _sizes(config: JsonConfig, *names: str) -> dict[str, Any]:
+def read_sizes(config: JsonConfig, *names: str) -> dict[str, Any]:
     """`names` are the config's for these keys, and then for the norms' epsilon."""
     keys = (
         "block_count",

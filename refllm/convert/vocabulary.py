@@ -13,6 +13,7 @@ import numpy as np
 
 from refllm.convert.checkpoint import Checkpoint, JsonConfig
 from refllm.convert.old_tokenizers import read_tokenizer
+from refllm.convert.unigram import is_unigram, scored_pieces, unigram_keys
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import read_text
 from refllm.text.split_patterns import name_split_rule
@@ -24,6 +25,11 @@ log = logging.getLogger(__name__)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 # Many checkpoints forget to flag their markers as special.
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@]")
+# Special in the checkpoint, but the reply parser has to see them.
+_GEMMA4_MARKUP = (
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>",
+    "<|tool_response>", "<tool_response|>", '<|"|>'
+)  # fmt: skip
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 _ADDED_SCORE = -1000.0
 _PADDING_SCORE = -10000.0
@@ -48,10 +54,20 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     if is_wordpiece:
         known = _wordpiece_tokens(model)
         keys = _wordpiece_keys(tokenizer)
+    elif is_unigram(model):
+        known = {
+            i: _Token(text, TokenType.NORMAL, score) for i, (text, score) in enumerate(scored_pieces(model))
+        }
+        keys = unigram_keys(tokenizer) | {
+            "add_space_prefix": _prepends_space(tokenizer.section("pre_tokenizer"))
+        }
     elif is_byte_level:  # first, since Llama 3's tokenizer.model is not SentencePiece's
         known = {index: _Token(text, TokenType.NORMAL) for text, index in _bpe_ids(model).items()}
         keys = {"model": "gpt2", "pre": _pre_tokenizer(tokenizer), "merges": [*map(" ".join, _merges(model))]}
         keys |= _normalizer_keys(tokenizer.section("normalizer"))
+    elif tokenizer.values and checkpoint.config.get("model_type", str, "").startswith("gemma4"):
+        known = _scored_tokens(model)
+        keys = {"model": "gemma4", "merges": [*map(" ".join, _merges(model))], "add_space_prefix": False}
     elif path := checkpoint.find("tokenizer.model"):
         known, keys["add_space_prefix"] = _read_sentencepiece(path)
     elif tokenizer.values:
@@ -69,6 +85,8 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     for index, text, special in _added_tokens(checkpoint, tokenizer, config):
         if not 0 <= index < size:
             log.warning("leaving out the added token %r: the model has no embedding for id %d", text, index)
+        elif keys["model"] == "gemma4" and text in _GEMMA4_MARKUP:
+            known[index] = _Token(text, TokenType.USER_DEFINED, _ADDED_SCORE)
         elif special or _LOOKS_SPECIAL.fullmatch(text):
             known[index] = _Token(text, TokenType.CONTROL, _ADDED_SCORE)
         else:  # matched against the raw text, in which spaces are still spaces
@@ -77,15 +95,21 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
 
     keys["tokens"] = [token.text for token in tokens]
     keys["token_type"] = np.array([token.kind for token in tokens], np.int32)
-    if keys["model"] == "llama":
+    if keys["model"] in ("llama", "gemma4", "t5"):
         keys["scores"] = np.array([token.score for token in tokens], np.float32)
+    if keys["model"] == "llama":
         keys["add_space_prefix"] = config.get("add_prefix_space", bool, keys["add_space_prefix"])
     if (clean := config.get("clean_up_tokenization_spaces", bool, None)) is not None:
         keys["clean_spaces"] = clean
     keys |= _special_ids(checkpoint, config, keys["tokens"])
     if is_wordpiece:
         keys |= _wordpiece_ids(config, keys["tokens"])
-    keys |= _add_bos_and_eos(tokenizer, config, default_bos=not is_byte_level)
+    if keys["model"] == "t5" and 0 <= (unknown := model.get("unk_id", int, -1)) < size:
+        keys["unknown_token_id"] = unknown
+        keys["token_type"][unknown] = TokenType.UNKNOWN
+    keys |= _add_bos_and_eos(tokenizer, config, keys["tokens"], default_bos=not is_byte_level)
+    if keys["model"] == "gemma4":
+        keys["add_bos_token"] = True
     templates = _chat_templates(checkpoint, config)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
@@ -249,16 +273,44 @@ def _special_ids(checkpoint: Checkpoint, config: JsonConfig, texts: list[str]) -
     return {f"{name}_token_id": index for name, index in found.items()}
 
 
-def _add_bos_and_eos(tokenizer: JsonConfig, config: JsonConfig, default_bos: bool) -> dict[str, bool]:
-    """Whether every text gets a BOS or EOS token."""
-    bos = config.get("add_bos_token", bool, default_bos)
-    eos = config.get("add_eos_token", bool, False)
+def _add_bos_and_eos(
+    tokenizer: JsonConfig, config: JsonConfig, texts: list[str], default_bos: bool
+) -> dict[str, Any]:
+    """The tokens that go around every text, and between a pair. Qwen3-Embedding's is not its usual EOS."""
+    keys: dict[str, Any] = {
+        "add_bos_token": config.get("add_bos_token", bool, default_bos),
+        "add_eos_token": config.get("add_eos_token", bool, False),
+    }
     processor = tokenizer.section("post_processor")
     for step in (processor, *processor.sections("processors")):
-        if len(template := step.sections("single")) > 1:  # such as [BOS, the text]
-            bos = "SpecialToken" in template[0].values
-            eos = "SpecialToken" in template[-1].values
-    return {"add_bos_token": bos, "add_eos_token": eos}
+        single, pair = _templates(step)
+        if len(single) < 2:
+            continue
+        roles = {"bos": single[0], "eos": single[-1]}
+        keys |= {f"add_{role}_token": marker is not None for role, marker in roles.items()}
+        if roles["eos"] is not None and pair.count(None) == 2:
+            between = pair[pair.index(None) + 1 :]
+            keys["add_sep_token"] = between.index(None) == 2
+            roles["seperator"] = between[between.index(None) - 1]
+        keys |= {f"{role}_token_id": texts.index(marker) for role, marker in roles.items() if marker in texts}
+    return keys
+
+
+def _templates(step: JsonConfig) -> tuple[list[str | None], list[str | None]]:
+    """For one text and for a pair: the special tokens, with None in the place of each text."""
+    match step.values:
+        case {"type": "RobertaProcessing", "cls": [str(start), _], "sep": [str(end), _]}:
+            return [start, None, end], [start, None, end, end, None, end]
+        case {"type": "BertProcessing", "cls": [str(start), _], "sep": [str(end), _]}:
+            return [start, None, end], [start, None, end, None, end]
+
+    def markers(name: str) -> list[str | None]:
+        return [
+            item.section("SpecialToken").get("id", str, "") if "SpecialToken" in item.values else None
+            for item in step.sections(name)
+        ]
+
+    return markers("single"), markers("pair")
 
 
 def _chat_templates(checkpoint: Checkpoint, config: JsonConfig) -> dict[str, Any]:

@@ -205,7 +205,7 @@ class Engine:
 
     def _make_way_for(self, job: Job) -> None:
         for other in reversed(self._left_unread_before(job)):
-            if job in self.jobs[self.runner.n_sequences :]:
+            if job in self.jobs[self.runner.max_running :]:
                 self.scheduler.preempt(other)
 
     def _refuse_reentry(self) -> None:

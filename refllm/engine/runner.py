@@ -64,7 +64,7 @@ class Runner(Closing):
         self.n_sequences = n_sequences
         self.type_k = type_k
         self.type_v = type_v
-        self.swa_full = swa_full
+        self.swa_full = swa_full or not config.causal  # an encoder has every token in the cache at once
         self._batch_limit = n_batch if config.causal else max(n_batch, self.n_ctx)  # an encoder cannot chunk
         self._layer_specs = model.cache_specs(config, type_k, type_v)
         self.state_bytes = state_bytes(owned_specs(self._layer_specs))
@@ -122,6 +122,11 @@ class Runner(Closing):
     def step(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
         """The wanted logits [outputs, V] in order, or with `hidden` the final hidden states [outputs, D]."""
         return self.start(chunks, hidden)()
+
+    @property
+    def max_running(self) -> int:
+        """An encoder's texts keep no pages between passes, so as many short ones as it has pages can run."""
+        return self.n_sequences if self.model.config.causal else self.capacity.n_pages
 
     def chunk_size(self, n_tokens: int) -> int:
         """For a prompt of this length. A pipeline needs many small batches to keep all its parts busy."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refllm.backends import PAGE_SIZE
+from refllm.backends.batch import pages_for
 from refllm.engine import fairness
 from refllm.engine.diagnosis import with_cause
 from refllm.engine.job import Job, Listener, Request
@@ -118,12 +119,12 @@ class Scheduler:
     def _admit(self) -> None:
         """Move waiting jobs to the running ones, each with the longest prefix that the cache can give it."""
         for job in fairness.admission_order(list(self.waiting), self.running):
-            if len(self.running) == self.runner.n_sequences:
+            if not self._has_room_for(job):
                 return
             prefix = (
                 job.reusable_prefix() if self.runner.model.config.causal and not self.runner.hooks else []
             )
-            if self._soon_cached(prefix):
+            if prefix and self._soon_cached(prefix):
                 continue
             self.unfinished.add(job)
             self.waiting.remove(job)
@@ -134,6 +135,12 @@ class Scheduler:
                 job.note_divergence(n_seen)
             except Exception as error:
                 self._fail([job], error)
+
+    def _has_room_for(self, job: Job) -> bool:
+        """A decoder's sequence may grow to a whole context, but an encoder's needs only its text's pages."""
+        if self.runner.model.config.causal:
+            return len(self.running) < self.runner.n_sequences
+        return sum(pages_for(each.n_prompt) for each in (*self.running, job)) <= self.runner.capacity.n_pages
 
     def _soon_cached(self, prefix: list[int]) -> bool:
         """Whether a running job is about to compute a page or more of this prefix. Then it pays to wait."""

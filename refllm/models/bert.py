@@ -4,39 +4,59 @@ It has GPT-2's parts, but attention is bidirectional, and it is post-norm: a Lay
 sum. It has no LM head. Its GELU is the exact one, where llama.cpp uses the tanh form.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from refllm.backends import Batch, LayerCache, Ops
-from refllm.backends.ops import Tensor
+from refllm.backends.ops import Matrix, Tensor
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.config import LAYER_NORM_EPS, Config
 from refllm.models.gpt2 import BlockWeights, attention, feed_forward, learned_positions
 from refllm.models.model import Model
+from refllm.models.pooling import has_rank_head
 from refllm.models.weights import Weights, layer_norm
 
 
-def _token_types(batch: Batch) -> np.ndarray:
-    """Token type (segment) ids tell the two texts of a pair apart. A single text has type 0 throughout."""
+@dataclass(frozen=True)
+class BertConfig(Config):
+    separator: int | None = None  # the token that ends a pair's first text, if the model reads pairs
+
+
+def token_types(cfg: BertConfig, batch: Batch) -> np.ndarray:
+    """Token type (segment) ids: 0, or in a reranker's pair 1 for all that follows the first [SEP]."""
     if batch.causal or any(span.start for span in batch.spans):
         raise InvalidInputError("this model needs each text whole, in a batch that is not causal")
-    return np.zeros(batch.size, np.int32)
+    if cfg.separator is None or batch.tokens is None:
+        return np.zeros(batch.size, np.int32)
+    is_separator = batch.tokens == cfg.separator
+    n_before = np.cumsum(is_separator) - is_separator
+    first_rows = np.arange(batch.size) - batch.indices  # of each token's own text
+    return (n_before > n_before[first_rows]).astype(np.int32)
+
+
+def load_token_types(cfg: Config, weights: Weights) -> Matrix:
+    if cfg.n_token_types == 1:
+        return weights.row("token_types", cfg.width)
+    return weights.matrix("token_types", cfg.n_token_types, cfg.width)
 
 
 class BertModel(Model):
-    ignored_keys = ("classifier.output_labels",)  # without a classifier's tensors
+    config: BertConfig
 
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
-        cfg = Config.read(file, eps_key=LAYER_NORM_EPS, causal=False)
+        cfg = BertConfig.read(file, eps_key=LAYER_NORM_EPS, causal=False)
         n_types = file.get("tokenizer.ggml.token_type_count", int, 2)
-        return replace(cfg, max_positions=cfg.n_ctx_train, n_token_types=n_types)
+        reads_pairs = n_types > 1 and has_rank_head(file)
+        separator = file.get("tokenizer.ggml.seperator_token_id", int, 102) if reads_pairs else None
+        return replace(cfg, max_positions=cfg.n_ctx_train, n_token_types=n_types, separator=separator)
 
     def embed(self, ops: Ops, batch: Batch) -> Tensor:
-        x = ops.embed(self.token_embd, batch) + ops.look_up(self.token_types, batch, _token_types)
+        x = ops.embed(self.token_embd, batch)
+        x = x + ops.look_up(self.token_types, batch, partial(token_types, self.config))
         x = x + ops.look_up(self.position_embd, batch, partial(learned_positions, self.config))
         return layer_norm(ops, x, self.token_embd_norm, self.config.norm_eps)
 
@@ -54,7 +74,7 @@ class BertModel(Model):
     def load_input(self, weights: Weights) -> None:
         cfg = self.config
         self.token_embd = weights.matrix("token_embd", cfg.n_vocab, cfg.width)
-        self.token_types = weights.matrix("token_types", cfg.n_token_types, cfg.width)
+        self.token_types = load_token_types(cfg, weights)
         self.position_embd = weights.matrix("position_embd", cfg.n_ctx_train, cfg.width)
         self.token_embd_norm = weights.layer_norm("token_embd_norm", cfg.width)
 

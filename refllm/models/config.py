@@ -19,7 +19,7 @@ from refllm.models.rope import read_rope, trained_context
 from refllm.models.settings import Settings
 
 MAX_LAYERS = 4096
-POOLINGS = ("none", "mean", "cls", "last")  # in the order of GGUF's numbers
+POOLINGS = ("none", "mean", "cls", "last", "rank")  # in the order of GGUF's numbers
 LAYER_NORM_EPS, RMS_NORM_EPS = "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"
 
 

@@ -29,6 +29,7 @@ from refllm.models.model import Model
 from refllm.models.muse_glimmer import MuseGlimmerModel
 from refllm.models.olmo2 import Exaone4Model, Olmo2Model
 from refllm.models.phi3 import Phi3Model
+from refllm.models.pooling import Pooler
 from refllm.models.qwen import (
     MellumModel,
     Qwen2Model,
@@ -136,6 +137,8 @@ def tensors_of(file: ModelFile, layers: range | None = None) -> dict[str, Packed
         raise ModelFileError(f"{file.path} holds no weights; a vocabulary alone can only tokenize")
     config = architecture.read_config(file)
     tensors = {name: tensor for name, tensor in file.tensors.items() if not _in_mtp_block(name, config)}
+    for name in Pooler(file, config).tensor_names:  # no layer needs these
+        tensors.pop(name, None)
     architecture(config, DryRunWeights(tensors)).weights.refuse_unused()
     Settings(file).warn_of_unread_keys(architecture.ignored_keys)
     used = architecture(config, DryRunWeights(tensors), layers).weights.used()

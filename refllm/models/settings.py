@@ -16,6 +16,8 @@ MAX_COUNT = 2**31 - 1
 # Converters write these into files of any architecture. Unless one reads them, llama.cpp ignores them too.
 IGNORED_KEYS = frozenset(
     {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"}
+    | {"classifier.output_labels", "classifier.pooling_type", "classifier.activation", "embedding_length_out"}
+    | {f"dense_{number}_feat_{side}" for number in (2, 3) for side in ("in", "out")}  # the shapes say it too
     | {
         f"rope.scaling.yarn_{key}"
         for key in ("attn_factor", "beta_fast", "beta_slow", "ext_factor", "truncate")

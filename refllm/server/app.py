@@ -18,6 +18,7 @@ from refllm.server.failures import HttpError
 from refllm.server.guard import Guard
 from refllm.server.messages_request import MessagesRequest
 from refllm.server.page_markdown import markdown
+from refllm.server.rerank import rerank
 from refllm.server.responses_request import ResponsesRequest
 
 GetHandler = Callable[[Request], Awaitable[Response]]
@@ -36,6 +37,7 @@ _POSTS = {
     "/v1/completions": Endpoint(schema.CompletionRequest, openai_api.completions),
     "/v1/embeddings": Endpoint(schema.EmbeddingRequest, embeddings.openai_embeddings),
     "/embedding /embeddings": Endpoint(schema.EmbeddingRequest, embeddings.native_embeddings),
+    "/v1/rerank /v1/reranking /rerank /reranking": Endpoint(schema.RerankRequest, rerank),
     "/completion /completions": Endpoint(schema.NativeCompletionRequest, llama_api.completion),
     "/infill": Endpoint(schema.InfillRequest, llama_api.infill),
     "/tokenize": Endpoint(schema.TokenizeRequest, llama_api.tokenize),

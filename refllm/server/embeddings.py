@@ -5,15 +5,20 @@ import base64
 import numpy as np
 
 from refllm.api import embedding_reply
-from refllm.errors import ContextOverflowError, InvalidInputError
+from refllm.api.embedding import check_text, naming, truncated
+from refllm.errors import InvalidInputError
 from refllm.server import prompts
 from refllm.server.schema import EmbeddingRequest, Json
 from refllm.server.service import Ticket
 from refllm.server.settings import MAX_EMBEDDING_VALUES, MAX_EMBEDDINGS
 
+HOW_TO_TRUNCATE = '; send "truncate": true, or start the server with --truncate-embeddings, to cut it'
+
 
 async def openai_embeddings(ticket: Ticket, body: EmbeddingRequest) -> Json:
-    if _unpooled(ticket):
+    if _pooling(ticket) == "rank":
+        raise InvalidInputError("this model is a reranker, which gives scores: use /v1/rerank")
+    if _pooling(ticket) == "none":
         raise InvalidInputError(
             "OpenAI's format needs one vector for a text: set --pooling, or use /embedding"
         )
@@ -37,42 +42,36 @@ async def native_embeddings(ticket: Ticket, body: EmbeddingRequest) -> list[Json
     return [{"index": i, "embedding": list(np.atleast_2d(rows))} for i, rows in enumerate(vectors)]
 
 
-def _unpooled(ticket: Ticket) -> bool:
-    return (ticket.settings.pooling or ticket.model.pooling) == "none"
+def _pooling(ticket: Ticket) -> str | None:
+    return ticket.settings.pooling or ticket.model.pooling
 
 
 async def _embed(ticket: Ticket, body: EmbeddingRequest) -> tuple[list[np.ndarray], int]:
     model = ticket.model
-    width = model.engine.runner.model.config.width
+    pooling = _pooling(ticket)
+    width = model.pooler.width
     if (body.dimensions or 0) > width:
         raise InvalidInputError(f"dimensions is {body.dimensions}, but this model's vectors have {width}")
 
     def encode(index: int, text: object) -> list[int]:
         ticket.checkpoint()
-        tokens = prompts.encode(model, text)
-        if not tokens:
-            raise InvalidInputError(f"input {index} is empty")
-        if len(tokens) <= model.n_ctx:
-            return tokens
-        if not truncate:  # fail before any input is computed
-            raise ContextOverflowError(
-                f"input {index} has {len(tokens)} tokens, which is too many for a context of {model.n_ctx}; "
-                'send "truncate": true, or start the server with --truncate-embeddings, to cut it'
-            )
-        closing = tokens[-1:] if tokens[-1] in model.vocabulary.control else []  # as BERT's [SEP]
-        return tokens[: model.n_ctx - len(closing)] + closing
+        with naming(f"input {index}"):
+            tokens = prompts.encode(model, text)
+        if truncate and tokens:
+            tokens = truncated(model, tokens, n_closing=int(tokens[-1] in model.vocabulary.control))
+        return check_text(model, tokens, f"input {index}", HOW_TO_TRUNCATE)
 
     truncate = ticket.settings.truncate_embeddings if body.truncate is None else body.truncate
     given = prompts.split_prompts(body.input, "input", MAX_EMBEDDINGS)
     texts = await ticket.in_thread(lambda: [encode(index, text) for index, text in enumerate(given)])
     n_tokens = sum(map(len, texts))
-    n_values = width * (n_tokens if _unpooled(ticket) else len(texts))
+    n_values = width * (n_tokens if pooling == "none" else len(texts))
     if n_values > MAX_EMBEDDING_VALUES:
         raise InvalidInputError(
             f"these vectors would have {n_values} numbers; one request may have {MAX_EMBEDDING_VALUES}"
         )
-    vectors = [vector[..., : body.dimensions] for vector in await ticket.embed(texts)]
-    if body.embd_normalize >= 0 and not _unpooled(ticket):
+    vectors = [vector[..., : body.dimensions] for vector in await ticket.embed(texts, pooling)]
+    if body.embd_normalize >= 0 and pooling not in ("none", "rank"):
         vectors = [vector / max(_norm(vector, body.embd_normalize), np.float32(1e-30)) for vector in vectors]
     return vectors, n_tokens
 

@@ -268,6 +268,18 @@ class EmbeddingRequest(RequestBody):
     model: str | None = None
 
 
+class RerankRequest(RequestBody):
+    query: Any
+    documents: list[Any] | None = None
+    texts: list[Any] | None = None
+    top_n: Annotated[int, Field(ge=0)] | None = None
+    return_documents: bool = False
+    return_text: bool = False
+    raw_scores: bool = True  # if not, their sigmoid
+    truncate: bool | None = None
+    model: str | None = None
+
+
 class TokenizeRequest(RequestBody):
     content: Any = ""
     add_special: bool = False

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from refllm.api import ChatPrompt, Generation, GenerationOptions, Piece, TextModel
-from refllm.api.task import Task
+from refllm.api.task import Embedding, Task
 from refllm.errors import Cancelled, ContextOverflowError, InvalidInputError
 from refllm.server.failures import HttpError, http_error, printable
 from refllm.server.mailbox import Mailbox
@@ -61,7 +61,8 @@ class Ticket:
     def __exit__(self, *exception: object) -> None:
         self._closed = True
         self.service.n_admitted -= self._n_reserved
-        self._release_tasks()
+        while self._tasks:
+            self._release(self._tasks.pop())
         for generation in self.generations:
             logger.info("%s (%s)", generation.timings, generation.finish_reason or "cancelled")
 
@@ -136,24 +137,27 @@ class Ticket:
         async for _ in self.pieces():
             pass
 
-    async def embed(self, texts: list[list[int]]) -> list[np.ndarray]:
-        """A few texts at a time, so that a large batch does not keep later requests waiting."""
-        window = min(len(texts), self.model.engine.runner.n_sequences)
+    async def embed(self, texts: list[list[int]], pooling: str | None) -> list[np.ndarray]:
+        """A few batches' worth at a time, so that later requests get their turn, and the engine has work."""
+        runner = self.model.engine.runner
+        self.reserve(min(len(texts), runner.n_sequences))
+        queued: deque[Embedding] = deque()
         vectors = []
-        self.reserve(window)
 
         def on_done(task: Task) -> None:
-            self.service.mailbox.post(self._inbox, task, urgent=True)
+            self.service.mailbox.post(self._inbox, None, urgent=True)
 
-        for start in range(0, len(texts), window):
-            tasks = [
-                self._track(self.model.embed(tokens, self.settings.pooling, normalize=False, on_done=on_done))
-                for tokens in texts[start : start + window]
-            ]
-            for _ in tasks:
-                await self._inbox.get()
-            vectors += [task.result() for task in tasks]
-            self._release_tasks()
+        async def collect(n_left: int) -> None:
+            while len(queued) > n_left:
+                while not queued[0].done:
+                    await self._inbox.get()
+                vectors.append(queued.popleft().result())
+                self._release(self._tasks.pop(0))
+
+        for tokens in texts:
+            await collect(n_left=2 * runner.max_running)
+            queued.append(self._track(self.model.embed(tokens, pooling, normalize=False, on_done=on_done)))
+        await collect(n_left=0)
         return vectors
 
     def _within_logprob_limit(self, options: GenerationOptions, n_prompt: int) -> GenerationOptions:
@@ -172,14 +176,12 @@ class Ticket:
             f"{options.logprobs} alternatives is {share} tokens each, an echoed prompt included"
         )
 
-    def _release_tasks(self) -> None:
-        """Cancel the tasks and add their timings to the metrics."""
-        while self._tasks:
-            task = self._tasks.pop()
-            task.cancel()
-            for name, value in vars(task.timings).items():
-                self.service.totals[name] += value
-            self.service.longest = max(self.service.longest, len(task.job.tokens))
+    def _release(self, task: Task) -> None:
+        """Cancel a task and add its timings to the metrics."""
+        task.cancel()
+        for name, value in vars(task.timings).items():
+            self.service.totals[name] += value
+        self.service.longest = max(self.service.longest, len(task.job.tokens))
 
     def _track(self, task: AnyTask) -> AnyTask:
         if self._group is None:

@@ -13,6 +13,10 @@ BYTE_NAMES = {byte: f"<0x{byte:02X}>" for byte in range(256)}
 _MAX_PIECE = 2000  # characters; the package refuses a piece of 8,000 bytes
 
 
+def is_spellable(piece: str) -> bool:
+    return len(piece) < _MAX_PIECE and " " not in piece and "\0" not in piece
+
+
 class SpmEncoder:
     def __init__(self, vocabulary: Vocabulary, scores: list[float], byte_tokens: list[int | None]) -> None:
         import sentencepiece
@@ -35,8 +39,7 @@ class SpmEncoder:
         reserved = set(BYTE_NAMES.values())
         try:
             for text, token in vocabulary.ids.items():
-                spellable = len(text) < _MAX_PIECE and " " not in text and "\0" not in text
-                if spellable and token not in vocabulary.control_tokens and text not in reserved:
+                if is_spellable(text) and token not in vocabulary.control_tokens and text not in reserved:
                     model.pieces.add(piece=text, score=scores[token])
                     self._tokens.append(token)
             self._processor = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())

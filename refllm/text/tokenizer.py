@@ -1,7 +1,7 @@
 """Text to token ids and back, from a model file's metadata alone.
 
 Encoding has two steps. Special tokens are split out of the text whole, and each fragment between them goes to
-byte-level BPE (`bpe`), SentencePiece (`spm`) or WordPiece (`wordpiece`). Counterpart: `llama_vocab`.
+byte-level BPE (`bpe`), SentencePiece's BPE (`spm`), `unigram` or `wordpiece`. Counterpart: `llama_vocab`.
 """
 
 import logging
@@ -16,11 +16,13 @@ from refllm.files.values import LONE_SURROGATES
 from refllm.text.bpe import BYTE_LETTERS, BpeEncoder, bytes_of_letters
 from refllm.text.split_patterns import PRE_TOKENIZERS, PreTokenizer
 from refllm.text.spm import BYTE_NAMES, SpmEncoder
+from refllm.text.unigram import UnigramEncoder, read_character_map
 from refllm.text.vocabulary import RAW_BYTES, TokenType, Vocabulary, read_numbers, to_bytes
 from refllm.text.wordpiece import WordPieceEncoder
 
 logger = logging.getLogger(__name__)
 
+_KINDS = ("llama", "gpt2", "gemma4", "bert", "t5")
 _PIPE_DELIMITED = re.compile(r"<\|.*\|>", re.DOTALL)
 _SPACES = " \t\n\r\v\f"
 _NAMED_BYTES = {name: bytes([byte]) for byte, name in BYTE_NAMES.items()}
@@ -32,10 +34,9 @@ class Tokenizer:
     def __init__(self, model_file: ModelFile) -> None:
         kind = model_file.get("tokenizer.ggml.model", str, "none")
         kind = "none" if kind == "no_vocab" else kind
-        if kind not in ("none", "llama", "gpt2", "gemma4", "bert"):
-            raise UnsupportedError(
-                f"tokenizer model {kind!r} is not supported; llama, gpt2, gemma4 and bert are"
-            )
+        if kind not in ("none", *_KINDS):
+            raise UnsupportedError(f"tokenizer model {kind!r} is not supported; {', '.join(_KINDS)} are")
+        self._kind = kind
         self.has_text = kind != "none"
         self._vocabulary = vocabulary = Vocabulary(model_file, kind)
         self.n_vocab = len(vocabulary.texts) if self.has_text else _declared_size(model_file)
@@ -60,11 +61,16 @@ class Tokenizer:
         self._byte_level = pre is not None and pre.byte_level
         self._merges = model_file.get("tokenizer.ggml.merges", list) if pre else []
         self._scores = read_numbers(model_file, "scores", len(vocabulary.texts), 0.0)
-        add_bos = model_file.get("tokenizer.ggml.add_bos_token", bool, pre is None or pre.add_bos)
+        add_bos = model_file.get("tokenizer.ggml.add_bos_token", bool, pre.add_bos if pre else kind != "t5")
         self.add_bos = (add_bos or kind == "gemma4") and self.bos is not None  # early Gemma 4 files say false
-        self.add_eos = model_file.get("tokenizer.ggml.add_eos_token", bool, False) and self.eos is not None
+        add_eos = model_file.get("tokenizer.ggml.add_eos_token", bool, kind == "t5")
+        self.add_eos = add_eos and self.eos is not None
         prefix_key = "tokenizer.ggml.add_space_prefix"  # SentencePiece's "dummy prefix"
-        self.add_space_prefix = kind == "llama" and model_file.get(prefix_key, bool, True)
+        self.add_space_prefix = kind in ("llama", "t5") and model_file.get(prefix_key, bool, kind == "llama")
+        self._character_map = read_character_map(model_file) if kind == "t5" else b""
+        self._merge_spaces = model_file.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
+        # In a pair of texts it follows the first one's EOS, as in RoBERTa's <s> A </s></s> B </s>.
+        self.pair_separator = roles["seperator"] if _adds_separator(model_file, kind) else None
         self._wordpiece_style = _wordpiece_style(model_file) if kind == "bert" else None
         if kind == "bert":  # every text goes between [CLS] and [SEP], whatever the file says
             self.add_bos = self.bos is not None
@@ -107,7 +113,8 @@ class Tokenizer:
                 tokens.append(part)
                 continue
             part = " " + part if self.add_space_prefix else part
-            fragments = [part] if self._wordpiece_style else RAW_BYTES.split(part)
+            has_bytes = self._kind not in ("bert", "t5")
+            fragments = RAW_BYTES.split(part) if has_bytes else [RAW_BYTES.sub("\ufffd", part)]
             for i, fragment in enumerate(fragments):
                 if i % 2:  # byte fallback: these bytes are not UTF-8, so each gets its own token
                     tokens += [t for byte in to_bytes(fragment) if (t := self._byte_tokens[byte]) is not None]
@@ -167,6 +174,8 @@ class Tokenizer:
         vocabulary = self._vocabulary
         if self._wordpiece_style:
             return WordPieceEncoder(vocabulary.ids, vocabulary.roles["unknown"], *self._wordpiece_style)
+        if self._kind == "t5":
+            return UnigramEncoder(vocabulary, self._scores.tolist(), self._character_map, self._merge_spaces)
         if self._pre_tokenizer is None:
             return SpmEncoder(vocabulary, self._scores.tolist(), self._byte_tokens)
         return BpeEncoder(vocabulary.ids, self.n_vocab, self._merges, self._pre_tokenizer)
@@ -199,6 +208,11 @@ def _pre_tokenizer(file: ModelFile, kind: str) -> PreTokenizer | None:
     elif name not in PRE_TOKENIZERS:
         raise UnsupportedError(f"pre-tokenizer {name!r} (tokenizer.ggml.pre) is not supported")
     return PRE_TOKENIZERS[name or "default"]
+
+
+def _adds_separator(file: ModelFile, kind: str) -> bool:
+    is_roberta = file.get("tokenizer.ggml.pre", str, "") in ("roberta-bpe", "jina-v1-en", "jina-v2-code")
+    return kind != "bert" and file.get("tokenizer.ggml.add_sep_token", bool, is_roberta or kind == "t5")
 
 
 def _wordpiece_style(file: ModelFile) -> tuple[bool, bool]:

@@ -42,6 +42,7 @@ _SPELLINGS = {
     "bos": "",
     "eos": "",
     "unknown": "",
+    "seperator": "",  # the misspelling is part of the format
     "eot": _END_OF_TURN,
     "eom": "<|eom_id|>",
     "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> "
@@ -55,11 +56,12 @@ _SPELLINGS = {
     "fim_sep": "<|file_sep|>",
 }
 _OLD_KEYS = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
-_BERT_KEYS = {"bos": "cls", "eos": "seperator"}  # the misspelling is part of the format
+_BERT_KEYS = {"bos": "cls", "eos": "seperator"}
 _DEFAULT_ROLES = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "gpt2": {"bos": 11, "eos": 11},
     "bert": {"unknown": 100, "bos": 101, "eos": 102},
+    "t5": {"eos": 1, "unknown": 2},
 }
 _HARMONY_MARKERS = "<|start|> <|channel|> <|constrain|> <|message|>"
 

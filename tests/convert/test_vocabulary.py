@@ -83,7 +83,7 @@ def test_template_files_come_before_the_config_and_named_ones_are_kept(convert):
     [
         ({"pre_tokenizer": {"type": "Whitespace"}}, "rule that refllm does not know.*Whitespace"),
         ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Lowercase"}]}}, "Lowercase"),
-        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"type": "WordLevel"}}, "WordLevel"),
         ({"model": {"vocab": {"a": 10**6}, "merges": []}}, "token 1000000.*vocab_size"),
     ],
 )

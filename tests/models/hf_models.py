@@ -41,6 +41,7 @@ _LLAMA = {
     "eos_token_id": 0,
 }
 _SPLIT_HEADS = {key: value for key, value in _LLAMA.items() if key != "head_dim"}
+_ENCODER = {key: _LLAMA[key] for key in list(_LLAMA)[:5]}
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 
@@ -185,9 +186,11 @@ MODELS = {
             "eos_token_id": 0,
         },
     ),
-    "bert": (
-        "BertModel",
-        {key: _LLAMA[key] for key in list(_LLAMA)[:5]},
+    "bert": ("BertModel", _ENCODER),
+    # transformers gives the padding token no position, so it is one that is not among TOKENS.
+    "xlm-roberta": (
+        "XLMRobertaModel",
+        _ENCODER | {"type_vocab_size": 1, "pad_token_id": 4, "layer_norm_eps": 1e-3},
     ),
     "gemma": ("GemmaForCausalLM", _LLAMA),
     "gemma4": ("Gemma4ForCausalLM", _GEMMA4 | _GEMMA4_LARGE),
@@ -295,14 +298,14 @@ def write_checkpoint(folder, layout):
     return write_files(folder, files | {"model.safetensors": safetensors(weights)})
 
 
-def transformers_model(name, folder):
+def transformers_model(name, folder, models=MODELS):
     """Write a checkpoint in the layout that transformers saves. Returns it loaded, and the layout."""
     import torch
     import transformers
 
     torch.set_num_threads(1)
-    model_class = getattr(transformers, MODELS[name][0])
-    model_class(model_class.config_class(**copy.deepcopy(MODELS[name][1]))).save_pretrained(folder)
+    model_class = getattr(transformers, models[name][0])
+    model_class(model_class.config_class(**copy.deepcopy(models[name][1]))).save_pretrained(folder)
     shapes = {key: tensor.shape for key, tensor in read_safetensors(folder / "model.safetensors").items()}
     layout = {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes}
     model = model_class.from_pretrained(write_checkpoint(folder, layout), attn_implementation="eager")

@@ -96,7 +96,7 @@ def test_a_range_of_layers_has_only_its_own_tensors(tiny):
         ("qwen35", "prism.hadamard.block_size", 1024, UnsupportedError, r"prism\.hadamard\.block_size"),
         ("llama", "general.architecture", "foo", UnsupportedError, "'foo'; refllm runs .*llama, "),
         ("llama", "llama.attention.causal", False, UnsupportedError, "causal = false"),
-        ("bert", "bert.pooling_type", 4, UnsupportedError, "pooling_type 4"),
+        ("bert", "bert.pooling_type", 5, UnsupportedError, "pooling_type 5"),
         ("mixtral", "llama.expert_used_count", 7, ModelFileError, "expert_used_count is 7"),
         ("qwen3moe", "qwen3moe.expert_count", 5, ModelFileError, r"ffn_gate_inp.* shape \(6, 256\)"),
         ("qwen35", "qwen35.ssm.group_count", 3, ModelFileError, "3 key heads"),
