@@ -7,13 +7,13 @@ backend can rotate the query instead of rotating every key back. Counterpart: `l
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from refllm.backends.batch import PAGE_SIZE
+from refllm.backends.batch import PAGE_SIZE, Batch
 from refllm.backends.cache_interface import Cache, CacheGroup, SlotArray, Spec
 from refllm.backends.memory import lazy_zeros
 from refllm.errors import InvalidInputError, UnsupportedError
@@ -26,7 +26,7 @@ SMALLEST_ROTATION = 64
 
 @dataclass(frozen=True)
 class CacheSpec(Spec):
-    """A KV cache. A slot holds one token's keys and values."""
+    """A KV cache, and how attention reads it. A slot holds one token's keys and values."""
 
     n_kv_heads: int
     head_dim: int
@@ -34,12 +34,19 @@ class CacheSpec(Spec):
     type_v: str = "f16"
     window: int = 0  # if set, a token sees this many keys at most, its own included
     value_dim: int | None = field(default=None, kw_only=True, repr=False)  # if it is not `head_dim`
+    # Multi-head latent attention (MLA): a value is the last `value_dim` columns of its key, so takes no room.
+    latent: bool = field(default=False, kw_only=True, repr=False)
+    # Chunked attention: the window starts at a multiple of its size, and does not slide.
+    chunked: bool = field(default=False, kw_only=True, repr=False)
+    score_cap: float = field(default=0.0, kw_only=True, repr=False)  # if set, scores are cap * tanh(s / cap)
 
     def __post_init__(self) -> None:
         value_dim = self.value_dim or self.head_dim
         if min(self.n_kv_heads, self.head_dim, value_dim) < 1 or not 0 <= self.window < 2**31:
             raise InvalidInputError(f"{self} needs heads, a width, and a window from 0 to 2^31 - 1")
-        for name, width in ((self.type_k, self.head_dim), (self.type_v, value_dim)):
+        if (self.latent and value_dim > self.head_dim) or (self.chunked and not self.window):
+            raise InvalidInputError(f"{self}: a latent must fit in its key, and chunks need a window")
+        for name, width in ((self.type_k, self.head_dim), (self._value_type, value_dim)):
             if name not in CACHE_TYPES:
                 raise UnsupportedError(f"cache type {name} is not supported; use {', '.join(CACHE_TYPES)}")
             if width % (size := CACHE_TYPES[name].block_size):
@@ -49,12 +56,19 @@ class CacheSpec(Spec):
 
     @property
     def keys(self) -> "Encoding":
+        if self.latent:  # no rotation may mix the value with the columns before it
+            return replace(self.values, width=self.head_dim)
         largest_power_of_two = self.head_dim & -self.head_dim
         return _encoding(self.type_k, self.head_dim, largest_power_of_two)
 
     @property
     def values(self) -> "Encoding":
-        return _encoding(self.type_v, self.value_dim or self.head_dim, SMALLEST_ROTATION)
+        rotation = 1 if self.latent and self.head_dim % SMALLEST_ROTATION else SMALLEST_ROTATION
+        return _encoding(self._value_type, self.value_dim or self.head_dim, rotation)
+
+    @property
+    def _value_type(self) -> str:
+        return self.type_k if self.latent else self.type_v
 
     @property
     def bytes_per_token(self) -> int:
@@ -66,9 +80,19 @@ class CacheSpec(Spec):
 
     @property
     def slot_arrays(self) -> list[SlotArray]:
-        return [SlotArray("u1", (self.n_kv_heads, part.row_bytes)) for part in (self.keys, self.values)]
+        sizes = self.keys.row_bytes, 0 if self.latent else self.values.row_bytes
+        return [SlotArray("u1", (self.n_kv_heads, row_bytes)) for row_bytes in sizes]
+
+    def key_ranges(self, batch: Batch) -> np.ndarray:
+        """For each token, the indices [first, stop) of the keys that it sees in this cache. -> [T, 2]"""
+        ranges = batch.key_ranges(self.window)
+        if self.chunked:
+            ranges[:, 0] = batch.indices // self.window * self.window
+        return ranges
 
     def create(self, backend: Any, n_slots: int) -> Cache:
+        if (self.latent or self.chunked or self.score_cap) and not backend.attention_variants:
+            raise UnsupportedError(f"the {backend.name} backend has no latent, chunked or capped attention")
         return backend.new_cache(self, n_slots // PAGE_SIZE)
 
 
@@ -152,7 +176,12 @@ class LayerCache(Cache):
     def read(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Keys and values as float32 [S, Hkv, Dh]."""
         k, v = self.read_bytes(slots)
-        return self.spec.keys.decode(k), self.spec.values.decode(v)
+        keys = self.spec.keys.decode(k)
+        if self.spec.latent:
+            return keys, keys[..., -self.spec.values.width :]
+        return keys, self.spec.values.decode(v)
 
     def write(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
-        self.write_bytes(slots, self.spec.keys.encode(k), self.spec.values.encode(v))
+        """A latent cache does not look at v."""
+        keys = self.spec.keys.encode(k)
+        self.write_bytes(slots, keys, keys[..., :0] if self.spec.latent else self.spec.values.encode(v))

@@ -74,6 +74,17 @@ class CacheOf:
 LayerSpecs: TypeAlias = Spec | CacheOf | tuple[Spec | CacheOf, ...] | None
 
 
+def split_points(layers: Sequence[LayerSpecs]) -> list[int]:
+    """The layers at which a stage may start or stop: no later one reads the cache of an earlier one."""
+    shared = [
+        range(part.layer + 1, index + 1)
+        for index, wanted in enumerate(layers)
+        for part in (wanted if isinstance(wanted, tuple) else [wanted])
+        if isinstance(part, CacheOf)
+    ]
+    return [index for index in range(len(layers) + 1) if not any(index in span for span in shared)]
+
+
 def owned_specs(layers: Iterable[LayerSpecs]) -> list[Spec]:
     """The caches that take memory, in order."""
     parts = (part for wanted in layers for part in (wanted if isinstance(wanted, tuple) else [wanted]))

@@ -30,11 +30,13 @@ class Backend(Ops, Closing):
     rounds_activations = False  # True if products with quantized weights round their input to int8
     batch_invariant = False  # True if a token's result is the same, bit for bit, in any batch
     window_pages = False  # True if `store` and `attend` take their pages from `batch.for_window`
+    attention_variants = True  # True if they follow a `CacheSpec`'s `latent`, `chunked` and `score_cap`
 
     def __init_subclass__(cls) -> None:
-        """A class with attention of its own does not inherit `window_pages`; it has to say so itself."""
-        if "window_pages" not in vars(cls) and vars(cls).keys() & {"store", "attend"}:
-            cls.window_pages = False
+        """A class with attention of its own does not inherit what it can do; it has to say so itself."""
+        if vars(cls).keys() & {"store", "attend"}:
+            for ability in {"window_pages", "attention_variants"} - vars(cls).keys():
+                setattr(cls, ability, False)
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and not 1 <= threads <= MAX_THREADS:

@@ -6,6 +6,7 @@ Kernels check nothing, so no wrong shape, page or slot may get past here. Launch
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -16,8 +17,8 @@ from refllm.backends.activations import ACTIVATIONS, GATES
 from refllm.backends.batch import PAGE_SIZE, Batch, pages_for
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.kernels import Kernels, StateSlots, VisibleKeys
-from refllm.backends.ops import Ops, Rope, Tensor, Vector, checked_rows
-from refllm.backends.recording import Fill, Size, TapeTensor
+from refllm.backends.ops import Ops, Rope, Tensor, Vector, checked_rows, head_routing
+from refllm.backends.recording import Fill, Size, TapeTensor, upper_bound
 from refllm.backends.router import Router
 from refllm.backends.state import LayerState
 from refllm.backends.table import HostTable
@@ -120,6 +121,11 @@ class KernelOps(Ops, ABC):
             raise InvalidInputError(f"columns {start} to {stop} are not all among {x.shape[-1]}")
         return self._result((*x.shape[:-1], int(stop - start)), self.kernels.columns, x, int(start))
 
+    def concat(self, a: TapeTensor, b: TapeTensor) -> TapeTensor:
+        shared = len(a.shape) == len(b.shape) == 3 and a.shape[1] == 1
+        _expect("concat", a, *((b.shape[0], 1) if shared else b.shape[:-1]), a.shape[-1])
+        return self._result((*b.shape[:-1], a.shape[-1] + b.shape[-1]), self.kernels.concat, a, b)
+
     def select(self, x: TapeTensor, batch: Batch) -> TapeTensor:
         _expect("select", x, self.count(batch, n_tokens), *x.shape[1:])
         rows = self.read(batch, lambda b: b.outputs, self.count(batch, n_outputs))
@@ -157,16 +163,30 @@ class KernelOps(Ops, ABC):
         scales = self._vector("scale_experts", scales, scales.shape[0])
         return self._result(y.shape, self.kernels.scale_experts, y, routing, scales)
 
+    def matmul_heads(self, x: TapeTensor, weights: HostTable) -> TapeTensor:
+        n_heads, _, n_in = weights.shape
+        tokens = x.shape[0]
+        _expect("a product for each head", x, tokens, n_heads, n_in)
+
+        def routing() -> TapeTensor:
+            longest = self.constant(head_routing(upper_bound(tokens), n_heads))
+            return replace(longest, shape=(tokens, 2, n_heads))
+
+        return self.matmul_experts(x, weights, self.once(("every head", tokens, n_heads), routing))
+
     def mix(self, y: TapeTensor, routing: TapeTensor) -> TapeTensor:
         tokens, k = _routed(y, routing)
         _expect("mix", y, tokens, k, y.shape[-1])
         return self._result((tokens, y.shape[-1]), self.kernels.mix, y, routing)
 
-    def store(self, cache: LayerCache, k: TapeTensor, v: TapeTensor, batch: Batch) -> None:
-        spec = _supported(cache.spec)
+    def store(self, cache: LayerCache, k: TapeTensor, v: TapeTensor | None, batch: Batch) -> None:
+        spec = cache.spec
         tokens = self.count(batch, n_tokens)
-        for x in (k, v):
-            _expect("this cache", x, tokens, spec.n_kv_heads, spec.head_dim)
+        if (v is None) != spec.latent:
+            raise InvalidInputError("a latent cache takes only keys, and any other takes values too")
+        _expect("this cache", k, tokens, spec.n_kv_heads, spec.head_dim)
+        if v is not None:
+            _expect("this cache", v, tokens, spec.n_kv_heads, spec.values.width)
         self.check(batch, _check_pages, spec.window, cache.n_pages)
         read = partial(self.read, batch, lambda b: b.for_window(spec.window).slots, tokens, padding=-1)
         self.kernels.store(cache, k, v, self.once(("slots", spec.window), read))
@@ -174,13 +194,15 @@ class KernelOps(Ops, ABC):
     def attend(
         self, q: TapeTensor, cache: LayerCache, batch: Batch, scale: float, sinks: Vector | None = None
     ) -> TapeTensor:
-        spec = _supported(cache.spec)
+        spec = cache.spec
         n_heads = max(1, q.shape[1] // spec.n_kv_heads) * spec.n_kv_heads
         _expect("attention", q, self.count(batch, n_tokens), n_heads, spec.head_dim)
         sinks = self._vector("attention sinks", sinks, n_heads)
         self.check(batch, _check_pages, spec.window, cache.n_pages)
-        keys = self.once(("keys", spec.window, cache.n_pages), lambda: self._visible_keys(batch, cache))
-        return self._result(q.shape, self.kernels.attend, q, cache, batch, keys, float(scale), sinks)
+        mask = spec.window, spec.chunked
+        keys = self.once(("keys", mask, cache.n_pages), lambda: self._visible_keys(batch, cache))
+        shape = (*q.shape[:2], spec.values.width)
+        return self._result(shape, self.kernels.attend, q, cache, batch, keys, float(scale), sinks)
 
     def causal_conv(self, x: TapeTensor, kernel: Vector, state: LayerState, batch: Batch) -> TapeTensor:
         n_earlier, channels = state.spec.history_shape
@@ -234,7 +256,7 @@ class KernelOps(Ops, ABC):
         return self.read(batch, fill, self.count(batch, n_tokens), *shape, dtype=np.float32)
 
     def _visible_keys(self, batch: Batch, cache: LayerCache) -> VisibleKeys:
-        tables = lru_cache(1)(partial(_key_tables, window=cache.spec.window))  # once for each batch
+        tables = lru_cache(1)(partial(_key_tables, spec=cache.spec))  # once for each batch
         n_pages = self.count(batch, lambda b: len(tables(b)[1]), per_token=cache.n_pages)
         return VisibleKeys(
             self.read(batch, lambda b: tables(b)[0], self.count(batch, n_tokens), 3),
@@ -262,23 +284,17 @@ def n_outputs(batch: Batch) -> int:
     return len(batch.outputs)
 
 
-def _supported(spec: CacheSpec) -> CacheSpec:
-    if spec.values.width != spec.head_dim:
-        raise UnsupportedError("only the reference backend takes values of another width than the keys")
-    return spec
-
-
 def _check_pages(batch: Batch, window: int, n_pages: int) -> None:
     batch.for_window(window).check_pages(n_pages)
 
 
-def _key_tables(batch: Batch, window: int) -> tuple[np.ndarray, np.ndarray]:
+def _key_tables(batch: Batch, spec: CacheSpec) -> tuple[np.ndarray, np.ndarray]:
     """The arrays of `VisibleKeys`. Pages before a sliding window are left out: they may have been freed."""
     ranges = np.empty((batch.size, 3), np.int32)
-    ranges[:, :2] = batch.key_ranges(window)
+    ranges[:, :2] = spec.key_ranges(batch)
     visible = []
     n_pages = 0
-    page_table = batch.for_window(window).page_table
+    page_table = batch.for_window(spec.window).page_table
     for span, rows, pages in zip(batch.spans, batch.span_rows(), page_table, strict=True):
         first_page = int(ranges[rows.start, 0]) // PAGE_SIZE
         ranges[rows.start : rows.stop, 2] = n_pages - first_page

@@ -109,7 +109,7 @@ class Ops:
 
     @in_numpy
     def store(self, cache: LayerCache, k: Tensor, v: Tensor, batch: Batch) -> None:
-        """Write the batch's keys and values [T, Hkv, Dh] to the KV cache."""
+        """Write the batch's keys and values [T, Hkv, Dh] to the KV cache. For a latent cache, v is None."""
         batch = batch.for_window(cache.spec.window)  # sliding-window layers have their own page table
         batch.check_pages(cache.n_pages)
         cache.write(batch.slots, k, v)
@@ -129,14 +129,15 @@ class Ops:
         heads = np.empty((*q.shape[:2], cache.spec.values.width), q.dtype)
         for number, span in enumerate(batch.spans):
             rows = np.flatnonzero(batch.span_of == number)
-            first, stop = np.split(batch.key_ranges(cache.spec.window)[rows], 2, axis=1)
+            first, stop = np.split(cache.spec.key_ranges(batch)[rows], 2, axis=1)
             oldest = int(first.min())  # pages before the sliding window may have been given back
             k, v = cache.read(cache_slots(span.pages, oldest, span.stop))  # [S, Hkv, Dh]
             keys = np.arange(oldest, span.stop)
             masked = (keys < first) | (keys >= stop)  # [T, S]
             for head in range(q.shape[1]):
                 scores = np.float32(scale) * (q[rows, head] @ k[:, head // group].T)  # [T, S]
-                weights = attention_weights(scores, masked, -np.inf if sinks is None else sinks[head])
+                sink = -np.inf if sinks is None else sinks[head]
+                weights = attention_weights(scores, masked, sink, cache.spec.score_cap)
                 heads[rows, head] = weights @ v[:, head // group]
         return heads
 
@@ -179,6 +180,15 @@ class Ops:
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         """A slice of the last axis, as when a fused QKV projection is split."""
         return np.ascontiguousarray(x[..., start:stop])
+
+    @in_numpy
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        """Join along the last axis. If a is [T, 1, A] and b is [T, H, B], every head gets the same a."""
+        return np.concatenate([np.broadcast_to(a, (*b.shape[:-1], a.shape[-1])), b], axis=-1)
+
+    def matmul_heads(self, x: Tensor, weights: Matrix) -> Tensor:
+        """`matmul` with a matrix for each head, [H, out, in], loaded as experts are. -> [T, H, out]"""
+        return self.matmul_experts(x, weights, self.from_numpy(head_routing(*x.shape[:2])))
 
     @in_numpy
     def look_up(self, table: Matrix, batch: Batch, rows: Callable[[Batch], np.ndarray]) -> Tensor:
@@ -296,12 +306,22 @@ class Ops:
         return y * np.float32(q.shape[-1] ** -0.5)
 
 
-def attention_weights(scores: np.ndarray, masked: np.ndarray, sink: float = -np.inf) -> np.ndarray:
+def attention_weights(
+    scores: np.ndarray, masked: np.ndarray, sink: float = -np.inf, cap: float = 0.0
+) -> np.ndarray:
     """One head's softmax over the keys that are not masked. [T, S] -> [T, S]"""
+    if cap:  # softcapping
+        scores = np.float32(cap) * np.tanh(scores / np.float32(cap))
     scores = np.where(masked, np.float32(-np.inf), scores)
     peak = np.maximum(scores.max(axis=-1, keepdims=True), np.float32(sink))  # keeps exp from overflowing
     weights = np.exp(scores - peak)
     return weights / (weights.sum(axis=-1, keepdims=True) + np.exp(np.float32(sink) - peak))
+
+
+def head_routing(n_tokens: int, n_heads: int) -> np.ndarray:
+    """The routing that makes `matmul_experts` give each head its own matrix. -> [T, 2, H]"""
+    one_token = np.stack([np.arange(n_heads), np.ones(n_heads)]).astype(np.float32)
+    return np.tile(one_token, (n_tokens, 1, 1))
 
 
 def checked_rows(rows: np.ndarray, n_rows: int) -> np.ndarray:

@@ -31,6 +31,10 @@ class Scenario:
     sinks: bool = False
     causal: bool = True
     sharpness: float = 2.0  # the spread of the scores
+    value_dim: int | None = None
+    latent: bool = False
+    chunked: bool = False
+    score_cap: float = 0.0
 
 
 SCENARIOS = {
@@ -53,6 +57,18 @@ SCENARIOS = {
     "an-image": Scenario(((0, 300),), n_heads=2, head_dim=72, causal=False),
     "exp-overflows": Scenario(sharpness=40.0),
 }
+# These need a backend's `attention_variants`.
+VARIANTS = {
+    "narrow-values": Scenario(head_dim=192, value_dim=128),
+    "wide-values": Scenario(head_dim=24, value_dim=70),
+    "heads-of-512": Scenario(((0, 19), (70, 1)), n_heads=4, n_kv_heads=1, head_dim=512),
+    "latent": Scenario(
+        ((0, 19), (270, 1)), n_heads=5, n_kv_heads=1, head_dim=576, value_dim=512, latent=True
+    ),
+    "latent-of-44": Scenario(n_kv_heads=1, head_dim=52, value_dim=44, latent=True),
+    "chunks": Scenario(((0, 90), (296, 1), (295, 1), (510, 11)), window=37, chunked=True),
+    "capped-scores": Scenario(sharpness=6.0, score_cap=5.0),
+}
 
 
 def cases() -> Iterator[Case]:
@@ -68,19 +84,31 @@ def cases() -> Iterator[Case]:
         yield case(f"attend/{kind}/window-pages", window_pages, types)
         yield case(f"store/{kind}/read-back", store, types)
         yield case(f"store/{kind}/beyond-float16", beyond_float16, types)
+    for name, scenario in VARIANTS.items():
+        for kind in ("f16", "q8_0") if scenario.head_dim > 256 else ("f16",):  # wide heads rotate differently
+            yield case(f"attend/{kind}/{name}", partial(attend, scenario=scenario), (kind, kind))
     kinds = list(CACHE_TYPES)
     for types in zip(kinds, kinds[1:] + kinds[:1], strict=True):
         yield case(f"attend/{'+'.join(types)}/mixed", partial(attend, scenario=Scenario()), types)
 
 
 def attend(t: Trial, scenario: Scenario, types: tuple[str, str]) -> None:
-    spec = CacheSpec(scenario.n_kv_heads, scenario.head_dim, *types, window=scenario.window)
+    if scenario in VARIANTS.values() and not t.backend.attention_variants:
+        return
+    options = {
+        name: getattr(scenario, name) for name in ("window", "value_dim", "latent", "chunked", "score_cap")
+    }
+    spec = CacheSpec(scenario.n_kv_heads, scenario.head_dim, *types, **options)
     batch = t.batch(*scenario.spans, causal=scenario.causal)
     cache = _used_cache(t.backend, spec, pages_needed(batch))
     n_keys = sum(span.stop for span in batch.spans)
     whole = Batch([Span(0, span.stop, span.pages) for span in batch.spans], np.zeros(n_keys, int))
-    k, v = t.normal(2, whole.size, scenario.n_kv_heads, scenario.head_dim)
+    k, v = (t.normal(whole.size, spec.n_kv_heads, part.width) for part in (spec.keys, spec.values))
     _store(t.backend, cache, k, v, whole)
+    stored = k, k[..., -spec.values.width :] if spec.latent else v
+    for found, expected, kind in zip(cache.read(whole.slots), stored, types, strict=True):
+        if scenario in VARIANTS.values():  # `store` has the other widths
+            t.close(found, expected, 1.5 * STORAGE_ERRORS[kind], "read after store")
 
     plain = t.reference.new_cache(replace(spec, type_k="f32", type_v="f32"), cache.n_pages)
     plain.write(whole.slots, *cache.read(whole.slots))
@@ -188,10 +216,12 @@ def _used_cache(backend: Backend, spec: CacheSpec, n_pages: int) -> LayerCache:
     """A cache whose last owner left NaN in every slot. Giving those a weight of zero does not hide them."""
     cache = backend.new_cache(spec, n_pages)
     batch = Batch([Span(0, n_pages * PAGE_SIZE, range(n_pages))], np.zeros(n_pages * PAGE_SIZE, int))
-    nan = np.full((batch.size, spec.n_kv_heads, spec.head_dim), np.nan, np.float32)
-    _store(backend, cache, nan, nan, batch)
+    k, v = (
+        np.full((batch.size, spec.n_kv_heads, part.width), np.nan, "f") for part in (spec.keys, spec.values)
+    )
+    _store(backend, cache, k, v, batch)
     return cache
 
 
 def _store(backend: Backend, cache: LayerCache, k: np.ndarray, v: np.ndarray, batch: Batch) -> None:
-    backend.store(cache, backend.from_numpy(k), backend.from_numpy(v), batch)
+    backend.store(cache, backend.from_numpy(k), None if cache.spec.latent else backend.from_numpy(v), batch)

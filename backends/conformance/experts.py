@@ -32,6 +32,8 @@ def cases() -> Iterator[Case]:
     yield Case("route_by/extremes", extreme_scores)
     yield Case("scale_experts/sizes", scale_experts)
     yield Case("mix/sizes", mix)
+    for name in ("F16", "Q8_0"):
+        yield Case(f"matmul_heads/{name}/token-counts", partial(head_products, format=FORMATS[name]), (name,))
     for format in FORMATS.values():
         for name, check in (("token-counts", products), ("batch-invariant", batch_invariant)):
             yield Case(f"matmul_experts/{format.name}/{name}", partial(check, format=format), (format.name,))
@@ -87,6 +89,13 @@ def mix(t: Trial) -> None:
     for n_tokens, width in ((1, 64), (5, 37), (40, 300)):
         routing = _routing(t, n_tokens)
         t.op_agrees("mix", [t.normal(n_tokens, N_USED, width), routing])
+
+
+def head_products(t: Trial, format: Format) -> None:
+    weights = random_tensor(format, (5, 37, 96), t.rng)
+    for n_tokens in (1, 3, 40):
+        x = exact_activations(t, 5 * n_tokens, 96).reshape(n_tokens, 5, 96)
+        t.agree("matmul", lambda ops, x: ops.matmul_heads(x, ops.load_experts(weights)), x)
 
 
 def products(t: Trial, format: Format) -> None:

@@ -37,6 +37,7 @@ def cases() -> Iterator[Case]:
     yield Case("layer_norm/eps-dominates", partial(layer_norm, size=1e-3))
     yield Case("layer_norm/far-from-zero", partial(layer_norm, mean=10.0))
     yield Case("columns/sizes", columns)
+    yield Case("concat/sizes", concat)
     yield Case("given/embeddings", given)
     yield Case("export/rows", export)
     for kind in GATES:
@@ -109,6 +110,11 @@ def columns(t: Trial) -> None:
     for start, stop in ((0, 100), (0, 1), (3, 40), (64, 100)):
         t.op_agrees("columns", [t.normal(5, 100)], start, stop)
         t.op_agrees("columns", [t.normal(2, 3, 100)], start, stop)
+
+
+def concat(t: Trial) -> None:
+    for a, b in (((5, 64), (5, 64)), ((1, 1), (1, 100)), ((2, 3, 37), (2, 3, 5)), ((4, 1, 8), (4, 3, 70))):
+        t.op_agrees("concat", [t.normal(*a), t.normal(*b)])
 
 
 def given(t: Trial) -> None:

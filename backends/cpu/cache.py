@@ -1,7 +1,7 @@
 """The paged KV cache in the layout that attention reads, with keys transposed.
 
 Each page and head has keys [units, PAGE_SIZE] and values [PAGE_SIZE, units]. A unit is a float32, or else
-16 bits of the encoded row.
+16 bits of the encoded row. A latent cache has only the keys.
 """
 
 import numpy as np
@@ -22,10 +22,11 @@ class CpuCache(LayerCache):
     def allocate(self) -> tuple[np.ndarray, np.ndarray]:
         k = self.spec.keys
         v = self.spec.values
+        value_units = 0 if self.spec.latent else padded_units(v)
         pages = (self.n_pages, self.spec.n_kv_heads)
         return (
             lazy_zeros((*pages, n_units(k), PAGE_SIZE), unit(k)),
-            lazy_zeros((*pages, PAGE_SIZE, padded_units(v)), unit(v)),
+            lazy_zeros((*pages, PAGE_SIZE, value_units), unit(v)),
         )
 
     def read_bytes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

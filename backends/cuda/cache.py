@@ -14,7 +14,8 @@ from refllm.backends.cuda.launch import DeviceBuffer, memory_of
 from refllm.backends.state import LayerState, StateShapes
 from refllm.errors import InvalidInputError, UnsupportedError
 
-WIDEST_HEAD = 256  # a warp's 32 lanes hold 8 values each
+WIDEST_STATE = 256  # a warp's 32 lanes hold 8 values each
+WIDEST_HEAD = 3 * WIDEST_STATE  # attention holds a head in parts of that size
 
 
 class DeviceSlots:
@@ -49,7 +50,7 @@ class DeviceSlots:
     def _runs(self, slots: Any) -> Iterator[tuple[slice, Handle]]:
         """Neighbouring slots are copied together."""
         numbers = np.ravel(slots)
-        if not numbers.size:
+        if not numbers.size or not self._slot_bytes:  # a latent cache has no values
             return
         if numbers.min() < 0 or numbers.max() >= self._shape[0]:
             raise InvalidInputError(
@@ -66,7 +67,9 @@ class CudaCache(LayerCache):
     values: Any
 
     def __init__(self, device: Device, spec: CacheSpec, n_pages: int) -> None:
-        _check_head(spec.head_dim)
+        _check_head(max(spec.head_dim, spec.values.width), WIDEST_HEAD)
+        if spec.latent and (spec.head_dim - spec.values.width) % 8:  # or its loads would be misaligned
+            raise UnsupportedError("the cuda backend needs a multiple of 8 columns before a key's latent")
         self._device = device
         super().__init__(spec, n_pages)
 
@@ -83,7 +86,7 @@ class CudaState(LayerState):
 
     def __init__(self, device: Device, spec: StateShapes, n_slots: int) -> None:
         if "memory" in spec.shapes:
-            _check_head(spec.memory_shape[-1])
+            _check_head(spec.memory_shape[-1], WIDEST_STATE)
         self._device = device
         super().__init__(spec, n_slots)
 
@@ -114,8 +117,8 @@ def _device_order(name: str, array: np.ndarray) -> np.ndarray:
     return array.swapaxes(-1, -2).copy() if name == "memory" else array
 
 
-def _check_head(head_dim: int) -> None:
-    if head_dim > WIDEST_HEAD:
+def _check_head(head_dim: int, widest: int) -> None:
+    if head_dim > widest:
         raise UnsupportedError(
-            f"the cuda backend takes heads up to {WIDEST_HEAD} wide, not {head_dim}; -ngl 0 runs on the CPU"
+            f"the cuda backend takes heads up to {widest} wide, not {head_dim}; -ngl 0 runs on the CPU"
         )

@@ -38,7 +38,7 @@ class Fuser:
         """`store` and `attend` apply RoPE as they load a head, if its pairs come in eights."""
         rope = self._private_producer(launch, "x")
         if rope and rope.kernel is ROPE and _is_free(launch, "cos_sin"):
-            head_dim = dict(launch.kernel.source.macros)["HEAD_DIM"]
+            head_dim = dict(launch.kernel.source.macros)["KEY_DIM"]
             if (
                 rope.fields["head_dim"] == head_dim
                 and rope.fields["pairs"] % 8 == rope.fields["head_dim"] % 8 == 0

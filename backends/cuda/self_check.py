@@ -51,7 +51,7 @@ def _named(*patterns: str) -> Iterator[Case]:
 
 def _rows() -> Iterator[Case]:
     yield Case("record/start-up", _graph)
-    yield from _named("layer_norm/sizes", "glu/*", "activate/*", "rope/neox", "columns/sizes")
+    yield from _named("layer_norm/sizes", "glu/*", "activate/*", "rope/neox", "columns/sizes", "concat/*")
 
 
 def _graph(t: Trial) -> None:
@@ -89,8 +89,10 @@ def _epilogues(t: Trial, format: str) -> None:
         t.close(program(batch), unfused, TOLERANCES["matmul, rounded"], "with fused kernels")
 
 
-def _attention(group: int, head_dim: int, type_k: str, type_v: str) -> Iterator[Case]:
-    spec = CacheSpec(1, head_dim, type_k, type_v)
+def _attention(group: int, spec: CacheSpec) -> Iterator[Case]:
+    head_dim, type_k, type_v = spec.head_dim, spec.type_k, spec.type_v
+    keys_end = (group + 1) * head_dim  # a row of the input is the queries, the key and the value
+    width = keys_end + spec.values.width
     pages = range(pages_for(MANY_TOKENS + 1))[::-1]
     rope = Rope(1e4 ** -np.linspace(0, 1, head_dim // 2), neox=True)
     # Rounding to the cache's type can go the other way where a last bit differs.
@@ -101,11 +103,10 @@ def _attention(group: int, head_dim: int, type_k: str, type_v: str) -> Iterator[
             cache = backend.new_cache(spec, len(pages))
 
             def forward(ops: Ops, batch: Batch) -> Tensor:
-                x = ops.given(batch, (group + 2) * head_dim)
-                k, v, q = (
-                    ops.columns(x, a * head_dim, b * head_dim).reshape(-1, b - a, head_dim)
-                    for a, b in ((0, 1), (1, 2), (2, 2 + group))
-                )
+                x = ops.given(batch, width).reshape(-1, 1, width)
+                q = ops.columns(x, 0, group * head_dim).reshape(-1, group, head_dim)
+                k = ops.columns(x, group * head_dim, keys_end)
+                v = None if spec.latent else ops.columns(x, keys_end, width)
                 ops.store(cache, ops.rope(k, batch, rope), v, batch)
                 return ops.attend(ops.rope(q, batch, rope), cache, batch, head_dim**-0.5)
 
@@ -113,7 +114,7 @@ def _attention(group: int, head_dim: int, type_k: str, type_v: str) -> Iterator[
 
         ours, theirs = program_of(t.backend), program_of(t.reference)
         for span in (Span(0, MANY_TOKENS, pages), Span(MANY_TOKENS, 1, pages)):
-            batch = Batch([span], embeddings=t.normal(span.length, (group + 2) * head_dim))
+            batch = Batch([span], embeddings=t.normal(span.length, width))
             t.close(ours(batch), theirs(batch), tolerance, f"{span.length} tokens")
 
     yield Case(f"attend/{type_k}+{type_v}/heads-of-{head_dim}", check)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refllm.convert import gemma_family, layer_norm_family, llama_family, qwen_family
+from refllm.convert import deepseek, gemma_family, layer_norm_family, llama_family, qwen_family
 from refllm.convert.bert import plan_bert, plan_roberta
 from refllm.convert.checkpoint import ADAPTER_CONFIG, Checkpoint, JsonConfig, is_adapter
 from refllm.convert.gemma import plan_gemma3
@@ -20,6 +20,7 @@ from refllm.convert.generation import add_generation_config
 from refllm.convert.gpt2 import plan_gpt2
 from refllm.convert.gpt_oss import plan_gpt_oss
 from refllm.convert.llama import plan_arcee, plan_llama, plan_mixtral, plan_phi3
+from refllm.convert.llama4 import plan_llama4
 from refllm.convert.plan import ConversionPlan
 from refllm.convert.pooling import convert_pooling
 from refllm.convert.projector import plan_projector
@@ -64,8 +65,15 @@ PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "XLMRobertaForSequenceClassification": plan_roberta,
     "Qwen3ForSequenceClassification": plan_qwen3_classifier,
     "GemmaForCausalLM": gemma_family.plan_gemma,
+    "Gemma2ForCausalLM": gemma_family.plan_gemma2,
     "Gemma4ForCausalLM": gemma_family.plan_gemma4,
     "Gemma4ForConditionalGeneration": gemma_family.plan_gemma4,
+    "DeepseekV2ForCausalLM": deepseek.plan_deepseek_v2,
+    "DeepseekV3ForCausalLM": deepseek.plan_deepseek_v3,
+    "Glm4MoeLiteForCausalLM": deepseek.plan_glm4_moe_lite,
+    "Mistral4ForCausalLM": deepseek.plan_mistral4,
+    "Llama4ForCausalLM": plan_llama4,
+    "Llama4ForConditionalGeneration": plan_llama4,
     "Qwen2MoeForCausalLM": qwen_family.plan_qwen2moe,
     "Qwen2VLForConditionalGeneration": qwen_family.plan_qwen2vl,
     "Qwen2_5_VLForConditionalGeneration": qwen_family.plan_qwen2vl,

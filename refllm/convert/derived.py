@@ -53,6 +53,15 @@ def half(source: str, which: int) -> Rule:
     return parameter(source, stored, lambda fused: np.split(fused, 2, axis=-2)[which])
 
 
+def transposed_experts(source: str, n_parts: int, part: int) -> Rule:
+    """A stack stored [E, in, out], whose outputs may be several matrices side by side."""
+    return parameter(
+        source,
+        lambda n_experts, n_out, n_in: (n_experts, n_in, n_parts * n_out),
+        lambda stack: np.split(stack.swapaxes(1, 2), n_parts, axis=1)[part],
+    )
+
+
 def conv_kernel(source: str) -> Rule:
     return parameter(source, lambda channels, taps: (channels, 1, taps))
 

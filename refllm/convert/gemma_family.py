@@ -1,4 +1,4 @@
-"""Checkpoints of the first Gemma, and of Gemma 4's text model. Counterpart: conversion/gemma.py."""
+"""Checkpoints of Gemma and Gemma 2, and of Gemma 4's text model. Counterpart: conversion/gemma.py."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,10 +7,11 @@ import numpy as np
 
 from refllm.convert.checkpoint import JsonConfig
 from refllm.convert.decoder import Decoder, plus_one
-from refllm.convert.derived import Origins, derive_plan, parameter
+from refllm.convert.derived import Origins, derive_plan, module, parameter
 from refllm.convert.plan import ConversionPlan
 from refllm.convert.rope import convert_rope
 from refllm.errors import ModelFileError, UnsupportedError
+from refllm.models.gemma2 import query_divisor
 
 STILL = 1e30  # as the divisor of a RoPE frequency, it keeps that pair from rotating
 _GEMMA4_ORIGINS: Origins = {
@@ -34,6 +35,28 @@ def plan_gemma(config: JsonConfig) -> ConversionPlan:
     config.expect("tie_word_embeddings", True)
     model = Decoder(config.with_defaults(head_dim=256, tie_word_embeddings=True), plus_one)
     plan = derive_plan(model, "gemma", convert_rope(config, model.head_dim), origins={"output": None})
+    return replace(plan, ignored=rf"{plan.ignored}|^lm_head\.")
+
+
+def plan_gemma2(config: JsonConfig) -> ConversionPlan:
+    config.expect("hidden_activation", "gelu_pytorch_tanh")
+    config.expect("use_bidirectional_attention", False)
+    config.expect("tie_word_embeddings", True)
+    config.expect("attention_bias", False)
+    model = Decoder(
+        config.with_defaults(head_dim=256, sliding_window=4096, tie_word_embeddings=True), plus_one
+    )
+    caps = {key: config.positive(key, float) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
+    # GGUF has no key for the attention scale, so an unusual one is folded into the query matrix.
+    implied = query_divisor(model.layers, model.width, model.heads, model.head_dim)
+    correction = (implied / config.positive("query_pre_attn_scalar", float, 256.0)) ** 0.5
+    origins: Origins = {
+        "attn_q": module("self_attn.q_proj", lambda weight: weight * correction),
+        "ffn_norm": "pre_feedforward_layernorm",
+        "output": None,
+    }
+    keys = model.window_keys(period=2) | caps
+    plan = derive_plan(model, "gemma2", convert_rope(config, model.head_dim), keys, origins)
     return replace(plan, ignored=rf"{plan.ignored}|^lm_head\.")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from refllm.convert.checkpoint import JsonConfig
 from refllm.convert.decoder import Decoder, plus_one
+from refllm.convert.deepseek import plan_mistral4
 from refllm.convert.derived import Origins, conv_kernel, derive_plan, half, module
 from refllm.convert.plan import ConversionPlan
 from refllm.convert.rope import convert_rope, interleave_pairs, rope_settings, ropes_by_layer_type
@@ -56,6 +57,8 @@ def plan_hunyuan_dense(config: JsonConfig) -> ConversionPlan:
 
 def plan_mistral3(config: JsonConfig) -> ConversionPlan:
     config = config.text_model()
+    if config.get("model_type", str, "") == "mistral4":  # inside the same vision-language class
+        return plan_mistral4(config)
     config.expect("model_type", "mistral", "ministral3")
     config.expect("sliding_window")
     model = _swiglu_decoder(config, rms_norm_eps=1e-5)

@@ -16,6 +16,7 @@ from refllm.convert.derived import (
     first_of,
     module,
     parameter,
+    transposed_experts,
 )
 from refllm.convert.plan import ConversionPlan, Weight
 from refllm.convert.qwen import delta_net_weights, even_sections
@@ -54,9 +55,9 @@ def plan_qwen3vlmoe(config: JsonConfig) -> ConversionPlan:
         raise UnsupportedError(f"{config.source}: square expert matrices do not show if they are transposed")
     # The published checkpoints store each expert's matrices [in, out].
     transposed = {
-        "ffn_gate_exps": _transposed("mlp.experts.gate_up_proj", n_parts=2, part=0),
-        "ffn_up_exps": _transposed("mlp.experts.gate_up_proj", n_parts=2, part=1),
-        "ffn_down_exps": _transposed("mlp.experts.down_proj", n_parts=1, part=0),
+        "ffn_gate_exps": transposed_experts("mlp.experts.gate_up_proj", n_parts=2, part=0),
+        "ffn_up_exps": transposed_experts("mlp.experts.gate_up_proj", n_parts=2, part=1),
+        "ffn_down_exps": transposed_experts("mlp.experts.down_proj", n_parts=1, part=0),
     }
     origins = {name: first_of(rule, FUSED_EXPERTS[name]) for name, rule in transposed.items()}
     rope = _mrope(model, usual_sections=[24, 20, 20])
@@ -159,14 +160,6 @@ def _mrope(model: Decoder, usual_sections: list[int]) -> tuple[dict[str, Any], d
     unscaled = {key: "default" for key in ("rope_type", "type") if rope.values.get(key) == "mrope"}
     keys, divisors = convert_rope(model.config, model.head_dim, replace(rope, values=rope.values | unscaled))
     return keys | {"rope.dimension_sections": np.array([*sections, 0], np.int32)}, divisors
-
-
-def _transposed(source: str, n_parts: int, part: int) -> Rule:
-    return parameter(
-        source,
-        lambda n_experts, n_out, n_in: (n_experts, n_in, n_parts * n_out),
-        lambda stack: np.split(stack.swapaxes(1, 2), n_parts, axis=1)[part],
-    )
 
 
 def _as_rule(weight: Weight) -> Rule:

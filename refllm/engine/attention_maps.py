@@ -20,9 +20,11 @@ def attention_map(
     n_heads = q.shape[1]
     weights = np.zeros((batch.size, n_heads, max(span.stop for span in batch.spans)), np.float32)
     sink_scores = np.full(n_heads, -np.inf) if sinks is None else dequantize(sinks)
-    ranges = batch.key_ranges(cache.spec.window)
+    ranges = cache.spec.key_ranges(batch)
     for rows, head, k, _ in each_head(cache, batch, n_heads):
-        weights[rows, head, : len(k)] = head_weights(q[rows, head], k, ranges[rows], scale, sink_scores[head])
+        weights[rows, head, : len(k)] = head_weights(
+            q[rows, head], k, ranges[rows], scale, sink_scores[head], cache.spec.score_cap
+        )
     return weights
 
 
@@ -48,7 +50,9 @@ def each_head(
             yield slice(rows.start, rows.stop), head, k[:, head // group], v[:, head // group]
 
 
-def head_weights(q: np.ndarray, k: np.ndarray, ranges: np.ndarray, scale: float, sink: float) -> np.ndarray:
+def head_weights(
+    q: np.ndarray, k: np.ndarray, ranges: np.ndarray, scale: float, sink: float, cap: float = 0.0
+) -> np.ndarray:
     """softmax(scale * q.k) over the keys in each token's range. -> [T, S]"""
     keys = np.arange(len(k))
-    return attention_weights(scale * (q @ k.T), (keys < ranges[:, :1]) | (keys >= ranges[:, 1:]), sink)
+    return attention_weights(scale * (q @ k.T), (keys < ranges[:, :1]) | (keys >= ranges[:, 1:]), sink, cap)

@@ -16,7 +16,7 @@ from refllm.backends.batch import pages_for
 from refllm.backends.cache_interface import owned_specs
 from refllm.backends.gpu import OutOfGpuMemory, SelfCheckFailed, UnusableGpu, size_text
 from refllm.engine.capacity import CacheCapacity, ContextParams
-from refllm.engine.placement import Placement, split_sizes, tensors_by_layer
+from refllm.engine.placement import Placement, split_points_of, split_sizes, tensors_by_layer
 from refllm.errors import BackendError, InvalidInputError
 from refllm.files import ModelFile
 from refllm.models import architecture_of
@@ -55,6 +55,14 @@ class MemoryEstimate:
         capacity = CacheCapacity.plan(owned_specs(specs), self.sizes)
         return [capacity.nbytes(owned_specs([wanted])) for wanted in specs]
 
+    @cached_property
+    def split_points(self) -> list[int]:
+        return split_points_of(self.file)
+
+    def counts(self, limit: int) -> list[int]:
+        """How many of the last layers can go, from the most down. Layers that share a cache stay together."""
+        return [count for count in range(limit, 0, -1) if self.wanted.stop - count in self.split_points]
+
     def resident(self, layers: range) -> int:
         """The bytes of weights and caches, which are known exactly."""
         return sum(self.weights[layer] + self.caches[layer] for layer in layers)
@@ -85,14 +93,15 @@ class MemoryEstimate:
             shares = [nbytes - overhead if nbytes - overhead >= max(sizes) else 0 for nbytes in free]
             if self.total(layers) <= max(free) or not any(shares):  # a second GPU adds room, but no speed
                 shares = [1 if gpu == free.index(max(free)) else 0 for gpu in range(len(free))]
-        return [layers[part.start : part.stop] for part in split_sizes(sizes, shares)]
+        points = [point - layers.start for point in self.split_points]
+        return [layers[part.start : part.stop] for part in split_sizes(sizes, shares, points)]
 
     def fits(self, count: int, free: Sequence[int], shares: Sequence[float]) -> bool:
         parts = self.spread(count, free, shares)
         return all(self.total(part) <= nbytes for part, nbytes in zip(parts, free, strict=True))
 
     def most_layers(self, limit: int, free: Sequence[int], shares: Sequence[float]) -> int:
-        return next((count for count in range(limit, 0, -1) if self.fits(count, free, shares)), 0)
+        return next((count for count in self.counts(limit) if self.fits(count, free, shares)), 0)
 
     def longest_context(self, count: int, free: Sequence[int], shares: Sequence[float]) -> int:
         def too_long(n_ctx: int) -> bool:
@@ -179,10 +188,20 @@ class Offloader:
         return gpus
 
     def _layers_to_offload(self, limit: int) -> int:
-        count = self.estimate.most_layers(limit, self._free, self._shares) if self._automatic else limit
-        if self._required and not count:  # try one layer, so that a failure gives the reason
+        possible = self.estimate.counts(len(self.estimate.wanted))
+        if self._automatic:
+            count = self.estimate.most_layers(limit, self._free, self._shares)
+        elif (count := max(self.estimate.counts(limit), default=0)) < limit:
+            above = min(each for each in possible if each > limit)
+            log.warning(
+                "layers that share a KV cache stay together, so the GPU can take %d or %d, not %d",
+                count,
+                above,
+                limit,
+            )
+        if self._required and not count:  # try the fewest layers, so that a failure gives the reason
             self._automatic = False
-            return 1
+            return possible[-1]
         return count
 
     def _placement(self, opened: ExitStack, gpus: dict[int, Backend], count: int) -> Placement:

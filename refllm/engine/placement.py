@@ -1,10 +1,11 @@
 """Load a model with each range of its layers on a backend of its own. Counterpart: `n_gpu_layers`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from refllm.backends import Backend
+from refllm.backends.cache_interface import split_points
 from refllm.engine.stage import LocalStage
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile
@@ -50,11 +51,19 @@ def split_layers(file: ModelFile, shares: Sequence[float]) -> list[range]:
     sizes = [sum(tensor.data.nbytes for tensor in layer) for layer in tensors_by_layer(file)]
     head = tensors_of(file, range(len(sizes), len(sizes)))
     sizes[-1] -= sum(tensor.data.nbytes for tensor in head.values()) // 2
-    return split_sizes(sizes, shares)
+    return split_sizes(sizes, shares, split_points_of(file))
 
 
-def split_sizes(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
-    """Runs of `sizes` whose sums follow the shares. A share of 0 gets nothing, and any other something."""
+def split_points_of(file: ModelFile) -> list[int]:
+    architecture = architecture_of(file)
+    return split_points(architecture.cache_specs(architecture.read_config(file), "f32", "f32"))
+
+
+def split_sizes(sizes: Sequence[int], shares: Sequence[float], points: Collection[int] = ()) -> list[range]:
+    """Runs of `sizes` whose sums follow the shares. A share of 0 gets nothing, and any other something.
+
+    If `points` are given, a run stops at one of them or at the end, so the last shares may get nothing.
+    """
     sums = [0, *accumulate(sizes)]
     parts = []
     start = 0
@@ -62,8 +71,9 @@ def split_sizes(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
         n_later = sum(1 for share in shares[number + 1 :] if share)  # each needs a layer too
         least = min(start + 1, len(sizes))
         stops = range(least, max(least, len(sizes) - n_later) + 1) if n_later else [len(sizes)]
+        allowed = [stop for stop in stops if stop in points or not points] or [len(sizes)]
         goal = sums[-1] * so_far / sum(shares)
-        stop = min((abs(sums[stop] - goal), stop) for stop in stops)[1] if shares[number] else start
+        stop = min((abs(sums[stop] - goal), stop) for stop in allowed)[1] if shares[number] else start
         parts.append(range(start, stop))
         start = stop
     return parts

@@ -114,7 +114,7 @@ class LocalStage(Stage):
         self.capacity = capacity
         self.cache: dict[int, Any] = {}  # what each layer is given; the old memory is freed first
         self.owned: list[tuple[int, Any]] = []  # each cache, after the layer that owns it
-        self._programs: dict[bool, Program] = {}
+        self._programs: dict[tuple[bool, range], Program] = {}
         if self._half_replaced:
             self.model.load(self.model.weights)
             self._half_replaced = False
@@ -122,13 +122,17 @@ class LocalStage(Stage):
         for layer in self.layers:
             self.cache[layer] = self._create(layer, wanted[layer])
         self.specs = [cache.spec for _, cache in self.owned]
-        self._program(hidden=not self.model.config.causal)  # compiles now, not in the first request
+        self._parts = () if capacity.taps else _storing_and_reading(self.layers, wanted)
+        for layers in (self.layers, *self._parts):  # compiles now, not in the first request
+            self._program(not self.model.config.causal, layers)
 
     def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         batch = work.batch if x is None else with_embeddings(work.batch, x)
         with self.files.unchanged():
             if work.hooks:
                 return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch, work.sequences)
+            if self._parts and batch.causal and len(batch.outputs) < batch.size:
+                return self._run_in_parts(batch, work.hidden)
             return self._program(work.hidden)(batch)
 
     def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:
@@ -203,18 +207,44 @@ class LocalStage(Stage):
         self.owned.append((layer, cache))
         return cache
 
-    def _program(self, hidden: bool) -> Program:
-        hidden &= self.layers.stop == self.model.config.n_layers
-        if hidden not in self._programs:
-            self._programs[hidden] = self.backend.record(
-                partial(self._forward(hidden), self.model), self.capacity.params.n_batch
-            )
-        return self._programs[hidden]
+    def _run_in_parts(self, batch: Batch, hidden: bool) -> np.ndarray:
+        """Last layers that store nothing matter only to the wanted rows, so the other rows skip them."""
+        storing, reading = self._parts
+        x = self._program(hidden, storing)(batch)
+        if not len(batch.outputs):
+            return np.empty((0, self.model.config.width if hidden else self.model.config.n_vocab), np.float32)
+        return self._program(hidden, reading)(_wanted_rows(batch, x))
 
-    def _forward(self, hidden: bool) -> Callable[[Model, Ops, Batch], Tensor]:
+    def _program(self, hidden: bool, layers: range | None = None) -> Program:
+        layers = layers or self.layers
+        hidden &= layers.stop == self.model.config.n_layers
+        if (hidden, layers) not in self._programs:
+            self._programs[hidden, layers] = self.backend.record(
+                partial(self._forward(hidden, layers), self.model), self.capacity.params.n_batch
+            )
+        return self._programs[hidden, layers]
+
+    def _forward(self, hidden: bool, layers: range | None = None) -> Callable[[Model, Ops, Batch], Tensor]:
         cache = self.cache  # a program that held the stage itself would delay its release
         taps = self.capacity.taps
-        return lambda model, ops, batch: model.forward(ops, batch, cache, taps=taps, hidden=hidden)
+        return lambda model, ops, batch: model.forward(ops, batch, cache, layers, taps=taps, hidden=hidden)
+
+
+def _storing_and_reading(layers: range, specs: Sequence[LayerSpecs]) -> tuple[range, ...]:
+    """The layers in two parts, if they end the model with some that only read other layers' caches."""
+    cut = max((layer + 1 for layer in layers if not isinstance(specs[layer], CacheOf)), default=layers.stop)
+    return (range(layers.start, cut), range(cut, layers.stop)) if cut < layers.stop == len(specs) else ()
+
+
+def _wanted_rows(batch: Batch, x: np.ndarray) -> Batch:
+    """A batch of only the output rows, with theirs of x as its input. Neighbours stay in one span."""
+    rows = batch.outputs
+    breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(batch.span_of[rows]) != 0)) + 1
+    spans = [
+        replace(batch.spans[batch.span_of[run[0]]], start=int(batch.indices[run[0]]), length=len(run))
+        for run in np.split(rows, breaks)
+    ]
+    return Batch(spans, embeddings=x[rows], positions=batch.positions[:, rows])
 
 
 def with_embeddings(batch: Batch, x: np.ndarray) -> Batch:

@@ -152,14 +152,14 @@ class Config:
             ffn_width=settings.counts("expert_feed_forward_length", [cfg.ffn_width for cfg in self.layers]),
         )
 
-    def with_window(self, file: ModelFile, period: int, rope: Rope) -> Self:
+    def with_window(self, file: ModelFile, period: int, rope: Rope, *usual_window: int) -> Self:
         """SWA in all layers but the last of every `period`, unless the file has a pattern of its own."""
         settings = Settings(file)
         key = "attention.sliding_window_pattern"
         layers = settings.flagged_layers(key, self.n_layers)
         if layers is None:
             layers = all_but_every(settings.count(key, period, at_least=0), self.n_layers)
-        window = settings.count("attention.sliding_window")
+        window = settings.count("attention.sliding_window", *usual_window)
         return replace(self, window=window, sliding_layers=layers, sliding_rope=rope)
 
     def for_context(self, n_ctx: int | None) -> Self:

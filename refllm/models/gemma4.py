@@ -118,16 +118,35 @@ class Gemma4Model(Gemma3Model):
         layers: range | None = None,
         **options: Any,
     ) -> Tensor:
-        """Hands every layer the per-layer embeddings along with its cache."""
+        """Hands every layer the per-layer embeddings along with its cache.
+
+        A range of layers that ends early passes those of the later layers on, after the residual stream.
+        """
         layers = self.layer_range if layers is None else layers
-        if self.config.ple_width and layers and layers.start:
-            raise UnsupportedError(
-                "every layer of this model reads the tokens, so its layers cannot be split"
+        cfg = self.config
+        ple = None
+        if cfg.ple_width and layers:
+            ple = (
+                self._given(ops, batch, layers.start)[1]
+                if layers.start
+                else self.per_layer_embeddings(ops, batch)
             )
-        ple = self.per_layer_embeddings(ops, batch) if self.config.ple_width and layers else None
-        return super().forward(
-            ops, batch, {index: (cache[index], ple) for index in layers}, layers, **options
-        )
+        x = super().forward(ops, batch, {index: (cache[index], ple) for index in layers}, layers, **options)
+        if ple is None or layers.stop == cfg.n_layers:
+            return x
+        return ops.concat(x, ops.columns(ple, len(layers) * cfg.ple_width, ple.shape[1]))
+
+    def layer_input(self, ops: Ops, batch: Batch, index: int) -> Tensor:
+        if self.config.ple_width and 0 < index < self.config.n_layers:
+            return self._given(ops, batch, index)[0]
+        return super().layer_input(ops, batch, index)
+
+    def _given(self, ops: Ops, batch: Batch, index: int) -> tuple[Tensor, Tensor]:
+        """The residual stream before this layer, and the per-layer embeddings from it on."""
+        D = self.config.width
+        width = D + (self.config.n_layers - index) * self.config.ple_width
+        rows = ops.given(batch, width)
+        return ops.columns(rows, 0, D), ops.columns(rows, D, width)
 
     def per_layer_embeddings(self, ops: Ops, batch: Batch) -> Tensor:
         """From a table, and from a projection of the token's embedding. -> [T, layers * P]"""
@@ -146,7 +165,8 @@ class Gemma4Model(Gemma3Model):
         transformed = gated_ffn(ops, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps), "gelu")
         x = x + ops.rms_norm(transformed, w.post_ffw_norm, cfg.norm_eps)
         if P := cfg.ple_width:
-            gated = ops.glu(linear(ops, x, w.inp_gate), ops.columns(ple, index * P, (index + 1) * P), "gelu")
+            start = ple.shape[1] - (cfg.n_layers - index) * P  # it ends with the last layer's
+            gated = ops.glu(linear(ops, x, w.inp_gate), ops.columns(ple, start, start + P), "gelu")
             x = x + ops.rms_norm(linear(ops, gated, w.proj), w.post_norm, cfg.norm_eps)
         return x if w.layer_output_scale is None else ops.scale(x, w.layer_output_scale)
 

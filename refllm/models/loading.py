@@ -13,8 +13,10 @@ from refllm.models.arcee import ArceeModel
 from refllm.models.bert import BertModel
 from refllm.models.cohere import Cohere2Model, CommandRModel
 from refllm.models.config import Config
+from refllm.models.deepseek2 import DeepSeek2Model, Mistral4Model
 from refllm.models.experts import MixtralModel
 from refllm.models.gemma import GemmaModel
+from refllm.models.gemma2 import Gemma2Model
 from refllm.models.gemma3 import Gemma3Model
 from refllm.models.gemma4 import Gemma4Model
 from refllm.models.glm4 import Glm4Model
@@ -23,6 +25,7 @@ from refllm.models.gpt_oss import GptOssModel
 from refllm.models.granite import GraniteModel, GraniteMoeModel
 from refllm.models.lfm2 import Lfm2Model
 from refllm.models.llama import LlamaModel
+from refllm.models.llama4 import Llama4Model
 from refllm.models.llama_variants import Ernie45Model, HunyuanModel, SeedOssModel, SmolLM3Model
 from refllm.models.mistral3 import Mistral3Model
 from refllm.models.model import Model
@@ -60,9 +63,11 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "bert": BertModel,
     "cohere2": Cohere2Model,
     "command-r": CommandRModel,
+    "deepseek2": DeepSeek2Model,
     "ernie4_5": Ernie45Model,
     "exaone4": Exaone4Model,
     "gemma": GemmaModel,
+    "gemma2": Gemma2Model,
     "gemma3": Gemma3Model,
     "gemma4": Gemma4Model,
     "glm4": Glm4Model,
@@ -73,8 +78,10 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "hunyuan-dense": HunyuanModel,
     "lfm2": Lfm2Model,
     "llama": LlamaModel,
+    "llama4": Llama4Model,
     "mellum": MellumModel,
     "mistral3": Mistral3Model,
+    "mistral4": Mistral4Model,
     "muse-glimmer": MuseGlimmerModel,
     "olmo2": Olmo2Model,
     "phi2": Phi2Model,

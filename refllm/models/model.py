@@ -84,7 +84,7 @@ class Model(ABC):
         ends early returns its output [T, D]. `taps[i]` is an array that receives the input of layer i.
         """
         layers, taps = _within(layers, self.layer_range), taps or {}
-        x = self.embed(ops, batch) if layers.start == 0 else ops.given(batch, self.config.width)
+        x = self.layer_input(ops, batch, layers.start)
         for index in layers:
             if index in taps:
                 ops.export(x, taps[index])
@@ -96,6 +96,10 @@ class Model(ABC):
         if layers.stop < self.config.n_layers:
             return x
         return self.final_hidden(ops, x, batch) if hidden else self.head(ops, x, batch)
+
+    def layer_input(self, ops: Ops, batch: Batch, index: int) -> Tensor:
+        """The residual stream for a pass that starts at this layer. -> [T, D]"""
+        return self.embed(ops, batch) if index == 0 else ops.given(batch, self.config.width)
 
     def load(self, weights: Weights) -> None:
         if self.layer_range.start == 0:

@@ -150,6 +150,10 @@ class Weights:
             raise UnsupportedError(f"{self._prefix}{name} has both a scale and a bias; refllm takes one")
         return Experts(weight, None, self.vector(name, n_experts, ".scale"))
 
+    def head_matrices(self, name: str, n_heads: int, n_out: int, n_in: int) -> Matrix:
+        """For `matmul_heads`."""
+        return self._load(name + ".weight", (n_heads, n_out, n_in), self.backend.load_experts)
+
     def linear(self, name: str, n_out: int, n_in: int) -> Linear:
         bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None
         scale = None if name == "token_embd" else self.scalar(name, ".scale")  # `embed` would not apply it

@@ -75,6 +75,8 @@ class _ActivationCollector:
             inputs = np.broadcast_to(inputs.reshape(len(chosen), -1, n_in), (*chosen.shape, n_in))
             for expert in np.unique(chosen):
                 self._matrix.add(name, inputs[chosen == expert], expert, n_experts)
+        elif result.op == "matmul_heads":  # every head sees every token, so they share one count
+            self._matrix.add(name, inputs.reshape(len(inputs), -1))
         elif self._last[0] != name or self._last[1] is not x:  # the parts of a fused tensor count once
             self._matrix.add(name, inputs)
             self._last = name, x

@@ -88,6 +88,18 @@ def _delta_net(
     return keys
 
 
+def _mla(latent: int, rope: int, nope: int, value: int, query_rank: int) -> dict[str, Any]:
+    return {
+        "attention.key_length": latent + rope,
+        "attention.value_length": latent,
+        "attention.key_length_mla": nope + rope,
+        "attention.value_length_mla": value,
+        "attention.kv_lora_rank": latent,
+        "attention.q_lora_rank": query_rank,
+        "rope.dimension_count": rope,
+    }
+
+
 _UNTIED = ("output.weight",)
 _QKV_BIASES = _biases("attn_q attn_k attn_v")
 _QWEN_EPS = {RMS_NORM_EPS: 1e-6}
@@ -113,6 +125,25 @@ SHAPES = {
         64, 5120, 17408, 24, 4, 256, 248320, 262144, 1e7, "qwen35", _UNTIED,
         _QWEN_EPS | _delta_net(4, 16, 48, 128, 11, 11, 10),
     ),
+    "glm-4.7-flash": Shape(
+        47, 2048, 10240, 20, 1, 576, 154880, 202752, 1e6, "deepseek2", (*_UNTIED, "exp_probs_b.bias"),
+        _mla(512, 64, 192, 256, 768) | {
+            "leading_dense_block_count": 1, "expert_count": 64, "expert_used_count": 4,
+            "expert_shared_count": 1, "expert_feed_forward_length": 1536, "expert_gating_func": 2,
+            "expert_weights_norm": True, "expert_weights_scale": 1.8,
+        },
+    ),
+    "gemma-4-e2b": Shape(
+        35, 1536, 6144, 8, 1, 512, 262144, 131072, 1e6, "gemma4",
+        ("rope_freqs.weight", "layer_output_scale.weight", "attn_v.weight"),
+        _QWEN_EPS | {
+            "feed_forward_length": _integers(*[6144] * 15, *[12288] * 20),
+            "attention.sliding_window": 512, "attention.sliding_window_pattern": np.arange(35) % 5 < 4,
+            "attention.key_length_swa": 256, "attention.value_length_swa": 256,
+            "rope.dimension_count_swa": 256, "rope.freq_base_swa": 1e4, "attention.shared_kv_layers": 20,
+            "embedding_length_per_layer_input": 256, "final_logit_softcapping": 30.0,
+        },
+    ),
 }  # fmt: skip
 
 # Rows are multiples of 256, so every format fits. Head counts differ, so that a wrong GQA mapping shows.
@@ -131,6 +162,8 @@ _GEMMA4 = {
     "rope.freq_base_swa": 500.0,
     "final_logit_softcapping": 20.0,
 }
+_DEEPSEEK = _ROUTED | {"leading_dense_block_count": 1, "expert_shared_count": 2}
+_MLA_YARN = _yarn(16.0, 256) | {"rope.scaling.yarn_log_multiplier": 0.0707}
 
 
 def _tiny(architecture: str, settings: Mapping[str, Any] | None = None, **changes: Any) -> Shape:
@@ -216,14 +249,59 @@ TINY_SHAPES = {
         "gemma4",
         _GEMMA4
         | {
-            "attention.sliding_window_pattern": np.array([True, False, True, False]),
+            "attention.sliding_window_pattern": np.array([False, True, False, True, False]),
             "attention.shared_kv_layers": 2,
-            "feed_forward_length": _integers(256, 256, 512, 512),
+            "feed_forward_length": _integers(256, 256, 256, 512, 512),
             "embedding_length_per_layer_input": 64,
         },
-        n_layers=4,
+        n_layers=5,
         head_dim=64,
         optional=(*_UNTIED, "rope_freqs.weight", "layer_output_scale.weight", "attn_v.weight"),
+    ),
+    "gemma2": _tiny(
+        "gemma2",
+        {"attention.sliding_window": 48, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 20.0},
+        optional=(),
+        head_dim=64,
+        embedding_gain=0.8,
+    ),
+    "deepseek2": _tiny(
+        "deepseek2",
+        _mla(128, 32, 64, 96, 256)
+        | _DEEPSEEK
+        | _MLA_YARN
+        | {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 1.8}
+        | {"expert_group_count": 3, "expert_group_used_count": 2},
+        n_kv_heads=1,
+        optional=(*_UNTIED, "exp_probs_b.bias"),
+    ),
+    # As DeepSeek-V2-Lite was first published, with `attn_kv_b` and a plain query matrix.
+    "deepseek2-old": _tiny(
+        "deepseek2",
+        _DEEPSEEK
+        | _MLA_YARN
+        | {"attention.value_length": 64, "rope.dimension_count": 32}
+        | {"attention.kv_lora_rank": 256, "attention.q_lora_rank": 0},
+        n_heads=4,
+        n_kv_heads=4,
+        head_dim=96,
+    ),
+    "mistral4": _tiny(
+        "mistral4",
+        _mla(256, 64, 32, 64, 128)
+        | _ROUTED
+        | _MLA_YARN
+        | {"expert_shared_count": 1, "expert_weights_norm": True}
+        | {"attention.temperature_scale": 0.1, "attention.temperature_length": 32},
+        n_heads=4,
+        n_kv_heads=1,
+        optional=(*_UNTIED, "ffn_gate_up_exps.weight"),
+    ),
+    "llama4": _tiny(
+        "llama4",
+        _ROUTED | {"interleave_moe_layer_step": 2},
+        n_layers=4,
+        optional=(*_UNTIED, "rope_freqs.weight"),
     ),
     "granite": _tiny("granite", _GRANITE),
     "granitemoe": _tiny("granitemoe", _GRANITE | _EXPERTS | _SHARED_EXPERT, ffn_width=256),

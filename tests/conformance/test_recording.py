@@ -10,7 +10,7 @@ from refllm.backends import Backend, Batch, CacheSpec, Ops, Span, StateShapes, o
 from refllm.backends.cuda import self_check
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
-from refllm.errors import UnsupportedError
+from refllm.errors import InvalidInputError
 from refllm.files import open_model
 from refllm.quant import random_tensor
 from tests.cuda.emulator import Machine
@@ -99,9 +99,9 @@ def test_a_state_may_be_a_convolutions_history_alone(backend):
     assert np.array_equal(states[0].read(0), [BATCH.embeddings[1:]])
 
 
-def test_values_of_another_width_than_the_keys_are_refused(backend):
-    cache = backend.new_cache(CacheSpec(1, 64, value_dim=32), 1)
+def test_values_that_do_not_suit_the_cache_are_refused(backend):
     k = backend.from_numpy(np.ones((3, 1, 64)))
-    for attempt in (lambda: backend.store(cache, k, k, BATCH), lambda: backend.attend(k, cache, BATCH, 1.0)):
-        with pytest.raises(UnsupportedError, match="another width"):
-            attempt()
+    for latent, v in ((False, k), (False, None), (True, k)):
+        cache = backend.new_cache(CacheSpec(1, 64, value_dim=32, latent=latent), 1)
+        with pytest.raises(InvalidInputError, match="cache"):
+            backend.store(cache, k, v, BATCH)

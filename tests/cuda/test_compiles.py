@@ -39,6 +39,8 @@ for kind, (head_dim, tokens, heads) in zip(
         cache_source("store", spec),
         cache_source("attention", spec, TOKENS=tokens, HEADS=heads),
     ]
+for spec in (CacheSpec(1, 512, "q8_0", "q8_0"), CacheSpec(1, 576, value_dim=512, latent=True)):
+    SOURCES["attention"] += [cache_source("store", spec), cache_source("attention", spec, TOKENS=1, HEADS=2)]
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ from refllm.backends import open_backend
 from refllm.backends.cuda import CudaBackend
 from refllm.backends.cuda.fusion import Fuser
 from refllm.engine.pages import CachedSequence
+from refllm.engine.placement import split_points_of
 from refllm.engine.runner import Chunk
-from refllm.errors import UnsupportedError
 from refllm.files import open_model
 from refllm.models import architecture_of
 from refllm.models.projector import Projector
@@ -56,12 +56,10 @@ def test_float_models_give_the_reference_logits(emulate, tiny, name, split):
     path, options = tiny(like=name), replace(EXACT, n_gpu_layers="all")
     if split:
         options = replace(EXACT, backend="reference", n_gpu_layers=n_layers - 1, tensor_split=(1, 1))
-    if split and name == "gemma4-ple":
-        with pytest.raises(UnsupportedError, match="split"):
-            load_runner(open_model(path), options)
-        return
     with load_runner(open_model(path), options) as runner:
-        expected = ["reference", "cuda", "cuda"][:n_layers] if split else ["cuda"]
+        expected = (
+            ["reference", "cuda", "cuda"][: len(split_points_of(open_model(path))) - 1] if split else ["cuda"]
+        )
         assert [stage.backend.name for stage in runner.stages] == expected
         results = two_sequences(runner)
     for tokens, found in zip((TOKENS, OTHER), results, strict=True):

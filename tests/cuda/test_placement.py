@@ -80,6 +80,19 @@ def test_runs_follow_the_shares(sizes, shares, lengths):
     assert list(map(len, parts)) == lengths and [n for part in parts for n in part] == list(range(len(sizes)))
 
 
+def test_runs_stop_only_at_the_split_points():
+    assert split_sizes([1] * 8, [1, 1], [0, 1, 2, 8]) == [range(2), range(2, 8)]
+    assert split_sizes([1] * 8, [1, 1, 1], [0, 1, 8]) == [range(1), range(1, 8), range(8, 8)]
+
+
+@slow
+@pytest.mark.parametrize(("asked", "expected"), [(4, [("cpu", 1), (0, 4)]), (3, [("cpu", 5)])])
+def test_layers_that_share_a_cache_stay_together(emulate, tiny, caplog, asked, expected):
+    emulate()
+    assert placed(open_model(tiny(like="gemma4-ple")), n_gpu_layers=asked) == expected
+    assert ("can take 0 or 4, not 3" in caplog.text) == (asked == 3)
+
+
 def test_a_file_is_split_by_its_bytes(file):
     assert split_layers(file, [1, 1]) == [range(3), range(3, 6)]
 

@@ -76,6 +76,18 @@ def test_cpu_agrees_with_the_reference(patchwork):
     np.testing.assert_allclose(fast, plain, atol=0.02)
 
 
+def test_last_layers_that_store_nothing_see_only_the_wanted_rows(patchwork):
+    model = patchwork("reference")
+    everything = Runner(model, 192, 50).logits(PROMPT)
+    rows_seen = []
+    layer = model.layer
+    model.layer = lambda ops, index, x, *rest: (
+        rows_seen.append((index, len(x))) or layer(ops, index, x, *rest)
+    )
+    np.testing.assert_allclose(Runner(model, 192, 100).logits(PROMPT, 3), everything[-3:], atol=0.02)
+    assert rows_seen == [(0, 100), (1, 100), (0, 40), (1, 40), (2, 3)]
+
+
 def test_a_layer_cannot_be_parted_from_the_cache_that_it_reads(patchwork):
     with pytest.raises(UnsupportedError, match="layer 2 reads the cache of layer 0"):
         Runner(patchwork("reference", range(1, 3)), 64)

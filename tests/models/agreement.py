@@ -35,7 +35,7 @@ REPOS = {
     "real-gpt2": "openai-community/gpt2",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
-WITH_GELU = ("bert", "gemma", "gemma3", "gemma4", "gpt2", "phi2", "starcoder2")
+WITH_GELU = ("bert", "gemma", "gemma2", "gemma3", "gemma4", "gpt2", "phi2", "starcoder2")
 TINY_CASES = [
     f"{name}:{type_name}"
     for name in TINY_SHAPES

@@ -113,6 +113,26 @@ _GEMMA4_SMALL = {
     "use_double_wide_mlp": True,
     "final_logit_softcapping": 20.0,
 }
+_MLA = _SPLIT_HEADS | {
+    "rms_norm_eps": 1e-6,  # which transformers always uses for the two norms inside attention
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 48,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
+_MLA_YARN = {"factor": 64.0, "original_max_position_embeddings": 32, "mscale": 1.0, "mscale_all_dim": 1.0}
+_MISTRAL4 = _MLA | _rope("yarn", **_MLA_YARN, llama_4_scaling_beta=0.2)
+_LLAMA4 = _LLAMA | {
+    "num_hidden_layers": 5,
+    "intermediate_size": 64,
+    "intermediate_size_mlp": 160,
+    "num_local_experts": 5,
+}
 
 
 def _window():
@@ -201,6 +221,49 @@ MODELS = {
             "text_config": _GEMMA4 | _GEMMA4_SMALL,
             "vision_config": _VISION | {"num_hidden_layers": 1, "position_embedding_size": 8},
             "tie_word_embeddings": False,
+        },
+    ),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        _LLAMA | {"sliding_window": 20, "query_pre_attn_scalar": 48, "attn_logit_softcapping": 3.0},
+    ),
+    "deepseek-v2": (
+        "DeepseekV2ForCausalLM",
+        _MLA
+        | {"q_lora_rank": None, "first_k_dense_replace": 1}
+        | _rope("yarn", **_MLA_YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}),
+    ),
+    "deepseek-v3": (
+        "DeepseekV3ForCausalLM",
+        _MLA | {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2} | _rope("yarn", **_MLA_YARN),
+    ),
+    "glm4-moe-lite": ("Glm4MoeLiteForCausalLM", _MLA),
+    "mistral4": ("Mistral4ForCausalLM", _MISTRAL4),
+    "mistral4-vision": (
+        "Mistral3ForConditionalGeneration",
+        {
+            "text_config": _MISTRAL4 | {"model_type": "mistral4"},
+            "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2},
+            "tie_word_embeddings": False,
+        },
+    ),
+    "llama4-short-chunks": (
+        "Llama4ForCausalLM",
+        _LLAMA4
+        | {
+            "attention_chunk_size": 20,
+            "floor_scale": 16,
+            "num_experts_per_tok": 2,
+            "interleave_moe_layer_step": 2,
+        },
+    ),
+    "llama4-vision": (
+        "Llama4ForConditionalGeneration",
+        {
+            "text_config": _LLAMA4,
+            "vision_config": _VISION
+            | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "vision_output_dim": 32}
+            | {"projector_input_dim": 32, "projector_output_dim": 32},
         },
     ),
     "granite": ("GraniteForCausalLM", _GRANITE),

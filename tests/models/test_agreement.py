@@ -54,6 +54,15 @@ def test_both_backends_agree_with_llama_cpp(case, tmp_path):
 
 
 @pytest.mark.peer
+def test_llama4_agrees_beyond_its_first_chunk(tmp_path):
+    """llama.cpp's float32 RoPE angles are a little off by then."""
+    path = tiny_model(tmp_path / "m.gguf", like="llama4", n_ctx=16384, n_heads=4, head_dim=16)
+    tokens = np.random.default_rng(0).integers(250, size=8300)
+    ours = our_logits(path, tokens, "cpu", threads=1, cache_type="f32")
+    assert np.median(kl(peer_logits(path, tokens, "exact")[8192:], ours[8192:])) < 1e-6
+
+
+@pytest.mark.peer
 @pytest.mark.parametrize("type_name", ["Q2_K", "IQ4_XS", "IQ3_S", "IQ1_S"])
 def test_gpt2_agrees_in_the_types_that_llama_quantize_makes(type_name, tmp_path):
     source, path = real_model("real-gpt2", "F16"), cache_dir("tests") / f"real-gpt2-peer-{type_name}.gguf"

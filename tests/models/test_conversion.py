@@ -39,7 +39,8 @@ def test_a_converted_model_agrees_with_transformers_here_and_in_llama_cpp(name, 
     path = converted(tmp_path)
     assert kl(theirs, ours := reference_logits(path)).mean() < 1e-9
     assert np.abs(theirs - ours).max() < 1e-3
-    assert kl(theirs, peer_logits(path, TOKENS, "exact")).mean() < exact_limit(path)
+    if name != "llama4-short-chunks":  # llama.cpp's are always 8,192 long
+        assert kl(theirs, peer_logits(path, TOKENS, "exact")).mean() < exact_limit(path)
 
 
 def test_the_older_spelling_of_gemmas_config_means_the_same(tmp_path):
@@ -81,6 +82,10 @@ def test_routers_biases_and_kernels_stay_in_f32(name, kept, tmp_path):
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("bert", "position_embedding_type", "relative_key"),
         ("command-r", "use_qk_norm", True),
+        ("deepseek-v2", "topk_method", "group_limited_greedy"),
+        ("deepseek-v3", "rope_interleave", False),
+        ("glm4-moe-lite", "mlp_layer_types", ["sparse", "dense"]),
+        ("llama4-short-chunks", "use_qk_norm", False),
         ("exaone4", "sliding_window", 20),
         ("gemma4", "enable_moe_block", True),
         ("lfm2", "conv_bias", True),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refllm.backends import Batch, Span, open_backend
-from refllm.errors import InvalidInputError, UnsupportedError
+from refllm.errors import InvalidInputError
 from refllm.files import open_model
 from refllm.models import load_model
 from tests.logits import Stepper, our_logits
@@ -56,14 +56,10 @@ def test_batched_equals_alone(model, whole):
 def test_ranges_of_layers_chain_to_the_whole_and_taps_see_their_inputs(path, cpu, model, whole):
     n_layers, taps = model.config.n_layers, {index: np.zeros((512, 256), np.float32) for index in (0, 1)}
     assert np.array_equal(Stepper(model, 140, taps=taps).feed(TOKENS), whole)
-    if getattr(model.config, "ple_width", 0):
-        with pytest.raises(UnsupportedError, match="cannot be split"):
-            Stepper(load_model(open_model(path), cpu, range(1, n_layers)), 140).feed(taps[1][:140])
-        return
     x = TOKENS
     for layers in (range(1), range(1, n_layers)):
         x = Stepper(load_model(open_model(path), cpu, layers, n_ctx=140), 140).feed(x)
-        assert layers.start or np.array_equal(taps[1][:140], x)
+        assert layers.start or np.array_equal(taps[1][:140], x[:, :256])  # Gemma 4 passes more on
     assert np.array_equal(x, whole) and taps[0].any()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from refllm.backends import open_backend
-from refllm.errors import ModelFileError, UnsupportedError
+from refllm.errors import ModelFileError
 from refllm.files import open_model
 from refllm.models import Config, LlamaModel, architecture_of, load_model, loading
 from refllm.models.rope import read_rope
@@ -125,5 +125,4 @@ def test_narrow_values_act_as_wide_ones_that_are_padded_with_zeros(tmp_path):
         wide.replace_tensor(names[0], quantize(v.reshape(-1, cfg.width), "F32"))
         wide.replace_tensor(names[1], quantize(out.reshape(cfg.width, -1), "F32"))
     np.testing.assert_allclose(*(Stepper(model, 64).feed(TOKENS) for model in (narrow, wide)), atol=2e-3)
-    with pytest.raises(UnsupportedError, match="width"):
-        our_logits(path, TOKENS, "cpu", threads=1)
+    assert kl(Stepper(narrow, 64).feed(TOKENS), our_logits(path, TOKENS, "cpu", threads=1)).mean() < 1e-4

@@ -9,7 +9,8 @@ Segments are merged from first to last. One thread may take them all, or each th
 bits are the same.
 
 A page keeps keys as [Dh, PAGE_SIZE] and values as [PAGE_SIZE, Dh]. Both products then have one output per
-lane, as in `matmul`. Counterpart: `ggml_flash_attn_ext`.
+lane, as in `matmul`. A latent cache (MLA) has only keys, and its values are transposed out of them a page
+at a time. Counterpart: `ggml_flash_attn_ext`.
 """
 
 from typing import Any
@@ -18,7 +19,8 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cpu.calls import ceil_div, kernel
-from refllm.backends.cpu.kernels.pages import CacheType, as_floats
+from refllm.backends.cpu.kernels.pages import CacheType, as_floats, as_values
+from refllm.backends.cpu.kernels.rows import activated
 from refllm.backends.cpu.simd import (
     LANES,
     TIER,
@@ -96,6 +98,13 @@ def exponentiate(totals: Vec, scores: Array, peaks: Vec) -> Vec:
     return totals
 
 
+@inline
+def cap_scores(scores: np.ndarray, cap: float) -> None:
+    """Softcapping, of a page of scores."""
+    for start in range(0, PAGE_SIZE, LANES):
+        store(scores, start, activated("tanh", load(scores, start) / cap) * cap)
+
+
 @simd
 def store_softmax(partial: Array, peaks: Vec, totals: Vec) -> None:
     store(partial, MAX_SCORE, peaks.max())
@@ -157,7 +166,7 @@ def add_values(
     zero_tile: Vec, weights: np.ndarray, values: np.ndarray, count: int, partial: np.ndarray, ahead: Any
 ) -> None:
     """partial += weights @ values. Slots from `count` on hold leftovers, and 0 * NaN would be NaN."""
-    for part in range(values.shape[1] // LANES):
+    for part in range((partial.shape[1] - OUTPUT) // LANES):
         sums = load_rows(partial, OUTPUT + part * LANES, zero_tile)
         for i in range(count):
             prefetch_vector(ahead[0], ahead[1], part * PAGE_SIZE + i)
@@ -166,17 +175,22 @@ def add_values(
 
 
 @kernel(
-    writes=["results", "all_queries", "all_partial", "all_visible", "all_scores", "all_keys", "all_values"]
+    writes=[
+        "results",
+        *(f"all_{name}" for name in ("queries", "partial", "visible", "scores", "keys", "values", "latents")),
+    ]
 )
 def attend(
     item: int,
     thread: int,
     q: np.ndarray,
     scale: float,
+    cap: float,
     k_type: Any,
     keys: np.ndarray,
     v_type: Any,
     values: np.ndarray,
+    value_dim: int,
     pieces: np.ndarray,
     key_ranges: np.ndarray,
     pages: np.ndarray,
@@ -187,6 +201,7 @@ def attend(
     all_scores: np.ndarray,
     all_keys: np.ndarray,
     all_values: np.ndarray,
+    all_latents: np.ndarray,
 ) -> None:
     """`key_ranges` and `pages` are the `VisibleKeys`. The arrays named `all_` are scratch, by thread."""
     head = item // len(pieces)
@@ -225,10 +240,13 @@ def attend(
         for row in range(rows + MANY_ROWS - 1):
             clear(partial[row])
         for row in range(rows):
+            for page in range(len(scores) if cap else 0):
+                cap_scores(scores[page, row], cap)
             before = start * PAGE_SIZE
             partial_softmax(scores, row, visible[row, 0] - before, visible[row, 1] - before, partial[row])
         for number in range(start, stop):
-            page_values = as_floats(v_type, values[pages[base + number], head], all_values[thread])
+            decoded = as_floats(v_type, values[pages[base + number], head], all_values[thread])
+            page_values = as_values(v_type, decoded, value_dim, all_latents[thread])
             count = min(PAGE_SIZE, stop_key - number * PAGE_SIZE)
             weights = scores[number - start]
             keys_ahead = k_type, keys[pages[base + min(number + SEGMENT_PAGES, stop_page - 1)], head]

@@ -22,12 +22,15 @@ from refllm.backends.cpu.simd import (
     minimum,
     round_to_int,
     simd,
+    stack,
     store,
     to_half,
+    transposed,
     where,
 )
 
 BLOCK = 32  # values that share a scale
+SQUARE = LANES // 2  # the side of a tile that is transposed: a row is one register
 
 
 @dataclass(frozen=True)
@@ -184,3 +187,28 @@ def _as_floats_for(cache_type: Any, page: Any, scratch: Any) -> Any:
     if not cache_type.value.is_quantized:
         return lambda cache_type, page, scratch: page
     return keys if cache_type.value.transposed else values
+
+
+@simd
+def transpose_square(keys: Array, first: Vec, dim: Vec, place: Vec, out: Array) -> None:
+    """out[place + j, dim + i] = keys[first + dim + i, place + j]. Rows beyond the last repeat it."""
+    last = keys.shape[0] - 1
+    tile = stack([load(keys[minimum(first + dim + i, last)], place, SQUARE) for i in range(SQUARE)])
+    for j, row in enumerate(transposed(from_half(tile) if keys.dtype == np.uint16 else tile)):
+        store(out[place + j], dim, row)
+
+
+def as_values(cache_type: Any, page: np.ndarray, width: int, scratch: np.ndarray) -> np.ndarray:
+    """The page if it holds values. Of a page of keys, the last `width` rows, transposed into `scratch`."""
+    raise NotImplementedError
+
+
+@overload(as_values, inline="always", strict=False)
+def _as_values_for(cache_type: Any, page: Any, width: Any, scratch: Any) -> Any:
+    def latents(cache_type: Any, page: np.ndarray, width: int, scratch: np.ndarray) -> np.ndarray:
+        for dim in range(0, ceil_div(width, LANES) * LANES, SQUARE):
+            for place in range(0, PAGE_SIZE, SQUARE):
+                transpose_square(page, len(page) - width, dim, place, scratch)
+        return scratch
+
+    return latents if cache_type.value.transposed else lambda cache_type, page, width, scratch: page

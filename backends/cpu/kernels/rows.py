@@ -169,6 +169,16 @@ def columns(token: int, thread: int, x: np.ndarray, start: int, out: np.ndarray)
             store_part(out[token, part], i, load_part(x[token, part], start + i))
 
 
+@kernel(writes=["out"], per_token=True)
+def concat(token: int, thread: int, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """All are [T, parts, width], but a may have one part for all."""
+    for part in range(out.shape[1]):
+        for i in range(0, a.shape[2], LANES):
+            store_part(out[token, part], i, load_part(a[token, part % a.shape[1]], i))
+        for i in range(0, b.shape[2], LANES):
+            store_part(out[token, part], a.shape[2] + i, load_part(b[token, part], i))
+
+
 @kernel(writes=["out"])
 def select(item: int, thread: int, x: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     for i in range(0, x.shape[1], LANES):

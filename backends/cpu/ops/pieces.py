@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE, Batch
+from refllm.backends.cache import CacheSpec
 from refllm.backends.cpu.kernels.attention import SEGMENT_PAGES, TILE_TOKENS
 from refllm.backends.recording import ceil_div
 
 SEGMENT = SEGMENT_PAGES * PAGE_SIZE
+TILE_BYTES = 384 << 10
 EXTRA_RESULTS = 2048  # room for results of single segments, beyond one result for each token
 
 
@@ -20,13 +22,19 @@ class AttentionSplit(NamedTuple):
     result_starts: np.ndarray  # [T + 1]: where each token's results start
 
 
-def split_attention(batch: Batch, window: int, wanted: int) -> AttentionSplit:
+def tokens_in_a_tile(spec: CacheSpec, group: int) -> int:
+    """Fewer if many wide heads share a KV head, so that a tile's queries and sums stay in the L2 cache."""
+    token_bytes = 4 * group * (spec.head_dim + spec.values.width)
+    return max(1, min(TILE_TOKENS, TILE_BYTES // token_bytes))
+
+
+def split_attention(batch: Batch, window: int, wanted: int, tile_tokens: int = TILE_TOKENS) -> AttentionSplit:
     """`wanted` is how many pieces would keep the threads evenly busy."""
     tiles = []
     token = 0
     for span in batch.spans:
-        for start in range(span.start, span.stop, TILE_TOKENS):
-            count = min(TILE_TOKENS, span.stop - start)
+        for start in range(span.start, span.stop, tile_tokens):
+            count = min(tile_tokens, span.stop - start)
             first_key = max(0, start + 1 - window) if window else 0
             stop_key = start + count if batch.causal else span.stop
             tiles.append((token, count, range(first_key // SEGMENT, ceil_div(stop_key, SEGMENT))))

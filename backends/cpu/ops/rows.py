@@ -36,5 +36,8 @@ class RowKernels(CpuLauncher):
     def columns(self, out: TapeTensor, x: TapeTensor, start: int) -> None:
         self.by_token(rows.columns, in_parts(x), start, in_parts(out))
 
+    def concat(self, out: TapeTensor, a: TapeTensor, b: TapeTensor) -> None:
+        self.by_token(rows.concat, in_parts(a), in_parts(b), in_parts(out))
+
     def select(self, out: TapeTensor, x: TapeTensor, wanted: TapeTensor) -> None:
         self.ops.launch(Launch(rows.select, (flat(x), wanted, flat(out)), out.shape[0]))

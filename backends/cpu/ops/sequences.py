@@ -11,7 +11,7 @@ from refllm.backends.cpu.cache import CpuCache, padded_units, unit
 from refllm.backends.cpu.executable import Launch
 from refllm.backends.cpu.kernels import attention, pages, recurrent
 from refllm.backends.cpu.ops.base import CpuLauncher, flat
-from refllm.backends.cpu.ops.pieces import EXTRA_RESULTS, split_attention
+from refllm.backends.cpu.ops.pieces import EXTRA_RESULTS, split_attention, tokens_in_a_tile
 from refllm.backends.cpu.simd import LANES
 from refllm.backends.kernels import StateSlots, VisibleKeys
 from refllm.backends.recording import TapeTensor, ceil_div, round_up
@@ -21,13 +21,10 @@ PIECES_PER_THREAD = 8
 
 
 class SequenceKernels(CpuLauncher):
-    def store(self, cache: CpuCache, k: TapeTensor, v: TapeTensor, slots: TapeTensor) -> None:
-        encoded = []
-        for x, encoding in ((k, cache.spec.keys), (v, cache.spec.values)):
-            encoded.append(self.ops.new(*x.shape[:2], padded_units(encoding), dtype=unit(encoding)))
-            arguments = _cache_type(encoding), self._rotated(x, encoding), encoded[-1]
-            self.ops.launch(Launch(pages.encode, arguments, x.shape[0]))
-        self.by_token(pages.put, *encoded, slots, cache.key_tensor, cache.value_tensor)
+    def store(self, cache: CpuCache, k: TapeTensor, v: TapeTensor | None, slots: TapeTensor) -> None:
+        keys = self._encoded(k, cache.spec.keys)
+        values = keys if v is None else self._encoded(v, cache.spec.values)  # a latent cache copies none
+        self.by_token(pages.put, keys, values, slots, cache.key_tensor, cache.value_tensor)
 
     def attend(
         self,
@@ -43,30 +40,36 @@ class SequenceKernels(CpuLauncher):
         new = self.ops.new
         tokens, n_heads, head_dim = q.shape
         wanted = PIECES_PER_THREAD * self.threads // spec.n_kv_heads
+        group = n_heads // spec.n_kv_heads
+        tile = tokens_in_a_tile(spec, group)
 
         def read_split() -> tuple[TapeTensor, TapeTensor]:
-            split = lru_cache(1)(partial(split_attention, window=spec.window, wanted=wanted))
+            split = lru_cache(1)(
+                partial(split_attention, window=spec.window, wanted=wanted, tile_tokens=tile)
+            )
             n_pieces = self.ops.count(batch, lambda b: len(split(b).pieces))
             return (
                 self.ops.read(batch, lambda b: split(b).pieces, n_pieces, attention.PIECE_WORDS),
                 self.ops.read(batch, lambda b: split(b).result_starts, self.derive(tokens, operator.add, 1)),
             )
 
-        pieces, result_starts = self.ops.once(("pieces", spec.window, wanted), read_split)
-        width = round_up(head_dim, LANES)
+        pieces, result_starts = self.ops.once(("pieces", spec.window, wanted, tile), read_split)
+        width = round_up(spec.values.width, LANES)
         results = new(self.derive(tokens, operator.add, EXTRA_RESULTS), n_heads, attention.OUTPUT + width)
-        height = attention.TILE_TOKENS * (n_heads // spec.n_kv_heads) + 2 * attention.MANY_ROWS
+        height = tile * group + 2 * attention.MANY_ROWS
         scratch = (
-            new(self.threads, height, width),
+            new(self.threads, height, round_up(head_dim, LANES)),
             new(self.threads, height, attention.OUTPUT + width),
             new(self.threads, height, 2, dtype=np.int32),
             new(self.threads, attention.SEGMENT_PAGES, height, PAGE_SIZE),
             new(self.threads, head_dim, PAGE_SIZE),
-            new(self.threads, PAGE_SIZE, head_dim),
+            new(self.threads, *((head_dim, PAGE_SIZE) if spec.latent else (PAGE_SIZE, spec.values.width))),
+            new(self.threads, PAGE_SIZE if spec.latent else 1, width + LANES),  # padded, for L1's sets
         )
         cached_k = _cache_type(spec.keys, transposed=True), cache.key_tensor
-        cached_v = _cache_type(spec.values), cache.value_tensor
-        arguments = self._rotated(q, spec.keys), scale, *cached_k, *cached_v, pieces, *keys, results, *scratch
+        cached_v = cached_k if spec.latent else (_cache_type(spec.values), cache.value_tensor)
+        scoring = self._rotated(q, spec.keys), scale, float(spec.score_cap)
+        arguments = *scoring, *cached_k, *cached_v, spec.values.width, pieces, *keys, results, *scratch
         sinks = sinks or TapeTensor.holding(np.full(n_heads, attention.NO_SCORE, np.float32))
         heads = out if spec.values.rotation == 1 else new(*out.shape)
         self.ops.launch(
@@ -99,6 +102,12 @@ class SequenceKernels(CpuLauncher):
         memory = TapeTensor.holding(state.memory)
         arguments = *inputs, eps, slots.spans, slots.state_out, memory, out, states, rows
         self.ops.launch(Launch(recurrent.delta_rule, arguments, slots.spans.shape[0], n_heads))
+
+    def _encoded(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
+        out = self.ops.new(*x.shape[:2], padded_units(encoding), dtype=unit(encoding))
+        arguments = _cache_type(encoding), self._rotated(x, encoding), out
+        self.ops.launch(Launch(pages.encode, arguments, x.shape[0]))
+        return out
 
     def _rotated(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
         """With the Hadamard rotation of a quantized cache."""

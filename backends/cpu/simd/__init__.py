@@ -21,7 +21,16 @@ from refllm.backends.cpu.simd.memory import (
 from refllm.backends.cpu.simd.tables import look_up_bytes, look_up_pairs
 from refllm.backends.cpu.simd.tier import LANES, TIER
 from refllm.backends.cpu.simd.tracing import Static, simd
-from refllm.backends.cpu.simd.vector import Vec, full, lane_numbers, maximum, minimum, stack, where
+from refllm.backends.cpu.simd.vector import (
+    Vec,
+    full,
+    lane_numbers,
+    maximum,
+    minimum,
+    stack,
+    transposed,
+    where,
+)
 
 __all__ = [
     "CACHE_LINE",
@@ -54,6 +63,7 @@ __all__ = [
     "store",
     "store_part",
     "to_half",
+    "transposed",
     "where",
     "words_for_dot",
     "zeros",

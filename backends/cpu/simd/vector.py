@@ -186,6 +186,17 @@ def stack(parts: Sequence[Vec]) -> Vec:
     return Vec([row for part in parts for row in part.rows], parts[0].dtype)
 
 
+def transposed(tile: Vec) -> Vec:
+    """Of a square tile. Each round interleaves the upper rows with the lower ones."""
+    size = len(tile)
+    pairs = [lane + offset for lane in range(size) for offset in (0, size)]
+    rows = tile.rows
+    for _ in range(size.bit_length() - 1):
+        partners = zip(rows[: size // 2], rows[size // 2 :], strict=True)
+        rows = [shuffle(a, b, lanes) for a, b in partners for lanes in (pairs[:size], pairs[size:])]
+    return Vec(rows, tile.dtype)
+
+
 def where(condition: Vec, yes: Operand, no: Operand) -> Vec:
     """`yes` where the condition holds, and `no` elsewhere. One of the two must be a `Vec`."""
     a, b = broadcast(yes, no)

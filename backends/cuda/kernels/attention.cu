@@ -8,7 +8,7 @@
 #include "handoff.cuh"
 
 constexpr int QUERIES = TOKENS * HEADS;
-constexpr int KEYS_AT_ONCE = 2;  // per team, to have more loads in flight
+constexpr int KEYS_AT_ONCE = HEAD_DIM <= PART ? 2 : 1;  // per team: more loads in flight, if registers allow
 constexpr int FEWEST_KEYS = 16;  // in a split
 constexpr float NO_SCORE = -1e38f;  // its weight is zero, but it is finite so that differences are not NaN
 
@@ -35,17 +35,17 @@ struct Attend {
     const float* x;  // the queries, [T, H, Dh]
     const float* cos_sin;  // with `pairs` and `neox`: a fused RoPE
     const KeyRow* keys;
-    const ValueRow* values;
+    const ValueRow* values;  // unused if LATENT
     const Tile* tiles;
     const KeyRange* ranges;  // [T]
     const int* page_table;
     const float* sinks;  // [H], or null
-    Floats* sums;  // [T, H, splits, TEAM]
+    Value* sums;  // [T, H, splits, TEAM]
     Softmax* weights;  // [T, H, splits]
     u32* counters;  // for `last_to_arrive`, one for each tile and set of heads; unused with one split
     float* out;
     Rounded* rounded;
-    int width;  // HEAD_DIM
+    int width;  // VALUE_DIM
     int n_tiles;
     int n_heads;
     int n_kv_heads;
@@ -53,18 +53,28 @@ struct Attend {
     int pairs;
     int neox;
     float scale;
+    float cap;  // softcapping of the scores, unless 0
 };
+
+INLINE Value sum_over_teams(Value x) {
+#pragma unroll
+    for (int p = 0; p < Value::PARTS; p++) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) x.parts[p].at[i] = lane_sum<TEAM>(x.parts[p].at[i]);
+    }
+    return x;
+}
 
 // A warp joins the `used` splits of one head of one token. Its teams take them in turn.
 INLINE void merge(const Attend& args, size_t head, int used) {
     const Softmax* weights = args.weights + head * args.n_splits;
-    const Floats* sums = args.sums + head * args.n_splits * TEAM + lane() % TEAM;
+    const Value* sums = args.sums + head * args.n_splits * TEAM + lane() % TEAM;
 
     float sink = args.sinks ? args.sinks[head % args.n_heads] : minus_infinity(), peak = fmaxf(sink, NO_SCORE);
     for (int split = lane(); split < used; split += WARP) peak = fmaxf(peak, weights[split].peak);
     peak = lane_max(peak);
 
-    Floats sum = {};
+    Value sum = {};
     float total = 0;
 #pragma unroll 4
     for (int split = team(); split < used; split += TEAMS) {
@@ -73,10 +83,10 @@ INLINE void merge(const Attend& args, size_t head, int used) {
         add_times(sum, sums[split * TEAM], rescale);
     }
     total = lane_sum<TEAM>(total) + __expf(sink - peak);
+    sum = rotated<VALUE_ROTATION>(times(sum_over_teams(sum), 1 / total));  // the rotation is its own inverse
 #pragma unroll
-    for (int i = 0; i < 8; i++) sum.at[i] = lane_sum<TEAM>(sum.at[i]);
-    sum = rotated<VALUE_ROTATION>(times(sum, 1 / total));  // the rotation is its own inverse
-    if (team() == 0) emit(args.out, args.rounded, head, first_dim(), HEAD_DIM, sum);
+    for (int p = 0; p < Value::PARTS; p++)
+        if (team() == 0) emit(args.out, args.rounded, head, first_dim(p), VALUE_DIM, sum.parts[p]);
 }
 
 KERNEL(attend, Attend, WARPS * WARP, 1) {
@@ -95,28 +105,30 @@ KERNEL(attend, Attend, WARPS * WARP, 1) {
     int first = ranges[0].first + split * per_split, stop = min(first + per_split, ranges[TOKENS - 1].stop);
     if (first >= stop) return;
 
-    Floats q[QUERIES], sums[QUERIES] = {};
+    Key q[QUERIES];
+    Value sums[QUERIES] = {};
     Softmax weights[QUERIES];
 #pragma unroll
     for (int n = 0; n < QUERIES; n++) {
         const float* cos_sin = args.cos_sin + token_of(n) * 2 * args.pairs;
-        Floats query = load_head(args.x + head_of(n) * HEAD_DIM, cos_sin, args.pairs, args.neox);
+        Key query = load_key(args.x + head_of(n) * KEY_DIM, cos_sin, args.pairs, args.neox);
         q[n] = times(rotated<KEY_ROTATION>(query), args.scale);
         weights[n] = {NO_SCORE, 0};
     }
 
 #pragma unroll 1
     for (int start = first; start < stop; start += KEYS_AT_ONCE * TEAMS) {
-        Floats k[KEYS_AT_ONCE] = {}, v[KEYS_AT_ONCE] = {};
+        Key k[KEYS_AT_ONCE];
+        Value v[KEYS_AT_ONCE];
         int mine = start + KEYS_AT_ONCE * team();
 #pragma unroll
         for (int j = 0; j < KEYS_AT_ONCE; j++) {
             u32 key = min(mine + j, stop - 1);  // slots beyond the last key may hold anything
             size_t slot = args.page_table[ranges[0].base + int(key / PAGE_SIZE)] * PAGE_SIZE + key % PAGE_SIZE;
-            if (first_dim() < HEAD_DIM) {
-                k[j] = args.keys[slot * args.n_kv_heads + kv_head].read(first_dim());
-                v[j] = args.values[slot * args.n_kv_heads + kv_head].read(first_dim());
-            }
+            size_t row = slot * args.n_kv_heads + kv_head;
+            k[j] = read_head<KEY_DIM>(args.keys[row]);
+            v[j] = LATENT ? read_head<VALUE_DIM>(args.keys[row], KEY_DIM - VALUE_DIM)
+                          : read_head<VALUE_DIM>(args.values[row]);
         }
 #pragma unroll
         for (int n = 0; n < QUERIES; n++) {
@@ -125,6 +137,7 @@ KERNEL(attend, Attend, WARPS * WARP, 1) {
 #pragma unroll
             for (int j = 0; j < KEYS_AT_ONCE; j++) {
                 float score = team_dot(q[n], k[j]);
+                if (args.cap) score = args.cap * tanhf(score / args.cap);
                 bool visible = mine + j >= range.first && mine + j < min(range.stop, stop);
                 scores[j] = visible ? score : minus_infinity();
                 peak = fmaxf(peak, scores[j]);
@@ -145,8 +158,7 @@ KERNEL(attend, Attend, WARPS * WARP, 1) {
     for (int n = 0; n < QUERIES; n++) {  // join the teams
         float peak = lane_max<TEAM>(weights[n].peak), rescale = __expf(weights[n].peak - peak);
         Softmax weight = {peak, lane_sum<TEAM>(weights[n].total * rescale)};
-#pragma unroll
-        for (int i = 0; i < 8; i++) sums[n].at[i] = lane_sum<TEAM>(sums[n].at[i] * rescale);
+        sums[n] = sum_over_teams(times(sums[n], rescale));
         size_t part = head_of(n) * args.n_splits + split;
         if (team() == 0 && n / HEADS < tile.n_tokens) {
             args.sums[part * TEAM + lane()] = sums[n];

@@ -1,12 +1,44 @@
 // The KV cache's types, with the bytes that `backends/cache.py` defines. A lane reads or writes its eight values of
-// one head's row; the four lanes of a block of 32 write together.
+// one head's row; the four lanes of a block of 32 write together. HEAD_DIM is the larger of KEY_DIM and VALUE_DIM.
 #include "teams.cuh"
 
-// Load a key or a query, and apply RoPE if `pairs` is not 0. It must then be a multiple of 8.
-INLINE Floats load_head(const float* head, const float* cos_sin, int pairs, bool neox) {
-    int d = first_dim();
-    Floats x = load(head, d, HEAD_DIM), y;
-    if (HEAD_DIM % 8 || d >= 2 * pairs) return x;
+constexpr int PART = 8 * TEAM;  // the values that a team holds at once
+
+// A lane's share of a head: eight values of each part. Only heads wider than 256 have more than one part.
+template <int WIDTH>
+struct Head {
+    static constexpr int PARTS = (WIDTH + PART - 1) / PART;
+    Floats parts[PARTS];
+};
+
+using Key = Head<KEY_DIM>;
+using Value = Head<VALUE_DIM>;
+
+INLINE int first_dim(int part) { return part * PART + first_dim(); }
+
+template <int WIDTH>
+INLINE Head<WIDTH> times(Head<WIDTH> x, float factor) {
+#pragma unroll
+    for (int p = 0; p < x.PARTS; p++) x.parts[p] = times(x.parts[p], factor);
+    return x;
+}
+
+INLINE void add_times(Value& sum, const Value& x, float factor) {
+#pragma unroll
+    for (int p = 0; p < Value::PARTS; p++) add_times(sum.parts[p], x.parts[p], factor);
+}
+
+INLINE float team_dot(const Key& a, const Key& b) {
+    float sum = 0;
+#pragma unroll
+    for (int p = 0; p < Key::PARTS; p++) sum = dot(a.parts[p], b.parts[p], sum);
+    return lane_sum<1, TEAM>(sum);
+}
+
+// Load part of a key or a query, and apply RoPE if `pairs` is not 0. It must then be a multiple of 8.
+INLINE Floats load_rotated(const float* head, int d, const float* cos_sin, int pairs, bool neox) {
+    Floats x = load(head, d, KEY_DIM), y;
+    if (KEY_DIM % 8 || d >= 2 * pairs) return x;
     if (neox) {
         bool second = d >= pairs;
         Floats other = *(const Floats*)(head + (second ? d - pairs : d + pairs));
@@ -25,16 +57,29 @@ INLINE Floats load_head(const float* head, const float* cos_sin, int pairs, bool
     return y;
 }
 
+INLINE Key load_key(const float* head, const float* cos_sin, int pairs, bool neox) {
+    Key x;
+#pragma unroll
+    for (int p = 0; p < Key::PARTS; p++) x.parts[p] = load_rotated(head, first_dim(p), cos_sin, pairs, neox);
+    return x;
+}
+
 // Sylvester's Hadamard rotation of each run of SIZE values, in log2(SIZE) rounds of sums and differences.
-template <int SIZE>
-INLINE Floats rotated(Floats x) {
+template <int SIZE, int WIDTH>
+INLINE Head<WIDTH> rotated(Head<WIDTH> x) {
 #pragma unroll
     for (int bit = 1; bit < SIZE; bit *= 2) {
-        Floats before = x;
+        Head<WIDTH> before = x;
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            float other = bit < 8 ? before.at[(i ^ bit) % 8] : __shfl_xor_sync(ALL_LANES, before.at[i], bit / 8);
-            x.at[i] = (first_dim() + i) & bit ? other - before.at[i] : other + before.at[i];
+        for (int p = 0; p < x.PARTS; p++) {
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                float mine = before.parts[p].at[i];
+                float other = bit < 8      ? before.parts[p].at[(i ^ bit) % 8]
+                              : bit < PART ? __shfl_xor_sync(ALL_LANES, mine, bit / 8)
+                                           : before.parts[(p ^ bit / PART) % x.PARTS].at[i];
+                x.parts[p].at[i] = (first_dim(p) + i) & bit ? other - mine : other + mine;
+            }
         }
     }
     return SIZE == 1 ? x : times(x, 1 / sqrtf(SIZE));
@@ -46,26 +91,28 @@ INLINE Floats within_half(Floats x) {
     return x;
 }
 
+template <int WIDTH>
 struct RowF32 {
-    float values[HEAD_DIM];
+    float values[WIDTH];
 
-    INLINE Floats read(int start) const { return load(values, start, HEAD_DIM); }
-    INLINE void write(int start, const Floats& x) { save(values, start, HEAD_DIM, x); }
+    INLINE Floats read(int start) const { return load(values, start, WIDTH); }
+    INLINE void write(int start, const Floats& x) { save(values, start, WIDTH, x); }
 };
 
+template <int WIDTH>
 struct RowF16 {
-    u16 values[HEAD_DIM];
+    u16 values[WIDTH];
 
     INLINE Floats read(int start) const {
         Floats x;
-        if (HEAD_DIM % 8 == 0) {
+        if (WIDTH % 8 == 0) {
             uint4 wide = *(const uint4*)(values + start);
             u32 words[4] = {wide.x, wide.y, wide.z, wide.w};
 #pragma unroll
             for (int i = 0; i < 8; i++) x.at[i] = from_half(words[i / 2] >> 16 * (i % 2));
         } else {
 #pragma unroll
-            for (int i = 0; i < 8; i++) x.at[i] = start + i < HEAD_DIM ? from_half(values[start + i]) : 0;
+            for (int i = 0; i < 8; i++) x.at[i] = start + i < WIDTH ? from_half(values[start + i]) : 0;
         }
         return x;
     }
@@ -74,14 +121,15 @@ struct RowF16 {
         x = within_half(x);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            if (start + i < HEAD_DIM) values[start + i] = to_half(x.at[i]);
+            if (start + i < WIDTH) values[start + i] = to_half(x.at[i]);
     }
 };
 
+template <int WIDTH>
 struct RowQ8_0 {
     struct {
         u16 d, qs[16];
-    } blocks[(HEAD_DIM + 31) / 32];
+    } blocks[(WIDTH + 31) / 32];
 
     INLINE Floats read(int start) const {
         const auto& block = blocks[start / 32];
@@ -102,10 +150,11 @@ struct RowQ8_0 {
     }
 };
 
+template <int WIDTH>
 struct RowQ4_0 {
     struct {
         u16 d, qs[8];  // values 0 to 15 in the low halves of the bytes, 16 to 31 in the high halves
-    } blocks[(HEAD_DIM + 31) / 32];
+    } blocks[(WIDTH + 31) / 32];
 
     INLINE Floats read(int start) const {
         const auto& block = blocks[start / 32];
@@ -136,5 +185,22 @@ struct RowQ4_0 {
     }
 };
 
-using KeyRow = KEY_ROW;
-using ValueRow = VALUE_ROW;
+using KeyRow = KEY_ROW<KEY_DIM>;
+using ValueRow = VALUE_ROW<VALUE_DIM>;
+
+// The WIDTH values of a row from column `first` on, with zeros beyond them.
+template <int WIDTH, class Row>
+INLINE Head<WIDTH> read_head(const Row& row, int first = 0) {
+    Head<WIDTH> x = {};
+#pragma unroll
+    for (int p = 0; p < x.PARTS; p++)
+        if (first_dim(p) < WIDTH) x.parts[p] = row.read(first + first_dim(p));
+    return x;
+}
+
+template <int WIDTH, class Row>
+INLINE void write_head(Row& row, const Head<WIDTH>& x) {
+#pragma unroll
+    for (int p = 0; p < x.PARTS; p++)
+        if (first_dim(p) < WIDTH) row.write(first_dim(p), x.parts[p]);
+}

@@ -61,6 +61,24 @@ KERNEL(rope, Rotation, 256) {
     args.out[i] = x;
 }
 
+struct Concat {
+    const float* a;
+    const float* b;
+    float* out;
+    int size;
+    int width_a;
+    int width_b;
+    int sharing;  // the rows of b that share one row of a
+};
+
+KERNEL(concat, Concat, 256) {
+    int i = block * blockDim.x + threadIdx.x, width = args.width_a + args.width_b, column = i % width;
+    if (i >= args.size) return;
+    size_t row = i / width;
+    args.out[i] = column < args.width_a ? args.a[row / args.sharing * args.width_a + column]
+                                        : args.b[row * args.width_b + column - args.width_a];
+}
+
 struct Gather {
     const float* x;
     const int* rows;  // if null, every row in order

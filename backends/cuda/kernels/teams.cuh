@@ -1,10 +1,10 @@
 // A team is the lanes that hold one head of HEAD_DIM values, eight each. A warp has one or more teams.
+// A head wider than a warp comes in parts: see `cache.cuh`.
 #include "values.cuh"
 
 constexpr int TEAM = HEAD_DIM <= 32 ? 4 : HEAD_DIM <= 64 ? 8 : HEAD_DIM <= 128 ? 16 : 32;
 constexpr int TEAMS = WARP / TEAM;
 constexpr int WARPS = 4;  // in a block
-static_assert(HEAD_DIM <= 8 * WARP, "a head must fit a warp");
 
 INLINE int team() { return lane() / TEAM; }
 

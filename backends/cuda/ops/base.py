@@ -44,4 +44,4 @@ def size_of(x: TapeTensor) -> int:
 
 def team_size(head_dim: int) -> int:
     """The lanes that hold a head, as in `teams.cuh`."""
-    return next(lanes for lanes in (4, 8, 16, 32) if head_dim <= 8 * lanes)
+    return next((lanes for lanes in (4, 8, 16) if head_dim <= 8 * lanes), 32)

@@ -11,6 +11,7 @@ POINTWISE, NORMALIZE, ROPE, GATHER = (
     Kernel(KernelSource.of("kernels/rows.cu"), name) for name in ("pointwise", "normalize", "rope", "gather")
 )
 SCALE_ROWS = Kernel(KernelSource.of("kernels/rows.cu"), "scale_rows")
+CONCAT = Kernel(KernelSource.of("kernels/rows.cu"), "concat")
 
 
 def function_number(name: str) -> int:
@@ -60,6 +61,10 @@ class RowKernels(CudaLauncher):
     def columns(self, out: TapeTensor, x: TapeTensor, start: int) -> None:
         """If `out` is the wider, zeros fill it."""
         self.by_value(GATHER, out, x=x, width_in=x.shape[-1], width_out=out.shape[-1], first_column=start)
+
+    def concat(self, out: TapeTensor, a: TapeTensor, b: TapeTensor) -> None:
+        sharing = (b.width // b.shape[-1]) // (a.width // a.shape[-1])
+        self.by_value(CONCAT, out, a=a, b=b, width_a=a.shape[-1], width_b=b.shape[-1], sharing=sharing)
 
     def select(self, out: TapeTensor, x: TapeTensor, wanted: TapeTensor) -> None:
         self.by_value(GATHER, out, x=x, rows=wanted, width_in=x.width, width_out=x.width)

@@ -12,7 +12,7 @@ from refllm.engine.runner import Chunk, Runner
 from refllm.files import ModelFile
 
 WARM_UP_PROMPT = 40  # tokens; enough to take the path of a long prompt
-LOOKED_UP = ("token_embd.weight", "position_embd.weight")
+LOOKED_UP = ("token_embd.weight", "position_embd.weight", "per_layer_token_embd.weight")
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,8 @@ class Observer:
             self.layer = ".".join(stem.split(".")[:2])
         if op in ("MUL_MAT", "MUL_MAT_ID") and role == "weight":
             stem = "output" if stem == "token_embd" else stem
-            self.keep(stem, node, self.read(second))
+            by_head = op == "MUL_MAT" and first.ne[2] > 1  # then the heads are outermost, not the tokens
+            self.keep(stem, node, self.read(second, by_head), by_head)
             self.experts = self.read(third) if op == "MUL_MAT_ID" else self.experts
         elif op in ("GET_ROWS", "SSM_CONV") and role == "weight":
             self.keep(stem, node)
@@ -173,9 +174,11 @@ class Observer:
         if label in LABELS and layer.isdigit():
             self.found[f"blk.{int(layer)}.{LABELS[label]}"] = self.read(node)
 
-    def keep(self, key: str, node: GgmlTensor, input: np.ndarray | None = None) -> None:
+    def keep(
+        self, key: str, node: GgmlTensor, input: np.ndarray | None = None, by_head: bool = False
+    ) -> None:
         self.keys[ctypes.addressof(node)] = key
-        self.found[key] = self.read(node)
+        self.found[key] = self.read(node, by_head)
         if input is not None:
             self.found[f"{key}:input"] = input
 
@@ -198,10 +201,11 @@ class Observer:
             node = node.src[0].contents
         return self.keys.get(ctypes.addressof(node), "") if node else ""
 
-    def read(self, node: GgmlTensor) -> np.ndarray:
+    def read(self, node: GgmlTensor, by_head: bool = False) -> np.ndarray:
         raw = np.empty(self.lib.ggml_nbytes(node), np.uint8)
         self.lib.ggml_backend_tensor_get(node, raw.ctypes.data, 0, len(raw))
         values = np.ndarray(node.ne[::-1], DTYPES[node.type], raw, strides=node.nb[::-1])
+        values = values.swapaxes(1, 2) if by_head else values
         return values.astype(np.float32, order="C").reshape(self.n_tokens, -1)
 
 

@@ -101,6 +101,8 @@ def _rename(
     named = dict[str, np.ndarray]()
     for tensor in intermediates:
         key, columns = _key(tensor, model)
+        if tensor.op == "rope" and key in found and found[key].shape[1] != tensor.values.size:
+            continue  # llama.cpp passed the unrotated columns through it too
         if key in found and not key.endswith("ssm_ba"):  # llama.cpp biases a copy of that
             named[tensor.name] = found[key][:, columns]
         if f"{key}:input" in found:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from refllm.backends import Batch, LayerCache
-from refllm.backends.ops import WEIGHTS_AT_A_TIME
+from refllm.backends.ops import WEIGHTS_AT_A_TIME, head_routing
 from refllm.engine.attention_maps import each_head, head_weights
 from refllm.engine.hooks import Intermediate
 from refllm.errors import InvalidInputError
@@ -40,6 +40,7 @@ TOLERANCES = {
 DEVIATIONS = 9  # a tolerance is about this many standard deviations of a sound engine's error
 _SAME_AS = {
     "matmul_experts": "matmul",
+    "matmul_heads": "matmul",
     "swiglu": "glu",
     "route_by": "route",
     "multiply": "scale",
@@ -109,7 +110,7 @@ def error_scale(tensor: Intermediate) -> np.ndarray:
     arguments = tensor._arguments
     if tensor.op == "matmul":
         return np.hypot(_product_terms(*arguments[:2]), values / 4)
-    if tensor.op == "matmul_experts":
+    if tensor.op in ("matmul_experts", "matmul_heads"):
         return np.hypot(_for_each_expert(_product_terms, *arguments[:3]), values / 4)
     if tensor.op == "attend":
         return _attention_terms(values, *arguments[:4])
@@ -137,7 +138,7 @@ def weight_error(tensor: Intermediate) -> np.ndarray:
     """The standard deviation that quantizing the op's weight leaves in its result."""
     if tensor.op == "matmul":
         return _product_weight_error(*tensor._arguments[:2])
-    if tensor.op == "matmul_experts":
+    if tensor.op in ("matmul_experts", "matmul_heads"):
         return _for_each_expert(_product_weight_error, *tensor._arguments[:3])
     if tensor.op in ("embed", "look_up"):
         return _block_deviations(tensor.values, tensor._arguments[0].format).repeat(
@@ -169,9 +170,10 @@ def _for_each_expert(
     product: Callable[[np.ndarray, PackedTensor], np.ndarray],
     x: np.ndarray,
     weights: PackedTensor,
-    routing: np.ndarray,
+    routing: np.ndarray | None = None,
 ) -> np.ndarray:
-    experts = routing[:, 0].astype(int)
+    """Without a routing, each head of x has its own matrix."""
+    experts = (head_routing(*x.shape[:2]) if routing is None else routing)[:, 0].astype(int)
     (_, n_out, n_in) = weights.shape
     x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, n_in))
     terms = np.empty((*experts.shape, n_out))
@@ -186,9 +188,9 @@ def _attention_terms(
 ) -> np.ndarray:
     """Rounding enters through the values, through the scores, and through a long sum kept in float16."""
     terms = np.empty(heads.shape)
-    ranges = batch.key_ranges(cache.spec.window)
+    ranges = cache.spec.key_ranges(batch)
     for rows, head, k, v in each_head(cache, batch, q.shape[1]):
-        weights = head_weights(q[rows, head], k, ranges[rows], scale, -np.inf)
+        weights = head_weights(q[rows, head], k, ranges[rows], scale, -np.inf, cache.spec.score_cap)
         scores = scale**2 * np.square(q[rows, head]) @ np.square(row_size(k)).T  # [T, S]
         spread = (weights**2 * (1 + (1 - weights) * scores)) @ np.square(row_size(v))
         terms[rows, head] = np.sqrt(

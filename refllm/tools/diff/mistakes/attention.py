@@ -33,13 +33,18 @@ def attention_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mis
         yield Mistake(text, _attention(sources=np.arange(n_heads) % n_kv_heads * (n_heads // n_kv_heads)))
     if n_kv_heads > 1:
         yield Mistake("every query head reading KV head 0", _attention(sources=np.zeros(n_heads, int)))
-    yield Mistake("K and V swapped in the cache", _attention(swapped=True))
+    if cache.spec.values.width == head_dim:
+        yield Mistake("K and V swapped in the cache", _attention(swapped=True))
+    if cache.spec.score_cap:
+        yield Mistake("no softcapping of attention scores", _attention(capped=False))
+    if cache.spec.chunked:
+        yield Mistake("a sliding window in place of chunks", _attention(ranges=batch.key_ranges(window)))
     for other in {0, window - 1, window + 1, evidence.position} - {window, -1}:
         if other < n_tokens and (other or window):
             text = f"a sliding window of {other}" if other else "no sliding window"
             yield Mistake(text, _attention(ranges=batch.key_ranges(other)), "window")
 
-    ranges = batch.key_ranges(window)
+    ranges = cache.spec.key_ranges(batch)
     n_prompt = len(evidence.trace.prompt)
     decoded = np.arange(n_tokens) >= n_prompt
     first, stop = ranges.T
@@ -64,20 +69,22 @@ def _attention(
     sources: np.ndarray | None = None,
     swapped: bool = False,
     lost: int | None = None,
+    capped: bool = True,
 ) -> Make:
     """Attention over other key `ranges` [T, 2], or with head h reading the KV head of head `sources[h]`."""
 
     def make(tensor: Intermediate) -> np.ndarray:
         q, cache, batch, scale, *rest = tensor._arguments
         sinks = rest[0] if tensor.weight else np.full(q.shape[1], -np.inf)
-        seen = batch.key_ranges(cache.spec.window) if ranges is None else ranges
+        seen = cache.spec.key_ranges(batch) if ranges is None else ranges
+        cap = cache.spec.score_cap if capped else 0.0
         cached = [(v, k) if swapped else (k, v) for _, _, k, v in each_head(cache, batch, q.shape[1])]
         heads = np.empty_like(tensor.values)
         for head in range(q.shape[1]):
             k, v = (each.copy() for each in cached[head if sources is None else sources[head]])
             if lost is not None:
                 k[lost] = v[lost] = 0
-            heads[:, head] = head_weights(q[:, head], k, seen, scale, sinks[head]) @ v
+            heads[:, head] = head_weights(q[:, head], k, seen, scale, sinks[head], cap) @ v
         return heads
 
     return make
