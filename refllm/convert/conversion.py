@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refllm.convert import deepseek, gemma_family, layer_norm_family, llama_family, qwen_family
+from refllm.convert import deepseek, gemma_family, layer_norm_family, llama_family, moe_family, qwen_family
 from refllm.convert.bert import plan_bert, plan_roberta
 from refllm.convert.checkpoint import ADAPTER_CONFIG, Checkpoint, JsonConfig, is_adapter
 from refllm.convert.gemma import plan_gemma3
@@ -99,6 +99,10 @@ PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "Olmo3ForCausalLM": llama_family.plan_olmo2,
     "SeedOssForCausalLM": llama_family.plan_seed_oss,
     "SmolLM3ForCausalLM": llama_family.plan_smollm3,
+    "Glm4MoeForCausalLM": moe_family.plan_glm4moe,
+    "Glm4vMoeForConditionalGeneration": moe_family.plan_glm4moe,
+    "Lfm2MoeForCausalLM": moe_family.plan_lfm2moe,
+    "MiniMaxM2ForCausalLM": moe_family.plan_minimax_m2,
     "CohereForCausalLM": layer_norm_family.plan_command_r,
     "Cohere2ForCausalLM": layer_norm_family.plan_cohere2,
     "PhiForCausalLM": layer_norm_family.plan_phi2,

@@ -23,6 +23,14 @@ _GEMMA4_ORIGINS: Origins = {
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": parameter("router.scale"),
+    "ffn_gate_up_exps": parameter("experts.gate_up_proj"),
+    "ffn_down_exps": parameter("experts.down_proj"),
+    "ffn_down_exps.scale": parameter("router.per_expert_scale"),
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
 }
 
 
@@ -63,7 +71,6 @@ def plan_gemma2(config: JsonConfig) -> ConversionPlan:
 def plan_gemma4(config: JsonConfig) -> ConversionPlan:
     config = config.text_model().with_defaults(head_dim=256, sliding_window=512, tie_word_embeddings=True)
     config.expect("hidden_activation", "gelu_pytorch_tanh")
-    config.expect("enable_moe_block", False)
     config.expect("use_bidirectional_attention", "vision")
     model = Decoder(config)
     config.expect("vocab_size_per_layer_input", model.vocab)
@@ -83,9 +90,10 @@ def plan_gemma4(config: JsonConfig) -> ConversionPlan:
         "final_logit_softcapping": config.get("final_logit_softcapping", float, 0.0),
     }
     rope = _gemma4_rope(config, full_dim, model.head_dim)
-    plan = derive_plan(
-        model, "gemma4", rope, keys, _GEMMA4_ORIGINS, ("attn_v.weight", "layer_output_scale.weight")
-    )
+    if config.get("enable_moe_block", bool, False):
+        keys |= _gemma4_expert_keys(config)
+    optional = "attn_v.weight", "layer_output_scale.weight", "ffn_gate_up_exps.weight", "ffn_down_exps.scale"
+    plan = derive_plan(model, "gemma4", rope, keys, _GEMMA4_ORIGINS, optional)
 
     values_are_keys = ~sliding & config.get("attention_k_eq_v", bool, False)
     absent = tuple(f"blk.{index}.attn_v." for index in np.flatnonzero(values_are_keys))
@@ -96,6 +104,14 @@ def plan_gemma4(config: JsonConfig) -> ConversionPlan:
     ignored += [rf"^model\.layers\.{index}\.self_attn\.[kv]_" for index in np.flatnonzero(shares_kv)]
     weights = (weight for weight in plan.weights if not weight.name.startswith(absent))
     return replace(plan, weights=weights, ignored="|".join(ignored))
+
+
+def _gemma4_expert_keys(config: JsonConfig) -> dict[str, int]:
+    config = config.with_defaults(
+        num_experts_per_tok=config.positive("top_k_experts", int),
+        moe_intermediate_size=config.positive("expert_intermediate_size", int, None),  # its first name
+    )
+    return Decoder(config).expert_keys(config.positive("moe_intermediate_size", int))
 
 
 def _full_layer_sizes(model: Decoder, sliding: np.ndarray) -> tuple[int, int]:

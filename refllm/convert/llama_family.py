@@ -155,36 +155,43 @@ def plan_muse_glimmer(config: JsonConfig) -> ConversionPlan:
     return replace(plan, computed=norms, ignored=rf"{plan.ignored}|^model\.vision_")
 
 
+LFM2_ORIGINS: Origins = {
+    "token_embd_norm": "model.embedding_norm",
+    "attn_norm": "operator_norm",
+    "attn_q_norm": "self_attn.q_layernorm",
+    "attn_k_norm": "self_attn.k_layernorm",
+    "attn_output": "self_attn.out_proj",
+    "shortconv.in_proj": "conv.in_proj",
+    "shortconv.conv": conv_kernel("conv.conv.weight"),
+    "shortconv.out_proj": "conv.out_proj",
+    "ffn_norm": "ffn_norm",
+    "ffn_gate": "feed_forward.w1",
+    "ffn_up": "feed_forward.w3",
+    "ffn_down": "feed_forward.w2",
+}
+
+
 def plan_lfm2(config: JsonConfig) -> ConversionPlan:
-    config.expect("conv_bias", False)
     config = config.with_defaults(rope_theta=1e6, tie_word_embeddings=config.get("tie_embedding", bool, True))
     model = Decoder(config.with_defaults(intermediate_size=config.get("block_ff_dim", int, None)))
+    ffn_width = _lfm2_ffn_width(config, config.positive("block_ff_dim", int, model.ffn))
+    keys = lfm2_keys(model) | {"feed_forward_length": ffn_width}
+    return derive_plan(model, "lfm2", _rope(model), keys, LFM2_ORIGINS)
+
+
+def lfm2_keys(model: Decoder) -> dict[str, Any]:
+    config = model.config
+    config.expect("conv_bias", False)
     convolving = model.layers_of_type("conv", period=1)
     if not config.get("layer_types", list, None):
         convolving = ~np.isin(
             np.arange(model.layers), config.get("full_attn_idxs", list, range(model.layers))
         )
-    keys = {
-        "feed_forward_length": _lfm2_ffn_width(config, config.positive("block_ff_dim", int, model.ffn)),
+    return {
         "attention.head_count_kv": np.where(convolving, 0, model.kv_heads).astype(np.int32),
         RMS_NORM_EPS: config.positive("norm_eps", float, 1e-5),
         "shortconv.l_cache": config.positive("conv_L_cache", int, 3),
     }
-    origins: Origins = {
-        "token_embd_norm": "model.embedding_norm",
-        "attn_norm": "operator_norm",
-        "attn_q_norm": "self_attn.q_layernorm",
-        "attn_k_norm": "self_attn.k_layernorm",
-        "attn_output": "self_attn.out_proj",
-        "shortconv.in_proj": "conv.in_proj",
-        "shortconv.conv": conv_kernel("conv.conv.weight"),
-        "shortconv.out_proj": "conv.out_proj",
-        "ffn_norm": "ffn_norm",
-        "ffn_gate": "feed_forward.w1",
-        "ffn_up": "feed_forward.w3",
-        "ffn_down": "feed_forward.w2",
-    }
-    return derive_plan(model, "lfm2", _rope(model), keys, origins)
 
 
 def _lfm2_ffn_width(config: JsonConfig, stated: int) -> int:

@@ -207,7 +207,8 @@ class _Watcher:
             name = stem = prefix + op
         elif weight:
             tied = op == "matmul" and weight == "token_embd.weight"
-            name = stem = "output" if tied else weight.rpartition(".")[0]
+            whole = weight.endswith(".scale")  # or it would be named as its matrix is
+            name = stem = "output" if tied else weight if whole else weight.rpartition(".")[0]
         elif op == "add" and prefix and self._layer_input in [x.name for x in inputs]:
             name = stem = prefix + "mid"
         else:  # Q and K are called the same, with or without a norm before the rotation

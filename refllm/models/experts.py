@@ -36,6 +36,20 @@ AnySharedConfig = TypeVar("AnySharedConfig", bound=SharedExpertConfig)
 def with_router(cfg: AnyConfig, file: ModelFile, *, sigmoid: bool, normalize: bool) -> AnyConfig:
     """Add the file's routing to a config `with_experts`. The options hold where the file has no key."""
     settings = Settings(file)
+    router = replace(
+        _read_router(cfg, settings, sigmoid),
+        normalize=settings.get("expert_weights_norm", bool, normalize),
+        scale=settings.number("expert_weights_scale", 0.0) or 1.0,
+    )
+    return replace(cfg, router=router)
+
+
+def with_normalized_router(cfg: AnyConfig, file: ModelFile) -> AnyConfig:
+    """`with_router` for architectures whose experts' weights always sum to one."""
+    return replace(cfg, router=_read_router(cfg, Settings(file), sigmoid=True))
+
+
+def _read_router(cfg: Config, settings: Settings, sigmoid: bool) -> Router:
     gating = settings.get("expert_gating_func", int, 0) or (SIGMOID_GATING if sigmoid else SOFTMAX_GATING)
     if gating not in (SOFTMAX_GATING, SIGMOID_GATING):
         raise UnsupportedError(f"{settings.prefix}expert_gating_func = {gating} is not supported")
@@ -43,8 +57,6 @@ def with_router(cfg: AnyConfig, file: ModelFile, *, sigmoid: bool, normalize: bo
     n_groups_used = settings.count("expert_group_used_count", 0, at_least=0)
     router = Router(
         sigmoid=gating == SIGMOID_GATING,
-        normalize=settings.get("expert_weights_norm", bool, normalize),
-        scale=settings.number("expert_weights_scale", 0.0) or 1.0,
         n_groups=n_groups,
         n_groups_used=n_groups_used if n_groups > 1 else 1,
     )
@@ -52,17 +64,14 @@ def with_router(cfg: AnyConfig, file: ModelFile, *, sigmoid: bool, normalize: bo
         router.check(cfg.n_experts, cfg.n_experts_used)
     except InvalidInputError as error:
         raise ModelFileError(f"{settings.prefix}expert_group_count does not fit: {error}") from None
-    return replace(cfg, router=router)
+    return router
 
 
-class MoeWeights:
+class ExpertWeights:
     """Experts that are not `gated` have no gate matrix. They may work in a `width` other than the model's."""
 
     def __init__(self, cfg: Config, weights: Weights, gated: bool = True, width: int | None = None) -> None:
         E, D, F = cfg.n_experts, width or cfg.width, cfg.ffn_width
-        self.ffn_gate_inp = weights.linear("ffn_gate_inp", E, cfg.width)  # the MoE router
-        has_bias = cfg.router and weights.has("exp_probs_b", ".bias")
-        self.exp_probs_b = weights.vector("exp_probs_b", E, ".bias") if has_bias else None  # selection bias
         self.ffn_gate_up_exps = None
         if gated and weights.has("ffn_gate_up_exps"):
             self.ffn_gate_up_exps = weights.experts("ffn_gate_up_exps", E, 2 * F, D)
@@ -70,6 +79,15 @@ class MoeWeights:
             self.ffn_gate_exps = weights.experts("ffn_gate_exps", E, F, D) if gated else None
             self.ffn_up_exps = weights.experts("ffn_up_exps", E, F, D)
         self.ffn_down_exps = weights.experts("ffn_down_exps", E, D, F)
+
+
+class MoeWeights(ExpertWeights):
+    def __init__(self, cfg: Config, weights: Weights, gated: bool = True, width: int | None = None) -> None:
+        self.ffn_gate_inp = weights.linear("ffn_gate_inp", cfg.n_experts, cfg.width)  # the MoE router
+        self.exp_probs_b = None  # its selection bias
+        if cfg.router and weights.has("exp_probs_b", ".bias"):
+            self.exp_probs_b = weights.vector("exp_probs_b", cfg.n_experts, ".bias")
+        super().__init__(cfg, weights, gated, width)
 
 
 def moe(ops: Ops, cfg: Config, w: MoeWeights, x: Tensor, gating: str = "silu") -> Tensor:
@@ -96,11 +114,11 @@ def choose_experts(ops: Ops, cfg: Config, w: MoeWeights, x: Tensor) -> Tensor:
     return ops.route(scores, cfg.n_experts_used)
 
 
-def expert_outputs(ops: Ops, cfg: Config, w: MoeWeights, x: Tensor, routing: Tensor, kind: str) -> Tensor:
+def expert_outputs(ops: Ops, cfg: Config, w: ExpertWeights, x: Tensor, routing: Tensor, kind: str) -> Tensor:
     """The FFN of each chosen expert. `kind` is its GLU, or without a gate its activation. -> [T, k, D]"""
-    F = cfg.ffn_width
     if w.ffn_gate_up_exps:
         both = linear_experts(ops, x, w.ffn_gate_up_exps, routing)
+        F = both.shape[-1] // 2
         hidden = ops.glu(ops.columns(both, 0, F), ops.columns(both, F, 2 * F), kind)  # [T, k, F]
     elif w.ffn_gate_exps:
         gate = linear_experts(ops, x, w.ffn_gate_exps, routing)

@@ -3,7 +3,8 @@
 Q, K and V all have an RMSNorm, scores are not scaled, and a layer without `attn_v` takes its values from the
 key projection. E2B and E4B add two things. With KV sharing, the last layers compute only queries, and attend
 to an earlier layer's cache. With per-layer embeddings (PLE), each layer gets a small input of its own, of
-width P, for each token. Counterpart: `src/models/gemma4.cpp`.
+width P, for each token. In 26B-A4B, routed experts work beside the dense FFN.
+Counterpart: `src/models/gemma4.cpp`.
 """
 
 import math
@@ -20,6 +21,7 @@ from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.blocks import GatedFfnWeights, gated_ffn, unit_weight
 from refllm.models.config import Config
+from refllm.models.experts import ExpertWeights, expert_outputs
 from refllm.models.gemma3 import Gemma3Model
 from refllm.models.rope import unscaled_rope
 from refllm.models.settings import Settings
@@ -29,7 +31,19 @@ from refllm.models.weights import Weights, linear
 @dataclass(frozen=True)
 class Gemma4Config(Config):
     ple_width: int = 0  # P
+    expert_width: int = 0  # the F of the routed experts
     kv_source: int | None = None  # the layer whose KV cache this one reads, if it has none of its own
+
+
+class RoutedWeights(ExpertWeights):
+    def __init__(self, cfg: Gemma4Config, weights: Weights) -> None:
+        D = cfg.width
+        super().__init__(replace(cfg, ffn_width=cfg.expert_width), weights)
+        self.router_norm = weights.vector("ffn_gate_inp", D, ".scale")
+        self.ffn_gate_inp = weights.matrix("ffn_gate_inp", cfg.n_experts, D)
+        self.pre_ffw_norm_2 = weights.vector("pre_ffw_norm_2", D)
+        self.post_ffw_norm_1 = weights.vector("post_ffw_norm_1", D)
+        self.post_ffw_norm_2 = weights.vector("post_ffw_norm_2", D)
 
 
 class Gemma4Weights(GatedFfnWeights):
@@ -51,6 +65,7 @@ class Gemma4Weights(GatedFfnWeights):
         self.attn_output = weights.linear("attn_output", D, q_width)
         self.post_attention_norm = weights.vector("post_attention_norm", D)
         self.ffn_norm = weights.vector("ffn_norm", D)
+        self.routed = RoutedWeights(cfg, weights) if cfg.n_experts else None
         self.post_ffw_norm = weights.vector("post_ffw_norm", D)
         if P:
             self.inp_gate = weights.linear("inp_gate", P, D)
@@ -74,6 +89,16 @@ def attention(
     return linear(ops, heads.reshape(-1, cfg.n_heads * cfg.head_dim), w.attn_output)
 
 
+def with_routed_experts(ops: Ops, cfg: Gemma4Config, w: RoutedWeights, x: Tensor, dense: Tensor) -> Tensor:
+    """The dense FFN's result plus the experts', each normed. x is the residual stream. -> [T, D]"""
+    router_input = ops.scale(ops.rms_norm(x, w.router_norm, cfg.norm_eps), cfg.width**-0.5)
+    routing = ops.route(ops.matmul(router_input, w.ffn_gate_inp), cfg.n_experts_used)
+    normed = ops.rms_norm(x, w.pre_ffw_norm_2, cfg.norm_eps)
+    routed = ops.mix(expert_outputs(ops, cfg, w, normed, routing, "gelu"), routing)
+    dense = ops.rms_norm(dense, w.post_ffw_norm_1, cfg.norm_eps)
+    return dense + ops.rms_norm(routed, w.post_ffw_norm_2, cfg.norm_eps)
+
+
 def _token_ids(batch: Batch) -> np.ndarray:
     """Given embeddings count as token 0, the padding."""
     return np.zeros(batch.size, np.int32) if batch.tokens is None else batch.tokens
@@ -88,7 +113,12 @@ class Gemma4Model(Gemma3Model):
         cfg = Gemma4Config.read(file, neox=True)
         settings = Settings(file)
         if settings.get("expert_count", int, 0):
-            raise UnsupportedError(f"{file.path} is a gemma4 with experts, which is not supported")
+            sparse = cfg.with_experts(file).layers
+            cfg = cfg.with_layers(
+                n_experts=[layer.n_experts for layer in sparse],
+                n_experts_used=[layer.n_experts_used for layer in sparse],
+                expert_width=[layer.ffn_width for layer in sparse],
+            )
         sliding_dim = settings.count("attention.key_length_swa", at_most=4096)
         if settings.count("attention.value_length_swa") != sliding_dim:
             raise UnsupportedError("keys and values of different widths are not supported")
@@ -163,6 +193,8 @@ class Gemma4Model(Gemma3Model):
         gathered = attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, kv_cache)
         x = x + ops.rms_norm(gathered, w.post_attention_norm, cfg.norm_eps)
         transformed = gated_ffn(ops, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps), "gelu")
+        if w.routed:
+            transformed = with_routed_experts(ops, cfg, w.routed, x, transformed)
         x = x + ops.rms_norm(transformed, w.post_ffw_norm, cfg.norm_eps)
         if P := cfg.ple_width:
             start = ple.shape[1] - (cfg.n_layers - index) * P  # it ends with the last layer's

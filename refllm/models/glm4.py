@@ -18,11 +18,15 @@ from refllm.models.settings import Settings
 from refllm.models.weights import Weights
 
 
+def has_mrope(settings: Settings) -> bool:
+    return bool(settings.get("rope.dimension_sections", np.ndarray, np.zeros(4))[:2].all())
+
+
 class Glm4Model(LlamaModel):
     @classmethod
     def read_config(cls, file: ModelFile) -> Config:
         settings = Settings(file)
-        if not settings.get("rope.dimension_sections", np.ndarray, np.zeros(4))[:2].all():
+        if not has_mrope(settings):
             return Config.read(file)
         cfg = Config.read(file, neox=True)
         return replace(cfg, rope=with_sections(cfg.rope, settings, interleaved=False))

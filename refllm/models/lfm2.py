@@ -1,7 +1,8 @@
 """Liquid's LFM2: a hybrid of gated short convolutions and attention. Counterpart: `src/models/lfm2.cpp`.
 
 A layer with no KV heads mixes tokens by a causal convolution of a few taps, so its recurrent state is just
-its last inputs. The other layers have Qwen3's attention.
+its last inputs. The other layers have Qwen3's attention. In LFM2-MoE all FFNs but the first few are
+experts, whose router has sigmoid scores and a selection bias.
 """
 
 from dataclasses import replace
@@ -11,22 +12,37 @@ from refllm.backends import Batch, Ops
 from refllm.backends.ops import Tensor
 from refllm.backends.state import LayerState, StateSpec
 from refllm.files import ModelFile
-from refllm.models.blocks import GatedFfnWeights
 from refllm.models.config import Config
-from refllm.models.llama import LayerWeights, LlamaModel, attention, feed_forward
+from refllm.models.experts import (
+    SharedExpertConfig,
+    SparseFfnWeights,
+    sparse_ffn,
+    with_leading_dense_layers,
+    with_normalized_router,
+)
+from refllm.models.llama import AttentionWeights, LlamaModel, attention
 from refllm.models.settings import Settings
 from refllm.models.weights import Weights, linear
 
 
-class ShortConvWeights(GatedFfnWeights):
+class ShortConvWeights:
     def __init__(self, cfg: Config, weights: Weights, taps: int) -> None:
         D = cfg.width
-        super().__init__(weights, D, cfg.ffn_width)
         self.attn_norm = weights.vector("attn_norm", D)
         self.in_proj = weights.linear("shortconv.in_proj", 3 * D, D)
         self.conv = weights.array("shortconv.conv.weight", (D, taps), transpose=True)
         self.out_proj = weights.linear("shortconv.out_proj", D, D)
-        self.ffn_norm = weights.vector("ffn_norm", D)
+
+
+class Lfm2Weights:
+    def __init__(self, cfg: SharedExpertConfig, weights: Weights) -> None:
+        self.mixer = (
+            ShortConvWeights(cfg, weights, cfg.state.conv_taps)
+            if cfg.state
+            else AttentionWeights(cfg, weights)
+        )
+        self.ffn_norm = weights.vector("ffn_norm", cfg.width)
+        self.ffn = SparseFfnWeights(cfg, weights)
 
 
 def short_conv(
@@ -40,9 +56,11 @@ def short_conv(
 
 
 class Lfm2Model(LlamaModel):
+    config: SharedExpertConfig
+
     @classmethod
-    def read_config(cls, file: ModelFile) -> Config:
-        cfg = Config.read(file, neox=True, hybrid=True)
+    def read_config(cls, file: ModelFile) -> SharedExpertConfig:
+        cfg = SharedExpertConfig.read(file, neox=True, hybrid=True)
         settings = Settings(file)
         convolving = frozenset(index for index, layer in enumerate(cfg.layers) if not layer.n_kv_heads)
         taps = settings.count("shortconv.l_cache", at_least=2)
@@ -58,15 +76,18 @@ class Lfm2Model(LlamaModel):
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: Any) -> Tensor:
         cfg, w = self.config.layers[index], self.layers[index]
         mixer = short_conv if cfg.state else attention
-        x = x + mixer(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
-        return x + feed_forward(ops, w, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps))
+        x = x + mixer(ops, cfg, w.mixer, ops.rms_norm(x, w.mixer.attn_norm, cfg.norm_eps), batch, cache)
+        return x + sparse_ffn(ops, cfg, w.ffn, ops.rms_norm(x, w.ffn_norm, cfg.norm_eps))
 
-    def load_layer(self, weights: Weights, index: int) -> ShortConvWeights | LayerWeights:
-        cfg = self.config.layers[index]
-        return (
-            ShortConvWeights(cfg, weights, cfg.state.conv_taps) if cfg.state else LayerWeights(cfg, weights)
-        )
+    def load_layer(self, weights: Weights, index: int) -> Lfm2Weights:
+        return Lfm2Weights(self.config.layers[index], weights)
 
     def load_output(self, weights: Weights) -> None:
         self.output_norm = weights.vector("token_embd_norm", self.config.width)  # misnamed in GGUF
         self.output = weights.output(self.config.n_vocab, self.config.width)
+
+
+class Lfm2MoeModel(Lfm2Model):
+    @classmethod
+    def read_config(cls, file: ModelFile) -> SharedExpertConfig:
+        return with_normalized_router(with_leading_dense_layers(super().read_config(file), file), file)

@@ -20,13 +20,15 @@ from refllm.models.gemma2 import Gemma2Model
 from refllm.models.gemma3 import Gemma3Model
 from refllm.models.gemma4 import Gemma4Model
 from refllm.models.glm4 import Glm4Model
+from refllm.models.glm4moe import Glm4MoeModel
 from refllm.models.gpt2 import Gpt2Model
 from refllm.models.gpt_oss import GptOssModel
 from refllm.models.granite import GraniteModel, GraniteMoeModel
-from refllm.models.lfm2 import Lfm2Model
+from refllm.models.lfm2 import Lfm2Model, Lfm2MoeModel
 from refllm.models.llama import LlamaModel
 from refllm.models.llama4 import Llama4Model
 from refllm.models.llama_variants import Ernie45Model, HunyuanModel, SeedOssModel, SmolLM3Model
+from refllm.models.minimax import MiniMaxM2Model
 from refllm.models.mistral3 import Mistral3Model
 from refllm.models.model import Model
 from refllm.models.muse_glimmer import MuseGlimmerModel
@@ -71,15 +73,18 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "gemma3": Gemma3Model,
     "gemma4": Gemma4Model,
     "glm4": Glm4Model,
+    "glm4moe": Glm4MoeModel,
     "gpt-oss": GptOssModel,
     "gpt2": Gpt2Model,
     "granite": GraniteModel,
     "granitemoe": GraniteMoeModel,
     "hunyuan-dense": HunyuanModel,
     "lfm2": Lfm2Model,
+    "lfm2moe": Lfm2MoeModel,
     "llama": LlamaModel,
     "llama4": Llama4Model,
     "mellum": MellumModel,
+    "minimax-m2": MiniMaxM2Model,
     "mistral3": Mistral3Model,
     "mistral4": Mistral4Model,
     "muse-glimmer": MuseGlimmerModel,

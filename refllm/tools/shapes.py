@@ -150,6 +150,8 @@ SHAPES = {
 _TINY = Shape(2, 256, 512, 8, 2, 32, N_VOCAB, 4096, optional=_UNTIED)
 _ROUTED = _EXPERTS | {"expert_feed_forward_length": 256}
 _SHARED_EXPERT = {"expert_shared_feed_forward_length": 768}
+_SELECTION_BIAS = _biases("exp_probs_b")
+_SIGMOID_ROUTED = _ROUTED | {"expert_gating_func": 2}
 _ALTERNATE_WINDOW = {"attention.sliding_window": 48, "attention.sliding_window_pattern": 2}
 _GRANITE = {"attention.scale": 0.1, "embedding_scale": 3.0, "residual_scale": 0.6, "logit_scale": 1.5}
 _QWEN3_VL = {"rope.dimension_sections": _integers(8, 4, 4, 0), "n_deepstack_layers": 1}
@@ -303,6 +305,17 @@ TINY_SHAPES = {
         n_layers=4,
         optional=(*_UNTIED, "rope_freqs.weight"),
     ),
+    "gemma4-moe": _tiny(
+        "gemma4",
+        _GEMMA4
+        | _ROUTED
+        | {
+            "attention.sliding_window_pattern": np.array([True, False]),
+            "embedding_length_per_layer_input": 0,
+        },
+        head_dim=64,
+        optional=(*_UNTIED, "rope_freqs.weight", "ffn_gate_up_exps.weight", "ffn_down_exps.scale"),
+    ),
     "granite": _tiny("granite", _GRANITE),
     "granitemoe": _tiny("granitemoe", _GRANITE | _EXPERTS | _SHARED_EXPERT, ffn_width=256),
     "smollm3": _tiny("smollm3", n_layers=4, ffn_width=256),
@@ -322,6 +335,29 @@ TINY_SHAPES = {
     "olmo2": _tiny("olmo2", _ALTERNATE_WINDOW | _yarn(8.0, 256)),
     "exaone4": _tiny("exaone4", optional=(*_UNTIED, "rope_freqs.weight")),
     "glm4": _tiny("glm4", {"rope.dimension_count": 16}, optional=(*_UNTIED, *_QKV_BIASES, "ffn_up.weight")),
+    "glm4moe": _tiny(
+        "glm4moe",
+        _SIGMOID_ROUTED
+        | {
+            "rope.dimension_count": 16,
+            "leading_dense_block_count": 1,
+            "expert_count": 9,
+            "expert_used_count": 3,
+            "expert_group_count": 3,
+            "expert_group_used_count": 2,
+            "expert_shared_count": 1,
+            "expert_weights_norm": True,
+            "expert_weights_scale": 2.5,
+        },
+        optional=(*_UNTIED, *_QKV_BIASES, *_SELECTION_BIAS, "attn_q_norm.weight"),
+    ),
+    "minimax-m2": _tiny(
+        "minimax-m2",
+        _SIGMOID_ROUTED | {"rope.dimension_count": 32},
+        ffn_width=256,
+        head_dim=64,
+        optional=_UNTIED + _SELECTION_BIAS,
+    ),
     "muse-glimmer": _tiny(
         "muse-glimmer", _ALTERNATE_WINDOW | {"logit_scale": 0.8, "final_logit_softcapping": 20.0}
     ),
@@ -331,6 +367,17 @@ TINY_SHAPES = {
     "cohere2": _tiny("cohere2", _ALTERNATE_WINDOW | {"logit_scale": 0.5}, optional=()),
     "lfm2": _tiny(
         "lfm2", {"attention.head_count_kv": _integers(0, 2, 0), "shortconv.l_cache": 3}, n_layers=3
+    ),
+    "lfm2moe": _tiny(
+        "lfm2moe",
+        _SIGMOID_ROUTED
+        | {
+            "attention.head_count_kv": _integers(0, 2, 0),
+            "shortconv.l_cache": 3,
+            "leading_dense_block_count": 1,
+        },
+        n_layers=3,
+        optional=_UNTIED + _SELECTION_BIAS,
     ),
     "mellum": _tiny("mellum", _ROUTED | _ALTERNATE_WINDOW | _yarn(8.0, 256) | {"rope.freq_base_swa": 500.0}),
     "qwen2moe": _tiny("qwen2moe", _ROUTED | _SHARED_EXPERT, optional=_UNTIED + _QKV_BIASES),

@@ -133,6 +133,13 @@ _LLAMA4 = _LLAMA | {
     "intermediate_size_mlp": 160,
     "num_local_experts": 5,
 }
+_GLM_MOE = _LLAMA | {
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+    "attention_bias": True,
+}
 
 
 def _window():
@@ -215,6 +222,12 @@ MODELS = {
     "gemma": ("GemmaForCausalLM", _LLAMA),
     "gemma4": ("Gemma4ForCausalLM", _GEMMA4 | _GEMMA4_LARGE),
     "gemma4-ple": ("Gemma4ForCausalLM", _GEMMA4 | _GEMMA4_SMALL),
+    "gemma4-moe": (
+        "Gemma4ForCausalLM",
+        _GEMMA4
+        | _GEMMA4_LARGE
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
     "gemma4-vision": (
         "Gemma4ForConditionalGeneration",
         {
@@ -293,6 +306,26 @@ MODELS = {
     ),
     "exaone4-32b": ("Exaone4ForCausalLM", _SPLIT_HEADS | {"sliding_window": 20, "num_hidden_layers": 64}),
     "glm4": ("Glm4ForCausalLM", _LLAMA),
+    "glm4moe": (
+        "Glm4MoeForCausalLM",
+        _GLM_MOE | {"n_group": 3, "topk_group": 2, "n_shared_experts": 2, "use_qk_norm": True},
+    ),
+    "glm4moe-vision": (
+        "Glm4vMoeForConditionalGeneration",
+        {
+            "text_config": _GLM_MOE
+            | _rope(partial_rotary_factor=0.5, mrope_section=[2, 3, 3])
+            | {"norm_topk_prob": False},
+            "vision_config": _QWEN_VISION,
+        },
+    ),
+    "minimax-m2": ("MiniMaxM2ForCausalLM", _LLAMA | _EXPERTS | {"rotary_dim": 16}),
+    "lfm2moe": (
+        "Lfm2MoeForCausalLM",
+        _LAYER_NORM
+        | _ROUTED
+        | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1},
+    ),
     "muse-glimmer": (
         "MuseGlimmerForConditionalGeneration",
         {

@@ -108,6 +108,7 @@ def test_a_missing_key_has_llama_cpps_default(like, key, tmp_path):
         ("exaone4", {"n_layers": 64, "ffn_width": 32, "attention.sliding_window": 20}),
         ("exaone4", {"attention.sliding_window": 20}),
         ("glm4", {"rope.dimension_sections": np.array([2, 2, 2, 2], np.int32)}),
+        ("glm4moe", {"optional": ("exp_probs_b.bias",), "rope.dimension_sections": np.full(4, 2, np.int32)}),
         ("granite", {"rope.scaling.finetuned": False, "attention.scale": 0.0}),
         ("lfm2", {"attention.sliding_window": 20}),
         ("mellum", {"attention.sliding_window": 0}),

@@ -161,11 +161,14 @@ class Observer:
             self.keep(stem, node, self.norm_inputs.pop(ctypes.addressof(first)))
         elif op in ("ADD", "ADD_ID", "MUL") and role in ("bias", "scale") and before:
             self.amend(before, node, first)
-        elif op == "MUL" and before.endswith("ffn_down_exps"):
+        elif op == "MUL" and before.endswith("_exps") and f"{before}.scale" in self.weights:
+            self.keep(f"{before}.scale", node)
+        elif op == "MUL" and before.removesuffix(".scale").endswith("ffn_down_exps"):
             self.found[f"{self.layer}.route"] = np.hstack([self.experts, self.read(second)], dtype=np.float32)
             if f"{before}:times" in self.found:  # so the MUL before only undid a scaling of the input
+                product = before.removesuffix(".scale")
+                del self.found[product], self.found[f"{product}:input"]
                 self.found[before] = self.found[f"{before}:times"]
-                self.found.pop(f"{before}:input", None)
             self.keys[ctypes.addressof(node)] = before
             self.found[f"{before}:times"] = self.read(node)
         elif op == "ROPE":

@@ -107,7 +107,8 @@ def _rename(
             named[tensor.name] = found[key][:, columns]
         if f"{key}:input" in found:
             source = by_name[tensor.inputs[0]]
-            if f"{key}.scale" in model.weights.tensors:  # we scale the input, and llama.cpp the result
+            scale = model.weights.loaded.get(f"{key}.scale")
+            if isinstance(scale, float):  # we scale the input, and llama.cpp the result
                 source = by_name[source.inputs[0]]
             if found[f"{key}:input"].shape[1] == source.values.size:  # else it was only some columns
                 named.setdefault(source.name, found[f"{key}:input"])
