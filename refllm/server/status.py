@@ -15,7 +15,14 @@ from refllm.server.model_pool import ModelPool
 from refllm.server.schema import Json
 from refllm.server.service import Service
 
-_VOCABULARY_TYPES = {"llama": 1, "gpt2": 2, "gemma4": 2, "bert": 3, "t5": 4}  # llama.cpp's numbers
+_VOCABULARY_TYPES = {
+    "llama": 1,
+    "gpt2": 2,
+    "gemma4": 2,
+    "whitespace": 2,
+    "bert": 3,
+    "t5": 4,
+}  # llama.cpp's numbers
 
 # What a client can count on with any template: `ChatTemplate` emulates what the template lacks.
 _TEMPLATE_CAPABILITIES = {

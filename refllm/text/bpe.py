@@ -9,6 +9,7 @@ from typing import Any
 
 from refllm.errors import ModelFileError
 from refllm.text.split_patterns import PreTokenizer
+from refllm.text.spm import BYTE_NAMES
 
 # GPT-2's `bytes_to_unicode`: a printable byte is stored as itself, and the rest as U+0100 onwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -23,20 +24,29 @@ def bytes_of_letters(token_text: str) -> bytes:
 
 
 class BpeEncoder:
-    def __init__(self, ids: dict[str, int], n_vocab: int, merges: list[str], rule: PreTokenizer) -> None:
+    def __init__(
+        self,
+        ids: dict[str, int],
+        n_vocab: int,
+        merges: list[str],
+        rule: PreTokenizer,
+        unknown: str | None = None,
+    ) -> None:
         self._n_vocab = n_vocab
-        self._byte_level = rule.byte_level
+        self._normalize = rule.normalize
         # Some vocabularies lack a few bytes. They get ids past the end, so that they still keep
         # their neighbours apart, and are dropped afterwards, as llama.cpp drops them.
-        missing = [c for c in BYTE_LETTERS.values() if c not in ids and rule.byte_level]
+        missing = [
+            byte for byte in (BYTE_LETTERS if rule.byte_level else BYTE_NAMES).values() if byte not in ids
+        ]
         ids = ids | {letter: n_vocab + i for i, letter in enumerate(missing)}
         try:
-            self._tokenizer = _build(ids, _usable_merges(merges, ids), rule)
+            self._tokenizer = _build(ids, _usable_merges(merges, ids), rule, unknown)
         except Exception as error:  # the package raises nothing more specific
             raise ModelFileError(f"the BPE vocabulary is damaged: {error}") from error
 
     def __call__(self, text: str) -> list[int]:
-        text = text if self._byte_level else text.replace(" ", "▁")
+        text = self._normalize(text) if self._normalize else text
         if len(text) > _LONG_TEXT and hasattr(self._tokenizer, "encode_batch_fast"):
             # Only this form releases the GIL, without which every other thread would stand still.
             tokens = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -55,7 +65,7 @@ def _usable_merges(merges: list[str], ids: dict[str, int]) -> list[str]:
     return list(filter(usable, dict.fromkeys(merges)))
 
 
-def _build(ids: dict[str, int], merges: list[str], rule: PreTokenizer) -> Any:
+def _build(ids: dict[str, int], merges: list[str], rule: PreTokenizer, unknown: str | None) -> Any:
     """Built from tokenizer.json text, the only constructor that versions 0.2x and 1.x share."""
     import tokenizers
 
@@ -63,9 +73,13 @@ def _build(ids: dict[str, int], merges: list[str], rule: PreTokenizer) -> Any:
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in rule.patterns
     ]
+    if rule.drops_spaces:
+        steps += [{"type": "WhitespaceSplit"}]
     if rule.byte_level:
         steps += [{"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
     model = {"type": "BPE", "ignore_merges": rule.ignore_merges, "byte_fallback": not rule.byte_level}
+    if unknown in ids and not rule.byte_fallback:
+        model |= {"byte_fallback": False, "unk_token": unknown}
     description = {
         "version": "1.0",
         "added_tokens": [],

@@ -5,6 +5,8 @@ A GGUF file only names its rule, in `tokenizer.ggml.pre`, so every engine keeps 
 both ends of every match, and drops nothing. With GPT-2's, "I'm 42" becomes "I", "'m", " 42".
 """
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +16,11 @@ class PreTokenizer:
     patterns: tuple[str, ...]
     ignore_merges: bool = False  # a word that is a token is that token, whatever the merges would make of it
     add_bos: bool = False  # for files that don't say
-    byte_level: bool = True  # False: tokens are spelled as SentencePiece's are, with ▁ and <0xNN>
+    byte_level: bool = True  # False: tokens are plain text, and byte fallback spells the rest as <0xNN>
     published: tuple[str, ...] = ()  # the family's own patterns, where llama.cpp approximates them
+    normalize: Callable[[str], str] | None = None  # applied before the patterns
+    drops_spaces: bool = False  # white space only separates words
+    byte_fallback: bool = True  # if not, a character that has no token becomes the unknown token
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -24,6 +29,30 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"  # a word takes one space or sign before it
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
+# Threes from the right. Only a number's first group looks ahead, or a long one would take quadratic time.
+_THOUSANDS = r"(?<!\p{N})\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{1,3}"
+# For two families, llama.cpp leaves the text before a number joined to its first group.
+_UP_TO_THOUSANDS = rf"\P{{N}}++(?:{_THOUSANDS})?|{_THOUSANDS}"
+_LINES = r"[^\n]+|\n+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_PUNCTUATION = r" ?[\p{P}\p{S}]+"
+_SIGN_AND_WORD = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+_UNTIL_A_STOP = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_HAN = (
+    "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef\U0002f800-\U0002fa1f"
+)
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_ASIAN_SCRIPTS = (
+    "[\u4e00-\u9fff\u3400-\u4dbf\u8c48-\ufaff\u3040-\u309f\u30a0-\u30ff\uff65-\uff9f\u2f00-\u2fdf\u0e40-\u0e7f"
+    "\u0e80-\u0eff\u1780-\u17ff\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff\uac00-\ud7af\u1100-\u11ff]+"
+)
+_EACH_EAST_ASIAN_SCRIPT = (
+    "[\uac00-\ud7a3\u3131-\u318e]+"
+    "|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
+    f"|[\u3105-\u312f]+|{_HAN_AND_KANA}"
+)
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _CASED_LETTERS = (
     "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
@@ -52,9 +81,42 @@ def _camel_case(number: str, ending: str, **options: bool) -> PreTokenizer:
         word = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
         return rf"{word}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
-    published = pattern(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+    published = pattern(_UPPER, _LOWER)
     ascii_case = pattern(r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]")
     return PreTokenizer((ascii_case,), published=(published,), **options)
+
+
+def _caseless(before: tuple[str, ...], rest: str, **options: bool) -> PreTokenizer:
+    """These families also start a word at a capital, but llama.cpp reads their patterns without any case."""
+    ending = _CONTRACTION + "?"
+    cased = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}|{rest}|{_SPACES}"
+    caseless = rf"{_LEAD}[\p{{L}}\p{{M}}]+{ending}|{rest}|{_SPACES}"
+    return PreTokenizer((*before, caseless), published=(*before, cased), **options)
+
+
+def _any_of(*patterns: str) -> PreTokenizer:
+    return PreTokenizer(("|".join(patterns),))
+
+
+def _mark_spaces(text: str) -> str:
+    return text.replace(" ", "▁")
+
+
+def _mark_spaces_and_lines(text: str) -> str:
+    return re.sub("(?m)^(?=[^\n▁])", "▁", _mark_spaces(text))
+
+
+def _drop_non_joiners(text: str) -> str:
+    """Nemotron's users put one after a bracket, so that a text does not spell a marker."""
+    return re.sub(r"(?<=[\[<])\u200c", "", text)
+
+
+def lowercase(text: str) -> str:
+    return "".join(map(str.lower, text))  # letter by letter, so that Greek has no final sigma
+
+
+def _lowercase_with_single_spaces(text: str) -> str:
+    return re.sub(r"[^\S\x1c-\x1f]+", " ", lowercase(text))  # only Python counts those four as spaces
 
 
 def _deepseek(*patterns: str) -> PreTokenizer:
@@ -67,6 +129,11 @@ def _deepseek(*patterns: str) -> PreTokenizer:
 _LLAMA3 = PreTokenizer((_words(_THREE_DIGITS),))
 _QWEN2 = PreTokenizer((_words(_DIGIT),))
 _GPT4O = _camel_case(_THREE_DIGITS, _CONTRACTION + "?")
+_TEKKEN = _camel_case(_DIGIT, "", ignore_merges=True, add_bos=True)
+_LIKE_SENTENCEPIECE = PreTokenizer((_LINES,), byte_level=False, normalize=_mark_spaces)
+_HALVING_SPACES = "|".join(rf"\s{{{2**power}}}(?!\S)" for power in range(9, 1, -1)) + r"|\s{1,2}(?!\S)|\s{1}"
+# What is left over when ASCII digits are grouped in threes from the right, or anything else.
+_UNGROUPED = "(?:(?<![0-9])[0-9]{1,2}(?=(?:[0-9]{3})*+(?![0-9]))|[^0-9]++)"
 
 # The first name of each group is the one that `name_split_rule` gives.
 _FAMILIES = {
@@ -82,7 +149,7 @@ _FAMILIES = {
     "glm4 glm5": replace(_LLAMA3, ignore_merges=True),
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2": _QWEN2,
     "qwen35": PreTokenizer((_words(_DIGIT, letters=r"\p{L}\p{M}"),)),
-    "tekken pixtral": _camel_case(_DIGIT, "", ignore_merges=True, add_bos=True),
+    "tekken pixtral": _TEKKEN,
     "gpt-4o llama4 kanana2 talkie minimax-m2": _GPT4O,
     "inkling2 granite-embed-multi-97m": replace(_GPT4O, ignore_merges=True),
     "deepseek-coder": _deepseek(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT),
@@ -95,14 +162,69 @@ _FAMILIES = {
         r"\p{N}+",
     ),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer(
-        (
-            _THREE_DIGITS,
-            "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
-            r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
-        )
+        (_THREE_DIGITS, _HAN_AND_KANA, rf"{_SIGN_AND_WORD}|{_PUNCTUATION}[\r\n]*|{_SPACES}")
     ),
-    "gemma4": PreTokenizer((r"[^\n]+|\n+",), add_bos=True, byte_level=False),
+    "spark2_5": PreTokenizer(
+        (_THREE_DIGITS, _HAN_AND_KANA, rf"{_SIGN_AND_WORD}|{_PUNCTUATION}|[\r\n]|\s+(?!\S)|\s+", _DIGIT)
+    ),
+    "afmoe": PreTokenizer(
+        (_UP_TO_THOUSANDS, _ASIAN_SCRIPTS, rf"{_SIGN_AND_WORD}|{_PUNCTUATION}[\r\n]*|{_SPACES}")
+    ),
+    "flint": _caseless((_THREE_DIGITS, _HAN_AND_KANA), _PUNCTUATION + r"[\r\n]*"),
+    "youtu": _caseless((_EACH_EAST_ASIAN_SCRIPT,), rf"{_DIGIT}|{_SIGNS}[\r\n/]*", ignore_merges=True),
+    "tiny_aya cohere2moe": _caseless((_UP_TO_THOUSANDS,), rf"{_THREE_DIGITS}|{_SIGNS}[\r\n/]*"),
+    "tekken-num3": _camel_case(_THOUSANDS, "", ignore_merges=True, add_bos=True),
+    "nemotron-3.5-embed": replace(_TEKKEN, normalize=_drop_non_joiners),
+    "minicpm5": PreTokenizer((_THREE_DIGITS, _words(r"\p{N}+")), ignore_merges=True),
+    "jais-2": PreTokenizer((_words(_THREE_DIGITS).removesuffix(r"\s+(?!\S)|\s+") + _HALVING_SPACES,)),
+    "laguna": PreTokenizer((_LINES, _words(_DIGIT))),
+    "ufakzeka": PreTokenizer((_words(_DIGIT).removeprefix(_CONTRACTION + "|"),)),
+    "bailingmoe bailingmoe2 llada-moe": _any_of(
+        "'(?i:[sdmt]|ll|ve|re)", _LEAD + r"+\p{L}+", _DIGIT, _SIGNS + r"+[\r\n]*", r"\s*[\r\n]|\s+(?!\S)|\s+"
+    ),
+    "seed-coder": _any_of(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1}", r" ?[^\s\p{L}\p{N}\r\n]+", _SPACES),
+    "exaone-moe": _any_of(
+        _CONTRACTION,
+        _LEAD + r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+",
+        _DIGIT,
+        _SIGNS + r"[\r\n/]?",
+        r"\s*[\r\n]|\s+(?!\S)|\s+",
+    ),
+    "k2-horizon": _any_of(
+        _CONTRACTION, _LEAD + r"(?:\p{L}|\p{M}|\u200C|\u200D)+", _THREE_DIGITS, _SIGNS + r"[\r\n]*", _SPACES
+    ),
+    "kimi-k2": _any_of(
+        f"[{_HAN}]+",
+        rf"{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?",
+        _THREE_DIGITS,
+        _SIGNS + r"[\r\n]*",
+        _SPACES,
+    ),
+    "zonos3": _any_of(_THREE_DIGITS, r" ?[^\s\p{L}\p{N}]{2,}[\r\n/]*", r" +(?!\S)"),
+    "superbpe": PreTokenizer((r"\p{N}+", f"{_UNGROUPED}+|[0-9]{{3}}{_UNGROUPED}*")),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_UNTIL_A_STOP,)),
+    "viking": PreTokenizer((_UNTIL_A_STOP, _DIGIT)),
+    "chameleon": PreTokenizer(
+        (
+            "<sentinel:[0-9]+>",
+            "IMGIMG[A-I]{1,4}Z",
+            r"[\t\n]| {4}| {2}",
+            _DIGIT,
+            r"[\p{P}!-/:-@\[-`{-~]",
+            _GPT2,
+        ),
+        add_bos=True,
+    ),
+    "gemma4 granite-embed-multi-311m": replace(_LIKE_SENTENCEPIECE, add_bos=True),
+    "sarvam-moe domyn-small": _LIKE_SENTENCEPIECE,
+    "mmbert": PreTokenizer((_LINES, "▁[^▁]*"), byte_level=False, normalize=_mark_spaces_and_lines),
+    "soprano": PreTokenizer(
+        (_DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"),
+        byte_level=False,
+        normalize=_lowercase_with_single_spaces,
+        byte_fallback=False,
+    ),
+    "whitespace": PreTokenizer((), byte_level=False, drops_spaces=True),
 }
 PRE_TOKENIZERS = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
 
@@ -114,7 +236,11 @@ def name_split_rule(tokenizer_json: dict[str, Any]) -> str | None:
         return None
     wanted = [_respell(pattern) for pattern in patterns]
     matches = [
-        n for n, rule in PRE_TOKENIZERS.items() if wanted == [*map(_respell, rule.published or rule.patterns)]
+        name
+        for name, rule in PRE_TOKENIZERS.items()
+        if rule.byte_level
+        and not rule.normalize
+        and wanted == [*map(_respell, rule.published or rule.patterns)]
     ]
     ignore_merges = bool(tokenizer_json.get("model", {}).get("ignore_merges"))
     return min(matches, key=lambda name: PRE_TOKENIZERS[name].ignore_merges != ignore_merges, default=None)
@@ -139,6 +265,8 @@ def _patterns_of(step: dict[str, Any]) -> list[str] | None:
 def _respell(pattern: str) -> str:
     """One spelling for patterns that mean the same."""
     same = {"(?i:'s|'t|'re|'ve|'m|'ll|'d)": _CONTRACTION, r"[\p{L}]": r"\p{L}", "\r": r"\r", "\n": r"\n"}
+    same[r"\d{1,3}(?=(?:\d{3})*\b)"] = _UP_TO_THOUSANDS
+    same[r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"] = _THOUSANDS
     for old, new in same.items():
         pattern = pattern.replace(old, new)
     return pattern

@@ -8,13 +8,14 @@ import logging
 import operator
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.files.values import LONE_SURROGATES
 from refllm.text.bpe import BYTE_LETTERS, BpeEncoder, bytes_of_letters
-from refllm.text.split_patterns import PRE_TOKENIZERS, PreTokenizer
+from refllm.text.split_patterns import PRE_TOKENIZERS, PreTokenizer, lowercase
 from refllm.text.spm import BYTE_NAMES, SpmEncoder
 from refllm.text.unigram import UnigramEncoder, read_character_map
 from refllm.text.vocabulary import RAW_BYTES, TokenType, Vocabulary, read_numbers, to_bytes
@@ -22,7 +23,7 @@ from refllm.text.wordpiece import WordPieceEncoder
 
 logger = logging.getLogger(__name__)
 
-_KINDS = ("llama", "gpt2", "gemma4", "bert", "t5")
+_KINDS = ("llama", "gpt2", "gemma4", "whitespace", "bert", "t5")
 _PIPE_DELIMITED = re.compile(r"<\|.*\|>", re.DOTALL)
 _SPACES = " \t\n\r\v\f"
 _NAMED_BYTES = {name: bytes([byte]) for byte, name in BYTE_NAMES.items()}
@@ -62,11 +63,14 @@ class Tokenizer:
         self._merges = model_file.get("tokenizer.ggml.merges", list) if pre else []
         self._scores = read_numbers(model_file, "scores", len(vocabulary.texts), 0.0)
         add_bos = model_file.get("tokenizer.ggml.add_bos_token", bool, pre.add_bos if pre else kind != "t5")
-        self.add_bos = (add_bos or kind == "gemma4") and self.bos is not None  # early Gemma 4 files say false
+        self.add_bos = (
+            add_bos or pre is PRE_TOKENIZERS["gemma4"]
+        ) and self.bos is not None  # early files say false
         add_eos = model_file.get("tokenizer.ggml.add_eos_token", bool, kind == "t5")
         self.add_eos = add_eos and self.eos is not None
         prefix_key = "tokenizer.ggml.add_space_prefix"  # SentencePiece's "dummy prefix"
         self.add_space_prefix = kind in ("llama", "t5") and model_file.get(prefix_key, bool, kind == "llama")
+        self._space_first = _prepends_first(model_file, pre)
         self._character_map = read_character_map(model_file) if kind == "t5" else b""
         self._merge_spaces = model_file.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
         # In a pair of texts it follows the first one's EOS, as in RoBERTa's <s> A </s></s> B </s>.
@@ -78,12 +82,12 @@ class Tokenizer:
 
     def encode(self, text: str | bytes, add_special: bool = True, parse_special: bool = False) -> list[int]:
         """`add_special` adds BOS and EOS if the model wants them; `parse_special` reads control tokens."""
-        parts = self.split_special(text, parse_special)
+        tokens = self.encode_parts(self.split_special(text, parse_special))
         if add_special and self.add_bos and self.bos is not None:
-            parts.insert(0, self.bos)
+            tokens.insert(0, self.bos)
         if add_special and self.add_eos and self.eos is not None:
-            parts.append(self.eos)
-        return self.encode_parts(parts)
+            tokens.append(self.eos)
+        return tokens
 
     def split_special(self, text: str | bytes, parse_special: bool) -> list[str | int]:
         """Split the special tokens out of a text, longest first: "a<s>b" -> ["a", 1, "b"]."""
@@ -108,11 +112,12 @@ class Tokenizer:
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Tokenize each text fragment, without looking for special tokens in it. Ids pass through."""
         tokens: list[int] = []
-        for part in parts:
+        for index, part in enumerate(parts):
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            part = " " + part if self.add_space_prefix else part
+            if self.add_space_prefix or (self._space_first and index == 0 and part[:1] not in " ▁"):
+                part = " " + part
             has_bytes = self._kind not in ("bert", "t5")
             fragments = RAW_BYTES.split(part) if has_bytes else [RAW_BYTES.sub("\ufffd", part)]
             for i, fragment in enumerate(fragments):
@@ -175,10 +180,17 @@ class Tokenizer:
         if self._wordpiece_style:
             return WordPieceEncoder(vocabulary.ids, vocabulary.roles["unknown"], *self._wordpiece_style)
         if self._kind == "t5":
-            return UnigramEncoder(vocabulary, self._scores.tolist(), self._character_map, self._merge_spaces)
+            return UnigramEncoder(
+                vocabulary,
+                self._scores.tolist(),
+                self._character_map,
+                self._merge_spaces,
+                self.add_space_prefix,
+            )
         if self._pre_tokenizer is None:
             return SpmEncoder(vocabulary, self._scores.tolist(), self._byte_tokens)
-        return BpeEncoder(vocabulary.ids, self.n_vocab, self._merges, self._pre_tokenizer)
+        unknown = None if (token := vocabulary.roles["unknown"]) is None else vocabulary.texts[token]
+        return BpeEncoder(vocabulary.ids, self.n_vocab, self._merges, self._pre_tokenizer, unknown)
 
     @cached_property
     def _byte_tokens(self) -> list[int | None]:
@@ -197,9 +209,9 @@ class Tokenizer:
 
 
 def _pre_tokenizer(file: ModelFile, kind: str) -> PreTokenizer | None:
-    scheme = "tokenizer.ggml.metaspace.prepend_scheme"
-    if kind in ("gpt2", "gemma4") and file.get(scheme, str, "never") != "never":
-        raise UnsupportedError(f"{scheme} = {file.get(scheme, str)!r} is not supported for BPE")
+    if kind == "whitespace":
+        lowers = file.get("tokenizer.ggml.normalizer.lowercase", bool, False)
+        return replace(PRE_TOKENIZERS[kind], normalize=lowercase if lowers else None)
     if kind != "gpt2":
         return PRE_TOKENIZERS["gemma4"] if kind == "gemma4" else None
     name = file.get("tokenizer.ggml.pre", str, "")
@@ -210,14 +222,23 @@ def _pre_tokenizer(file: ModelFile, kind: str) -> PreTokenizer | None:
     return PRE_TOKENIZERS[name or "default"]
 
 
+def _prepends_first(file: ModelFile, pre: PreTokenizer | None) -> bool:
+    """Whether a BPE text starts with a space, though the fragments after its special tokens do not."""
+    key = "tokenizer.ggml.metaspace.prepend_scheme"
+    scheme = file.get(key, str, "never") if pre else "never"
+    if pre and scheme != "never" and (scheme != "first" or pre.byte_level):
+        raise UnsupportedError(f"{key} = {scheme!r} is not supported for this kind of BPE")
+    return scheme == "first"
+
+
 def _adds_separator(file: ModelFile, kind: str) -> bool:
     is_roberta = file.get("tokenizer.ggml.pre", str, "") in ("roberta-bpe", "jina-v1-en", "jina-v2-code")
     return kind != "bert" and file.get("tokenizer.ggml.add_sep_token", bool, is_roberta or kind == "t5")
 
 
 def _wordpiece_style(file: ModelFile) -> tuple[bool, bool]:
-    lowercase = file.get("tokenizer.ggml.normalizer.lowercase", bool, True)
-    return lowercase, file.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
+    lowers = file.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+    return lowers, file.get("tokenizer.ggml.normalizer.strip_accents", bool, lowers)
 
 
 def _declared_size(file: ModelFile) -> int:

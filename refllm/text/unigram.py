@@ -41,8 +41,14 @@ def _is_sound(character_map: bytes) -> bool:
 
 class UnigramEncoder:
     def __init__(
-        self, vocabulary: Vocabulary, scores: list[float], character_map: bytes, merge_spaces: bool
+        self,
+        vocabulary: Vocabulary,
+        scores: list[float],
+        character_map: bytes,
+        merge_spaces: bool,
+        prefixed: bool,
     ) -> None:
+        """With `prefixed`, each text comes with a space in front, which a blank one should not have."""
         import sentencepiece
         from sentencepiece import sentencepiece_model_pb2
 
@@ -52,6 +58,7 @@ class UnigramEncoder:
         model.normalizer_spec.precompiled_charsmap = character_map
         model.normalizer_spec.remove_extra_whitespaces = merge_spaces
         model.normalizer_spec.add_dummy_prefix = merge_spaces  # merging strips the one that `Tokenizer` adds
+        self._drops_blank_prefix = prefixed and not merge_spaces
         model.pieces.add(piece="no token", type=messages.ModelProto.SentencePiece.UNKNOWN)
         self._tokens = [vocabulary.roles["unknown"]]  # by the package's own ids
         try:
@@ -64,4 +71,6 @@ class UnigramEncoder:
             raise ModelFileError(f"the Unigram vocabulary is damaged: {error}") from error
 
     def __call__(self, text: str) -> list[int]:
+        if self._drops_blank_prefix and not self._processor.normalize(text).strip("▁"):
+            text = text[1:]
         return [token for piece in self._processor.encode(text) if (token := self._tokens[piece]) is not None]

@@ -1,17 +1,24 @@
 """Token ids, pieces, roles and built-in templates against libllama, on llama.cpp's own files."""
 
 import ctypes
+import json
 import random
+import re
 import sys
 from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
 import pytest
 
+from refllm.convert.checkpoint import Checkpoint
+from refllm.convert.vocabulary import convert_vocabulary
 from refllm.errors import ChatTemplateError
 from refllm.files import open_model, write_gguf
 from refllm.text import Tokenizer
 from refllm.text.split_patterns import PRE_TOKENIZERS
+from refllm.text.spm import BYTE_NAMES
+from tests.convert.checkpoints import write_files
 from tests.outside import peer_path, run_peer, run_refllm
 from tests.text.vocabularies import check_vectors, template_of, user
 from tests.tiny_vocab import bpe_metadata, spm_metadata
@@ -26,7 +33,8 @@ WORDS = (
     "the The THE hello World camelCase HTTPServer I'm we'LL don't 'S 've naïve ÉCOLE Straße ǅ ſ İ "
     '1 22 333 4444 1234567 3.14 ½ ² ٣٤٥ Ⅳ ０ . , ... !? -- => // /* $ + ^ ~ | ` _ \\ " ( ] { < > @a #B '
     "中文 日本語です カタカナ 한국어 Привет МИР γειά عربى हिन्दी ไทย "
-    "🦙 👨‍👩‍👧 ❤️ € © — “ 。 ！ ▁ Ġ <0x41> 𐐀"
+    "🦙 👨‍👩‍👧 ❤️ € © — “ 。 ！ ▁ Ġ <0x41> 𐐀 "
+    "ㄅㄆ ㄱ 、 … ، । ｶ 㐀 ΟΔΟΣ / <sentinel:12> IMGIMGABZ [\u200c <\u200c \u200d"
 )
 SHARED_TEMPLATES = (
     "chatml phi3 phi4 falcon3 llama3 llama4 granite command-r gemma llama2-sys llama2-sys-bos "
@@ -168,24 +176,35 @@ def test_the_tiny_vocabularies_mean_the_same_to_libllama(metadata, tmp_path):
 
 
 @cache
-def revealing_metadata():
-    """Any two bytes of BITS merge, in a shuffled order, so nearly every wrong cut changes the ids."""
+def revealing_metadata(byte_level):
+    """Any two bytes or letters of BITS merge, in shuffled order, so almost any wrong cut changes the ids."""
     metadata = bpe_metadata()
-    letters = [metadata["tokenizer.ggml.tokens"][3 + byte] for byte in sorted(set("".join(BITS).encode()))]
+    tokens = metadata["tokenizer.ggml.tokens"][:259]
+    letters = [tokens[3 + byte] for byte in sorted(set("".join(BITS).encode()))]
+    if not byte_level:
+        letters = sorted(set("".join(BITS)) - set(" \0é中🦙"))  # those left out need byte fallback
+        tokens = [*tokens[:3], *BYTE_NAMES.values(), *letters]
+        metadata["tokenizer.ggml.unknown_token_id"] = 2
     pairs = [(left, right) for left in letters for right in letters]
     random.Random(0).shuffle(pairs)
-    tokens = [
-        *metadata["tokenizer.ggml.tokens"][:259],
-        *map("".join, pairs),
-        "hello",
-    ]  # no merge makes the last
+    tokens += [*map("".join, pairs), "hello"]  # no merge makes the last
     del metadata["tokenizer.ggml.token_type"], metadata["tokenizer.ggml.add_bos_token"]
     return metadata | {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": [*map(" ".join, pairs)]}
 
 
-@pytest.mark.parametrize("name", [name for name, rule in PRE_TOKENIZERS.items() if rule.byte_level])
+def test_we_know_every_pre_tokenizer_that_llama_cpp_knows():
+    source = peer_path("source/src/llama-vocab.cpp").read_text(encoding="utf-8")
+    assert PRE_TOKENIZERS.keys() == set(re.findall(r'tokenizer_pre == "([^"]+)"', source))
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_every_split_rule_cuts_as_libllamas(name, tmp_path):
-    path = write_vocabulary(tmp_path / "v.gguf", revealing_metadata() | {"tokenizer.ggml.pre": name})
+    metadata = revealing_metadata(PRE_TOKENIZERS[name].byte_level) | {"tokenizer.ggml.pre": name}
+    if name == "whitespace":
+        metadata["tokenizer.ggml.model"] = name
+    if name == "domyn-small":
+        metadata["tokenizer.ggml.metaspace.prepend_scheme"] = "first"
+    path = write_vocabulary(tmp_path / "v.gguf", metadata)
     first_of_its_family = name == next(
         n for n, rule in PRE_TOKENIZERS.items() if rule == PRE_TOKENIZERS[name]
     )
@@ -193,6 +212,32 @@ def test_every_split_rule_cuts_as_libllamas(name, tmp_path):
         compare_on_random_text(
             Tokenizer(open_model(path)), theirs, [0, 2], 1500 if first_of_its_family else 100
         )
+
+
+def test_gemma_4s_vocabulary_survives_conversion(tmp_path):
+    """From llama.cpp's file to the tokenizer.json that it was made of, and back."""
+    original = open_model(vocabulary_path("gemma-4")).metadata
+    texts, types, merges = (original[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges"))
+    special = [token for token, kind in enumerate(types) if kind in (3, 4)]
+    model = {
+        "vocab": {text: token for token, text in enumerate(texts)},
+        "merges": [m.split(" ") for m in merges],
+    }
+    files = {
+        "config.json": {"model_type": "gemma4_text"},
+        "tokenizer_config.json": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"},
+        "tokenizer.json": {
+            "added_tokens": [{"id": token, "content": texts[token], "special": True} for token in special],
+            "model": model | {"type": "BPE", "byte_fallback": True},
+        },
+    }
+    write_files(tmp_path, {name: json.dumps(content).encode() for name, content in files.items()})
+    converted = convert_vocabulary(Checkpoint(tmp_path), len(texts))
+    for key in ("model", "tokens", "token_type", "merges", "bos_token_id", "add_space_prefix"):
+        assert np.all(converted[f"tokenizer.ggml.{key}"] == original[f"tokenizer.ggml.{key}"]), key
+    path = write_vocabulary(tmp_path / "v.gguf", converted)
+    check_vectors(vocabulary_path("gemma-4"), Tokenizer(open_model(path)))
+    compare_everything(path)
 
 
 @pytest.mark.parametrize("flags", ["", "--ids --show-count", "--no-bos --no-parse-special --no-escape"])

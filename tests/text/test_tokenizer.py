@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import open_model
 from refllm.text import Tokenizer
+from refllm.text.bpe import BpeEncoder
 from refllm.text.split_patterns import PRE_TOKENIZERS, name_split_rule
 from refllm.text.vocabulary import TokenType
 from tests.outside import shared_file
@@ -216,3 +219,22 @@ def test_a_tokenizer_json_is_matched_to_its_rule():
     split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated"}
     assert name(split, byte_level | {"use_regex": False}, ignore_merges=True) == "llama-bpe"
     assert name(split, byte_level | {"use_regex": False}) == "dbrx"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("tekken-num3", "a1234567", "a|1|234|567"),
+        ("superbpe", "to be 12345", "to be |12|345"),
+        ("kimi-k2", "abc中文It's", "abc|中文|It's"),
+        ("exaone-moe", "to be, or", "to be|,| or"),
+        ("bloom", "don't, 42", "don't|,| 42"),
+        ("mmbert", "a b\n\nc", "▁a|▁b|\n\n|▁c"),
+        ("soprano", "To \t BE42", "to| |be|4|2"),
+        ("whitespace", "To \t be", "To|be"),
+    ],
+)
+def test_rarer_rules_cut_where_llama_cpp_cuts(name, text, words):
+    rule = replace(PRE_TOKENIZERS[name], ignore_merges=True, byte_level=False)
+    ids = {word: token for token, word in enumerate(dict.fromkeys(words.split("|")))}
+    assert BpeEncoder(ids, len(ids), [], rule)(text) == [ids[word] for word in words.split("|")]
