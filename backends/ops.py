@@ -171,6 +171,11 @@ class Ops:
         return ACTIVATIONS[kind](x)
 
     @in_numpy
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        """Limit each value to the range from low to high."""
+        return np.clip(x, np.float32(low), np.float32(high))
+
+    @in_numpy
     def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, eps: float) -> Tensor:
         """LayerNorm: bring the last axis to mean zero and variance one, then scale and shift it."""
         x = x - np.mean(x, axis=-1, keepdims=True)

@@ -16,7 +16,7 @@ from refllm.errors import InvalidInputError
 
 # The largest error allowed in any value, as a share of the root mean square of its row.
 TOLERANCES = {
-    **dict.fromkeys(["add", "select", "columns", "concat", "given", "export"], 0.0),
+    **dict.fromkeys(["add", "select", "columns", "concat", "given", "export", "clamp"], 0.0),
     **dict.fromkeys(["scale", "multiply", "scale_experts", "embed", "look_up"], 1e-6),
     **dict.fromkeys(["rms_norm", "layer_norm", "rope", "route", "route_by", "mix", "causal_conv"], 1e-5),
     **dict.fromkeys(["swiglu", "glu", "activate"], 2e-5),

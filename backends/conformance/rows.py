@@ -26,6 +26,7 @@ def cases() -> Iterator[Case]:
     yield Case("add/sizes", add)
     yield Case("scale/sizes", scale)
     yield Case("multiply/sizes", multiply)
+    yield Case("clamp/sizes", clamp)
     yield Case("select/rows", select)
     yield Case("rms_norm/sizes", rms_norm)
     yield Case("rms_norm/eps-dominates", partial(rms_norm, size=1e-3))
@@ -64,6 +65,12 @@ def multiply(t: Trial) -> None:
         t.op_agrees("multiply", [t.normal(*shape), t.normal(*shape)])
         t.op_agrees("multiply", [t.normal(*shape), t.normal(*shape[:-1], 1)])
     t.op_agrees("multiply", [t.normal(4, 1, 37), t.normal(4, 3, 1)])
+
+
+def clamp(t: Trial) -> None:
+    for shape in SHAPES:
+        t.op_agrees("clamp", [t.normal(*shape)], -0.5, 1.25)
+    t.op_agrees("clamp", [t.normal(3, 17)], -np.inf, 0.0)
 
 
 def select(t: Trial) -> None:

@@ -71,6 +71,7 @@ class ChatPrompt:
             tools=options.tools,
             parse_special=options.parse_special,
             placeholders=images.placeholders,
+            edit_prompt=images.with_spacing,
             continue_final_message=options.continue_final_message,
             **options.variables,
         )

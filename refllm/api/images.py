@@ -14,7 +14,7 @@ from typing import Any
 from refllm.api.image_sources import ImageSources
 from refllm.errors import ChatTemplateError, ContextOverflowError, InvalidInputError, ModelFileError
 from refllm.machine import after_fork
-from refllm.models.projector import IMAGE_END, IMAGE_PAD, IMAGE_START, ImageEmbedding, Projector
+from refllm.models.projector import ImageEmbedding, PreparedImage, Projector
 from refllm.text import Tokenizer
 from refllm.text.messages import text_of
 
@@ -28,16 +28,18 @@ class ImageReader:
     def __init__(self, projector: Projector, tokenizer: Tokenizer, n_ctx: int) -> None:
         self.projector = projector
         self.n_ctx = n_ctx
-        self._markers: list[int] = []
-        for marker in (IMAGE_START, IMAGE_PAD, IMAGE_END):
-            if (token := tokenizer.token_id(marker)) is None:
-                raise ModelFileError(f"the model cannot take images: its vocabulary lacks {marker}")
-            self._markers.append(token)
-        self._recent: dict[bytes, ImageEmbedding] = {}  # by the file's digest, least recently used first
+        self._tokenizer = tokenizer
+        markers = projector.preprocessor.markers
+        if missing := [marker for marker in markers if tokenizer.token_id(marker) is None]:
+            raise ModelFileError(f"the model cannot take images: its vocabulary lacks {missing[0]}")
+        # Any token can stand for an embedding, and some vocabularies leave the usual one out.
+        has_filler = tokenizer.token_id(projector.preprocessor.filler) is not None
+        self._filler = projector.preprocessor.filler if has_filler else markers[0]
+        self._recent: dict[bytes, PreparedImage] = {}  # by the file's digest, least recently used first
         self._lock = threading.Lock()
         after_fork(self, lambda owner: setattr(owner, "_lock", threading.Lock()))
 
-    def read(self, data: bytes) -> ImageEmbedding:
+    def read(self, data: bytes) -> PreparedImage:
         key = hashlib.sha256(data).digest()
         image = self._recent.get(key) or self.projector.prepare(data)
         with self._lock:
@@ -46,9 +48,10 @@ class ImageReader:
                 del self._recent[next(iter(self._recent))]
         return image
 
-    def tokens_of(self, image: ImageEmbedding) -> list[int]:
-        start, pad, end = self._markers
-        return [start, *[pad] * image.n_tokens, end]
+    def tokens_of(self, part: str | ImageEmbedding) -> list[int]:
+        if isinstance(part, str):
+            return self._tokenizer.encode(part, add_special=False, parse_special=True)
+        return self.tokens_of(self._filler) * part.n_tokens
 
     def describe(self) -> str:
         projector = self.projector
@@ -62,7 +65,8 @@ class ChatImages:
     def __init__(self, reader: ImageReader | None, sources: ImageSources) -> None:
         self._reader = reader
         self._sources = sources
-        self._images: list[ImageEmbedding] = []
+        self._images: list[PreparedImage] = []
+        self._opening: list[str] = []  # the placeholders that open a message
         self.placeholders: dict[str, int] = {}  # for `ChatTemplate.encode`; image i is the id -1 - i
 
     def take_out(self, messages: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
@@ -71,8 +75,19 @@ class ChatImages:
             return messages
         return [self._as_text(f"messages[{index}]", message) for index, message in enumerate(messages)]
 
+    def with_spacing(self, prompt: str) -> str:
+        """The rendered prompt, with the white space around its images that the model was trained on."""
+        if self._reader is None:
+            return prompt
+        preprocessor = self._reader.projector.preprocessor
+        for placeholder in self._opening if preprocessor.follows_role_closely else ():
+            prompt = prompt.replace(" " + placeholder, placeholder)
+        for placeholder in self.placeholders:
+            prompt = prompt.replace(placeholder, preprocessor.margin + placeholder + preprocessor.margin)
+        return prompt
+
     def put_back(self, encoded: list[int]) -> tuple[list[int], dict[int, ImageEmbedding]]:
-        """The prompt's tokens, and its images by the index of their first."""
+        """The prompt's tokens, and its images' tiles by the index of their first."""
         if self._reader is None or not self._images:
             return encoded, {}
         if not set(self.placeholders.values()) <= set(encoded):
@@ -82,9 +97,11 @@ class ChatImages:
         for token in encoded:
             if token >= 0:
                 tokens.append(token)
-            else:
-                image = images[len(tokens) + 1] = self._images[-1 - token]
-                tokens += self._reader.tokens_of(image)
+                continue
+            for part in self._images[-1 - token].parts:
+                if isinstance(part, ImageEmbedding):
+                    images[len(tokens)] = part
+                tokens += self._reader.tokens_of(part)
         return tokens, images
 
     def _as_text(self, where: str, message: Any) -> Any:
@@ -98,6 +115,7 @@ class ChatImages:
                 text += "".join(self._placeholder(f"{where}.content[{index}]", part) for index, part in run)
             else:
                 text += text_of(where, [part for _, part in run])
+        self._opening += filter(text.startswith, self.placeholders)
         return {**message, "content": text}
 
     def _placeholder(self, where: str, part: Mapping[str, Any]) -> str:

@@ -13,7 +13,7 @@ from refllm.api.drafting import Drafting, load_drafters
 from refllm.api.images import ImageReader
 from refllm.backends import is_gpu_backend
 from refllm.cluster import check_address
-from refllm.convert import resolve_model
+from refllm.convert import resolve_model, resolve_projector
 from refllm.convert.adapters import open_adapter
 from refllm.engine.capacity import ContextParams
 from refllm.engine.engine import Engine
@@ -23,9 +23,10 @@ from refllm.engine.runner import Runner
 from refllm.engine.sampling import Sampling, check_number, samplers_by_name
 from refllm.errors import InvalidInputError
 from refllm.files import ModelFile, open_model
-from refllm.models import architecture_of
+from refllm.models import Config, architecture_of
 from refllm.models.control_vectors import open_control_vector
-from refllm.models.projector import Projector
+from refllm.models.projector import Projector, open_preprocessor
+from refllm.models.vision import Mask
 from refllm.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -153,13 +154,27 @@ def open_images(engine: Engine, tokenizer: Tokenizer, options: LoadOptions) -> I
     runner = engine.runner
     try:
         projector = Projector(
-            open_model(options.mmproj), runner.backend, runner.model.config,
+            _projector_file(options.mmproj), runner.backend, runner.model.config,
             min_tokens=options.image_min_tokens, max_tokens=options.image_max_tokens,
+            cache_type="f32" if runner.type_k.lower() == "f32" else "f16",
         )  # fmt: skip
         return ImageReader(projector, tokenizer, runner.n_ctx)
     except BaseException:
         engine.close()
         raise
+
+
+def _projector_file(path: str | os.PathLike[str]) -> ModelFile:
+    return open_model(resolve_projector(path))
+
+
+def _image_tokens_at_once(config: Config, options: LoadOptions) -> int:
+    """Tokens that attend to each other have to be in one batch."""
+    if options.mmproj is None:
+        return 0
+    limits = options.image_min_tokens, options.image_max_tokens
+    preprocessor = open_preprocessor(_projector_file(options.mmproj), config, *limits)
+    return 0 if preprocessor.mask is Mask.CAUSAL else preprocessor.largest_tile
 
 
 def load_runner(file: ModelFile, options: LoadOptions) -> Runner:
@@ -182,8 +197,9 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
     adapters = [(open_adapter(path, file), scale) for path, scale in options.lora]
     for path, scale in options.control_vectors:
         adapters.append((open_control_vector(path, options.control_vector_layers), scale))
+    n_batch = max(options.n_batch, _image_tokens_at_once(config, options))
     sizes = ContextParams(
-        n_ctx, options.n_batch, options.n_sequences, options.type_k, options.type_v, options.swa_full
+        n_ctx, n_batch, options.n_sequences, options.type_k, options.type_v, options.swa_full
     )
     hardware = Hardware(options.backend, options.threads, options.n_gpu_layers, options.tensor_split)
 
@@ -192,7 +208,7 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
         return finish(Runner(stages[0].model, **sizes._asdict(), stages=stages))
 
     if options.ray is None:
-        projector = open_model(options.mmproj).tensors.values() if options.mmproj else ()
+        projector = _projector_file(options.mmproj).tensors.values() if options.mmproj else ()
         reserved = 2 * sum(tensor.data.nbytes for tensor in projector)  # as much again for an image's buffers
         return hardware.load(build, file, sizes, range(config.n_layers), reserved)
     from refllm.cluster.pipeline import Pipeline

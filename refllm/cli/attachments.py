@@ -9,6 +9,7 @@ from typing import Any
 
 from refllm.api import TextModel
 from refllm.api.image_sources import read_image_file
+from refllm.cli.image_flags import may_find_projector
 from refllm.errors import InvalidInputError
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 def first_images(args: argparse.Namespace, chatting: bool) -> list[tuple[str, bytes]]:
     """The files of `--image`, read before the model is, so that a wrong name costs no wait."""
-    if args.image and not args.mmproj:
+    if args.image and not may_find_projector(args):
         raise InvalidInputError("--image needs the model's projector: give it with --mmproj")
     if args.image and not chatting:
         raise InvalidInputError("--image needs a chat, and this is raw text: use `refllm cli`, or -cnv")

@@ -24,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(source, "-f --file", "a text file")
     flag(source, "--tokens", "token ids, as 1,2,3 or [1, 2, 3]", type=_token_ids, metavar="IDS")
 
+    flag(source, "--image", "judge the vision encoder on this image's first tile", metavar="FILE")
+    g = parser.add_argument_group("for --image")
+    flag(g, "-mm --mmproj", "the model's projector (default: that of -hf's repository)", metavar="FILE")
+    flag(g, "--image-max-tokens", "shrink a larger image", type=int)
+
     g = parser.add_argument_group("what to compare with")
     flag(
         g,
@@ -65,6 +70,10 @@ def _run(args: argparse.Namespace) -> int:
 
     prompt = args.prompt if args.file is None else read_text(args.file)
     file = open_model(model_path(args), kv_overrides(args))
+    if args.image is not None:
+        return _check_encoder(args, file)
+    if args.mmproj or args.image_max_tokens is not None:
+        raise InvalidInputError("--mmproj and --image-max-tokens need --image")
     if names_a_source(args.against):
         return _check_file(args, file, prompt)
     inputs = [*file.paths, args.against, *filter(None, [args.file])]
@@ -109,6 +118,31 @@ def _check_file(args: argparse.Namespace, file: "ModelFile", prompt: str | None)
     threads = args.threads if args.threads > 0 else None
     report = check_file(
         file, args.against, prompt=prompt, tokens=args.tokens, threads=threads, offline=args.offline
+    )
+    print(json.dumps(report.to_json(), indent=1) if args.json else report.text(args.verbose))
+    return 0 if report.agrees else 1
+
+
+def _check_encoder(args: argparse.Namespace, file: "ModelFile") -> int:
+    from refllm.api.image_sources import read_image_file
+    from refllm.convert import resolve_projector
+    from refllm.tools.diff import diff_encoder
+
+    for name in ("source", "llama_cpp", "steps", "save"):
+        if getattr(args, name) is not None:
+            raise InvalidInputError(f"--{name.replace('_', '-')} does not go with --image")
+    if not (args.mmproj or args.hf_repo):
+        raise InvalidInputError("--image needs the model's projector: give it with --mmproj")
+    report = diff_encoder(
+        file,
+        resolve_projector(args.mmproj, None if args.mmproj else args.hf_repo, offline=args.offline),
+        read_image_file(args.image),
+        args.against,
+        max_tokens=args.image_max_tokens,
+        cache_type=args.cache_type or "f16",
+        threads=args.threads if args.threads > 0 else None,
+        tolerances=dict(args.tolerance),
+        tolerance_scale=args.tolerance_scale,
     )
     print(json.dumps(report.to_json(), indent=1) if args.json else report.text(args.verbose))
     return 0 if report.agrees else 1

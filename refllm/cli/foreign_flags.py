@@ -51,7 +51,7 @@ _REFUSED = {
     "templates are always Jinja; --chat-template names a built-in one": "--no-jinja",
     "use --ray to run on several machines": "--rpc/RPC",
     "choose with --backend, -ngl and CUDA_VISIBLE_DEVICES": "-dev --device --list-devices",
-    "name a projector's file with --mmproj": "-mmu --mmproj-url/MMPROJ_URL --mmproj-auto",
+    "name a projector's file with --mmproj": "-mmu --mmproj-url/MMPROJ_URL",
     "set the template's own variable with --chat-template-kwargs": """
         --reasoning-preserve --no-reasoning-preserve""",
     "audio and video input are not implemented": "--audio --video",

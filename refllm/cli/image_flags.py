@@ -16,9 +16,10 @@ def add_image_arguments(parser: argparse.ArgumentParser, serving: bool = False) 
     g = parser.add_argument_group("images")
     flag(g, "-mm --mmproj", "the model's projector; with -hf, it may be a file of that repository", "MMPROJ",
          metavar="FILE")  # fmt: skip
-    flag(g, "--no-mmproj", "use none", action="store_const", const=None, dest="mmproj")
-    flag(g, "--image-min-tokens", "enlarge smaller images (default: 8)", "IMAGE_MIN_TOKENS", type=int)
-    flag(g, "--image-max-tokens", "shrink larger ones (default: 4096)", "IMAGE_MAX_TOKENS", type=int)
+    flag(g, "--mmproj-auto", "fetch or convert the one that -hf's repository has", action="store_true")
+    flag(g, "--no-mmproj --no-mmproj-auto", "use none", action="store_const", const="", dest="mmproj")
+    flag(g, "--image-min-tokens", "enlarge smaller images (default: by model)", "IMAGE_MIN_TOKENS", type=int)
+    flag(g, "--image-max-tokens", "shrink larger ones (default: by model)", "IMAGE_MAX_TOKENS", type=int)
     if serving:
         flag(g, "--media-path", "let requests name the files in this folder, as file://NAME", metavar="DIR")
         flag(g, "--media-hosts", "let requests name http(s) URLs on these hosts, or * for any", default="",
@@ -30,14 +31,38 @@ def add_image_arguments(parser: argparse.ArgumentParser, serving: bool = False) 
 
 def projector_options(args: argparse.Namespace) -> dict[str, Any]:
     """Fields of `LoadOptions`. The projector is fetched here, if need be."""
-    from refllm.convert import resolve_model
+    limits = {name: getattr(args, name) for name in ("image_min_tokens", "image_max_tokens")}
+    return {"mmproj": _projector_path(args)} | {name: None if n == -1 else n for name, n in limits.items()}
+
+
+def may_find_projector(args: argparse.Namespace) -> bool:
+    """Whether one is named, or may come with the model."""
+    if args.mmproj is not None:
+        return bool(args.mmproj)
+    return bool(args.hf_repo or (args.model and Path(args.model).is_dir()))
+
+
+def _projector_path(args: argparse.Namespace) -> Path | None:
+    """Unless it is named or asked for, a projector is used only if that downloads nothing more."""
+    from refllm.cli.model_source import model_path
+    from refllm.convert.resolve import checkpoint_sees, resolve_model, resolve_projector
     from refllm.files.address import parse_address
 
-    path = args.mmproj or None
-    if path and args.hf_repo and not Path(path).exists():
-        path = resolve_model(None, parse_address(args.hf_repo).top, path, offline=args.offline)
-    limits = {name: getattr(args, name) for name in ("image_min_tokens", "image_max_tokens")}
-    return {"mmproj": path} | {name: None if n == -1 else n for name, n in limits.items()}
+    if not may_find_projector(args):
+        if args.mmproj_auto and args.mmproj is None:
+            raise InvalidInputError("--mmproj-auto needs a repository (-hf) or a checkpoint folder")
+        return None
+    if args.mmproj and args.hf_repo and not Path(args.mmproj).exists():
+        return resolve_model(None, parse_address(args.hf_repo).top, args.mmproj, offline=args.offline)
+    if args.mmproj:
+        return Path(args.mmproj)
+    if not (args.mmproj_auto or vars(args).get("image")):
+        if vars(args).get("prompt_cache") or args.hf_file:
+            return None
+        model_path(args)  # which brings the checkpoint
+        if not checkpoint_sees(args.model, args.hf_repo):
+            return None
+    return resolve_projector(args.model, args.hf_repo, offline=args.offline)
 
 
 def image_sources(args: argparse.Namespace) -> "ImageSources":
@@ -45,7 +70,7 @@ def image_sources(args: argparse.Namespace) -> "ImageSources":
     from refllm.api import ImageSources
 
     hosts = [host.strip() for host in args.media_hosts.split(",") if host.strip()]
-    if (hosts or args.media_path is not None) and not (args.mmproj or args.models_dir):
+    if (hosts or args.media_path is not None) and not (may_find_projector(args) or args.models_dir):
         raise InvalidInputError("--media-path and --media-hosts need --mmproj")
     if args.media_path is not None and not (args.media_path and Path(args.media_path).is_dir()):
         raise InvalidInputError(f"--media-path {args.media_path!r} is not a folder")

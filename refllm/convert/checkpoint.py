@@ -16,6 +16,7 @@ from refllm.files.safetensors import StoredTensor, read_safetensors
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
 INDEX_SUFFIX = ".index.json"  # after the name of a weight file, it lists that file's shards
 # The weight files that go with each config, in order of preference.
 WEIGHT_FILES = {

@@ -19,11 +19,11 @@ from refllm.convert.gemma import plan_gemma3
 from refllm.convert.generation import add_generation_config
 from refllm.convert.gpt2 import plan_gpt2
 from refllm.convert.gpt_oss import plan_gpt_oss
-from refllm.convert.llama import plan_arcee, plan_llama, plan_mixtral, plan_phi3
+from refllm.convert.llama import plan_arcee, plan_llama, plan_llama_with_vision, plan_mixtral, plan_phi3
 from refllm.convert.llama4 import plan_llama4
 from refllm.convert.plan import ConversionPlan
 from refllm.convert.pooling import convert_pooling
-from refllm.convert.projector import plan_projector
+from refllm.convert.projectors import plan_projector
 from refllm.convert.qwen import plan_qwen2, plan_qwen3, plan_qwen3moe, plan_qwen35
 from refllm.convert.qwen3_reranker import is_qwen3_reranker, plan_qwen3_classifier, with_yes_no_head
 from refllm.convert.vocabulary import convert_vocabulary
@@ -91,7 +91,11 @@ PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "GraniteMoeForCausalLM": llama_family.plan_granitemoe,
     "GraniteMoeSharedForCausalLM": llama_family.plan_granitemoe,
     "HunYuanDenseV1ForCausalLM": llama_family.plan_hunyuan_dense,
+    "Idefics3ForConditionalGeneration": plan_llama_with_vision,
+    "SmolVLMForConditionalGeneration": plan_llama_with_vision,
+    "LlavaForConditionalGeneration": plan_llama_with_vision,
     "Lfm2ForCausalLM": llama_family.plan_lfm2,
+    "Lfm2VlForConditionalGeneration": llama_family.plan_lfm2,
     "Ministral3ForCausalLM": llama_family.plan_mistral3,
     "Mistral3ForConditionalGeneration": llama_family.plan_mistral3,
     "MuseGlimmerForConditionalGeneration": llama_family.plan_muse_glimmer,
@@ -225,7 +229,7 @@ def _full_class(classes: list[str], model_type: str) -> str | None:
 
 def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmproj: bool) -> ModelFile:
     if mmproj:
-        plan = plan_projector(checkpoint.config, checkpoint.settings("preprocessor_config.json"))
+        plan = plan_projector(checkpoint)
     else:
         plan = _with_pooling(checkpoint, plan_conversion(checkpoint.config))
     matched = match_weights(checkpoint, plan)

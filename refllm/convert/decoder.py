@@ -13,10 +13,13 @@ from refllm.models.config import MAX_LAYERS
 _MAX_HEAD_DIM = _MAX_EXPERTS = 1 << 16
 # A text model may be saved on its own, without a head, or as part of a vision-language model.
 _RENAMES = {
-    r"^(model\.language_model|language_model\.model)\.|^(?=(layers|embed_tokens|norm)\.)": "model.",
+    r"^(model\.(language|text)_model|language_model\.model)\.|^(?=(layers|embed_tokens|norm)\.)": "model.",
     r"^language_model\.lm_head\.": "lm_head.",
 }
-_NOT_TEXT = r"rotary_emb\.inv_freq$|^(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\."
+_NOT_TEXT = (
+    r"rotary_emb\.inv_freq$"
+    r"|^(model\.)?(visual|vision_tower|vision_model|connector|multi_modal_projector|mtp)\."
+)
 
 
 def plus_one(weight: np.ndarray) -> np.ndarray:

@@ -17,6 +17,13 @@ def plan_llama(config: JsonConfig) -> ConversionPlan:
     return _with_llama_attention("llama", model, model.feed_forward())
 
 
+def plan_llama_with_vision(config: JsonConfig) -> ConversionPlan:
+    """The text model of SmolVLM, Idefics3 or Pixtral."""
+    text = config.section("text_config").with_defaults(model_type="llama")
+    text.expect("model_type", "llama", "mistral")
+    return plan_llama(text.with_defaults(tie_word_embeddings=config.get("tie_word_embeddings", bool, False)))
+
+
 def plan_mixtral(config: JsonConfig) -> ConversionPlan:
     config.expect("hidden_act", "silu", "swish")
     model = Decoder(config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5))

@@ -172,6 +172,7 @@ LFM2_ORIGINS: Origins = {
 
 
 def plan_lfm2(config: JsonConfig) -> ConversionPlan:
+    config = config.text_model()
     config = config.with_defaults(rope_theta=1e6, tie_word_embeddings=config.get("tie_embedding", bool, True))
     model = Decoder(config.with_defaults(intermediate_size=config.get("block_ff_dim", int, None)))
     ffn_width = _lfm2_ffn_width(config, config.positive("block_ff_dim", int, model.ffn))

@@ -14,16 +14,19 @@ from pathlib import Path
 from refllm.convert.checkpoint import (
     ADAPTER_CONFIG,
     CONFIG,
+    PROCESSOR_CONFIG,
     SMALL_FILES,
     Checkpoint,
     JsonConfig,
     has_weights,
 )
 from refllm.convert.conversion import FILE_TYPES, check_small_files, convert_model, plan_conversion
-from refllm.errors import DownloadError, InvalidInputError
+from refllm.convert.projectors import plan_projector, projector_planner
+from refllm.convert.weights import match_weights
+from refllm.errors import DownloadError, InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import hub
 from refllm.files.address import HubAddress, parse_address
-from refllm.files.listing import Listing, saved_listings
+from refllm.files.listing import Listing, of_type, saved_listings
 from refllm.files.local_copies import hub_cache_listings, link_local_copy
 from refllm.files.pytorch import require_torch
 from refllm.files.stored_models import conversion_path
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TYPE = "Q8_0"
+MMPROJ_PREFIX = "mmproj-"
 CONVERTER_VERSION = 2  # raise it when a fix changes the output, so that cached conversions are redone
 _FIRST_PARTS = re.compile(  # the files after which 0.1.0 named a checkpoint's folder
     r"(tokenizer_|preprocessor_|1_Pooling/)?config\.json|.*\.safetensors|model\.safetensors\.index\.json"
@@ -80,6 +84,32 @@ def resolve_model(
     return found
 
 
+def resolve_projector(
+    path: str | os.PathLike[str] | None = None,
+    repo: str | None = None,
+    *,
+    offline: bool = False,
+) -> Path:
+    """As `resolve_model`, for an mmproj file: one that a repository has, or one made from a checkpoint."""
+    if (path is None) == (repo is None):
+        raise InvalidInputError("name either a projector's file or its repository")
+    if path is not None:
+        return _converted_folder(Path(path).resolve(), mmproj=True) if Path(path).is_dir() else Path(path)
+    return _from_hub(parse_address(str(repo)), _LocalRepo.projector, offline, refresh=False)
+
+
+def checkpoint_sees(path: str | None, repo: str | None) -> bool:
+    """Whether the model comes from a checkpoint that is here, and has a vision encoder that converts."""
+    try:
+        if path is None:
+            folder = _from_hub(parse_address(repo or DEFAULT_REPO), _LocalRepo.origin, True, refresh=False)
+        checkpoint = Checkpoint(folder if path is None else Path(path))
+        match_weights(checkpoint, plan_projector(checkpoint))
+    except (DownloadError, ModelFileError, UnsupportedError):
+        return False
+    return True
+
+
 def resolve_source(repo: str, *, offline: bool = False) -> Path:
     """What there is to convert in a repository: its checkpoint or adapter folder, or else its model file."""
     address = parse_address(repo)
@@ -106,13 +136,19 @@ def _is_part(name: str) -> bool:
     return bool(SMALL_FILES.fullmatch(name) or re.fullmatch(r"[^/]+\.safetensors|[^/]*model[^/]*\.bin", name))
 
 
-def _converted_folder(folder: Path) -> Path:
+def _converted_folder(folder: Path, mmproj: bool = False) -> Path:
     Checkpoint(folder)  # refuses a folder that holds no model
     target = conversion_path(folder, folder_stamp(folder), DEFAULT_TYPE)
+    target = target.with_name(MMPROJ_PREFIX + target.name) if mmproj else target
     if not target.exists():
-        log.info("converting %s to %s; this happens once", folder, DEFAULT_TYPE)
-        convert_model(folder, target, DEFAULT_TYPE)
-    FETCHERS[target] = partial(resolve_model, folder)
+        log.info(
+            "converting %s%s to %s; this happens once",
+            "the vision encoder of " if mmproj else "",
+            folder,
+            DEFAULT_TYPE,
+        )
+        convert_model(folder, target, DEFAULT_TYPE, mmproj=mmproj)
+    FETCHERS[target] = partial(resolve_projector if mmproj else resolve_model, folder)
     return target
 
 
@@ -178,6 +214,35 @@ class _LocalRepo:
         hint = f"; for a folder in it, write {listing.repo}/tree/main/{inner[0]}" if inner else ""
         raise DownloadError(f"{listing.repo} has no model in GGUF, GGML, safetensors or PyTorch form{hint}")
 
+    def projector(self) -> Path:
+        """Of several, the one of the model's type, or else the smallest of the usual types."""
+        listing = self.listing
+        quant = self.address.quant
+        if names := listing.projector_files(self.address.folder):
+            wanted = (of_type(names, kind) for kind in (quant, DEFAULT_TYPE, "F16", "BF16") if kind)
+            name = next(filter(None, wanted), names)[0]
+            return self._fetch(listing.folder_for([name]), [name]) / name
+        if not has_weights(CONFIG, self._exists):
+            raise DownloadError(f"{listing.repo} has no image projector; give one with --mmproj")
+        outtype = quant if quant in FILE_TYPES else DEFAULT_TYPE
+        name = listing.repo.rpartition("/")[2]
+        target = (
+            self._checkpoint_folder() / f"gguf-{CONVERTER_VERSION}" / f"{MMPROJ_PREFIX}{name}-{outtype}.gguf"
+        )
+        if not target.exists():
+            projector_planner(Checkpoint(self.config()).config)  # refuses before the weights are fetched
+            folder = self._checkpoint()
+            log.info("converting the vision encoder of %s to %s; this happens once", listing.repo, outtype)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            convert_model(folder, target, outtype, name=name, mmproj=True)
+        return target
+
+    def origin(self) -> Path:
+        """The checkpoint that `model` converts."""
+        if self.address.file or self.listing.choose(self.address.quant, self.address.folder):
+            raise DownloadError(f"the model of {self.listing.repo} is not made from a checkpoint")
+        return self._checkpoint()
+
     def source(self) -> Path:
         if has_weights(CONFIG, self._exists):
             return self._checkpoint()
@@ -200,6 +265,8 @@ class _LocalRepo:
         names = [name for name in self._parts() if SMALL_FILES.fullmatch(name) and name != ADAPTER_CONFIG]
         if "tokenizer.json" in names:  # which holds the same
             names = [name for name in names if not name.startswith(("vocab.", "merges."))]
+        if self.may_fetch and self._exists(PROCESSOR_CONFIG):  # not in `_parts`, which name the folder
+            names.append(PROCESSOR_CONFIG)
         checkpoint = Checkpoint(self._fetch_parts(names))
         weights, tensor_names = checkpoint.weight_files(self._exists)
         if not all((checkpoint.folder / name).exists() for name in weights):

@@ -23,6 +23,8 @@ from refllm.backends.ops import Tensor
 from refllm.engine.attention_maps import apply_attention_map, attention_map
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.models import Model
+from refllm.models.vision import VisionEncoder
+from refllm.models.vision.encoding import Step
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +53,8 @@ class Intermediate:
         """What the model would predict if these hidden states [T, D] were its last layer's. -> [T, V]"""
         model = self._model
         size = len(self.values)
+        if isinstance(model, VisionEncoder):
+            raise InvalidInputError(f"{self.name} is inside the vision encoder, which predicts no tokens")
         if self.values.shape[1:] != (model.config.width,):
             raise InvalidInputError(f"{self.name} has shape {self.values.shape}, not that of hidden states")
         if model.layer_range.stop < model.config.n_layers:
@@ -73,6 +77,11 @@ class Hook:
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str) or not callable(self.function):
             raise InvalidInputError('a hook takes a pattern such as "blk.*.out", and then a function')
+
+    @property
+    def sees_images(self) -> bool:
+        """Only a pattern that starts as their names do runs a vision encoder op by op."""
+        return self.pattern.startswith(("v.", "mm."))
 
     def wants(self, name: str) -> bool:
         by_chance = name.endswith(".weights") and not self.pattern.endswith("weights")  # those are costly
@@ -104,6 +113,20 @@ def run_hooked(
     return Backend.record(model.weights.backend, run, batch.size)(batch)
 
 
+def run_hooked_encoder(
+    hooks: Sequence[Hook], prompt_index: int, encoder: VisionEncoder, step: Step, batch: Batch
+) -> np.ndarray:
+    """One step of a vision encoder, op by op."""
+    watcher = _Watcher(cast(Model, encoder), hooks, batch, [prompt_index] * len(batch.spans), prefix="v.")
+    watched = copy.copy(encoder)
+    watched.layer = partial(watcher.run_layer, partial(type(encoder).layer, watched))  # type: ignore[method-assign]
+
+    def run(_: Ops, batch: Batch) -> Tensor:
+        return watcher.finish(step.run(watched, cast(Ops, watcher), batch), step.result).tensor
+
+    return Backend.record(encoder.weights.backend, run, batch.size)(batch)
+
+
 @dataclass(eq=False)
 class _Named:
     """A backend's tensor, and where it came from."""
@@ -127,8 +150,11 @@ class _Named:
 class _Watcher:
     """The proxy for `ops`. A result is shown when the next step begins, so a layer's last can be renamed."""
 
-    def __init__(self, model: Model, hooks: Sequence[Hook], batch: Batch, sequences: Sequence[int]) -> None:
+    def __init__(
+        self, model: Model, hooks: Sequence[Hook], batch: Batch, sequences: Sequence[int], prefix: str = ""
+    ) -> None:
         self._model = model
+        self._prefix = prefix  # of names that no weight gives
         self._backend = model.weights.backend
         self._hooks = hooks
         self._batch = batch
@@ -148,7 +174,7 @@ class _Watcher:
     def run_layer(self, layer: Callable[..., _Named], ops: Ops, index: int, x: _Named, *rest: Any) -> _Named:
         self._layer_input = self.finish(x).name
         self._layer = index
-        result = self.finish(layer(ops, index, x, *rest), f"blk.{index}.out")
+        result = self.finish(layer(ops, index, x, *rest), f"{self._prefix}blk.{index}.out")
         self._layer = None
         return result
 
@@ -198,7 +224,7 @@ class _Watcher:
         return named
 
     def _name(self, op: str, inputs: list[_Named], weight: str | None) -> tuple[str, str]:
-        prefix = "" if self._layer is None else f"blk.{self._layer}."
+        prefix = self._prefix + ("" if self._layer is None else f"blk.{self._layer}.")
         if op in MOVES and inputs:
             return inputs[0].name, inputs[0].stem
         if op in ROUTERS:
@@ -209,7 +235,7 @@ class _Watcher:
             tied = op == "matmul" and weight == "token_embd.weight"
             whole = weight.endswith(".scale")  # or it would be named as its matrix is
             name = stem = "output" if tied else weight if whole else weight.rpartition(".")[0]
-        elif op == "add" and prefix and self._layer_input in [x.name for x in inputs]:
+        elif op == "add" and self._layer is not None and self._layer_input in [x.name for x in inputs]:
             name = stem = prefix + "mid"
         else:  # Q and K are called the same, with or without a norm before the rotation
             stem = inputs[0].stem.removesuffix("_norm") if op == "rope" else inputs[0].stem

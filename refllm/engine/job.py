@@ -99,7 +99,7 @@ class Job:
         self.tokens, self.keep = _fit(request, runner)
         self.n_prompt = len(self.tokens)
         self.truncated = self.n_prompt < len(request.prompt)  # whether any token was dropped
-        self.images = ImageRuns(request.images, self.n_prompt)
+        self.images = ImageRuns(request.images, self.n_prompt, runner.n_batch)
         # The tokens as the prefix cache knows them: an image's are made from its digest.
         self.cache_keys = self.images.cache_keys(self.tokens)
         self.sequence = CachedSequence()  # those of them that are computed, and perhaps a draft
@@ -133,6 +133,11 @@ class Job:
     def is_decoding(self) -> bool:
         """Whether all that is pending is the token that was just sampled."""
         return self.n_pending == 1 and not self.in_prefill
+
+    @property
+    def waits_for_image(self) -> bool:
+        """Whether the next token is an image's, which has yet to be encoded."""
+        return bool(self.request.images) and self.images.needs_encoding(len(self.sequence.tokens))
 
     @property
     def min_shifted_run(self) -> int:

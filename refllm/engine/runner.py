@@ -17,6 +17,7 @@ from refllm.engine.stage import ForwardPass, LocalStage, Stage
 from refllm.errors import ContextOverflowError, InvalidInputError
 from refllm.machine import Closing
 from refllm.models import Model
+from refllm.models.vision.masks import IMAGE_BATCHES, Mask
 from refllm.quant import PackedTensor
 
 CHUNKS_PER_STAGE = 16  # of a prompt in a pipeline, which then spends 1/16 of the time filling and draining
@@ -34,6 +35,7 @@ class Chunk:
     embeddings: np.ndarray | None = None  # [T, D]: the model's input; `tokens` are then only cache keys
     positions: np.ndarray | None = None  # [axes, T], if they are not the tokens' indices
     index: int = 0  # by which hooks know the sequence
+    mask: Mask = Mask.CAUSAL  # a chunk with another is an image, and is alone in its batch
 
 
 class Runner(Closing):
@@ -244,6 +246,8 @@ class Runner(Closing):
             ]
             given["state_in"] = [source for source, _ in slots]
             given["state_out"] = [target for _, targets in slots for target in targets]
+        if chunks[0].mask is not Mask.CAUSAL:
+            return IMAGE_BATCHES[chunks[0].mask](spans, outputs=outputs, causal=False, **given)
         return Batch(spans, outputs=outputs, causal=self.model.config.causal, **given)
 
 

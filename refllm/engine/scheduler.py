@@ -22,10 +22,12 @@ from refllm.engine.prefix_cache import PrefixCache, common_prefix
 from refllm.engine.runner import Chunk, Runner
 from refllm.engine.speculation import Drafter, Speculation
 from refllm.errors import Cancelled, RefllmError
+from refllm.models.vision import Mask
 
 logger = logging.getLogger(__name__)
 
 PREFILL_BUDGET = 128  # prompt tokens in a step that also decodes, so that replies keep streaming
+ENCODING_S = 0.02  # of a step goes to encoding an image; as long as the last step's passes, if that is more
 
 
 @dataclass(slots=True)
@@ -50,6 +52,7 @@ class Scheduler:
         self.computing: list[Job] = []  # those in the forward pass right now
         self.unfinished: set[Job] = set()  # out of `waiting`, and their `on_finish` has yet to be called
         self._cache_in_doubt = False
+        self._last_step_s = 0.0
         self.n_steps = 0
         self.n_chunks = 0  # in all those steps
 
@@ -69,7 +72,10 @@ class Scheduler:
                 if job.cancelled:
                     self.finish(job, "cancelled")
             self._admit()
+            self._encode_image()
+            started = time.perf_counter()
             self._run_batches(_by_kind(self._schedule()))
+            self._last_step_s = time.perf_counter() - started
         except Exception as error:
             logger.exception("the scheduler failed")
             self.reset()
@@ -109,6 +115,7 @@ class Scheduler:
     def _release(self, job: Job, keep_cache: bool) -> None:
         self.unfinished.add(job)
         self.speculation.release(job)
+        job.images.release()
         if job in list(self.waiting):
             self.waiting.remove(job)
         if job in self.running:
@@ -152,10 +159,28 @@ class Scheduler:
                     return True
         return False
 
+    def _encode_image(self) -> None:
+        """One tile at a time is under way, which bounds the memory. Jobs take turns between tiles."""
+        waiting = [job for job in self.running if job.waits_for_image]
+        if not waiting:
+            return
+        job = max(waiting, key=lambda job: (job.images.is_encoding, job.steps_waited))
+        for other in waiting:
+            other.steps_waited += 1
+        seconds = max(ENCODING_S, self._last_step_s)
+        try:
+            self.computing = [job]  # so that `Engine.cancel` can cut a piece short
+            job.images.encode(len(job.sequence.tokens), seconds, tuple(self.runner.hooks), job.request.index)
+        except Exception as error:
+            self._fail([job], error)
+        finally:
+            self.computing = []
+
     def _schedule(self) -> list[ScheduledChunk]:
         """Spend the token budget: on decoding first, then on the shortest prompts."""
         budget = self.runner.n_batch
-        ready = sorted(fairness.within_share([job for job in self.running if job.n_pending]), key=_priority)
+        ready = [job for job in self.running if job.n_pending and not job.waits_for_image]
+        ready = sorted(fairness.within_share(ready), key=_priority)
         decodes = [job for job in ready if job.is_decoding][: self._max_decodes()]
         prefills = [job for job in ready if not job.is_decoding]
         drafts = self._draft(decodes, (budget - len(decodes)) // max(1, len(ready)))
@@ -168,6 +193,8 @@ class Scheduler:
             budget = min(budget, PREFILL_BUDGET)
         for job in prefills:
             limit = min(budget, self.runner.chunk_size(len(job.tokens) - job.timings.n_cached))
+            if limit > 0:  # an image whose tokens see each other is read whole, in a batch of its own
+                limit = job.images.at_once(len(job.sequence.tokens)) or limit
             fewest = 1 if self.runner.model.config.causal else job.n_pending  # an encoder reads a text whole
             if limit >= fewest and (each := self._next_chunk(job, limit)):
                 scheduled.append(each)
@@ -190,13 +217,10 @@ class Scheduler:
             return None
         job.steps_waited = 0
         try:
-            self.computing = [job]  # it may encode an image now, which `Engine.cancel` can cut short
             chunk = job.next_chunk(limit, draft)
         except Exception as error:
             self._fail([job], error)
             return None
-        finally:
-            self.computing = []
         return ScheduledChunk(job, chunk, len(job.sequence.tokens) + len(chunk.tokens) - len(draft), draft)
 
     def _run_batches(self, batches: list[list[ScheduledChunk]]) -> None:
@@ -275,7 +299,10 @@ def _priority(job: Job) -> int:
 
 def _by_kind(scheduled: list[ScheduledChunk]) -> list[list[ScheduledChunk]]:
     """A forward pass takes either token ids or image embeddings, and gives logits or hidden states."""
-    batches: dict[tuple[bool, bool], list[ScheduledChunk]] = {}
+    batches: dict[object, list[ScheduledChunk]] = {}
     for each in scheduled:
-        batches.setdefault((each.chunk.embeddings is None, each.job.request.hidden), []).append(each)
+        chunk = each.chunk
+        width = 0 if chunk.embeddings is None else chunk.embeddings.shape[1]
+        kind = (width, each.job.request.hidden) if chunk.mask is Mask.CAUSAL else each.job
+        batches.setdefault(kind, []).append(each)
     return list(batches.values())

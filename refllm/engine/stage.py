@@ -114,7 +114,7 @@ class LocalStage(Stage):
         self.capacity = capacity
         self.cache: dict[int, Any] = {}  # what each layer is given; the old memory is freed first
         self.owned: list[tuple[int, Any]] = []  # each cache, after the layer that owns it
-        self._programs: dict[tuple[bool, range], Program] = {}
+        self._programs: dict[tuple[bool, range, int], Program] = {}
         if self._half_replaced:
             self.model.load(self.model.weights)
             self._half_replaced = False
@@ -128,12 +128,15 @@ class LocalStage(Stage):
 
     def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         batch = work.batch if x is None else with_embeddings(work.batch, x)
+        width = self.model.config.width
+        deepstack = 0 if batch.embeddings is None else max(0, batch.embeddings.shape[1] // width - 1)
         with self.files.unchanged():
             if work.hooks:
-                return run_hooked(self.model, work.hooks, self._forward(work.hidden), batch, work.sequences)
+                forward = self._forward(work.hidden, self.layers, deepstack)
+                return run_hooked(self.model, work.hooks, forward, batch, work.sequences)
             if self._parts and batch.causal and len(batch.outputs) < batch.size:
                 return self._run_in_parts(batch, work.hidden)
-            return self._program(work.hidden)(batch)
+            return self._program(work.hidden, self.layers, deepstack)(batch)
 
     def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:
         for _, cache in self.owned:
@@ -215,19 +218,21 @@ class LocalStage(Stage):
             return np.empty((0, self.model.config.width if hidden else self.model.config.n_vocab), np.float32)
         return self._program(hidden, reading)(_wanted_rows(batch, x))
 
-    def _program(self, hidden: bool, layers: range | None = None) -> Program:
+    def _program(self, hidden: bool, layers: range | None = None, deepstack: int = 0) -> Program:
         layers = layers or self.layers
         hidden &= layers.stop == self.model.config.n_layers
-        if (hidden, layers) not in self._programs:
-            self._programs[hidden, layers] = self.backend.record(
-                partial(self._forward(hidden, layers), self.model), self.capacity.params.n_batch
+        if (key := (hidden, layers, deepstack)) not in self._programs:
+            self._programs[key] = self.backend.record(
+                partial(self._forward(hidden, layers, deepstack), self.model), self.capacity.params.n_batch
             )
-        return self._programs[hidden, layers]
+        return self._programs[key]
 
-    def _forward(self, hidden: bool, layers: range | None = None) -> Callable[[Model, Ops, Batch], Tensor]:
+    def _forward(self, hidden: bool, layers: range, deepstack: int) -> Callable[[Model, Ops, Batch], Tensor]:
         cache = self.cache  # a program that held the stage itself would delay its release
-        taps = self.capacity.taps
-        return lambda model, ops, batch: model.forward(ops, batch, cache, layers, taps=taps, hidden=hidden)
+        options: dict[str, Any] = {"taps": self.capacity.taps, "hidden": hidden}
+        if deepstack:  # an outside architecture's `forward` need not know of it
+            options["deepstack"] = deepstack
+        return lambda model, ops, batch: model.forward(ops, batch, cache, layers, **options)
 
 
 def _storing_and_reading(layers: range, specs: Sequence[LayerSpecs]) -> tuple[range, ...]:

@@ -72,6 +72,11 @@ class Listing:
         models = [name for name in names if not _DRAFTER.search(name)]
         return models or (names if _DRAFTER.search(self.repo) else [])
 
+    def projector_files(self, folder: str = "") -> list[str]:
+        """Those in the folder, or else anywhere."""
+        names = sorted(name for name in self.files if re.search(r"mmproj[^/]*\.gguf$", name, re.IGNORECASE))
+        return [name for name in names if name.startswith(folder)] or names
+
     def choose(self, quant: str | None, folder: str = "") -> str | None:
         """The one model file of this type, or of a preferred type. None if there is no such file."""
         models = [name for name in self.model_files() if name.startswith(folder)]

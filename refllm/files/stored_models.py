@@ -104,7 +104,8 @@ def _real_folders(parent: Path) -> Iterator[Path]:
 
 def _our_files(folder: Path, model_name: str, listed: set[str]) -> list[Path]:
     conversion = re.compile(
-        rf"([0-9a-f]{{12}}/)?gguf-\w+/{re.escape(model_name)}-(F32|F16|BF16|Q8_0|LoRA)\.gguf", re.IGNORECASE
+        rf"([0-9a-f]{{12}}/)?gguf-\w+/(mmproj-)?{re.escape(model_name)}-(F32|F16|BF16|Q8_0|LoRA)\.gguf",
+        re.IGNORECASE,
     )
     ours = []
     for parent, _, names in os.walk(folder):  # it follows no link

@@ -9,7 +9,7 @@ import numpy as np
 from refllm.backends import Batch, CacheSpec, Ops
 from refllm.backends.cache_interface import LayerSpecs
 from refllm.backends.ops import Tensor
-from refllm.errors import InvalidInputError
+from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.config import Config
 from refllm.models.weights import Weights
@@ -77,18 +77,22 @@ class Model(ABC):
         *,
         taps: Mapping[int, np.ndarray] | None = None,
         hidden: bool = False,
+        deepstack: int = 0,
     ) -> Tensor:
         """Logits, or with `hidden` the final hidden states. `cache` is indexed by layer.
 
         A range of layers that starts after layer 0 takes its input from the batch's embeddings, and one that
         ends early returns its output [T, D]. `taps[i]` is an array that receives the input of layer i.
+        With `deepstack`, each embedding has that many more beside it, to add after the first layers.
         """
         layers, taps = _within(layers, self.layer_range), taps or {}
-        x = self.layer_input(ops, batch, layers.start)
+        x, *additions = self._inputs(ops, batch, layers, deepstack)
         for index in layers:
             if index in taps:
                 ops.export(x, taps[index])
             x = self.layer(ops, index, x, batch, cache[index])
+            if index < len(additions):
+                x = x + additions[index]
             if index in self._directions:  # a control vector: a table of one row, added to every token
                 x = x + ops.look_up(self._directions[index], batch, _first_row)
         if layers.stop in taps:
@@ -100,6 +104,15 @@ class Model(ABC):
     def layer_input(self, ops: Ops, batch: Batch, index: int) -> Tensor:
         """The residual stream for a pass that starts at this layer. -> [T, D]"""
         return self.embed(ops, batch) if index == 0 else ops.given(batch, self.config.width)
+
+    def _inputs(self, ops: Ops, batch: Batch, layers: range, deepstack: int) -> list[Tensor]:
+        D = self.config.width
+        if not deepstack:
+            return [self.layer_input(ops, batch, layers.start)]
+        if layers.start or layers.stop < deepstack:
+            raise UnsupportedError(f"for images, this model's first {deepstack} layers must be on one device")
+        given = ops.given(batch, (1 + deepstack) * D)
+        return [ops.columns(given, i * D, (i + 1) * D) for i in range(1 + deepstack)]
 
     def load(self, weights: Weights) -> None:
         if self.layer_range.start == 0:

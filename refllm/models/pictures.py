@@ -1,4 +1,4 @@
-"""From an image file's bytes to upright RGB pixels of the size that a projector wants.
+"""From an image file's bytes to upright RGB pixels, and to a size that suits a projector.
 
 The bytes may come from anyone, so the size is checked from the header before anything is decoded.
 Counterpart: llama.cpp's `mtmd_image_preprocessor_dyn_size`.
@@ -22,15 +22,6 @@ MAX_PIXELS = 1 << 26  # a 64-megapixel photo fits
 MAX_ASPECT_RATIO = 200
 
 
-def read_pixels(data: bytes, unit: int, min_units: int, max_units: int) -> np.ndarray:
-    """uint8 [height, width, 3], resized to between `min_units` and `max_units` squares of `unit` pixels."""
-    from PIL.Image import Resampling
-
-    picture = _decode(data)
-    rows, columns = fit_grid(picture.height, picture.width, unit, min_units, max_units)
-    return np.asarray(picture.resize((columns * unit, rows * unit), Resampling.BICUBIC))
-
-
 def fit_grid(height: int, width: int, unit: int, min_units: int, max_units: int) -> tuple[int, int]:
     """Qwen-VL's smart resize: the nearest grid of squares, scaled evenly if it has too many or too few."""
     rows, columns = max(1, round(height / unit)), max(1, round(width / unit))
@@ -43,7 +34,7 @@ def fit_grid(height: int, width: int, unit: int, min_units: int, max_units: int)
     return rows, columns
 
 
-def _decode(data: bytes) -> "Image":
+def decode_picture(data: bytes) -> "Image":
     from PIL import Image, ImageOps
 
     if len(data) > MAX_BYTES:

@@ -9,6 +9,7 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from refllm.errors import ChatTemplateError, InvalidInputError
@@ -99,13 +100,14 @@ class ChatTemplate:
         *,
         parse_special: bool = False,
         placeholders: Mapping[str, int] | None = None,
+        edit_prompt: Callable[[str], str] = str,
         continue_final_message: bool = False,
         **variables: Any,
     ) -> RenderedPrompt:
         """Render once, and tokenize. With `parse_special`, special tokens in the messages count too.
 
-        `placeholders` are texts in the messages that each become a given id. With `continue_final_message`,
-        the last message is the start of the reply.
+        `placeholders` are texts in the messages that each become a given id, and `edit_prompt` may change the
+        rendered text. With `continue_final_message`, the last message is the start of the reply.
         """
         tokenizer = self._tokenizer
         nonce = f"{secrets.randbelow(10**24):024d}"  # digits come through tojson, upper and trim unchanged
@@ -126,7 +128,7 @@ class ChatTemplate:
         variables["add_generation_prompt"] = add_generation_prompt
         profile, text = self._render_chat(turns, functions, variables)
         start = start_reply(profile.turn, text, prefill)
-        text += start.text
+        text = edit_prompt(text) + start.text
         parts = tokenizer.split_special(text, parse_special=True)
         parts = _with_ids(parts, placeholders) if placeholders else parts
         tokens = tokenizer.encode_parts(p.replace(nonce, "") if isinstance(p, str) else p for p in parts)
@@ -185,7 +187,28 @@ class ChatTemplate:
             name: "" if token is None else tokenizer.piece(token, special=True).decode(errors="replace")
             for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos))
         }
+        if _reads_only_parts(source):
+            values = values | {"messages": list(map(_with_parts, values["messages"]))}
         return sandbox.render(source, markers | values)
+
+
+@lru_cache(16)
+def _reads_only_parts(source: str) -> bool:
+    """Some vision models' templates, such as SmolVLM's, drop content that is a string and not a list."""
+    if "image" not in source or "string" in source:
+        return False
+    message = {"role": "user", "content": "What is this?"}
+    shown = []
+    for probe in (message, _with_parts(message)):
+        try:
+            shown.append(message["content"] in sandbox.render(source, {"messages": [probe]}))
+        except ChatTemplateError:
+            shown.append(False)
+    return shown == [False, True]
+
+
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
 
 
 def _with_thinking_key(profile: TemplateProfile, message: Message) -> Message:

@@ -16,7 +16,7 @@ import numpy as np
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, write_gguf
 from refllm.models.tensor_shapes import ShapeCollector, TensorShapes, tensor_shapes
-from refllm.models.vision import FRAME_KERNELS, PROJECTOR_TYPE, VisionConfig, VisionEncoder
+from refllm.models.vision.qwen import FRAME_KERNELS, Qwen3Encoder
 from refllm.quant import Format, PackedTensor, get_format, quantize, random_tensor
 from refllm.tools.recipes import Recipe, choose_formats, get_recipe
 from refllm.tools.shapes import (
@@ -69,15 +69,15 @@ def write_random_projector(
     file = ModelFile((path,), "GGUF v3")
     half = np.full(3, 0.5, np.float32)
     vision = {"image_mean": half, "image_std": half, "attention.layer_norm_epsilon": 1e-6}
-    keys = {"has_vision_encoder": True, "projector_type": PROJECTOR_TYPE, "use_gelu": True}
+    keys = {"has_vision_encoder": True, "projector_type": "qwen3vl_merger", "use_gelu": True}
     keys |= {f"vision.{key}": value for key, value in (vision | PROJECTOR_SHAPES[shape_name]).items()}
     file.set("general.architecture", "clip")
     for key, value in keys.items():
         file.set(f"clip.{key}", value)
     biased = ("v.patch_embd", "attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down", "mm.0", "mm.2")
-    cfg = VisionConfig.read(file)
+    cfg = Qwen3Encoder.read_config(file)
     wanted = ShapeCollector(("attn_qkv.weight", *(f"{name}.bias" for name in biased)))
-    VisionEncoder(cfg, wanted)
+    Qwen3Encoder(cfg, wanted)
     frames = dict.fromkeys(FRAME_KERNELS, (cfg.width, 3, cfg.patch_size, cfg.patch_size))
     _write_random_tensors(file, wanted.shapes | frames, type_name, seed)
 

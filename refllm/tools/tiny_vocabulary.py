@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refllm.models.projector import IMAGE_END, IMAGE_PAD, IMAGE_START
+from refllm.models.vision.qwen import IMAGE_END, IMAGE_PAD, IMAGE_START
 from refllm.text.bpe import BYTE_LETTERS
 from refllm.text.vocabulary import TokenType
 

@@ -224,7 +224,7 @@ def test_a_prompt_with_an_image_gives_the_logits_of_running_its_parts_by_hand(lo
     write_random_projector(tmp_path / "mmproj.gguf")
     projector = Projector(open_model(tmp_path / "mmproj.gguf"), model.weights.backend, model.config)
     pixels = np.random.default_rng(0).integers(0, 256, (96, 160, 3), np.uint8)
-    image = ImageEmbedding(projector, pixels, 3, 5)
+    image = ImageEmbedding(projector, pixels)
 
     by_hand = Stepper(model, 64)
     by_hand.step({0: PROMPT[:4]})

@@ -110,7 +110,7 @@ def test_the_cache_tells_two_images_of_one_size_apart(model):
 
 def test_another_question_starts_after_the_image_and_encodes_nothing(model, monkeypatch):
     started(model, [user(NOISE, "What is it?")]).wait()
-    monkeypatch.setattr(Projector, "encode", None)
+    monkeypatch.setattr(Projector, "encode_in_pieces", None)
     monkeypatch.setattr(Projector, "prepare", None)
     messages = [user(NOISE, "How large?")]
     answer, (start,) = started(model, messages).wait(), model.chat_prompt(messages).images
@@ -143,9 +143,9 @@ def test_drafts_change_nothing_after_an_image(model, path, mmproj, tmp_path, kin
 
 def test_cancelling_stops_the_encoder(model, monkeypatch):
     stops, answer = [], started(model, [user(plain("orange"))])
-    encode = Projector.encode
+    encode = Projector.encode_in_pieces
     monkeypatch.setattr(model.engine.runner.backend, "cancel", lambda: stops.append(True))
-    monkeypatch.setattr(Projector, "encode", lambda *args: answer.cancel() or encode(*args))
+    monkeypatch.setattr(Projector, "encode_in_pieces", lambda *args: answer.cancel() or encode(*args))
     assert answer.wait().finish_reason == "cancelled" and stops
 
 

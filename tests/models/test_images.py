@@ -14,7 +14,7 @@ from refllm.convert import convert_model
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import open_model
 from refllm.models import architecture_of, load_model
-from refllm.models.pictures import MAX_BYTES, fit_grid, read_pixels
+from refllm.models.pictures import MAX_BYTES, decode_picture, fit_grid
 from refllm.models.projector import IMAGE_END, IMAGE_START, Projector
 from refllm.text import Tokenizer
 from refllm.tools.synthetic import write_random_projector
@@ -48,7 +48,8 @@ def logits_after_image(paths, data, backend="reference", cache_type="f32", threa
     start, end = map(Tokenizer(file).token_id, (IMAGE_START, IMAGE_END))
     with open_backend(backend, threads) as opened:
         model = load_model(file, opened)
-        image = Projector(open_model(paths[1]), opened, model.config, cache_type=cache_type).prepare(data)
+        projector = Projector(open_model(paths[1]), opened, model.config, cache_type=cache_type)
+        (image,) = projector.prepare(data).tiles
         stepper, position = Stepper(model, 512, cache_type=cache_type), len(BEFORE_IMAGE) + 1
         stepper.step({0: [*BEFORE_IMAGE, start]})
         stepper.step({0: image.embeddings}, image.positions(position))
@@ -68,7 +69,7 @@ def saved(picture, kind, **options):
 
 
 def pixels_of(data):
-    return read_pixels(data, 32, 1, 64).astype(int)
+    return np.asarray(decode_picture(data)).astype(int)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -106,11 +107,11 @@ def test_an_image_gives_the_same_bits_on_any_number_of_threads(synthetic):
 def test_no_weight_is_loaded_until_embeddings_are_wanted(synthetic, monkeypatch):
     projector, loaded = projector_of(synthetic), []
     monkeypatch.setattr(projector.backend, "load_matrix", lambda tensor: loaded.append(tensor) or tensor)
-    image = projector.prepare(noise_png(230, 100))
+    (image,) = projector.prepare(noise_png(230, 100)).tiles
     assert (image.rows, image.columns, image.n_positions, loaded) == (3, 7, 7, [])
     assert image.embeddings.shape == (21, 256)
     count = len(loaded)
-    assert len(projector.prepare(noise_png(64, 128)).embeddings) == 8
+    assert len(projector.prepare(noise_png(64, 128)).tiles[0].embeddings) == 8
     assert len(loaded) == count > 0
 
 
@@ -134,7 +135,11 @@ print("", re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1]
 
 
 def test_the_digest_follows_the_pixels_and_not_the_file(synthetic):
-    picture, prepare = Image.open(io.BytesIO(noise_png(64, 128))), projector_of(synthetic).prepare
+    picture, projector = Image.open(io.BytesIO(noise_png(64, 128))), projector_of(synthetic)
+
+    def prepare(data):
+        return projector.prepare(data).tiles[0]
+
     digest = prepare(saved(picture, "PNG")).digest
     assert prepare(saved(picture, "WEBP", lossless=True)).digest == digest
     picture.putpixel((5, 5), (1, 2, 3))
@@ -224,14 +229,14 @@ def test_a_damaged_image_gives_pixels_or_our_error(kind):
 def test_a_projector_that_does_not_fit_is_refused_when_opened(synthetic, converted, tmp_path):
     with pytest.raises(ModelFileError, match="width 96"):
         projector_of((synthetic[0], converted[1]))
-    with pytest.raises(ModelFileError, match="for a qwen35 model"):
+    with pytest.raises(ModelFileError, match="or qwen35 model"):
         projector_of((tiny_model(tmp_path / "llama.gguf"), synthetic[1]))
     with pytest.raises(ModelFileError, match="not an image projector"):
         projector_of((synthetic[0], synthetic[0]))
     with pytest.raises(ModelFileError, match="--mmproj"):
         projector_of((synthetic[1], synthetic[1]))
-    with pytest.raises(UnsupportedError, match="'gemma3'"):
-        projector_of(synthetic, {"clip.projector_type": "gemma3"})
+    with pytest.raises(UnsupportedError, match="'ldp'"):
+        projector_of(synthetic, {"clip.projector_type": "ldp"})
     with pytest.raises(UnsupportedError, match=r"v\.blk\.1"):
         projector_of(synthetic, {"clip.vision.block_count": 1})
     with pytest.raises(InvalidInputError, match="9 to 4"):

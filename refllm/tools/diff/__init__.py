@@ -9,6 +9,7 @@ holds. llama.cpp has no counterpart; its `llama-eval-callback` prints tensors an
 """
 
 from refllm.tools.diff.comparison import diff, record
+from refllm.tools.diff.encoder import EncoderReport, diff_encoder
 from refllm.tools.diff.file_check import check_file
 from refllm.tools.diff.file_report import FileCheck, FileReport
 from refllm.tools.diff.report import Check, Report
@@ -19,6 +20,7 @@ from refllm.tools.diff.tracer import Tracer
 __all__ = [
     "TOLERANCES",
     "Check",
+    "EncoderReport",
     "FileCheck",
     "FileReport",
     "Report",
@@ -26,5 +28,6 @@ __all__ = [
     "Tracer",
     "check_file",
     "diff",
+    "diff_encoder",
     "record",
 ]

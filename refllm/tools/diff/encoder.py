@@ -1,0 +1,157 @@
+"""Judge an engine's vision encoder on one tile of an image, op by op, as `judge` does a text model.
+
+The reference goes on from the engine's value for each intermediate, so an op answers for its own error alone.
+A layer's tensors can take gigabytes, so a backend runs one layer ahead of the reference, and no further.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from refllm.backends import Backend, backend_names, open_backend
+from refllm.backends.reference import ReferenceBackend
+from refllm.engine.hooks import Hook, Intermediate, run_hooked_encoder
+from refllm.errors import InvalidInputError
+from refllm.files.opening import ModelSource, as_model_file
+from refllm.models import architecture_of
+from refllm.models.projector import Projector
+from refllm.quant.display import Table, printable
+from refllm.tools.diff.report import FAULTS_SHOWN, JSON_VERSION, Check
+from refllm.tools.diff.tolerances import Tolerances, error_scale, kind_of
+
+CACHE_TYPES = ("f16", "f32")
+
+
+@dataclass(frozen=True, repr=False)
+class EncoderReport:
+    """A check's `position` is a row: a patch, or in the head a token."""
+
+    engine: str
+    tile: tuple[int, int]  # its height and width in pixels
+    checks: tuple[Check, ...]  # in the order of the forward pass
+
+    @property
+    def first_fault(self) -> Check | None:
+        return next((check for check in self.checks if not check.passed), None)
+
+    @property
+    def agrees(self) -> bool:
+        return self.first_fault is None
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    @property
+    def verdict(self) -> str:
+        engine = printable(self.engine)
+        if fault := self.first_fault:
+            return f"DIFFER: {engine} first goes wrong at {fault.op} ({fault.name}), {fault.detail}"
+        height, width = self.tile
+        return f"AGREE: {engine} passes all {len(self.checks)} checks on a tile of {width} x {height} pixels"
+
+    def text(self, everything: bool = False) -> str:
+        shown = [check for check in self.checks if everything or not check.passed]
+        caption = "Every tensor" if everything else f"{len(shown)} of {len(self.checks)} checks fail"
+        if not shown:
+            shown = list({(c.op, c.kind): c for c in sorted(self.checks, key=lambda c: c.share)}.values())
+            caption = "The worst tensor of each op"
+        elif not everything:
+            shown = shown[:FAULTS_SHOWN]
+        rows = [
+            (
+                c.name,
+                c.op,
+                c.kind,
+                c.position,
+                f"{c.error:.1e}",
+                f"{c.tolerance:.1e}",
+                "ok" if c.passed else "FAIL",
+            )
+            for c in shown
+        ]
+        table = Table(caption, ("tensor", "op", "type", "row", "error", "tolerance", ""), rows)
+        return f"{table!r}\n\n{self.verdict}"
+
+    def to_json(self) -> dict[str, Any]:
+        checks = [
+            asdict(c) | {"error": c.error if math.isfinite(c.error) else None, "passed": c.passed}
+            for c in self.checks
+        ]
+        return {
+            "version": JSON_VERSION,
+            "agrees": self.agrees,
+            "verdict": self.verdict,
+            "engine": self.engine,
+            "first_fault": next((check for check in checks if not check["passed"]), None),
+            "checks": checks,
+        }
+
+    def __repr__(self) -> str:
+        return self.text()
+
+
+def diff_encoder(
+    model: ModelSource,
+    mmproj: ModelSource,
+    image: bytes,
+    against: str | Backend = "cpu",
+    *,
+    max_tokens: int | None = None,
+    cache_type: str = "f16",
+    threads: int | None = None,
+    tolerances: Mapping[str, float] | None = None,
+    tolerance_scale: float = 1.0,
+) -> EncoderReport:
+    """Judge a backend on the first tile of an image file's bytes. Of `model`, only the header is read."""
+    if isinstance(against, str) and against not in backend_names():
+        raise InvalidInputError(f"a vision encoder is judged on a backend: {', '.join(backend_names())}")
+    if (cache_type := cache_type.lower()) not in CACHE_TYPES:
+        raise InvalidInputError(f"a vision encoder's cache is {' or '.join(CACHE_TYPES)}, not {cache_type}")
+    file = as_model_file(model)
+    open_on = partial(
+        Projector, as_model_file(mmproj), text=architecture_of(file).read_config(file), max_tokens=max_tokens
+    )
+    judge = _Judge(Tolerances(tolerances, tolerance_scale), cache_type)
+    reference = open_on(ReferenceBackend(threads), cache_type="f32")
+    pixels = reference.prepare(image).tiles[0].pixels
+    with ExitStack() as stack:
+        backend = stack.enter_context(open_backend(against, threads)) if isinstance(against, str) else against
+        ahead = _watched(open_on(backend, cache_type=cache_type), pixels, Hook("*", judge.record))
+        for _ in zip_longest(ahead, _watched(reference, pixels, Hook("*", judge.check))):
+            pass
+        return EncoderReport(backend.describe(), (len(pixels), pixels.shape[1]), tuple(judge.checks))
+
+
+def _watched(projector: Projector, pixels: np.ndarray, hook: Hook) -> Iterator[None]:
+    return projector.encode_in_pieces(pixels, partial(run_hooked_encoder, [hook], 0))
+
+
+class _Judge:
+    def __init__(self, tolerances: Tolerances, cache_type: str) -> None:
+        self.checks: list[Check] = []
+        self._tolerances = tolerances
+        self._cache_type = cache_type
+        self._theirs: dict[str, np.ndarray] = {}
+
+    def record(self, tensor: Intermediate) -> None:
+        self._theirs[tensor.name] = tensor.values
+
+    def check(self, tensor: Intermediate) -> np.ndarray:
+        theirs = self._theirs.pop(tensor.name)
+        kind = kind_of(tensor, self._cache_type)
+        errors = np.abs(theirs - tensor.values) / np.maximum(error_scale(tensor), 1e-37)
+        errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+        at = np.unravel_index(errors.argmax(), errors.shape)
+        row, *column = map(int, at)
+        detail = f"row {row}: value {column} is {theirs[at]:.7g}, not {tensor.values[at]:.7g}"
+        tolerance = self._tolerances.of(tensor.op, kind)
+        self.checks.append(
+            Check(tensor.name, tensor.op, tensor.layer, kind, float(errors[at]), tolerance, row, detail)
+        )
+        return theirs
