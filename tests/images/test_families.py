@@ -51,7 +51,7 @@ def test_logits_agree_with_stored_results(paths, name):
     stored = families.stored(name)
     with opened(paths(name), n_batch=16) as model:  # smaller than an image
         logits = our_logits(model, noise_png(*FAMILIES[name].size))
-    for oracle in ["transformers"]:
+    for oracle in LIMITS if FAMILIES[name].peer_prompt else ["transformers"]:
         assert estimated_kl(stored[f"{oracle}:drawn"], stored[f"{oracle}:log_probs"], logits) < LIMITS[oracle]
 
 

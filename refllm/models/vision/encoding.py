@@ -4,8 +4,9 @@ Bidirectional attention cannot be chunked as a prefill is, because a patch needs
 layer takes two sweeps over the chunks: one stores every key and value, and one does the rest.
 """
 
+import copy
 from collections.abc import Callable, Generator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -123,8 +124,18 @@ def _chunks(rows: range) -> list[slice]:
 
 
 def _batch(start: int, rows: np.ndarray, positions: np.ndarray | None = None) -> Batch:
-    span = Span(start, len(rows), range(pages_for(start + len(rows))))
-    return Batch([span], embeddings=rows, positions=positions, causal=False)
+    """A tile takes a hundred pieces or more, so none pays for checking its span or copying its rows."""
+    batch = copy.copy(_checked_batch(start, len(rows)))
+    batch.embeddings = rows
+    if positions is not None:
+        batch.positions = positions
+    return batch
+
+
+@lru_cache(256)
+def _checked_batch(start: int, length: int) -> Batch:
+    span = Span(start, length, range(pages_for(start + length)))
+    return Batch([span], embeddings=np.zeros((length, 1)), causal=False)
 
 
 def _embed(encoder: VisionEncoder, ops: Ops, batch: Batch) -> Tensor:
