@@ -26,6 +26,8 @@ ROWS = {
     "Qwen2.5-Coder-1.5B Q8_0, prompt 3,000": "bench --shape qwen2.5-coder-1.5b --type Q8_0 -p 3000 -n 32",
     "SmolLM2 at depth 4,096": "bench -p 512 -n 128 -d 4096",
     "SmolLM2 at depth 4,096, q4_0 cache": "bench -p 512 -n 128 -d 4096 -ctk q4_0 -ctv q4_0",
+    "GLM-4.7-Flash, 4 layers, Q4_K_M": "bench --shape glm-4.7-flash-4l --type Q4_K_M -p 512 -n 32",
+    "Gemma 4 E2B Q4_K_M": "bench --shape gemma-4-e2b --type Q4_K_M -p 512 -n 32",
     "1B Q4_0, 8 sequences": f"batched-bench {LLAMA} Q4_0 -npp 16 -ntg 32 -npl 8",
     **{f"1B {name}, AVX2": f"bench {LLAMA} {name} -p 512 -n 32" for name in ("Q8_0", "Q4_K_M", "Q1_0")},
     **{f"1B {name}": f"bench {LLAMA} {name} -p 512 -n 16" for name in OTHER_TYPES.split()},

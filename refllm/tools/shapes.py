@@ -145,6 +145,7 @@ SHAPES = {
         },
     ),
 }  # fmt: skip
+SHAPES["glm-4.7-flash-4l"] = replace(SHAPES["glm-4.7-flash"], n_layers=4)  # 1.7 GB in Q4_K_M, not 18
 
 # Rows are multiples of 256, so every format fits. Head counts differ, so that a wrong GQA mapping shows.
 _TINY = Shape(2, 256, 512, 8, 2, 32, N_VOCAB, 4096, optional=_UNTIED)
