@@ -129,7 +129,9 @@ class LocalStage(Stage):
     def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
         batch = work.batch if x is None else with_embeddings(work.batch, x)
         width = self.model.config.width
-        deepstack = 0 if batch.embeddings is None else max(0, batch.embeddings.shape[1] // width - 1)
+        deepstack = 0
+        if x is None and batch.embeddings is not None:  # Gemma 4 passes wide rows between stages too
+            deepstack = max(0, batch.embeddings.shape[1] // width - 1)
         with self.files.unchanged():
             if work.hooks:
                 forward = self._forward(work.hidden, self.layers, deepstack)
