@@ -16,6 +16,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from refllm import cancellation
+
 _POLL_SECONDS = 0.01
 
 
@@ -37,15 +39,20 @@ class Sandbox:
             os.register_at_fork(after_in_child=self._reset)
 
     def ask(self, request: str, max_seconds: float, max_memory: int) -> Any:
-        """The child's answer to a JSON text. It gets `[request, max_seconds]`, and times itself."""
+        """The child's answer to a JSON text. It gets `[request, max_seconds]`, and times itself.
+
+        If the caller's `CancelScope` is cancelled meanwhile, the child is killed.
+        """
         line = f"[{request}, {max_seconds}]\n".encode()
         with self._lock:
             for _ in range(2):  # a child that something else killed is worth a second try
+                cancellation.check()
                 process = self._running_process()
                 over_memory = threading.Event()
                 started = time.monotonic()
                 if reply := self._exchange(process, line, max_memory, over_memory):
                     return json.loads(reply)
+                cancellation.check()
                 if over_memory.is_set() or time.monotonic() - started >= max_seconds:
                     raise SandboxError(
                         f"was stopped: its limits are {max_seconds:g} s and {max_memory >> 20} MiB"
@@ -88,8 +95,8 @@ class Sandbox:
         assert process.stdin and process.stdout
         done = threading.Event()
         reply = b""
-        arguments = (process.pid, max_memory, done, over_memory)
-        threading.Thread(target=_watch_memory, args=arguments, daemon=True).start()
+        arguments = (process.pid, max_memory, cancellation.current_scope(), done, over_memory)
+        threading.Thread(target=_watch, args=arguments, daemon=True).start()
         try:
             with contextlib.suppress(OSError):  # it died while we were writing
                 process.stdin.write(line)
@@ -103,8 +110,14 @@ class Sandbox:
         return reply
 
 
-def _watch_memory(pid: int, max_memory: int, done: threading.Event, over_memory: threading.Event) -> None:
-    """Polled, because only Linux enforces a memory limit on a process."""
+def _watch(
+    pid: int,
+    max_memory: int,
+    scope: cancellation.CancelScope | None,
+    done: threading.Event,
+    over_memory: threading.Event,
+) -> None:
+    """Kill a child that is too large or no longer wanted. Polled, because only Linux can limit memory."""
     while not done.wait(_POLL_SECONDS):
         import psutil
 
@@ -114,4 +127,5 @@ def _watch_memory(pid: int, max_memory: int, done: threading.Event, over_memory:
                 process = (process.children() or [process])[0]
             if process.memory_info().rss > max_memory:
                 over_memory.set()
+            if over_memory.is_set() or (scope and scope.cancelled):
                 process.kill()

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from refllm import cancellation
 from refllm.api.generation import Generation, Piece
 from refllm.api.text_model import TextModel
 from refllm.engine.logprobs import Logprobs
@@ -121,6 +122,7 @@ class CompletionReply(_Reply):
         return [(self._text(first), 0, None, None), *map(self._row, generation.prompt_logprobs, offsets[1:])]
 
     def _row(self, entry: Logprobs, offset: int) -> _LogprobRow:
+        cancellation.check()
         top: Json = {}
         for token, logprob in entry.top:
             top.setdefault(self._text(token), logprob)
@@ -211,10 +213,12 @@ def logprob_entries(piece: Callable[[int], bytes], entries: Sequence[Logprobs], 
         }
         return {"id": token} | entry if with_ids else entry
 
-    return [
-        describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*other) for other in entry.top]}
-        for entry in entries
-    ]
+    described = []
+    for entry in entries:
+        cancellation.check()
+        alternatives = [describe(*other) for other in entry.top]
+        described.append(describe(entry.token, entry.logprob) | {"top_logprobs": alternatives})
+    return described
 
 
 def embedding_reply(name: str, vectors: Sequence[np.ndarray], n_tokens: int) -> Json:

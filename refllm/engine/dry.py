@@ -7,6 +7,7 @@ phrase. Counterpart: `llama_sampler_dry`.
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from refllm import cancellation
 from refllm.engine.vocabulary import TokenBytes
 
 MAX_BREAKER_BYTES = 40
@@ -19,6 +20,7 @@ Breakers = Mapping[int, set[tuple[int, ...]]]
 def find_breakers(texts: Iterable[str], vocabulary: TokenBytes) -> Breakers:
     breakers: dict[int, set[tuple[int, ...]]] = {}
     for text in filter(None, texts):
+        cancellation.check()
         whole = text.encode("utf-8", "replace")[:MAX_BREAKER_BYTES]
         tails = {whole[:n]: vocabulary.encode(whole[n:])[:MAX_BREAKER_TOKENS] for n in range(1, len(whole))}
         for token, piece in enumerate(vocabulary.pieces):

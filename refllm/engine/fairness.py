@@ -1,9 +1,12 @@
 """Fair queueing: one request must not starve the others of the engine's thread, or of room in the batch.
 
+A step that prefills takes many times as long as one that only decodes. So while other requests' streams wait,
+its time is a debt, and prompts sit out until steps that only decode have repaid it.
+
 Sampling runs between forward passes while every job waits, and a request decides what it costs: a grammar or
-a long sampler chain can take many times as long as the pass. So sampling time is a debt, which the passes'
-time repays, and a job deep in debt sits out steps. This is deficit round robin. Beside such jobs, sampling
-takes about a fifth of the engine's time. A job's tokens do not depend on which steps it takes part in.
+a long sampler chain can take many times as long as the pass. That is the job's own debt, which the passes'
+time repays, so that sampling takes about a fifth of the engine's time. Both are deficit round robin.
+A job's tokens do not depend on which steps it takes part in.
 """
 
 from collections import Counter
@@ -12,7 +15,31 @@ from collections.abc import Iterable
 from refllm.engine.job import Job
 
 SAMPLING_SHARE = 0.25  # seconds of sampling that a second of forward passes pays for
-MAX_DEBT_S = 0.1  # so that one slow token, or a difference between ordinary samplers, costs no step
+MAX_DEBT_S = 0.1  # so that a short prompt, one slow token or an ordinary sampler costs no step
+
+
+class PrefillRation:
+    """The streams, which share their steps, get as much time as each request that has a prompt to compute.
+
+    So a stream keeps half its speed beside one request, and a burst of requests is hardly delayed.
+    """
+
+    def __init__(self) -> None:
+        self._debt_s = 0.0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._debt_s > MAX_DEBT_S
+
+    def record(self, running: list[Job], seconds: float, prefilled: bool) -> None:
+        prompts = {job.group for job in running if job.in_prefill}
+        streams = {job.group for job in running if not job.in_prefill}
+        if not streams:
+            self._debt_s = 0.0
+        elif not prefilled:
+            self._debt_s = max(0.0, self._debt_s - seconds)
+        elif len(prompts | streams) > 1:  # one caller's batch is quickest with no ration
+            self._debt_s += seconds / max(1, len(prompts))
 
 
 def repay(jobs: list[Job], seconds: float) -> None:

@@ -8,6 +8,7 @@ Counterpart: `llama_grammar_parser`.
 import re
 from collections.abc import Callable
 
+from refllm import cancellation
 from refllm.errors import InvalidInputError
 
 MAX_DEPTH = 25  # of parentheses
@@ -37,6 +38,7 @@ def gbnf_to_lark(text: str, token_id: Callable[[str], int]) -> str:
     groups: list[list[str]] = [[]]  # the items so far in each open parenthesis
     at = 0
     while at < len(text):
+        cancellation.check()
         symbol = _SYMBOL.match(text, at)
         try:
             if symbol is None or (rule is None and symbol.lastgroup not in ("space", "rule")):

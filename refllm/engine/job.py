@@ -113,7 +113,7 @@ class Job:
         self.timings = Timings()
         self.steps_waited = 0
         self.debt_s = 0.0  # time spent on its sampling; see fairness.py
-        self.group = self.number  # the jobs of one client's request share the first one's number
+        self.group = self.thread  # whose it is, for fairness: one thread's, or in the server one request's
         self.preempted = False
         self.cancelled = False
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"

@@ -39,6 +39,11 @@ class ScheduledChunk:
     stop: int  # the sequence's length after this chunk, without the draft
     draft: Sequence[int]  # speculative tokens at the end of the chunk
 
+    @property
+    def is_prefill(self) -> bool:
+        """A prompt, or the tokens that a preempted job computes again."""
+        return self.job.in_prefill or len(self.chunk.tokens) > 1 + len(self.draft)
+
 
 class Scheduler:
     """`submit` is safe from any thread; everything else belongs to one thread at a time."""
@@ -51,6 +56,7 @@ class Scheduler:
         self.running: list[Job] = []
         self.computing: list[Job] = []  # those in the forward pass right now
         self.unfinished: set[Job] = set()  # out of `waiting`, and their `on_finish` has yet to be called
+        self._prefill_ration = fairness.PrefillRation()
         self._cache_in_doubt = False
         self._last_step_s = 0.0
         self.n_steps = 0
@@ -189,7 +195,9 @@ class Scheduler:
 
         scheduled = [self._next_chunk(job, 1, drafts.get(job, ())) for job in decodes]
         budget -= sum(len(each.chunk.tokens) for each in scheduled if each)
-        if any(not job.in_prefill for job in self.running):
+        if decodes and self._prefill_ration.is_spent:
+            budget = 0
+        elif any(not job.in_prefill for job in self.running):
             budget = min(budget, PREFILL_BUDGET)
         for job in prefills:
             limit = min(budget, self.runner.chunk_size(len(job.tokens) - job.timings.n_cached))
@@ -248,7 +256,9 @@ class Scheduler:
         self.n_steps += 1
         self.n_chunks += len(batch)
         fairness.repay(self.running, seconds)
-        if self.speculation.drafters and not any(each.job.in_prefill for each in batch):
+        prefilled = any(each.is_prefill for each in batch)
+        self._prefill_ration.record(self.running, seconds, prefilled)
+        if self.speculation.drafters and not prefilled:
             self.speculation.time_step(len(logits), seconds)
         for each in batch:
             rows = logits[: each.chunk.n_outputs]

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from refllm import cancellation
 from refllm.errors import InvalidInputError
 from refllm.sandbox import Sandbox, SandboxError
 
@@ -40,6 +41,7 @@ def compile_on_trial(grammar: str) -> None:
         raise InvalidInputError(f"compiling the grammar or schema {error}") from None
     if fault:
         raise grammar_error(fault)
+    cancellation.check()  # the last chance, before it is compiled in this process
 
 
 def grammar_error(fault: str) -> InvalidInputError:

@@ -10,6 +10,7 @@ import time
 from typing import Any
 from urllib.parse import unquote
 
+from refllm import cancellation
 from refllm.errors import InvalidInputError
 
 Form = dict[str, Any]  # a schema with one `type`, and nothing in it that refers to or combines others
@@ -177,6 +178,7 @@ class Schema:
         return self._counted([both])[0]
 
     def _counted(self, forms: list[Form]) -> list[Form]:
+        cancellation.check()
         self._n_forms += len(forms)
         if self._n_forms > MAX_FORMS:
             raise InvalidInputError(f"the JSON schema is too large: it expands to over {MAX_FORMS:,} parts")

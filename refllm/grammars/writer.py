@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from refllm import cancellation
 from refllm.errors import InvalidInputError
 from refllm.grammars import terminals
 from refllm.grammars.schema import Form, Schema, property_of
@@ -55,6 +56,7 @@ class Rules:
         self._deadline = time.thread_time() + MAX_WRITING_SECONDS
 
     def check_time(self) -> None:
+        cancellation.check()
         if time.thread_time() > self._deadline:
             raise InvalidInputError(
                 f"the JSON schema is too large: writing its grammar took over {MAX_WRITING_SECONDS:g} s"

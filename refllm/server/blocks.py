@@ -87,7 +87,7 @@ class BlockReply(ABC):
         if self.body.stream:
             return EventStream(self._batches(), named=True, on_error=self.on_error)
         pieces = [piece async for arrived in self.ticket.pieces() for _, piece in arrived]
-        return await self.ticket.in_thread(self._whole_of, pieces)
+        return await self.ticket.reply_in_thread(self._whole_of, pieces)
 
     def _submit(self) -> None:
         ticket = self.ticket

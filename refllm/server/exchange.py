@@ -113,7 +113,8 @@ class Endpoint:
                     if isinstance(answer, EventStream):
                         await _stream(answer, send, state.settings.ping_s)
                         return
-                    response = Response(await ticket.in_thread(encode, answer), media_type="application/json")
+                    content = await ticket.reply_in_thread(encode, answer)
+                    response = Response(content, media_type="application/json")
                     del answer  # while a slow client reads
         except ClientDisconnect:
             raise

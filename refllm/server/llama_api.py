@@ -45,7 +45,9 @@ class _NativeCompletion:
         if self._body.stream:
             return EventStream(self._chunks())
         await self._ticket.finished()
-        results = await self._ticket.in_thread(lambda: list(map(self._result, range(len(self._limits)))))
+        results: list[Json] = await self._ticket.reply_in_thread(
+            list, map(self._result, range(len(self._limits)))
+        )
         return results if len(results) > 1 else results[0]
 
     def _start(self, encode: Callable[[GenerationOptions], list[list[int]]]) -> None:

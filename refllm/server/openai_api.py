@@ -73,7 +73,7 @@ async def _answer(ticket: Ticket, body: GenerateRequest, reply: Reply) -> Json |
     if body.stream:
         return EventStream(_chunks(ticket, body, reply), ending=b"data: [DONE]\n\n")
     await ticket.finished()
-    return await ticket.in_thread(reply.whole, body.n) | _extras(ticket)
+    return await ticket.reply_in_thread(reply.whole, body.n) | _extras(ticket)
 
 
 async def _chunks(ticket: Ticket, body: GenerateRequest, reply: Reply) -> AsyncIterator[list[Json]]:
@@ -81,7 +81,7 @@ async def _chunks(ticket: Ticket, body: GenerateRequest, reply: Reply) -> AsyncI
         lazy = (chunk for index, piece in arrived for chunk in _chunks_of(ticket, body, reply, index, piece))
         # A prompt's log-probabilities come all at once, and would hold up the event loop.
         scored = ticket.generations[0].options.prompt_logprobs
-        chunks: list[Json] = await ticket.in_thread(list, lazy) if scored else list(lazy)
+        chunks: list[Json] = await ticket.reply_in_thread(list, lazy) if scored else list(lazy)
         if chunks:
             yield chunks
     if body.stream_options.include_usage:

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from refllm.api import ChatPrompt, Generation, GenerationOptions, Piece, TextModel
 from refllm.api.task import Embedding, Task
+from refllm.cancellation import CancelScope
 from refllm.errors import Cancelled, ContextOverflowError, InvalidInputError
 from refllm.server.failures import HttpError, http_error, printable
 from refllm.server.mailbox import Mailbox
@@ -50,16 +53,14 @@ class Ticket:
         self._tasks: list[Task] = []
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
         self._n_reserved = 0
-        self._group: int | None = None
-        self._closed = False
+        self._scope = CancelScope()
         self._in_thread = in_thread
-        self._deadline = 0.0  # on the worker thread's CPU clock
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._closed = True
+        self._scope.cancelled = True
         self.service.n_admitted -= self._n_reserved
         while self._tasks:
             self._release(self._tasks.pop())
@@ -75,21 +76,16 @@ class Ticket:
         self._n_reserved = n_sequences
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
-        def timed() -> T:
-            self._deadline = time.thread_time() + MAX_PREPARATION_S
-            return work(*args)
+        """Work that prepares the request. It has a time limit, and stops once the ticket is closed."""
+        return await self._in_thread(partial(self._scope.run, MAX_PREPARATION_S, work, *args))
 
-        return await self._in_thread(timed)
+    async def reply_in_thread(self, work: Callable[..., T], *args: Any) -> T:
+        """Work that builds the reply. The request's limits bound it, and a slow machine must not lose it."""
+        return await self._in_thread(partial(self._scope.run, math.inf, work, *args))
 
     def checkpoint(self) -> None:
-        """A thread cannot be stopped from outside, so `in_thread` work calls this between its steps."""
-        if self._closed:
-            raise Cancelled
-        if time.thread_time() > self._deadline:
-            raise InvalidInputError(
-                f"preparing this request takes over {MAX_PREPARATION_S:g} s; "
-                "ask for fewer prompts or choices, or use a simpler grammar"
-            )
+        """Work in a thread calls this between its steps. Raises if the client has left, or time is up."""
+        self._scope.check()
 
     def generate(
         self,
@@ -184,11 +180,9 @@ class Ticket:
         self.service.longest = max(self.service.longest, len(task.job.tokens))
 
     def _track(self, task: AnyTask) -> AnyTask:
-        if self._group is None:
-            self._group = task.job.group
-        task.job.group = self._group
+        task.job.group = id(self)
         self._tasks.append(task)
-        if self._closed:  # the client left while a worker was preparing this
+        if self._scope.cancelled:  # the client left while a worker was preparing this
             task.cancel()
             raise Cancelled
         return task

@@ -23,7 +23,8 @@ InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 # A request queues as if it had come this much later for each byte. So small ones overtake large ones, but
 # only those that have not waited long.
 _DELAY_S_PER_BYTE = 20 / 2**20
-_LONG_WORK_S = 0.1  # of CPU time
+_CPU_SHARE = 0.5  # of the time, for a thread that rests
+_BURST_S = 0.2  # it may get this far ahead of that share
 
 
 class WorkQueue:
@@ -47,12 +48,15 @@ class WorkQueue:
             self._queue.put((-math.inf, next(self._numbers), None))
 
     def _serve(self) -> None:
+        paid_until = 0.0  # a leaky bucket, so that many short pieces of work count as much as a long one
         while work := self._queue.get()[2]:
+            paid_until = max(paid_until, time.monotonic())
             started = time.thread_time()
             work()
             del work  # or an idle thread would keep the last request, and its model, in memory
-            if self._rests:  # the engine needs the GIL too, so a run of long work gets half the time
-                time.sleep(max(0.0, time.thread_time() - started - _LONG_WORK_S))
+            if self._rests:  # the engine needs the GIL too
+                paid_until += (time.thread_time() - started) / _CPU_SHARE
+                time.sleep(max(0.0, paid_until - time.monotonic() - _BURST_S))
 
 
 def _complete(future: Future[T], work: Callable[[], T]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from refllm import cancellation
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.files.values import LONE_SURROGATES
@@ -98,6 +99,7 @@ class Tokenizer:
         text = raw.decode("utf-8", "surrogateescape")
         parts: list[str | int] = [text] if text else []
         for token in self._vocabulary.specials_in(text):
+            cancellation.check()
             if parse_special or token not in self.control_tokens:
                 parts = [piece for part in parts for piece in self._split_at(token, part)]
         return parts
@@ -116,6 +118,7 @@ class Tokenizer:
             if isinstance(part, int):
                 tokens.append(part)
                 continue
+            cancellation.check()
             if self.add_space_prefix or (self._space_first and index == 0 and part[:1] not in " ▁"):
                 part = " " + part
             has_bytes = self._kind not in ("bert", "t5")

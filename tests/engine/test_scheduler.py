@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,6 +93,55 @@ def test_a_long_prompt_does_not_stall_a_stream():
         scheduler.step()
     assert len(stream.listener.tokens) == 5
     assert [batch.size for batch in batches(scheduler)[1:]] == [1 + PREFILL_BUDGET] * 4
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """A scheduler on whose clock a step takes 50 ms, and 10 ms more for each token."""
+    scheduler = mock_scheduler(1024, 512)
+    scheduler.now = lambda: sum(0.05 + 0.01 * batch.size for batch in batches(scheduler))
+    monkeypatch.setattr("refllm.engine.scheduler.time", SimpleNamespace(perf_counter=scheduler.now))
+    return scheduler
+
+
+@pytest.mark.parametrize(("groups", "share"), [([1], 1 / 2), ([1, 1, 1], 1 / 2), ([1, 2, 3], 1 / 4)])
+def test_streams_get_as_much_time_as_each_request_that_prefills(timed, groups, share):
+    stream = submit(timed, [1, 2], 1000)
+    timed.step()
+    prompts = [submit(timed, text(1000, seed), 1) for seed in range(len(groups))]
+    for job, group in zip(prompts, groups, strict=True):
+        job.group = group
+    while all(job.in_prefill for job in prompts):
+        timed.step()
+    assert len(stream.listener.tokens) * 0.06 / timed.now() == pytest.approx(share, rel=0.1)
+    stream.cancelled = True
+    drain(timed)
+    assert all(job.listener.tokens == continuation(job.request.prompt, 1) for job in prompts)
+
+
+def test_short_prompts_that_keep_coming_share_one_ration(timed):
+    stream = submit(timed, [1, 2], 1000)
+    timed.step()
+    for seed in range(20):
+        job = submit(timed, text(60, seed), 1)
+        job.group = seed
+        while not job.finish_reason:
+            timed.step()
+    assert len(stream.listener.tokens) * 0.06 / timed.now() == pytest.approx(1 / 2, rel=0.1)
+
+
+def test_prefill_is_not_rationed_within_one_callers_batch_or_when_nothing_decodes(timed):
+    stream = submit(timed, [1, 2], 5)
+    timed.step()
+    submit(timed, text(512), 1)
+    drain(timed)
+    assert [batch.size for batch in batches(timed)[1:]] == [1 + PREFILL_BUDGET] * 4
+    assert stream.finish_reason
+    submit(timed, [3, 4], 2)
+    timed.step()
+    submit(timed, text(1000, 1), 1).group = 1
+    drain(timed)
+    assert [batch.size for batch in batches(timed)[6:]] == [1 + PREFILL_BUDGET, 512, 360]
 
 
 def test_a_job_cancelled_in_its_prompt_leaves_what_it_computed():

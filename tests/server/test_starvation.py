@@ -1,5 +1,6 @@
 """Beside the worst legal request of each kind, a plain stream goes on, and memory stays bounded."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -10,13 +11,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from refllm.api import GenerationOptions, Sampling
-from refllm.server import service
+from refllm.api import GenerationOptions, Grammar, Sampling
+from refllm.api.replies import logprob_entries
+from refllm.cancellation import CancelScope
+from refllm.engine.dry import find_breakers
+from refllm.engine.gbnf import gbnf_to_lark
+from refllm.engine.logprobs import Logprobs
+from refllm.errors import Cancelled, InvalidInputError
+from refllm.grammars import limits as grammar_limits
+from refllm.grammars.schema import MAX_PROPERTIES
+from refllm.server import service, workers
 from refllm.server import settings as limits
+from refllm.text import sandbox as template_sandbox
 from tests.real_models import smollm2
 from tests.server.serving import CHAT, HELLO, WEATHER, answer_on, serve_command, serving, slowed, until
 
@@ -61,6 +72,69 @@ def test_costly_requests_delay_no_plain_one_and_their_work_ends_with_their_clien
             until(lambda: not client.server.service.n_admitted)
         assert client.ask(CHAT, costly("last")).status == 200
         assert len(begun) == 1 and client.server.service.totals["n_generated"] <= 2
+
+
+@pytest.mark.parametrize(
+    ("worker", "body"),
+    [
+        (template_sandbox._worker, {"tools": [WEATHER]}),
+        (grammar_limits._worker, {"grammar": 'root ::= "never compiled"'}),
+    ],
+    ids=["template", "grammar"],
+)
+def test_a_child_process_is_killed_when_its_client_leaves(client, worker, body, monkeypatch):
+    """The child is suspended, so it would never answer and its own time limit cannot end it."""
+    client.chat(tools=[WEATHER], max_tokens=1)
+    child = psutil.Process(worker._running_process().pid)
+    asked, exchange = threading.Event(), worker._exchange
+    monkeypatch.setattr(worker, "_exchange", lambda *args: (asked.set(), exchange(*args))[1])
+    child.suspend()
+    try:
+        with closing(client.send(CHAT, SHORT | body)):
+            until(asked.is_set)
+        until(lambda: not child.is_running())
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    assert client.ask(CHAT, SHORT | body).status == 200
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda model: Grammar.from_json_schema(optional_properties(10)),
+        lambda model: gbnf_to_lark('root ::= "a"', int),
+        lambda model: model.chat_prompt(HELLO),
+        lambda model: model.tokenize("Hello"),
+        lambda model: find_breakers(["a"], model.vocabulary),
+        lambda model: logprob_entries(model.vocabulary.piece, [Logprobs(1, 0.0, [])], with_ids=False),
+    ],
+    ids=["schema", "grammar", "template", "tokenizing", "dry", "logprobs"],
+)
+def test_each_kind_of_work_stops_when_it_is_cancelled_or_out_of_time(client, work):
+    scope = CancelScope()
+    with pytest.raises(InvalidInputError, match="takes over"):
+        scope.run(-1, work, client.model)
+    scope.cancelled = True
+    with pytest.raises(Cancelled):
+        scope.run(60, work, client.model)
+    work(client.model)
+
+
+def test_many_short_pieces_of_costly_work_rest_as_a_long_one_does(monkeypatch):
+    clock = SimpleNamespace(worked=0.0, slept=0.0)
+    clock.thread_time = lambda: clock.worked
+    clock.monotonic = lambda: clock.worked + clock.slept
+    clock.sleep = lambda seconds: setattr(clock, "slept", clock.slept + seconds)
+    monkeypatch.setattr(workers, "time", clock)
+
+    async def work_for_10_s():
+        with closing(workers.WorkQueue(1, rests=True)) as queue:
+            for _ in range(200):
+                await queue.run(lambda: setattr(clock, "worked", clock.worked + 0.05))
+
+    asyncio.run(work_for_10_s())
+    assert 9.5 < clock.slept < 10
 
 
 def test_preparation_has_a_time_limit(client, monkeypatch):
@@ -119,7 +193,18 @@ def test_a_job_that_is_slow_to_sample_sits_out_steps_and_writes_the_same_tokens(
 N_CTX = 2048
 SORTING = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 0.999999, "temperature": 5, "ignore_eos": True}
 PROMPT = {"prompt": "Once upon a time", "n": 3}
+FULL_CONTEXT = {"prompt": list(range(100, 98 + N_CTX)), "max_tokens": 1, "cache_prompt": False}
+MANY_TOOLS = [
+    {"type": "function", "function": {"name": f"f{i}", "parameters": optional_properties(60)}}
+    for i in range(250)
+]
 WORST = {
+    "prefill": ("/completion", FULL_CONTEXT | {"n": 128}),
+    "short prompts": ("/completion", FULL_CONTEXT | {"prompt": list(range(100, 200))}),
+    "scoring": ("/v1/completions", FULL_CONTEXT | {"echo": True, "logprobs": 100, "n": 2}),
+    "embeddings": ("/v1/embeddings", {"input": [FULL_CONTEXT["prompt"]] * 128}),
+    "tools": (CHAT, SHORT | {"tools": MANY_TOOLS}),
+    "largest schema": (CHAT, SHORT | {"json_schema": optional_properties(MAX_PROPERTIES)}),
     "schema": (CHAT, SHORT | {"json_schema": optional_properties(15_000)}),
     "schemas": (CHAT, SHORT | {"json_schema": optional_properties(450), "n": 128}),
     "grammar": ("/completion", PROMPT | {"grammar": 'root ::= (root root | [a-z ] | [a-z ] root)+ "@"'}),
@@ -136,7 +221,7 @@ WORST = {
     "stops": ("/completion", PROMPT | SORTING | {"stop": [" " * 1023 + chr(n) for n in range(200, 264)]}),
     "logprobs": ("/v1/completions", PROMPT | {"logprobs": 100, "ignore_eos": True}),
     "tokenize": ("/tokenize", {"content": "Llamas é " * (2**20 // 9), "with_pieces": True}),
-    "long prompt": ("/completion", {"prompt": "🦙" * 2**19}),
+    "long text": ("/completion", {"prompt": "🦙" * 2**19}),
     "values": (CHAT, SHORT | {"user": [{}] * (limits.MAX_VALUES // 2 - 10)}),
 }
 WINDOW_S = 8
