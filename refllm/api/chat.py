@@ -79,6 +79,7 @@ class ChatPrompt:
             raise InvalidInputError("a reply that is continued has no place for an image")
         self.text = prompt.text
         self.prefill = prompt.start.content
+        self.prefilled_thought = prompt.start.thought
         self.tokens, self.images = images.put_back(prompt.tokens)
         self.format = template.format_after(
             prompt, options.tools, options.tool_choice, options.parallel_tool_calls

@@ -31,8 +31,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         error = self._check_origin(headers)
-        if not error and scope["path"] not in self._public_paths and not self._has_key(headers):
-            error = HttpError(401, "Invalid API Key")
+        if not error and scope["path"] not in self._public_paths:
+            error = self._check_fetch_site(headers) or self._check_key(headers)
         await (error.response(scope["path"]) if error else self._app)(scope, receive, send)
 
     def _check_origin(self, headers: Headers) -> HttpError | None:
@@ -46,6 +46,16 @@ class Guard:
         if self._only_local and not trusted:
             return HttpError(403, f"this server is not known as {host}; set --api-key or --cors-origins")
         return None
+
+    def _check_fetch_site(self, headers: Headers) -> HttpError | None:
+        """A page's images and links are requested with no `Origin`, and a GET of /props loads a model."""
+        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if is_foreign and "origin" not in headers and "*" not in self._origins:
+            return HttpError(403, "other pages may not use this server; see --cors-origins")
+        return None
+
+    def _check_key(self, headers: Headers) -> HttpError | None:
+        return None if self._has_key(headers) else HttpError(401, "Invalid API Key")
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")

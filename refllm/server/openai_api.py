@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from refllm.api import ChatReply, CompletionReply, Piece
+from refllm.api import ChatPrompt, ChatReply, CompletionReply, Piece
 from refllm.api.replies import token_usage
 from refllm.server import prompts, reports
 from refllm.server.exchange import EventStream
@@ -29,20 +29,30 @@ async def chat_completions(ticket: Ticket, body: ChatRequest) -> Json | EventStr
     model = ticket.model
     settings = ticket.settings
 
-    def start() -> Reply:
+    def start() -> ChatPrompt:
         choices = choice_options(model, body, settings.generation)
         prompt = prompts.chat_prompt(model, body, settings)
         for options in choices:
             ticket.generate(prompt, options, body.stream)
-        return _ChatReply(model, ticket.service.name, ticket.generations)
+        return prompt
 
     ticket.reserve(body.n)
-    answer = await _answer(ticket, body, await ticket.in_thread(start))
-    if not isinstance(answer, EventStream) and prompts.prefills_assistant(body, settings):
-        (prefill,) = checked_messages(body.messages[-1:])  # only a non-streamed reply repeats the prefill
+    prompt = await ticket.in_thread(start)
+    answer = await _answer(ticket, body, _ChatReply(model, ticket.service.name, ticket.generations))
+    if not isinstance(answer, EventStream) and prompt.options.continue_final_message:
         for choice in answer["choices"]:
-            choice["message"]["content"] = prefill["content"] + (choice["message"]["content"] or "")
+            _repeat_prefill(choice["message"], prompt, body)
     return answer
+
+
+def _repeat_prefill(message: Json, prompt: ChatPrompt, body: ChatRequest) -> None:
+    """As in llama-server, a whole message starts with what the client wrote of it. A stream does not."""
+    begun = {"content": prompt.prefill, "reasoning_content": prompt.prefilled_thought}
+    if prompt.options.reasoning_format == "none":  # thinking stays in the content, as the client spelled it
+        begun = {"content": checked_messages(body.messages[-1:])[0]["content"]}
+    for field, text in begun.items():
+        if text:
+            message[field] = text + (message.get(field) or "")
 
 
 async def completions(ticket: Ticket, body: CompletionRequest) -> Json | EventStream:

@@ -204,6 +204,12 @@ class ChatRequest(OpenAiRequest):
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
+    @model_validator(mode="after")
+    def _check_continuation(self) -> Self:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("add_generation_prompt and continue_final_message cannot both be true")
+        return self
+
     @property
     def n_top_logprobs(self) -> int | None:
         return self.top_logprobs or 0 if self.logprobs else super().n_top_logprobs

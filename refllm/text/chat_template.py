@@ -134,7 +134,9 @@ class ChatTemplate:
         tokens = tokenizer.encode_parts(p.replace(nonce, "") if isinstance(p, str) else p for p in parts)
         if tokenizer.bos is not None and tokenizer.add_bos and tokens[:1] != [tokenizer.bos]:
             tokens.insert(0, tokenizer.bos)
-        start = start._replace(content=start.content.replace(nonce, ""))
+        start = start._replace(
+            content=start.content.replace(nonce, ""), thought=start.thought.replace(nonce, "")
+        )
         return RenderedPrompt(text.replace(nonce, ""), tokens, profile, start)
 
     def reply_format(

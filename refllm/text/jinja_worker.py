@@ -82,8 +82,10 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def answer(source: str, variables: dict[str, Any], max_length: int) -> dict[str, str]:
+    now = datetime.now()
+    today = {"datetime": f"{now:%b %d %Y}", "date_string": f"{now:%d %b %Y}"}  # or Llama 3 says July 2024
     try:
-        text = compile_template(source).render({"datetime": f"{datetime.now():%b %d %Y}"} | variables)
+        text = compile_template(source).render(today | variables)
     except Rejection as error:
         return {"error": f"rejected the messages: {error}"[:1000]}
     except jinja2.TemplateSyntaxError as error:

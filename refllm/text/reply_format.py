@@ -32,6 +32,7 @@ class ReplyStart(NamedTuple):
     phase: Phase
     text: str = ""  # what a prefilled reply adds to the prompt
     content: str = ""  # the part of that which is content
+    thought: str = ""  # and the part which is thinking
 
 
 def start_reply(turn: TurnSyntax, prompt: str, prefill: Mapping[str, Any] | None = None) -> ReplyStart:
@@ -51,21 +52,22 @@ def start_reply(turn: TurnSyntax, prompt: str, prefill: Mapping[str, Any] | None
         if content.lstrip().startswith(thinking.opening.strip()):  # the client spelled the thinking out
             spelled = content.lstrip().removeprefix(thinking.opening.strip()).lstrip()
             thought, closing, content = spelled.partition(thinking.closing.strip())
+            thought = thought.rstrip() if closing else thought
             content = content.lstrip()
             if not content:
                 text = (thinking.opening if phase == "start" else "") + spelled
-                return ReplyStart("answer" if closing else "thinking", text)
+                return ReplyStart("answer" if closing else "thinking", text, thought=thought)
         # A model that has begun to answer must see its thinking closed, unless that is a message of its own.
         if thought or (content and (phase == "thinking" or not turn.next_message)):
             text = (thinking.opening if phase == "start" else "") + thought
             if not content:
-                return ReplyStart("thinking", text)
+                return ReplyStart("thinking", text, thought=thought)
             text = text.removesuffix(markup.leading_space(thinking.closing)) if thought else text
             text += thinking.closing
     if not content:
         return ReplyStart(phase)
     opening = turn.content_opening.lstrip() if (prompt + text)[-1:].isspace() else turn.content_opening
-    return ReplyStart("content", text + opening + content, content)
+    return ReplyStart("content", text + opening + content, content, thought)
 
 
 class ReplyFormat:

@@ -30,7 +30,7 @@ def checked_tools(tools: Any) -> list[Tool]:
         description = function.get("description") or ""
         if not isinstance(name, str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", name) or name in checked:
             raise InvalidInputError(f"tools[{i}] needs a name of its own, made of letters, digits and _.:/-")
-        schema = function.get("parameters") or {"type": "object", "properties": {}}
+        schema = _with_empty_parts(function.get("parameters") or {"type": "object", "properties": {}})
         if not isinstance(description, str) or not _is_object_schema(schema):
             raise InvalidInputError(
                 f"tool {name} needs text as its description and an object's schema as parameters"
@@ -42,6 +42,16 @@ def checked_tools(tools: Any) -> list[Tool]:
         if function.get("strict") is True:
             checked[name]["strict"] = True
     return list(checked.values())
+
+
+def _with_empty_parts(schema: Any) -> Any:
+    """Go writes an empty map or list as null, and PHP an empty map as a list. So do MCP servers in them."""
+    if not isinstance(schema, dict):
+        return schema
+    empty: dict[str, Any] = {"properties": {}, "required": []}
+    return schema | {
+        name: value for name, value in empty.items() if name in schema and schema[name] in (None, [])
+    }
 
 
 def _is_object_schema(schema: Any) -> bool:

@@ -216,6 +216,26 @@ def test_a_last_assistant_message_is_continued(client):
     assert joined(client.chat(messages, stream=True)) == rest
 
 
+@pytest.mark.parametrize(
+    ("begun", "rest", "reasoning_format", "expected"),
+    [
+        ({"content": "<think>\nLet"}, " me</think>So", "auto", ("Let me", "So")),
+        ({"reasoning_content": "Let"}, " me</think>So", "auto", ("Let me", "So")),
+        ({"content": "<think>\nLet me\n</think>\n\nSo"}, " on", "auto", ("Let me", "So on")),
+        ({"content": "<think>\nLet"}, " me</think>So", "none", (None, "<think>\nLet me</think>So")),
+    ],
+)
+def test_a_whole_message_repeats_each_part_of_its_prefill_in_its_own_field(
+    agent, begun, rest, reasoning_format, expected
+):
+    agent.script.say(rest)
+    reply = agent.chat(
+        [*HELLO, {"role": "assistant", **begun}], max_tokens=40, reasoning_format=reasoning_format
+    )
+    message = reply["choices"][0]["message"]
+    assert (message.get("reasoning_content"), message["content"]) == expected
+
+
 def test_embeddings_are_the_models_in_either_encoding(api, client):
     texts = [f"text number {i}" for i in range(20)]
     expected = np.array([client.model.embed(text).result() for text in texts])

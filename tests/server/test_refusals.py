@@ -62,6 +62,7 @@ def test_a_malformed_body(client, body, cause):
         (CHAT, {"messages": [{"content": "Hi"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": "x" * 2**21}]}, "characters"),
         (CHAT, {"top_logprobs": 2}, "logprobs"),
+        (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "cannot both"),
         (CHAT, {"logprobs": True, "top_logprobs": 101}, "100"),
         (CHAT, {"stop": ["a"] * 65}, "64"),
         (CHAT, {"grammar": "root ::= missing"}, "missing"),
@@ -206,6 +207,16 @@ def test_a_key_is_needed_for_everything_but_health_and_the_page(coder):
 def test_only_the_servers_own_page_may_use_it(client, headers, status):
     answer = client.ask("/tokenize", GOOD["/tokenize"], headers | {"Content-Type": "text/plain"})
     assert answer.status == status and "Access-Control-Allow-Origin" not in answer.headers
+
+
+@pytest.mark.parametrize(
+    ("site", "status"), [("cross-site", 403), ("same-site", 403), ("same-origin", 200), ("none", 200)]
+)
+def test_another_pages_images_and_links_reach_only_the_chat_page(client, site, status):
+    assert [client.ask(path, headers={"Sec-Fetch-Site": site}).status for path in ("/props", "/")] == [
+        status,
+        200,
+    ]
 
 
 def test_a_listed_origin_gets_cors_headers_and_no_other_does(coder):

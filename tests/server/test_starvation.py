@@ -190,7 +190,7 @@ def test_a_job_that_is_slow_to_sample_sits_out_steps_and_writes_the_same_tokens(
     assert costly.wait().tokens == plain.tokens[: len(costly.tokens)]
 
 
-N_CTX = 2048
+N_CTX = 8192  # which the timed stream must not fill
 SORTING = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 0.999999, "temperature": 5, "ignore_eos": True}
 PROMPT = {"prompt": "Once upon a time", "n": 3}
 FULL_CONTEXT = {"prompt": list(range(100, 98 + N_CTX)), "max_tokens": 1, "cache_prompt": False}
@@ -201,8 +201,11 @@ MANY_TOOLS = [
 WORST = {
     "prefill": ("/completion", FULL_CONTEXT | {"n": 128}),
     "short prompts": ("/completion", FULL_CONTEXT | {"prompt": list(range(100, 200))}),
-    "scoring": ("/v1/completions", FULL_CONTEXT | {"echo": True, "logprobs": 100, "n": 2}),
-    "embeddings": ("/v1/embeddings", {"input": [FULL_CONTEXT["prompt"]] * 128}),
+    "scoring": (
+        "/v1/completions",
+        FULL_CONTEXT | {"prompt": list(range(limits.MAX_LOGPROBS // 102)), "echo": True, "logprobs": 100},
+    ),
+    "embeddings": ("/v1/embeddings", {"input": [FULL_CONTEXT["prompt"]] * 100}),
     "tools": (CHAT, SHORT | {"tools": MANY_TOOLS}),
     "largest schema": (CHAT, SHORT | {"json_schema": optional_properties(MAX_PROPERTIES)}),
     "schema": (CHAT, SHORT | {"json_schema": optional_properties(15_000)}),

@@ -158,6 +158,7 @@ def test_a_system_message_joins_the_user_where_the_template_has_no_such_role():
         ("{% generation %}{{ messages[0].content }}{% endgeneration %}", "Hi"),
         ("{% for i in range(9) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
         ("{{ strftime_now('%Y') }}", str(datetime.now().year)),
+        ("{{ date_string[:2] == datetime[4:6] and date_string | length }}", "11"),
         ("{{ {'b':'é<','a':1} | tojson }}", '{"b": "é<", "a": 1}'),
         ("{{ ['é'] | tojson(ensure_ascii=true, indent=1) }}", '[\n "\\u00e9"\n]'),
         ("  {% if enable_thinking %}\nyes{% endif %}\n", "yes"),

@@ -243,6 +243,14 @@ def test_bad_tools_are_refused(tools, choice, cause):
         template_of(None).reply_format(ASK, tools, choice)
 
 
+@pytest.mark.parametrize("empty", [{"properties": None, "required": None}, {"properties": []}])
+def test_a_tool_without_parameters_may_spell_them_as_null_or_a_list(empty):
+    tools = [{"function": {"name": "now", "parameters": {"type": "object", **empty}}}]
+    form = small_template("hermes").reply_format(ASK, tools, "required")
+    call = '<tool_call>\n{"name": "now", "arguments": %s}\n</tool_call>'
+    assert allows(form, call % "{}") and not allows(form, call % '{"a": 1}')
+
+
 XML_ARGUMENTS = "<parameter=days>2</parameter> <parameter=city>\na\nb</parameter>"
 
 
