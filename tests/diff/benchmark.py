@@ -1,31 +1,33 @@
 """Plant every fault, and count what `refllm diff` makes of them. It prints the table in docs/diff.md.
 
-python -m tests.diff.benchmark [tiny] [files] [smollm2]
+python -m tests.diff.benchmark [tiny] [tiny-files] [smollm2] [smollm2-files] [F16] [Q8_0] [Q4_K_M]
 """
 
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import cache
-from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 
+from refllm.files import open_model
 from refllm.quant.display import Table
 from refllm.tools.diff import check_file, diff, record
 from refllm.tools.quantize import quantize_model
 from refllm.tools.synthetic import write_tiny_model
 from tests.diff import faults
-from tests.diff.file_faults import FILE_FAULTS, write_faulty
+from tests.diff.file_faults import FILE_FAULTS, with_fault
 from tests.diff.test_verdicts import TOKENS, only
 from tests.real_models import smollm2
 
 FORMATS = ("F16", "Q8_0", "Q4_K_M")
+PARTS = ("tiny", "tiny-files", "smollm2", "smollm2-files")
 TRACES = {"full": lambda name: True, "layers": lambda name: name.endswith((".out", "logits"))}
 COLUMNS = ("runs", "DIFFER", "warned", "AGREE", "AGREE, logits moved", "right place", "right cause")
-NEED_A_LONG_PROMPT = (faults.LosesACachedToken, faults.WindowOneTooWide)
-TINY_ONLY = (faults.LosesACachedToken, faults.UnpermutedQueriesAndKeys)
+SMOLLM2 = "SmolLM2"
+PROMPT = [504, 1450, 970, 288, 835, 253, 1789, 314]  # "The best way to learn a language is"
 
 counts = defaultdict(Counter)
 scratch = tempfile.TemporaryDirectory()
@@ -33,95 +35,128 @@ scratch = tempfile.TemporaryDirectory()
 
 @cache
 def model(like, kind):
+    if like == SMOLLM2:
+        return open_model(smollm2(kind))
     path = Path(scratch.name) / f"{like}-{kind}.gguf"
-    if like == "smollm2" and kind != "Q4_K_M":
-        return smollm2(kind)
     if kind == "F32":
         write_tiny_model(path, like)
     else:
-        quantize_model(model(like, "F16" if like == "smollm2" else "F32"), path, kind, threads=1)
-    return path
+        quantize_model(model(like, "F32").path, path, kind, threads=1)
+    return open_model(path)
 
 
-def reports(path, engine, options):
-    trace = record(path, engine(1), threads=1, **options)
-    return {name: diff(path, only(trace, wanted), threads=1) for name, wanted in TRACES.items()}
-
-
-@cache
-def sound_kl(group, like, kind):
-    """What the sound engine's rounding does to the logits. Its reports count as false alarms if they fail."""
-    found = reports(model(like, kind), faults.Engine, options_for(like, None))
-    for report in found.values():
-        count((group, "none", "both"), like, kind, report, {})
-    return found["full"].kl.mean()
-
-
-def options_for(like, engine):
-    if like == "smollm2":
-        return {"prompt": "The best way to learn a language is"}
-    return {"tokens": TOKENS if engine in NEED_A_LONG_PROMPT else TOKENS[:12]}
+def first_layers(file, n_vocab=None):
+    """Every fault is in the first two layers, and a layer's checks depend on nothing after it."""
+    tensors = {
+        name: tensor
+        for name, tensor in file.tensors.items()
+        if name.startswith(("blk.0.", "blk.1.")) or not name.startswith("blk.")
+    }
+    metadata = file.metadata | {"llama.block_count": 2}
+    if n_vocab:
+        tensors["token_embd.weight"] = tensors["token_embd.weight"].take_rows(slice(n_vocab))
+        metadata = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
+        metadata["llama.vocab_size"] = n_vocab
+    return replace(file, metadata=metadata, tensors=tensors, directory={})
 
 
 def count(row, name, kind, report, marks):
-    outcome = (
-        "warned" if report.verdict.startswith(("INCONCLUSIVE", "AGREE,")) else report.verdict.split(":")[0]
-    )
+    is_warned = report.verdict.startswith(("INCONCLUSIVE", "AGREE,"))
+    outcome = "warned" if is_warned else report.verdict.split(":")[0]
     marks = {"runs": True, outcome: True, **marks}
     marks["AGREE, logits moved"] = outcome == "AGREE" and marks.get("AGREE, logits moved")
-    counts[row].update(key for key, mark in marks.items() if mark)
-    print(
-        *row,
-        name,
-        kind,
-        [key for key, mark in marks.items() if mark],
-        getattr(report, "causes", ""),
-        flush=True,
-    )
+    earned = [key for key, mark in marks.items() if mark]
+    counts[row].update(earned)
+    print(*row, name, kind, earned, getattr(report, "causes", ""), sep=" | ", flush=True)
 
 
-def engine_fault(group, like, fault, kind):
-    rounding = sound_kl(group, like, kind)
-    for name, report in reports(model(like, kind), fault.engine, options_for(like, fault.engine)).items():
-        found = report.first_fault
-        replayed = fault.op == "replay" and name != "full"  # the fault is in a tensor that this trace lacks
-        if not replayed:
-            marks = {
-                "AGREE, logits moved": report.kl.mean() > 2 * rounding,
-                "right place": found
-                and fault.name in ((found.name, *found.covers) if name != "full" else (found.name,)),
-                "right cause": fault.cause and any(fault.cause in cause for cause in report.causes),
-            }
-            count((group, "engine", name), fault.engine.__name__, kind, report, marks)
+def group_of(like):
+    return like if like == SMOLLM2 else "tiny"
 
 
-def file_fault(group, like, fault, kind):
-    source = model(like, "F16" if like == "smollm2" else "F32")
-    path = write_faulty(fault, model(like, kind), Path(scratch.name) / "faulty.gguf")
-    report = check_file(path, source, threads=1)
+def prompt_for(like, fault=None):
+    if fault and fault.needs_long_prompt:
+        return TOKENS
+    return PROMPT if like == SMOLLM2 else TOKENS[:12]
+
+
+@cache
+def sound_kl(like, kind):
+    """What the sound engine's rounding does to the logits. Its reports count as false alarms if they fail."""
+    trace = record(model(like, kind), faults.Engine(1), tokens=prompt_for(like))
+    for wanted in TRACES.values():
+        report = diff(model(like, kind), only(trace, wanted), threads=1)
+        count((group_of(like), "nothing", "both"), like, kind, report, {})
+    return report.kl.mean()
+
+
+def engine_fault(like, fault, kind):
+    files = [model(like, kind)]
+    if like == SMOLLM2:  # the whole model is slow, so it decides only what its first layers let pass
+        files.insert(0, first_layers(files[0], n_vocab=2048))
+
+    @cache
+    def trace_on(index):
+        return record(files[index], fault.engine(1), tokens=prompt_for(like, fault))
+
+    for name, wanted in TRACES.items():
+        if fault.op == "replay" and name != "full":  # the fault is in a tensor that this trace lacks
+            continue
+        for index, file in enumerate(files):
+            report = diff(file, only(trace_on(index), wanted), threads=1)
+            found = report.first_fault
+            is_placed = found and fault.name in (found.name, *(found.covers if name != "full" else ()))
+            if is_placed:
+                break
+        marks = {
+            "AGREE, logits moved": report.agrees and report.kl.mean() > 2 * sound_kl(like, kind),
+            "right place": is_placed,
+            "right cause": fault.cause and any(fault.cause in cause for cause in report.causes),
+        }
+        count((group_of(like), "engine", name), fault.engine.__name__, kind, report, marks)
+
+
+def file_fault(like, fault, kind):
+    file = model(like, kind)
+    source = model(like, "F16" if like == SMOLLM2 else "F32")
+    if like == SMOLLM2:
+        file = first_layers(file)
+        source = first_layers(source)
+    report = check_file(with_fault(fault, file), source, threads=1)
     found = report.first_fault
     marks = {
         "AGREE, logits moved": True,
         "right place": found and found.part == fault.part and fault.name in found.name,
         "right cause": found and fault.cause and fault.cause in report.verdict,
     }
-    count((group, "file", ""), fault.plant.__name__, kind, report, marks)
+    count((group_of(like), "file", ""), fault.plant.__name__, kind, report, marks)
 
 
-def main(parts):
-    for kind in FORMATS:
-        for fault in faults.FAULTS if "tiny" in parts else ():
-            engine_fault("tiny", fault.like, fault, kind)
-        for fault in FILE_FAULTS if "files" in parts else ():
-            file_fault("tiny", fault.like, fault, kind)
-    if "smollm2" in parts:  # each fault in one format, in turn
-        real = [fault for fault in faults.FAULTS if fault.like == "llama" and fault.engine not in TINY_ONLY]
-        for fault, kind in zip(real, cycle(FORMATS)):
-            engine_fault("SmolLM2", "smollm2", fault, kind)
+def run(part, kind):
+    """Faults for llama go into SmolLM2. The tiny models get those that need another architecture."""
+    is_real = part.startswith("smollm2")
+    planted, plant = (FILE_FAULTS, file_fault) if part.endswith("files") else (faults.FAULTS, engine_fault)
+    for fault in planted:
+        if (fault.like == "llama") == is_real:
+            plant(SMOLLM2 if is_real else fault.like, fault, kind)
+    if planted is faults.FAULTS:
+        for like in [SMOLLM2] if is_real else sorted({fault.like for fault in planted}):
+            sound_kl(like, kind)
+    elif is_real:
+        report = check_file(model(SMOLLM2, kind), model(SMOLLM2, "F16"), threads=1)
+        count((SMOLLM2, "nothing", "file"), SMOLLM2, kind, report, {})
+
+
+def main(words):
+    if unknown := set(words) - {*PARTS, *FORMATS}:
+        sys.exit(f"{unknown.pop()} is not one of {', '.join(PARTS + FORMATS)}")
+    for part in [word for word in words if word in PARTS] or PARTS:
+        for kind in [word for word in words if word in FORMATS] or FORMATS:
+            run(part, kind)
     rows = [(*row, *(found[column] for column in COLUMNS)) for row, found in counts.items()]
     print(Table("", ("model", "fault", "trace", *COLUMNS), rows))
 
 
 if __name__ == "__main__":
     with np.errstate(all="ignore"):
-        main(sys.argv[1:] or ("tiny", "files", "smollm2"))
+        main(sys.argv[1:])

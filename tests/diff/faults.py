@@ -1,6 +1,7 @@
 """Engines with one planted fault each, most of them in one layer only. All are otherwise the reference."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -15,13 +16,17 @@ class Engine(ReferenceBackend):
 
     name, layer = "planted", None
 
+    def __init__(self, threads):
+        super().__init__(threads)
+        self.decoded = cache(dequantize)
+
     def matmul(self, x, weight, bias=None):
         self.layer = int(weight.name.split(".")[1]) if weight.name.startswith("blk.") else None
         if weight.format.block_size > 1:
             x = dequantize(quantize(x, "Q8_0"))
         elif weight.format.name == "F16":
             x = x.astype(np.float16).astype(np.float32)
-        return super().matmul(x, weight, bias)
+        return x @ self.decoded(weight).T + (0 if bias is None else bias)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class Fault:
     name: str
     position: int
     cause: str | None  # a part of the right cause's text; None if `diff` knows no such mistake
+
+    @property
+    def needs_long_prompt(self):
+        """Those that show in the first decode step do so after any prompt."""
+        return self.position > 1 and self.position != N_PROMPT
 
 
 FAULTS = []
@@ -103,7 +113,7 @@ class WrongEps(Engine):
         return super().rms_norm(x, weight, 1e-6)
 
 
-@planted("llama", 1, "matmul", "ffn_down", None)
+@planted("llama", 1, "matmul", "ffn_down", "row 100 of")
 class OneCorruptBlock(Engine):
     def load_matrix(self, tensor):
         if tensor.name == "blk.1.ffn_down.weight":
@@ -203,7 +213,7 @@ class ForgetsTheSquareRoot(Engine):
         return super().attend(q, cache, batch, scale**2 if self.layer == 1 else scale)
 
 
-@planted("llama", 1, "attend", "attend", None, position=1)
+@planted("llama", 1, "attend", "attend", "attention scale 1.1", position=1)
 class AttentionScaleATenthHigh(Engine):
     def attend(self, q, cache, batch, scale, sinks=None):
         return super().attend(q, cache, batch, scale * 1.1 if self.layer == 1 else scale)
@@ -231,12 +241,11 @@ class TransposedOutput(Engine):
 
 @planted("llama", 0, "matmul", "attn_q", "Hugging Face's order")
 class UnpermutedQueriesAndKeys(Engine):
-    head_dim = 32
-
     def load_matrix(self, tensor):
         if not tensor.name.endswith(("attn_q.weight", "attn_k.weight")):
             return tensor
-        rows = np.arange(tensor.shape[0]).reshape(-1, self.head_dim)
+        head_dim = {256: 32, 576: 64}[tensor.shape[1]]  # of the tiny llama, and of SmolLM2
+        rows = np.arange(tensor.shape[0]).reshape(-1, head_dim)
         return tensor.take_rows(np.hstack([rows[:, 0::2], rows[:, 1::2]]).ravel())
 
 
@@ -248,7 +257,7 @@ class ReusesAWeight(Engine):
         return super().matmul(x, self.stale if weight.name == "blk.1.ffn_down.weight" else weight, bias)
 
 
-@planted("llama", 1, "matmul", "ffn_up", None)
+@planted("llama", 1, "matmul", "ffn_up", "ffn_up skipping its last 8")
 class SkipsTheLastColumns(Engine):
     def matmul(self, x, weight, bias=None):
         if weight.name == "blk.1.ffn_up.weight":

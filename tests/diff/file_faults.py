@@ -24,9 +24,15 @@ def planted(part, name, cause, like="llama"):
     return lambda plant: FILE_FAULTS.append(FileFault(plant, like, part, name, cause)) or plant
 
 
-def write_faulty(fault, sound, path):
-    file = open_model(sound)
+def with_fault(fault, sound):
+    file = replace(sound, metadata=dict(sound.metadata), tensors=dict(sound.tensors))
+    file.metadata_types = dict(sound.metadata_types)
     fault.plant(file)
+    return file
+
+
+def write_faulty(fault, sound, path):
+    file = with_fault(fault, open_model(sound))
     types = {key: kind for key, kind in file.metadata_types.items() if key in file.metadata}
     write_gguf(path, file.metadata, file.tensors, types)
     return path

@@ -33,16 +33,6 @@ def judged(path, **options):
 @pytest.mark.parametrize("like", TINY_SHAPES)
 def test_every_architecture_agrees_op_by_op(like, kind, tiny):
     report = judged(tiny(like, kind), tokens=TOKENS)
-    if (
-        like in ("olmo2", "exaone4")
-        and report.faults
-        and all(
-            check.name in ("blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v")
-            and check.error < 1.1 * check.tolerance
-            for check in report.faults
-        )
-    ):
-        pytest.xfail("a matmul of quantized embeddings, with no norm between, is just beyond its tolerance")
     assert report
     assert max(len(check.covers) for check in report.checks) <= MOST_UNSEEN.get(like, 2)
 

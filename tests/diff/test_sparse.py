@@ -13,7 +13,7 @@ from refllm.files.safetensors import read_with_metadata
 from refllm.quant import dequantize, quantize
 from refllm.tools.diff import Trace, diff, judge, record
 from refllm.tools.quantize import quantize_model
-from tests.diff.faults import Engine, UnpermutedQueriesAndKeys
+from tests.diff.faults import AnUnusualRopeBase, AttentionScaleATenthHigh, Engine, UnpermutedQueriesAndKeys
 from tests.diff.test_verdicts import only
 from tests.real_models import smollm2
 from tests.tiny_models import ALL_SHAPES
@@ -39,6 +39,18 @@ def test_five_tokens_show_a_wrong_rope_base_and_name_the_right_one(tiny):
     report = diff(open_model(path, {"llama.rope.freq_base": 1e4}), trace, threads=1)
     assert not report
     assert report.causes == ("RoPE base 100000",)
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind", "cause"),
+    [
+        (AnUnusualRopeBase, "Q8_0", "RoPE base 25000"),
+        (AttentionScaleATenthHigh, "F16", "an attention scale 1.1 times the right one"),
+    ],
+)
+def test_a_wrong_number_is_fitted_across_a_gap(engine, kind, cause, tiny):
+    trace = layers_and_logits(record(tiny("llama", kind), engine(1), tokens=TOKENS, steps=0))
+    assert diff(tiny("llama", kind), trace, threads=1).causes == (cause,)
 
 
 @pytest.mark.real

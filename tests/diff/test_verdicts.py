@@ -71,6 +71,19 @@ def test_every_cache_type_agrees(cache_type, tiny):
     assert diff(tiny("qwen3"), "reference", cache_type=cache_type, threads=1)
 
 
+def test_rounding_errors_of_equal_inputs_may_add_up(tiny):
+    """OLMo 2 multiplies its embeddings with no norm between, and at 4 bits those have few values."""
+
+    class RoundsAsLlamaCpp(Engine):
+        def matmul(self, x, weight, bias=None):
+            steps = np.abs(x).reshape(len(x), -1, 256).max(axis=2).repeat(256, axis=1) / 127
+            return (np.round(x / steps) * steps) @ self.decoded(weight).T
+
+    trace = record(tiny("olmo2", "Q4_K"), RoundsAsLlamaCpp(1), tokens=range(7, 67), steps=0)
+    trace = only(trace, lambda name: name in ("token_embd", "blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v"))
+    assert max(check.share for check in diff(tiny("olmo2", "Q4_K"), trace, threads=1).checks) < 0.7
+
+
 def test_accumulated_error_never_decides(tiny):
     report = diff(tiny("qwen35", "Q8_0"), Engine(1), tokens=TOKENS, threads=1)
     assert report

@@ -1,136 +1,150 @@
 """Find out why a tensor is wrong: make each of the usual mistakes on purpose, and see if it then passes.
 
-`mistakes` lists them. Each is tried on the engine's own inputs, in the op that failed and in the ops before
-it that the trace leaves out.
+`mistakes` lists them, and `trials` runs them: in the op that failed, and in the ops before it that the trace
+leaves out. Where the mistake is a wrong number, such as the RoPE base, that number is fitted.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from refllm.backends.ops import Matrix, Tensor, Vector
-from refllm.backends.reference import ReferenceBackend
 from refllm.engine.hooks import Intermediate
 from refllm.files import ModelFile
-from refllm.quant import PackedTensor, dequantize
 from refllm.tools.diff.criteria import Criterion
-from refllm.tools.diff.judge import usable_as_input
-from refllm.tools.diff.mistakes import Evidence, Mistake, mistakes_for
+from refllm.tools.diff.mistakes import Evidence, Mistake, WrongNumber, mistakes_for
 from refllm.tools.diff.report import Check
-from refllm.tools.diff.running import DryRunBackend, new_runner, run_whole
+from refllm.tools.diff.rounding import rms
 from refllm.tools.diff.trace import Trace
+from refllm.tools.diff.trials import Trials
 
 MAX_CAUSES = 3
 AS_GOOD = 1.25  # a cause is listed if it leaves at most this many times the error that the best one leaves
 IMPROVEMENT = 0.7  # and at most this much of the fault's error, since any change may tip a close call
-MAX_TRIAL_WEIGHTS = 2**28  # in the unseen ops, which each trial runs again; they are kept in float32
+FIT_STEPS = 6
+FIT_DIGITS = (1, 2, 3, 5)  # significant ones; the fewest that do as well are reported
+WORTHWHILE = 0.98  # a step of a fit, or another digit, must leave at most this much of the error
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """A mistake that makes the check pass."""
+
+    text: str
+    family: str
+    error: float  # the RMS that it leaves
+    last_resort: bool = False
 
 
 def find_causes(
     file: ModelFile, trace: Trace, fault: Check, criterion: Criterion, threads: int | None
 ) -> tuple[str, ...] | None:
     """The mistakes that make `fault` pass, best first. None if too much of the model is unseen to try."""
-    suspects = {*fault.covers, fault.name}
+    trials = Trials(file, trace, fault, threads)
+    if not trials.affordable:
+        return None
     spans_layers = any(name.endswith(".out") for name in fault.covers)
-    with _TrialBackend(threads) as backend:
-        runner = new_runner(file, backend, len(trace.tokens), "f32")
+    # A mistake with the same description is made in all the suspects that allow it, such as Q and K.
+    mistakes: dict[str, dict[str, Mistake]] = defaultdict(dict)
+    numbers: dict[str, dict[str, WrongNumber]] = defaultdict(dict)
 
-        def run(edit: Callable[[Intermediate], np.ndarray]) -> np.ndarray:
-            """The faulty tensor, when `edit` gives the result of each suspect."""
-
-            def watch(tensor: Intermediate) -> np.ndarray | None:
-                if tensor.name == fault.name:
-                    raise _Reached(edit(tensor))
-                if tensor.name in suspects:
-                    return edit(tensor)
-                return usable_as_input(trace, tensor)
-
-            try:
-                run_whole(runner, trace.tokens, watch)
-            except _Reached as reached:
-                return reached.values
-            raise AssertionError(f"the pass has no {fault.name}")
-
-        def note_weights(tensor: Intermediate) -> np.ndarray:
-            if tensor.op in ("matmul", "matmul_experts"):
-                weights[id(tensor._arguments[1])] = math.prod(tensor._arguments[1].shape)
-            return tensor.values
-
-        weights: dict[int, int] = {}
-        run(note_weights)
-        if fault.covers and sum(weights.values()) > MAX_TRIAL_WEIGHTS:
-            return None
-        backend.needed = weights
-
-        # A mistake with the same description is made in all the suspects that allow it, such as Q and K.
-        mistakes: dict[str, dict[str, Mistake]] = defaultdict(dict)
-        errors: dict[str, tuple[float, float]] = {}
-
-        def collect(tensor: Intermediate) -> np.ndarray:
-            theirs = trace.like(tensor.name, tensor.values) if tensor.name == fault.name else None
-            for mistake in mistakes_for(tensor, Evidence(trace, fault.position, theirs, spans_layers)):
+    def collect(tensor: Intermediate) -> None:
+        theirs = trace.like(tensor.name, tensor.values) if tensor.name == fault.name else None
+        for mistake in mistakes_for(tensor, Evidence(trace, fault.position, theirs, spans_layers)):
+            if isinstance(mistake, WrongNumber):
+                numbers[mistake.text][tensor.name] = mistake
+            else:
                 mistakes[mistake.text][tensor.name] = mistake
-                if not fault.covers:  # no earlier op changes, so there is no need to run again
-                    errors[mistake.text] = _summary(criterion(mistake.make(tensor)))
-            return tensor.values
 
-        _, baseline = _summary(criterion(run(collect)))
-        for text, by_name in mistakes.items():
-            if text not in errors:
-                errors[text] = _summary(criterion(run(_making(by_name))))
+    right = trials.visit(collect)
+    limit = IMPROVEMENT * _overall(criterion(right))
 
-    fits = {
-        text: rms for text, (worst, rms) in errors.items() if worst <= 1 and rms <= IMPROVEMENT * baseline
-    }
-    best: dict[str, str] = {}  # of each family, such as the RoPE bases
-    for text in sorted(fits, key=fits.__getitem__):
-        if fits[text] <= AS_GOOD * min(fits.values()) + 1e-3:
-            best.setdefault(next(iter(mistakes[text].values())).family or text, text)
-    return tuple(best.values())[:MAX_CAUSES]
+    def error_of(values: np.ndarray) -> float:
+        """Infinite if these values are no cause."""
+        errors = criterion(values)
+        return error if errors.max() <= 1 and (error := _overall(errors)) <= limit else math.inf
 
+    fits = []
+    for text, by_name in mistakes.items():
+        mistake = next(iter(by_name.values()))
+        error = error_of(trials.result({name: each.make for name, each in by_name.items()}))
+        fits.append(_Fit(text, mistake.family or text, error, mistake.last_resort))
+    theirs = trace.like(fault.name, right)
+    rows = trace.rows_of(fault.name)
+    sizes = np.maximum(rms(right[rows]), 1e-30)[:, None]  # or one token's huge values would decide a fit
 
-def _making(mistakes: dict[str, Mistake]) -> Callable[[Intermediate], np.ndarray]:
-    return lambda tensor: mistakes[tensor.name].make(tensor) if tensor.name in mistakes else tensor.values
+    def residual_of(values: np.ndarray) -> np.ndarray:
+        return ((theirs - values[rows]).reshape(len(rows), -1) / sizes).ravel()
 
-
-def _summary(errors: np.ndarray) -> tuple[float, float]:
-    """The worst error, and the RMS error."""
-    return float(errors.max()), float(np.sqrt(np.mean(np.square(errors, dtype=np.float64))))
+    fits += [_best_number(trials, each, right, error_of, residual_of) for each in numbers.values()]
+    return _best([fit for fit in fits if fit.error < math.inf])
 
 
-class _Reached(Exception):
-    """Ends a pass at the faulty tensor."""
+def _best(fits: list[_Fit]) -> tuple[str, ...]:
+    fits = sorted([fit for fit in fits if not fit.last_resort] or fits, key=lambda fit: fit.error)
+    by_family: dict[str, str] = {}
+    for fit in fits:
+        if fit.error <= AS_GOOD * fits[0].error + 1e-3:
+            by_family.setdefault(fit.family, fit.text)
+    return tuple(by_family.values())[:MAX_CAUSES]
 
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
+
+def _best_number(
+    trials: Trials,
+    by_name: dict[str, WrongNumber],
+    right: np.ndarray,
+    error_of: Callable[[np.ndarray], float],
+    residual_of: Callable[[np.ndarray], np.ndarray],
+) -> _Fit:
+    """The best of the guesses, or a number fitted from there if that does clearly better."""
+    wrong = next(iter(by_name.values()))
+    guesses = {guess for each in by_name.values() for guess in each.guesses}
+
+    def result(number: float) -> np.ndarray:
+        return trials.result({name: each.make(number) for name, each in by_name.items()})
+
+    errors = {wrong.right: math.inf}
+    misfits = {wrong.right: _overall(residual_of(right))}
+
+    def measure(number: float) -> None:
+        values = result(number)
+        errors[number] = error_of(values)
+        misfits[number] = _overall(residual_of(values))
+
+    for guess in sorted(guesses):
+        measure(guess)
+    best = min(errors, key=lambda number: (errors[number], misfits[number]))
+    for rounded in _fitted(best, lambda number: residual_of(result(number))):
+        measure(rounded)
+        is_closer = misfits[rounded] < WORTHWHILE * misfits[best]
+        if errors[rounded] < math.inf and (is_closer or errors[best] == math.inf):
+            best = rounded
+    return _Fit(wrong.text.format(best), wrong.family or wrong.text, errors[best])
 
 
-class _TrialBackend(DryRunBackend):
-    """Multiplies only by the `needed` weights, and decodes each once. The trace has the other results."""
+def _fitted(start: float, residual_at: Callable[[float], np.ndarray]) -> Iterator[float]:
+    """Least squares by Gauss-Newton steps on the number's logarithm. Yields it with more and more digits."""
+    if not start > 0:
+        return
+    number = start
+    residual = residual_at(number)
+    step = 0.05  # only to measure the first slope
+    for index in range(FIT_STEPS):
+        number *= math.exp(step)
+        previous, residual = residual, residual_at(number)
+        slope = (residual - previous) / step
+        step = float(np.clip(-(slope @ residual) / (slope @ slope), -2, 2))
+        before = previous if index == 0 else residual
+        if not _overall(residual + step * slope) < WORTHWHILE * _overall(before):
+            if index == 0:
+                return
+            break
+    if math.isfinite(step):
+        yield from dict.fromkeys(float(f"{number * math.exp(step):.{digits}g}") for digits in FIT_DIGITS)
 
-    needed: Collection[int] = ()  # by id
 
-    def __init__(self, threads: int | None) -> None:
-        super().__init__(threads)
-        self._decoded: dict[int, np.ndarray] = {}
-
-    def matmul(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
-        if id(weight) not in self.needed:
-            return super().matmul(x, weight, bias)
-        if math.prod(weight.shape) > MAX_TRIAL_WEIGHTS:
-            return ReferenceBackend.matmul(self, x, weight, bias)
-        return x @ self._float(weight).T + (0 if bias is None else bias)
-
-    def matmul_experts(
-        self, x: Tensor, weights: Matrix, routing: Tensor, bias: Vector | None = None
-    ) -> Tensor:
-        if id(weights) in self.needed:
-            return ReferenceBackend.matmul_experts(self, x, weights, routing, bias)
-        return super().matmul_experts(x, weights, routing, bias)
-
-    def _float(self, weight: PackedTensor) -> np.ndarray:
-        if id(weight) not in self._decoded:
-            self._decoded[id(weight)] = dequantize(weight)
-        return self._decoded[id(weight)]
+def _overall(errors: np.ndarray) -> float:
+    error = float(np.sqrt(np.mean(np.square(errors, dtype=np.float64))))
+    return math.inf if math.isnan(error) else error

@@ -20,7 +20,7 @@ from refllm.tools.diff.tolerances import weight_deviation
 RMS_LIMIT = 1.6  # times our encoder's error; one that follows an imatrix gives up RMS error on purpose
 BLOCK_LIMIT = 2  # times `Format.error_bound`
 FLOAT32_ERROR = 1e-6  # converters compute a few tensors, such as a norm's weight + 1
-CHUNK = 2**20  # weights decoded at a time
+CHUNK = 2**17  # weights decoded at a time, which then stay in the processor's cache
 SAMPLE = 2**15  # weights that are quantized again
 TENSORS_EXPLAINED = 8
 MAX_EXPLAINED_WEIGHTS = 2**26  # in a tensor that is decoded whole to look for a cause
@@ -119,20 +119,22 @@ def _compare(pairs: Iterator[tuple[np.ndarray, np.ndarray]], limits: _Limits) ->
     n_rows = n_weights = n_bad = 0
     first_bad = ""
     for found, right in pairs:
-        errors = found - right
-        squares = np.square(errors)
-        squared_error += float(squares.sum(dtype=np.float64))
-        squared_weight += float(np.square(right).sum(dtype=np.float64))
-        product += float((errors * right).sum(dtype=np.float64))
         size = math.gcd(limits.block_size, right.shape[1])
-        if not squares.max() <= 0:
-            largest = np.abs(right).reshape(-1, size).max(axis=1)
-            block_errors = np.sqrt(squares.reshape(-1, size).mean(axis=1))
-            bad = np.flatnonzero(~(block_errors <= limits.block_error * largest + limits.underflow))
-            if len(bad) and not n_bad:
-                row, column = divmod(int(bad[0]) * size, right.shape[1])
-                first_bad = f"the first at row {n_rows + row}, column {column}"
-            n_bad += len(bad)
+        blocks = right.reshape(-1, size)
+        errors = (found - right).reshape(-1, size)
+        error_squares = np.einsum("bi,bi->b", errors, errors)
+        weight_squares = np.einsum("bi,bi->b", blocks, blocks)
+        squared_error += float(error_squares.sum(dtype=np.float64))
+        squared_weight += float(weight_squares.sum(dtype=np.float64))
+        product += float(np.einsum("bi,bi->b", errors, blocks).sum(dtype=np.float64))
+        # A block's largest magnitude is slow to find and at least its RMS, which already clears most.
+        doubtful = np.flatnonzero(~(error_squares <= limits.block_error**2 * weight_squares))
+        allowed = limits.block_error * np.abs(blocks[doubtful]).max(axis=1) + limits.underflow
+        bad = doubtful[~(np.sqrt(error_squares[doubtful] / size) <= allowed)]
+        if len(bad) and not n_bad:
+            row, column = divmod(int(bad[0]) * size, right.shape[1])
+            first_bad = f"the first at row {n_rows + row}, column {column}"
+        n_bad += len(bad)
         n_rows += len(right)
         n_weights += right.size
     if not math.isfinite(squared_error):

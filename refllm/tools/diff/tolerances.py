@@ -19,6 +19,9 @@ from refllm.files.safetensors import FLOAT_TYPES
 from refllm.quant import FORMATS, Format, PackedTensor, dequantize
 from refllm.tools.diff.trace import Trace
 
+INT8_DEVIATION = 1 / (127 * math.sqrt(12))  # of a rounded value, over the largest in its group
+REPEATS = 0.1  # the share of equal values above which their rounding errors are not taken as independent
+
 # "op:type" goes before "op". The type is the weight's format, the cache's type or the activation's kind.
 TOLERANCES = {
     **dict.fromkeys(["embed", "look_up", "add", "scale"], 1e-6),
@@ -131,7 +134,21 @@ def _product_terms(x: np.ndarray, weight: PackedTensor) -> np.ndarray:
     peaks = np.maximum.reduceat(np.abs(x), np.arange(0, n_in, group), axis=1).repeat(group, axis=1)[:, :n_in]
     unit = np.maximum(peaks.max(axis=1, keepdims=True), np.float32(1e-30))  # keeps the squares in range
     squares = np.square(peaks / unit)
-    return unit * np.sqrt(np.hstack([squares @ np.square(rows).T for rows in _decoded_rows(weight)]))
+    terms = unit * np.sqrt(np.hstack([squares @ np.square(rows).T for rows in _decoded_rows(weight)]))
+    repeats = np.mean(np.diff(np.sort(x)) == 0, axis=1)
+    return terms * _coherence(x, peaks, weight, terms) if group > 1 and repeats.max() > REPEATS else terms
+
+
+def _coherence(x: np.ndarray, peaks: np.ndarray, weight: PackedTensor, terms: np.ndarray) -> np.ndarray:
+    """How many times further rounding x to int8 moves each token than independent errors would. -> [T, 1]
+
+    Equal inputs, as in a quantized embedding with no norm after it, get equal errors, and those add up.
+    """
+    steps = np.maximum(peaks / 127, np.float32(1e-30))
+    rounding = np.round(x / steps) * steps - x
+    moved = np.hstack([rounding @ rows.T for rows in _decoded_rows(weight)])
+    ratios = np.linalg.norm(moved, axis=1) / np.linalg.norm(INT8_DEVIATION * terms, axis=1)
+    return np.fmax(1, ratios)[:, None]
 
 
 def weight_error(tensor: Intermediate) -> np.ndarray:

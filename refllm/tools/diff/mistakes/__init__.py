@@ -3,7 +3,7 @@
 To add one, yield it from the function for its op: a description, and how to compute the wrong result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -21,15 +21,16 @@ from refllm.tools.diff.mistakes.linear import (
     residual_mistakes,
     scale_mistakes,
 )
-from refllm.tools.diff.mistakes.mistake import F16_MAX, Evidence, Mistake, role_of
+from refllm.tools.diff.mistakes.mistake import F16_MAX, Evidence, Make, Mistake, WrongNumber, role_of
 from refllm.tools.diff.mistakes.norms import norm_mistakes
 from refllm.tools.diff.mistakes.recurrent import recurrent_mistakes
 from refllm.tools.diff.mistakes.rope import rope_mistakes
 
-__all__ = ["Evidence", "Mistake", "mistakes_for"]
+__all__ = ["Evidence", "Make", "Mistake", "WrongNumber", "mistakes_for"]
 
-
-_BY_OP = {
+# In a gap, a factor in most other ops has the same effect as one in these, or in attention's scale.
+BRANCH_OUTPUTS = ("attn_output", "ffn_down")
+_BY_OP: dict[str, Callable[[Intermediate, Evidence], Iterator[Mistake | WrongNumber]]] = {
     "rope": rope_mistakes,
     "rms_norm": norm_mistakes,
     "layer_norm": norm_mistakes,
@@ -50,7 +51,7 @@ _BY_OP = {
 }
 
 
-def mistakes_for(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
+def mistakes_for(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake | WrongNumber]:
     if tensor.op in _BY_OP:
         yield from _BY_OP[tensor.op](tensor, evidence)
     if tensor.op in ROUTERS:
@@ -58,11 +59,17 @@ def mistakes_for(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
     if np.abs(tensor.values).max() > F16_MAX:
         yield Mistake(f"{role_of(tensor)} overflowing half precision", _overflowed)
         yield Mistake(f"{role_of(tensor)} clamped to half precision's range", _clamped)
+    times = f"{role_of(tensor)} multiplied by {{:.4g}}"
     if evidence.theirs is not None and evidence.theirs.shape == tensor.values.shape:
         ours = tensor.values.astype(np.float64)
-        factor = float(f"{np.vdot(evidence.theirs, ours) / np.vdot(ours, ours):.6g}")
-        text = f"{role_of(tensor)} multiplied by {factor:.4g}"
-        yield Mistake(text, lambda tensor: tensor.values * np.float32(factor))
+        factor = float(np.vdot(evidence.theirs, ours) / np.vdot(ours, ours))
+        yield Mistake(times.format(factor), _multiplied(factor))
+    elif role_of(tensor) in BRANCH_OUTPUTS:
+        yield WrongNumber(times, _multiplied, 1.0)
+
+
+def _multiplied(factor: float) -> Make:
+    return lambda tensor: tensor.values * np.float32(factor)
 
 
 def _overflowed(tensor: Intermediate) -> np.ndarray:

@@ -11,12 +11,13 @@ from refllm.tools.diff.mistakes.mistake import (
     Evidence,
     Make,
     Mistake,
+    WrongNumber,
     constant,
     with_argument,
 )
 
 
-def attention_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
+def attention_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake | WrongNumber]:
     q, cache, batch, scale, *_ = tensor._arguments
     n_tokens, n_heads, head_dim = q.shape
     n_kv_heads = cache.spec.n_kv_heads
@@ -26,6 +27,8 @@ def attention_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mis
     for name, other in scales.items():
         if not math.isclose(other, scale):
             yield Mistake(f"an attention scale of {name}", with_argument(3, constant(other)), "scale")
+    text = "an attention scale {:.5g} times the right one"
+    yield WrongNumber(text, lambda factor: with_argument(3, lambda scale: scale * factor), 1.0, (), "scale")
     if tensor.weight:
         yield Mistake("no attention sinks", with_argument(4, constant(None)))
     if 1 < n_kv_heads < n_heads:

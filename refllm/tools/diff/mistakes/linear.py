@@ -20,6 +20,8 @@ from refllm.tools.diff.mistakes.mistake import (
     with_argument,
 )
 
+TAILS = (8, 32)  # a kernel's loop that stops one AVX2 vector or one block early
+
 
 def matmul_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
     weight = tensor._arguments[1]
@@ -32,6 +34,11 @@ def matmul_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistak
         yield Mistake(text, with_argument(1, constant(other)))
     if tensor.op != "matmul" or tensor.layer is None:
         return
+    yield from _one_channel(tensor, evidence, f"other weights in row {{}} of {role} alone")
+    for count in () if evidence.spans_layers else TAILS:
+        yield Mistake(f"{role} skipping its last {count} inputs", _without_tail(count), "tail")
+        if evidence.theirs is None:
+            yield Mistake(f"every matmul skipping its last {count} inputs", _without_tail(count), "tail")
 
     def transposed(x: np.ndarray, weight: PackedTensor, bias: np.ndarray | None = None) -> np.ndarray:
         return x @ dequantize(weight).reshape(weight.shape[::-1]) + (0 if bias is None else bias)
@@ -71,3 +78,22 @@ def scale_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake
 def residual_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
     yield Mistake(f"no residual connection in {role_of(tensor)}", lambda tensor: tensor._arguments[1])
     yield Mistake(f"nothing added to the residual in {role_of(tensor)}", lambda tensor: tensor._arguments[0])
+    yield from _one_channel(
+        tensor, evidence, "another value in channel {0} alone, as if row {0} of a weight were damaged"
+    )
+
+
+def _one_channel(tensor: Intermediate, evidence: Evidence, text: str) -> Iterator[Mistake]:
+    """Take the channel that is furthest off from the engine, and see if all the rest is right."""
+    theirs = evidence.theirs
+    if theirs is None or theirs.shape != tensor.values.shape or theirs.ndim != 2:
+        return
+    channel = int(np.argmax(np.square(theirs - tensor.values, dtype=np.float64).sum(axis=0)))
+    is_taken = np.arange(theirs.shape[1]) == channel
+    yield Mistake(
+        text.format(channel), lambda each: np.where(is_taken, theirs, each.values), last_resort=True
+    )
+
+
+def _without_tail(count: int) -> Make:
+    return with_argument(0, lambda x: np.where(np.arange(x.shape[1]) < x.shape[1] - count, x, np.float32(0)))

@@ -1,7 +1,7 @@
 """What a mistake is, and a few ways to make one from a sound op."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,18 @@ class Mistake:
     text: str  # completes "it matches with ..."
     make: Make  # the op's result with the mistake, from the op's arguments
     family: str = ""  # mistakes that differ only in a number; the best one is listed
+    last_resort: bool = False  # it borrows from the engine's result, so any other cause goes first
+
+
+@dataclass(frozen=True)
+class WrongNumber:
+    """A mistake in a constant, which `causes` fits to the engine's result."""
+
+    text: str  # with a field for the number
+    make: Callable[[float], Make]
+    right: float
+    guesses: Collection[float] = ()
+    family: str = ""
 
 
 @dataclass(frozen=True)

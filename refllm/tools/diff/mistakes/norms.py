@@ -12,6 +12,7 @@ from refllm.tools.diff.mistakes.mistake import (
     OPS,
     Evidence,
     Mistake,
+    WrongNumber,
     computed_by,
     constant,
     role_of,
@@ -22,7 +23,7 @@ from refllm.tools.diff.mistakes.mistake import (
 EPSILONS = (0.0, 1e-12, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3)
 
 
-def norm_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
+def norm_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake | WrongNumber]:
     x, weight, *_, own_eps = tensor._arguments
     last = len(tensor._arguments) - 1
     role = role_of(tensor)
@@ -32,8 +33,8 @@ def norm_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]
         gain = np.sum(evidence.theirs * (x * weight), axis=-1) / np.sum(np.square(x * weight), axis=-1)
         smallest = squares.argmin()  # where eps matters most
         epsilons.add(float(f"{gain.flat[smallest] ** -2.0 - squares.flat[smallest]:.2g}"))
-    for eps in sorted(eps for eps in epsilons if eps >= 0 and not math.isclose(eps, own_eps, rel_tol=1e-3)):
-        yield Mistake(f"norm eps {eps:g}", with_argument(last, constant(eps)), "eps")
+    epsilons = {eps for eps in epsilons if eps >= 0 and not math.isclose(eps, own_eps, rel_tol=1e-3)}
+    yield WrongNumber("norm eps {:g}", lambda eps: with_argument(last, constant(eps)), own_eps, epsilons)
     yield Mistake("1 added to the norm's weight, as in Gemma", with_argument(1, lambda weight: weight + 1))
     yield Mistake("the norm's weight lacking Gemma's + 1", with_argument(1, lambda weight: weight - 1))
     yield Mistake(f"no weight in {role}", with_argument(1, np.ones_like))

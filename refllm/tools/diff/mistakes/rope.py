@@ -14,6 +14,7 @@ from refllm.tools.diff.mistakes.mistake import (
     Evidence,
     Make,
     Mistake,
+    WrongNumber,
     fresh_batch,
     with_argument,
 )
@@ -21,7 +22,7 @@ from refllm.tools.diff.mistakes.mistake import (
 ROPE_BASES = (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 
 
-def rope_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]:
+def rope_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake | WrongNumber]:
     x, _, rope = tensor._arguments
     pairs = len(rope.frequencies)
     exponents = -np.arange(pairs) / pairs
@@ -33,6 +34,9 @@ def rope_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]
 
     def rebased(base: float) -> Make:
         return changed(frequencies=rope.frequencies * (base / own_base) ** exponents)
+
+    def unscaled(base: float) -> Make:
+        return changed(frequencies=base**exponents, magnitude=1.0)
 
     def at(positions: np.ndarray) -> Make:
         # A batch refuses position -1, so rotate one position too far, and then back by one.
@@ -47,11 +51,10 @@ def rope_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mistake]
     bases = set(ROPE_BASES) | {float(f"{own_base:.4g}")}
     if evidence.theirs is not None and len(x) > 1 and pairs > 1:
         bases |= {float(f"{_base_of(_angles(x[1], evidence.theirs[1], rope)):.{n}g}") for n in (3, 5)}
-    for base in sorted(base for base in bases if 1 < base < math.inf):
-        yield Mistake(f"RoPE base {base:.0f}", rebased(base), "base")
-        if is_scaled:
-            plain = changed(frequencies=base**exponents, magnitude=1.0)
-            yield Mistake(f"RoPE base {base:.0f} and no RoPE scaling", plain, "base")
+    bases = {base for base in bases if 1 < base < math.inf}
+    yield WrongNumber("RoPE base {:.0f}", rebased, own_base, bases, "base")
+    if is_scaled:
+        yield WrongNumber("RoPE base {:.0f} and no RoPE scaling", unscaled, own_base, bases, "base")
     pairing = "(2i, 2i + 1)" if rope.neox else "(i, i + n/2), as in NeoX"
     yield Mistake(f"the other RoPE pairing, {pairing}", changed(neox=not rope.neox))
     yield Mistake("RoPE rotating the other way", changed(frequencies=-rope.frequencies))
