@@ -12,9 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from refllm.backends import open_backend
 from refllm.files import open_model
 from refllm.quant.display import Table
 from refllm.tools.diff import check_file, diff, record
+from refllm.tools.diff.running import new_runner, run_whole
+from refllm.tools.divergence import kl_divergence
 from refllm.tools.quantize import quantize_model
 from refllm.tools.synthetic import write_tiny_model
 from tests.diff import faults
@@ -90,27 +93,33 @@ def sound_kl(like, kind):
     return report.kl.mean()
 
 
+def moves_logits(trace, like, kind):
+    """By more than twice the sound engine's mean KL."""
+    with open_backend("reference", 1) as backend:
+        runner = new_runner(model(like, kind), backend, len(trace.tokens), "f32")
+        right = run_whole(runner, trace.tokens, None)
+    return kl_divergence(right, trace.tensors["logits"]).mean() > 2 * sound_kl(like, kind)
+
+
 def engine_fault(like, fault, kind):
-    files = [model(like, kind)]
-    if like == SMOLLM2:  # the whole model is slow, so it decides only what its first layers let pass
-        files.insert(0, first_layers(files[0], n_vocab=2048))
-
-    @cache
-    def trace_on(index):
-        return record(files[index], fault.engine(1), tokens=prompt_for(like, fault))
-
+    whole = model(like, kind)
+    file = first_layers(whole, n_vocab=2048) if like == SMOLLM2 else whole
+    tokens = prompt_for(like, fault)
+    trace = record(file, fault.engine(1), tokens=tokens)
     for name, wanted in TRACES.items():
         if fault.op == "replay" and name != "full":  # the fault is in a tensor that this trace lacks
             continue
-        for index, file in enumerate(files):
-            report = diff(file, only(trace_on(index), wanted), threads=1)
-            found = report.first_fault
-            is_placed = found and fault.name in (found.name, *(found.covers if name != "full" else ()))
-            if is_placed:
-                break
+        report = diff(file, only(trace, wanted), threads=1)
+        moved = False
+        if report.agrees:
+            whole_trace = trace if file is whole else record(whole, fault.engine(1), tokens=tokens)
+            moved = moves_logits(whole_trace, like, kind)
+            if moved and file is not whole:  # later layers may yet show it
+                report = diff(whole, only(whole_trace, wanted), threads=1)
+        found = report.first_fault
         marks = {
-            "AGREE, logits moved": report.agrees and report.kl.mean() > 2 * sound_kl(like, kind),
-            "right place": is_placed,
+            "AGREE, logits moved": moved,
+            "right place": found and fault.name in (found.name, *(found.covers if name != "full" else ())),
             "right cause": fault.cause and any(fault.cause in cause for cause in report.causes),
         }
         count((group_of(like), "engine", name), fault.engine.__name__, kind, report, marks)

@@ -153,11 +153,11 @@ def one_nan(file):
     new.blocks[3, :1].view(np.uint8)[:] = 255
 
 
-@planted("weights", "blk.0.ffn_up_exps", None, like="mixtral")
+@planted("weights", "blk.0.ffn_up_exps", "experts in another order", like="mixtral")
 def experts_out_of_order(file):
     edit(file, "blk.0.ffn_up_exps", lambda weights: weights[::-1])
 
 
-@planted("weights", "blk.0.ssm_a", None, like="qwen35")
+@planted("weights", "blk.0.ssm_a", "A_log", like="qwen35")
 def decay_left_as_its_logarithm(file):
     edit(file, "blk.0.ssm_a", lambda rates: np.log(-rates))

@@ -50,7 +50,7 @@ def test_five_tokens_show_a_wrong_rope_base_and_name_the_right_one(tiny):
 )
 def test_a_wrong_number_is_fitted_across_a_gap(engine, kind, cause, tiny):
     trace = layers_and_logits(record(tiny("llama", kind), engine(1), tokens=TOKENS, steps=0))
-    assert diff(tiny("llama", kind), trace, threads=1).causes == (cause,)
+    assert diff(tiny("llama", kind), trace, threads=1).causes == (f"{cause} (a fitted number)",)
 
 
 @pytest.mark.real

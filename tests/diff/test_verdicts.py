@@ -8,9 +8,17 @@ import pytest
 
 from refllm.errors import NumericalError, RefllmError
 from refllm.files import open_model
-from refllm.quant import FORMATS
+from refllm.quant import FORMATS, dequantize, quantize
 from refllm.tools.diff import Trace, comparison, diff, record
-from tests.diff.faults import FAULTS, N_PROMPT, DroppedBias, Engine, LosesACachedToken, WrongRopePairing
+from tests.diff.faults import (
+    FAULTS,
+    N_PROMPT,
+    DroppedBias,
+    Engine,
+    LosesACachedToken,
+    WrongKvHeadMap,
+    WrongRopePairing,
+)
 from tests.tiny_models import ALL_SHAPES, tiny_model
 
 TOKENS = list(range(7, 7 + N_PROMPT))
@@ -82,6 +90,16 @@ def test_rounding_errors_of_equal_inputs_may_add_up(tiny):
     trace = record(tiny("olmo2", "Q4_K"), RoundsAsLlamaCpp(1), tokens=range(7, 67), steps=0)
     trace = only(trace, lambda name: name in ("token_embd", "blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v"))
     assert max(check.share for check in diff(tiny("olmo2", "Q4_K"), trace, threads=1).checks) < 0.7
+
+
+def test_a_cause_may_bring_rounding_errors_of_its_own(tiny):
+    """One KV head's values are tiny, so what is allowed for its readers is too little for another head's."""
+    file = open_model(tiny("llama", "F16"))
+    weights = dequantize(file.tensor("blk.1.attn_v"))
+    weights[:32] /= 100
+    file.tensors["blk.1.attn_v.weight"] = quantize(weights, "F16", name="blk.1.attn_v.weight")
+    report = diff(file, WrongKvHeadMap(1), tokens=TOKENS[:12], steps=0, threads=1)
+    assert "KV head h % Hkv" in report.verdict
 
 
 def test_accumulated_error_never_decides(tiny):

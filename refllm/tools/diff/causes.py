@@ -116,12 +116,14 @@ def _best_number(
     for guess in sorted(guesses):
         measure(guess)
     best = min(errors, key=lambda number: (errors[number], misfits[number]))
+    text = wrong.text
     for rounded in _fitted(best, lambda number: residual_of(result(number))):
         measure(rounded)
         is_closer = misfits[rounded] < WORTHWHILE * misfits[best]
         if errors[rounded] < math.inf and (is_closer or errors[best] == math.inf):
             best = rounded
-    return _Fit(wrong.text.format(best), wrong.family or wrong.text, errors[best])
+            text = f"{wrong.text} (a fitted number)"
+    return _Fit(text.format(best), wrong.family or wrong.text, errors[best])
 
 
 def _fitted(start: float, residual_at: Callable[[float], np.ndarray]) -> Iterator[float]:

@@ -24,6 +24,7 @@ TYPICAL_LIMIT = 1.6
 TOKEN_LIMIT = 4
 KL_SPIKE = 20  # no single token's KL may exceed this many times what the median may be
 MEDIAN_OF = 3  # tokens, at least
+COARSEST = 0.05  # of what a cause changes, at most this much is put down to rounding
 
 # From other values for the reference's tensor to the errors [rows, values] that the trace's would then have.
 Criterion = Callable[[np.ndarray], np.ndarray]
@@ -48,8 +49,10 @@ def by_values(
     def criterion(values: np.ndarray) -> np.ndarray:
         # A cause may change the result's size, and rounding errors follow that.
         resized = np.nan_to_num(rms(values[rows]) / size, nan=1, posinf=1)
-        errors = _gap(theirs, values[rows]) / allowed
-        return errors.reshape(len(rows), -1) / np.maximum(resized, 1e-6)[:, None]
+        errors = _gap(theirs, values[rows]).reshape(len(rows), -1)
+        allowed_now = allowed.reshape(len(rows), -1) * np.maximum(resized, 1e-6)[:, None]
+        added = _rounding_of_change(values[rows], tensor.values[rows], tolerance)
+        return errors / np.hypot(allowed_now, added[:, None])
 
     errors = _nan_fails(np.abs(theirs - tensor.values[rows]) / allowed).reshape(len(rows), -1)
     excused = ties.excused(errors, rows)
@@ -59,15 +62,20 @@ def by_values(
     return Outcome(check, criterion, tie_notes(tensor.name, rows[excused]))
 
 
-def by_distance(tensor: Intermediate, trace: Trace, ties: NearTies, simulated: np.ndarray) -> Outcome:
-    """Each token's distance from the reference, against the distance [T] that simulated rounding causes."""
+def by_distance(
+    tensor: Intermediate, trace: Trace, ties: NearTies, simulated: np.ndarray, precision: float
+) -> Outcome:
+    """Each token's distance from the reference, against the distance [T] that simulated rounding causes.
+
+    `precision` is about the relative error that the gap's ops leave in what passes through them.
+    """
     rows = trace.rows_of(tensor.name)
     ours = tensor.values[rows]
     theirs = trace.like(tensor.name, ours)
     expected = np.maximum(np.maximum(simulated, np.median(simulated))[rows], 1e-37)
     decoded = rows >= len(trace.prompt)  # a cache's fault shows only here
 
-    def errors_and_excused(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def errors_and_excused(gaps: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ratios = _nan_fails(rms(gaps) / expected)
         excused = ties.excused(ratios[:, None] / TOKEN_LIMIT, rows)
         errors = np.where(excused, 0, ratios / TOKEN_LIMIT)
@@ -78,9 +86,10 @@ def by_distance(tensor: Intermediate, trace: Trace, ties: NearTies, simulated: n
         return errors, excused
 
     def criterion(values: np.ndarray) -> np.ndarray:
-        return errors_and_excused(_gap(theirs, values[rows]))[0][:, None]
+        expected_now = np.hypot(expected, _rounding_of_change(values[rows], ours, precision))
+        return errors_and_excused(_gap(theirs, values[rows]), expected_now)[0][:, None]
 
-    errors, excused = errors_and_excused(theirs - ours)
+    errors, excused = errors_and_excused(theirs - ours, expected)
     row = _first_failing(errors)
     size = np.maximum(rms(ours), 1e-30)
     gap = distance(theirs, ours)[row] / size[row]
@@ -165,6 +174,12 @@ def _describe(
 def _first_failing(errors: np.ndarray) -> int:
     """The first row whose error is above 1, or else the worst."""
     return int(np.argmax(errors > 1) if errors.max() > 1 else errors.argmax())
+
+
+def _rounding_of_change(changed: np.ndarray, right: np.ndarray, precision: float) -> np.ndarray:
+    """For trying causes: an engine with a mistake also rounds what that mistake adds. -> [T]"""
+    change = np.nan_to_num(changed - right, posinf=0, neginf=0)
+    return min(precision, COARSEST) * rms(change)
 
 
 def _gap(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:

@@ -193,6 +193,10 @@ def _mistakes(
         if not rest and head_dim % 2 == 0:
             yield "rows in Hugging Face's order, not permuted", lambda: to_halves(weights.T, head_dim).T
             yield "rows permuted once more", lambda: to_pairs(weights.T, head_dim).T
+    if weights.ndim == 3:
+        yield "experts in another order", lambda: _in_order_of(found.reshape(weights.shape), weights)
+    if name.endswith("ssm_a"):
+        yield "decay rates still as their logarithms (A_log)", lambda: np.log(-weights)
     yield "weights plus 1", lambda: weights + 1
     yield "weights minus 1", lambda: weights - 1
     if not found.any():
@@ -200,3 +204,9 @@ def _mistakes(
     yield "weights clamped to half precision's range", lambda: weights.clip(-65504, 65504)
     factor = float(np.vdot(found, weights.astype(np.float64)) / np.square(weights, dtype=np.float64).sum())
     yield f"weights times {factor:.3g}", lambda: weights * np.float32(factor)
+
+
+def _in_order_of(found: np.ndarray, experts: np.ndarray) -> np.ndarray:
+    """The experts [E, out, in], matched one to one with those found by their first rows."""
+    order = [np.square(experts[:, 0] - expert[0]).sum(axis=1).argmin() for expert in found]
+    return experts[order] if len(set(order)) == len(order) else experts

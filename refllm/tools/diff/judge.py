@@ -116,7 +116,7 @@ class _Judge:
             self._pass_over(tensor, kind, noise)
             return None
 
-        outcomes = self._outcomes(tensor, kind, GROWTH * noise + self.trace.rounding_of(name))
+        outcomes = self._outcomes(tensor, kind, noise)
         outcome = next((each for each in outcomes if not each.check.passed), outcomes[0])
         check = replace(outcome.check, covers=self._survey.covers[name], drift=self._survey.drift[name])
         self.outcomes.append(Outcome(check, outcome.criterion, [n for each in outcomes for n in each.notes]))
@@ -140,9 +140,10 @@ class _Judge:
         if tensor.op in ROUTERS:
             self.ties = self.ties.joined_by(routing.margin(tensor) <= tolerance + 2 * noise)
 
-    def _outcomes(self, tensor: Intermediate, kind: str, allowance: float) -> list[Outcome]:
-        """`allowance` is the relative error that unseen ops and the trace's own precision may add."""
+    def _outcomes(self, tensor: Intermediate, kind: str, noise: float) -> list[Outcome]:
+        """`noise` is the relative error that unseen ops may have left in the op's inputs."""
         name = tensor.name
+        allowance = GROWTH * noise + self.trace.rounding_of(name)
         tolerance = self._tolerances.of(tensor.op, kind) + allowance
         if tensor.op in ROUTERS:
             return [by_routing(tensor, self.trace, self.ties, tolerance)]
@@ -150,7 +151,8 @@ class _Judge:
         only_kl = needs_kl and self._tolerances.is_given("kl")  # the user chose that limit
         outcomes = []
         if name in self._rounding and not self.ties.spread and not only_kl:
-            outcomes.append(by_distance(tensor, self.trace, self.ties, self._rounding[name]))
+            usual_error = noise / 2  # that is a bound
+            outcomes.append(by_distance(tensor, self.trace, self.ties, self._rounding[name], usual_error))
         if needs_kl:
             outcomes.append(self.by_kl(name, "logits", tensor.values[self.trace.rows_of(name)]))
         if outcomes:
