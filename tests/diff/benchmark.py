@@ -1,6 +1,8 @@
 """Plant every fault, and count what `refllm diff` makes of them. It prints the table in docs/diff.md.
 
-python -m tests.diff.benchmark [tiny] [tiny-files] [smollm2] [smollm2-files] [F16] [Q8_0] [Q4_K_M]
+python -m tests.diff.benchmark [tiny] [tiny-files] [smollm2] [smollm2-files] [1] [2] [3]
+
+A round plants each fault in one format, in turn, so the three rounds plant each in all.
 """
 
 import sys
@@ -26,6 +28,7 @@ from tests.diff.test_verdicts import TOKENS, only
 from tests.real_models import smollm2
 
 FORMATS = ("F16", "Q8_0", "Q4_K_M")
+ROUNDS = ("1", "2", "3")
 PARTS = ("tiny", "tiny-files", "smollm2", "smollm2-files")
 TRACES = {"full": lambda name: True, "layers": lambda name: name.endswith((".out", "logits"))}
 COLUMNS = ("runs", "DIFFER", "warned", "AGREE", "AGREE, logits moved", "right place", "right cause")
@@ -83,39 +86,48 @@ def prompt_for(like, fault=None):
     return PROMPT if like == SMOLLM2 else TOKENS[:12]
 
 
+def to_plant_in(like, kind):
+    return first_layers(model(like, kind), n_vocab=2048) if like == SMOLLM2 else model(like, kind)
+
+
+def mean_kl(like, kind, engine, tokens):
+    """Of the whole model, from the reference."""
+    trace = record(model(like, kind), engine(1), tokens=tokens)
+    with open_backend("reference", 1) as backend:
+        right = run_whole(
+            new_runner(model(like, kind), backend, len(trace.tokens), "f32"), trace.tokens, None
+        )
+    return kl_divergence(right, trace.tensors["logits"]).mean()
+
+
 @cache
 def sound_kl(like, kind):
-    """What the sound engine's rounding does to the logits. Its reports count as false alarms if they fail."""
-    trace = record(model(like, kind), faults.Engine(1), tokens=prompt_for(like))
+    return mean_kl(like, kind, faults.Engine, prompt_for(like))
+
+
+@cache
+def sound_engine(like, kind):
+    """Its reports count as false alarms if they fail."""
+    file = to_plant_in(like, kind)
+    trace = record(file, faults.Engine(1), tokens=prompt_for(like))
     for wanted in TRACES.values():
-        report = diff(model(like, kind), only(trace, wanted), threads=1)
+        report = diff(file, only(trace, wanted), threads=1)
         count((group_of(like), "nothing", "both"), like, kind, report, {})
-    return report.kl.mean()
-
-
-def moves_logits(trace, like, kind):
-    """By more than twice the sound engine's mean KL."""
-    with open_backend("reference", 1) as backend:
-        runner = new_runner(model(like, kind), backend, len(trace.tokens), "f32")
-        right = run_whole(runner, trace.tokens, None)
-    return kl_divergence(right, trace.tensors["logits"]).mean() > 2 * sound_kl(like, kind)
 
 
 def engine_fault(like, fault, kind):
-    whole = model(like, kind)
-    file = first_layers(whole, n_vocab=2048) if like == SMOLLM2 else whole
+    sound_engine(like, kind)
+    file = to_plant_in(like, kind)
     tokens = prompt_for(like, fault)
     trace = record(file, fault.engine(1), tokens=tokens)
     for name, wanted in TRACES.items():
         if fault.op == "replay" and name != "full":  # the fault is in a tensor that this trace lacks
             continue
         report = diff(file, only(trace, wanted), threads=1)
-        moved = False
-        if report.agrees:
-            whole_trace = trace if file is whole else record(whole, fault.engine(1), tokens=tokens)
-            moved = moves_logits(whole_trace, like, kind)
-            if moved and file is not whole:  # later layers may yet show it
-                report = diff(whole, only(whole_trace, wanted), threads=1)
+        moved = report.agrees and mean_kl(like, kind, fault.engine, tokens) > 2 * sound_kl(like, kind)
+        if moved and like == SMOLLM2:  # later layers may yet show it
+            whole_trace = record(model(like, kind), fault.engine(1), tokens=tokens)
+            report = diff(model(like, kind), only(whole_trace, wanted), threads=1)
         found = report.first_fault
         marks = {
             "AGREE, logits moved": moved,
@@ -141,27 +153,21 @@ def file_fault(like, fault, kind):
     count((group_of(like), "file", ""), fault.plant.__name__, kind, report, marks)
 
 
-def run(part, kind):
+def run(part, round_number):
     """Faults for llama go into SmolLM2. The tiny models get those that need another architecture."""
     is_real = part.startswith("smollm2")
     planted, plant = (FILE_FAULTS, file_fault) if part.endswith("files") else (faults.FAULTS, engine_fault)
-    for fault in planted:
-        if (fault.like == "llama") == is_real:
-            plant(SMOLLM2 if is_real else fault.like, fault, kind)
-    if planted is faults.FAULTS:
-        for like in [SMOLLM2] if is_real else sorted({fault.like for fault in planted}):
-            sound_kl(like, kind)
-    elif is_real:
-        report = check_file(model(SMOLLM2, kind), model(SMOLLM2, "F16"), threads=1)
-        count((SMOLLM2, "nothing", "file"), SMOLLM2, kind, report, {})
+    chosen = [fault for fault in planted if (fault.like == "llama") == is_real]
+    for turn, fault in enumerate(chosen, round_number):
+        plant(SMOLLM2 if is_real else fault.like, fault, FORMATS[turn % len(FORMATS)])
 
 
 def main(words):
-    if unknown := set(words) - {*PARTS, *FORMATS}:
-        sys.exit(f"{unknown.pop()} is not one of {', '.join(PARTS + FORMATS)}")
-    for part in [word for word in words if word in PARTS] or PARTS:
-        for kind in [word for word in words if word in FORMATS] or FORMATS:
-            run(part, kind)
+    if unknown := set(words) - {*PARTS, *ROUNDS}:
+        sys.exit(f"{unknown.pop()} is not one of {', '.join(PARTS + ROUNDS)}")
+    for round_number in [word for word in words if word in ROUNDS] or ROUNDS:
+        for part in [word for word in words if word in PARTS] or PARTS:
+            run(part, int(round_number))
     rows = [(*row, *(found[column] for column in COLUMNS)) for row, found in counts.items()]
     print(Table("", ("model", "fault", "trace", *COLUMNS), rows))
 
