@@ -342,3 +342,33 @@ class ForgetsTheRecurrentState(Engine):
 class ReversedConvolution(Engine):
     def causal_conv(self, x, kernel, state, batch):
         return super().causal_conv(x, kernel[::-1] if self.layer == 1 else kernel, state, batch)
+
+
+@planted("deepseek2", 1, "attend", "attend", "attention scale of 1/sqrt(Dh)", position=1)
+class ScalesByTheLatentsWidth(Engine):
+    def attend(self, q, cache, batch, scale, sinks=None):
+        return super().attend(q, cache, batch, q.shape[-1] ** -0.5 if self.layer == 1 else scale)
+
+
+@planted("deepseek2", 0, "attend", "attend", "an attention scale 0.", position=1)
+class NoYarnInTheLatentScale(Engine):
+    def attend(self, q, cache, batch, scale, sinks=None):
+        return super().attend(q, cache, batch, (64 + 32) ** -0.5)
+
+
+@planted("deepseek2", 0, "rope", "attn_q_b.rope", "other RoPE pairing", position=1)
+class PairsTheDecoupledRopeAsNeox(Engine):
+    def rope(self, x, batch, rope):
+        return super().rope(x, batch, replace(rope, neox=True))
+
+
+@planted("deepseek2", 1, "rms_norm", "attn_kv_a_norm", "no attn_kv_a_norm")
+class CachesTheLatentBeforeItsNorm(Engine):
+    def rms_norm(self, x, weight, eps):
+        return x if (self.layer, x.shape[-1]) == (1, 128) else super().rms_norm(x, weight, eps)
+
+
+@planted("deepseek2", 1, "route_by", "route", "without their scale")
+class UnscaledRoutedExperts(Engine):
+    def route_by(self, scores, k, router, bias=None):
+        return super().route_by(scores, k, replace(router, scale=1.0) if self.layer == 1 else router, bias)

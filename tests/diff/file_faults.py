@@ -161,3 +161,8 @@ def experts_out_of_order(file):
 @planted("weights", "blk.0.ssm_a", "A_log", like="qwen35")
 def decay_left_as_its_logarithm(file):
     edit(file, "blk.0.ssm_a", lambda rates: np.log(-rates))
+
+
+@planted("weights", "blk.1.attn_k_b", "transposed", like="deepseek2")
+def absorbed_keys_not_transposed(file):
+    edit(file, "blk.1.attn_k_b", lambda weights: weights.swapaxes(1, 2).reshape(weights.shape))
