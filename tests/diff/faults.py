@@ -346,12 +346,16 @@ class ReversedConvolution(Engine):
 
 @planted("deepseek2", 1, "attend", "attend", "attention scale of 1/sqrt(Dh)", position=1)
 class ScalesByTheLatentsWidth(Engine):
+    attention_variants = True
+
     def attend(self, q, cache, batch, scale, sinks=None):
         return super().attend(q, cache, batch, q.shape[-1] ** -0.5 if self.layer == 1 else scale)
 
 
 @planted("deepseek2", 0, "attend", "attend", "an attention scale 0.", position=1)
 class NoYarnInTheLatentScale(Engine):
+    attention_variants = True
+
     def attend(self, q, cache, batch, scale, sinks=None):
         return super().attend(q, cache, batch, (64 + 32) ** -0.5)
 

@@ -11,7 +11,8 @@ from refllm.tools.diff.report import Check
 from refllm.tools.diff.trace import UNTRACED, Trace
 
 ACROSS_TOKENS = ("attend", "causal_conv", "delta_rule")
-SUMMING = ("matmul", "matmul_experts", *ACROSS_TOKENS)  # ops whose errors are worth simulating
+# Ops whose errors are worth simulating.
+SUMMING = ("matmul", "matmul_experts", "matmul_heads", *ACROSS_TOKENS)
 
 
 class Survey:

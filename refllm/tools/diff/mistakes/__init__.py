@@ -36,6 +36,7 @@ _BY_OP: dict[str, Callable[[Intermediate, Evidence], Iterator[Mistake | WrongNum
     "layer_norm": norm_mistakes,
     "matmul": matmul_mistakes,
     "matmul_experts": matmul_mistakes,
+    "matmul_heads": matmul_mistakes,
     "attend": attention_mistakes,
     "swiglu": glu_mistakes,
     "glu": glu_mistakes,
