@@ -116,14 +116,17 @@ def _best_number(
     for guess in sorted(guesses):
         measure(guess)
     best = min(errors, key=lambda number: (errors[number], misfits[number]))
-    text = wrong.text
+    guessed = best
     for rounded in _fitted(best, lambda number: residual_of(result(number))):
         measure(rounded)
         is_closer = misfits[rounded] < WORTHWHILE * misfits[best]
         if errors[rounded] < math.inf and (is_closer or errors[best] == math.inf):
             best = rounded
-            text = f"{wrong.text} (a fitted number)"
-    return _Fit(text.format(best), wrong.family or wrong.text, errors[best])
+    family = wrong.family or wrong.text
+    if best == guessed:
+        return _Fit(wrong.text.format(best), family, errors[best])
+    # A mistake that has a name, such as a scale of 1/Dh, goes before a number that does no better.
+    return _Fit(f"{wrong.text.format(best)} (a fitted number)", family, errors[best] / WORTHWHILE**2)
 
 
 def _fitted(start: float, residual_at: Callable[[float], np.ndarray]) -> Iterator[float]:
