@@ -25,7 +25,7 @@ from refllm.tools.synthetic import write_tiny_model
 from tests.diff import faults
 from tests.diff.file_faults import FILE_FAULTS, with_fault
 from tests.diff.test_verdicts import TOKENS, only
-from tests.real_models import smollm2
+from tests.real_models import smollm2, smollm2_from_peer
 
 FORMATS = ("F16", "Q8_0", "Q4_K_M")
 ROUNDS = ("1", "2", "3")
@@ -42,7 +42,7 @@ scratch = tempfile.TemporaryDirectory()
 @cache
 def model(like, kind):
     if like == SMOLLM2:
-        return open_model(smollm2(kind))
+        return open_model(smollm2_from_peer(kind) if kind == "Q4_K_M" else smollm2(kind))
     path = Path(scratch.name) / f"{like}-{kind}.gguf"
     if kind == "F32":
         write_tiny_model(path, like)
