@@ -113,7 +113,7 @@ def flags(command):
 
 
 def routes():
-    """Each route as `METHOD PATH`, apart from the chat page's own scripts and styles."""
+    """Each route as `METHOD PATH`, apart from the chat page's own scripts, styles and private routes."""
     from refllm.server.app import create_app
     from refllm.server.settings import Settings
 
@@ -121,7 +121,7 @@ def routes():
         f"{method} {route.path}"
         for route in create_app(Settings()).routes
         for method in route.methods - {"HEAD"}
-        if not route.path.endswith((".js", ".css"))
+        if not route.path.endswith((".js", ".css")) and not route.path.startswith("/page/")
     )
 
 
