@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+import struct
 import sys
 import tempfile
 import weakref
@@ -19,13 +20,14 @@ import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+DEVICES = Path("/sys/devices")
 NO_GPU = "Metal is not supported" if sys.platform == "darwin" else "there is no usable GPU"
 _MAJOR, _MINOR = 75, 76  # the NVIDIA driver's numbers for the attributes of the compute capability
 
 
 def usable_cores() -> int:
-    """Physical cores, limited by CPU affinity and a container's (cgroup) quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    """Physical performance cores, limited by CPU affinity and a container's (cgroup) quota."""
+    limits = [_performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for folder in _cgroup_folders("cpu"):
@@ -35,6 +37,64 @@ def usable_cores() -> int:
         if len(quota) == 2:
             limits.append(math.ceil(quota[0] / quota[1]))
     return max(1, min(limits))
+
+
+def _performance_cores() -> int:
+    """Of a processor that has efficiency cores too. 0 if the system does not tell them apart."""
+    if sys.platform == "darwin":
+        return sysctl("hw.perflevel0.physicalcpu")
+    if sys.platform == "win32":
+        classes = _efficiency_classes(_windows_core_records())
+        return classes.count(max(classes)) if len(set(classes)) > 1 else 0
+    return _linux_performance_cores()
+
+
+def _linux_performance_cores() -> int:
+    """Among the CPUs that affinity allows. Intel lists its P-cores, and Arm gives each core a capacity."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    folders = {cpu: DEVICES / f"system/cpu/cpu{cpu}" for cpu in allowed}
+    fast = _cpu_list(DEVICES / "cpu_core/cpus")
+    if not fast:
+        capacity = {cpu: sum(_numbers(folder / "cpu_capacity")) for cpu, folder in folders.items()}
+        largest = max(capacity.values(), default=0)
+        fast = {cpu for cpu in folders if 2 * capacity[cpu] > largest}
+    siblings = (_cpu_list(folders[cpu] / "topology/thread_siblings_list") for cpu in fast & folders.keys())
+    return len({min(cpus) for cpus in siblings if cpus})
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """The numbers in a file such as "0-3,8"."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", _read(path))
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _windows_core_records() -> bytes:
+    """A SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each physical core."""
+    ask = ctypes.CDLL("kernel32").GetLogicalProcessorInformationEx
+    size = ctypes.c_uint32()
+    ask(0, None, ctypes.byref(size))  # 0 is RelationProcessorCore
+    records = ctypes.create_string_buffer(size.value)
+    return records.raw if ask(0, records, ctypes.byref(size)) else b""
+
+
+def _efficiency_classes(records: bytes) -> list[int]:
+    """Of each core. The highest class is the fastest."""
+    classes = []
+    offset = 0
+    while offset < len(records):
+        _relationship, size, _flags, efficiency_class = struct.unpack_from("<IIBB", records, offset)
+        classes.append(efficiency_class)
+        offset += size
+    return classes
+
+
+def sysctl(name: str) -> int:
+    """A number that macOS knows by this name, or 0."""
+    value = ctypes.c_int(0)
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    ask = ctypes.CDLL(None).sysctlbyname
+    ask(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
 
 
 def usable_memory() -> int:

@@ -10,6 +10,7 @@ from llvmlite import binding
 
 from refllm.errors import BackendError
 from refllm.jit import key_cpu_kernels, processor
+from refllm.machine import sysctl
 
 
 @dataclass(frozen=True)
@@ -80,18 +81,11 @@ def _arm_features() -> set[str]:
         capabilities = ctypes.CDLL(None).getauxval  # 16 is AT_HWCAP, and 26 is AT_HWCAP2
         found = {"dotprod": capabilities(16) >> 20 & 1, "i8mm": capabilities(26) >> 13 & 1}
     elif sys.platform == "darwin":
-        found = {"dotprod": _apple_feature("FEAT_DotProd"), "i8mm": _apple_feature("FEAT_I8MM")}
+        names = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
+        found = {feature: sysctl(f"hw.optional.arm.{name}") for feature, name in names.items()}
     elif sys.platform == "win32":  # 43 is PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
         found = {"dotprod": ctypes.windll.kernel32.IsProcessorFeaturePresent(43)}
     return {"neon", *(feature for feature, present in found.items() if present)}
-
-
-def _apple_feature(name: str) -> bool:
-    value = ctypes.c_int(0)
-    size = ctypes.c_size_t(4)
-    key = f"hw.optional.arm.{name}".encode()
-    ctypes.CDLL(None).sysctlbyname(key, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return bool(value.value)
 
 
 TIER = _choose()
