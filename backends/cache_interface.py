@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from refllm.backends.batch import Batch
+
 
 class CacheGroup(Enum):
     """The caches of one group use the same slot numbers, in every layer."""
@@ -51,6 +53,10 @@ class Spec(ABC):
 
 class Cache(ABC):
     spec: Any
+    needs_commit = False  # whether kernels may touch a batch's slots only after `commit_for`
+
+    def commit_for(self, batch: Batch) -> None:  # noqa: B027
+        """Take the memory for the slots that a batch uses, on a system that must be asked for it."""
 
     @abstractmethod
     def read_slots(self, slots: np.ndarray) -> Sequence[np.ndarray]:

@@ -187,7 +187,7 @@ class KernelOps(Ops, ABC):
         _expect("this cache", k, tokens, spec.n_kv_heads, spec.head_dim)
         if v is not None:
             _expect("this cache", v, tokens, spec.n_kv_heads, spec.values.width)
-        self.check(batch, _check_pages, spec.window, cache.n_pages)
+        self._prepare_pages(cache, batch)
         read = partial(self.read, batch, lambda b: b.for_window(spec.window).slots, tokens, padding=-1)
         self.kernels.store(cache, k, v, self.once(("slots", spec.window), read))
 
@@ -198,7 +198,7 @@ class KernelOps(Ops, ABC):
         n_heads = max(1, q.shape[1] // spec.n_kv_heads) * spec.n_kv_heads
         _expect("attention", q, self.count(batch, n_tokens), n_heads, spec.head_dim)
         sinks = self._vector("attention sinks", sinks, n_heads)
-        self.check(batch, _check_pages, spec.window, cache.n_pages)
+        self._prepare_pages(cache, batch)
         mask = spec.window, spec.chunked
         keys = self.once(("keys", mask, cache.n_pages), lambda: self._visible_keys(batch, cache))
         shape = (*q.shape[:2], spec.values.width)
@@ -263,6 +263,11 @@ class KernelOps(Ops, ABC):
             self.read(batch, lambda b: tables(b)[1], n_pages, padding=None),
         )
 
+    def _prepare_pages(self, cache: LayerCache, batch: Batch) -> None:
+        self.check(batch, _check_pages, cache.spec.window, cache.n_pages)
+        if cache.needs_commit:
+            self.check(batch, cache.commit_for)
+
     def _slots(self, batch: Batch, state: LayerState) -> StateSlots:
         def read() -> StateSlots:
             tokens = self.count(batch, n_tokens)
@@ -273,6 +278,8 @@ class KernelOps(Ops, ABC):
             )
 
         self.check(batch, Batch.check_states, state.n_slots)
+        if state.needs_commit:
+            self.check(batch, state.commit_for)
         return self.once("state slots", read)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from refllm.backends.batch import Batch
 from refllm.backends.cache import CacheSpec
-from refllm.backends.cpu.cache import CpuCache
+from refllm.backends.cpu.cache import CpuCache, CpuState
 from refllm.backends.cpu.executable import Executable, Launch
 from refllm.backends.cpu.ops import CpuKernels
 from refllm.backends.cpu.pool import ThreadPool
@@ -19,6 +19,7 @@ from refllm.backends.interface import Program
 from refllm.backends.kernel_backend import KernelBackend
 from refllm.backends.kernel_ops import KernelOps
 from refllm.backends.recording import Buffer, TapeTensor
+from refllm.backends.state import StateShapes
 from refllm.backends.tape import Arrays, Tape
 from refllm.machine import usable_memory
 from refllm.quant import PackedTensor
@@ -55,6 +56,9 @@ class CpuBackend(KernelBackend):
 
     def new_cache(self, spec: CacheSpec, n_pages: int) -> CpuCache:
         return CpuCache(spec, n_pages)
+
+    def new_state(self, spec: StateShapes, n_slots: int) -> CpuState:
+        return CpuState(spec, n_slots)
 
     def kernels_for(self, ops: KernelOps) -> CpuKernels:
         return CpuKernels(ops, self.threads)

@@ -1,12 +1,16 @@
 """What a model takes in memory, each measured in a process of its own."""
 
+import ctypes
 import json
+import struct
 
 import numpy as np
 import psutil
 import pytest
 
+from refllm.api.loading import LoadOptions, load_runner
 from refllm.backends.cpu import backend
+from refllm.files import open_model
 from refllm.tools.synthetic import SHAPES, write_random_model
 from tests.logits import our_logits
 from tests.outside import run_python
@@ -50,6 +54,29 @@ def test_running_from_the_mapping_changes_no_bit(tmp_path, monkeypatch, caplog, 
     for n_batch in (512, 9):
         assert np.array_equal(our_logits(path, tokens, n_batch=n_batch), resident)
     assert "runs from its file" in caplog.text
+
+
+def committed_bytes(array):
+    """From the array's start, as Windows reports it."""
+    region = ctypes.create_string_buffer(48)  # a MEMORY_BASIC_INFORMATION
+    assert ctypes.windll.kernel32.VirtualQuery(
+        ctypes.c_void_p(array.ctypes.data), region, ctypes.c_size_t(48)
+    )
+    size, state = struct.unpack_from("<QI", region, 24)
+    return size if state == 0x1000 else 0
+
+
+@pytest.mark.skipif(not psutil.WINDOWS, reason="other systems overcommit")
+def test_windows_commits_the_cache_as_it_is_used(tmp_path):
+    file = open_model(tiny_model(tmp_path / "tiny.gguf", like="qwen35"))
+    with load_runner(file, LoadOptions(backend="cpu", threads=1, n_ctx=100_000)) as runner:
+        caches = runner.stages[0].cache.values()
+        keys = next(cache.keys for cache in caches if hasattr(cache, "keys"))
+        states = next(cache.memory for cache in caches if hasattr(cache, "memory"))
+        for n_tokens, n_pages in ((3, 1), (200, 4)):
+            runner.logits(np.arange(n_tokens) % 50)
+            assert 0 <= committed_bytes(keys) - keys[:n_pages].nbytes < 4096
+            assert 0 <= committed_bytes(states) - states[:1].nbytes < 4096
 
 
 @pytest.mark.slow
