@@ -49,11 +49,11 @@ class Sandbox:
                 cancellation.check()
                 process = self._running_process()
                 over_memory = threading.Event()
-                started = time.monotonic()
+                started = time.perf_counter()  # on Windows, `monotonic` moves in steps of 16 ms
                 if reply := self._exchange(process, line, max_memory, over_memory):
                     return json.loads(reply)
                 cancellation.check()
-                if over_memory.is_set() or time.monotonic() - started >= max_seconds:
+                if over_memory.is_set() or time.perf_counter() - started >= max_seconds:
                     raise SandboxError(
                         f"was stopped: its limits are {max_seconds:g} s and {max_memory >> 20} MiB"
                     )
@@ -81,6 +81,7 @@ class Sandbox:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # Windows' way out of Ctrl+C's reach
         )
         if not (process.stdout and process.stdout.readline()):
             process.communicate()

@@ -36,7 +36,11 @@ class Console:
             if self.is_terminal:
                 sys.stdout.reconfigure(errors="replace")
             else:
-                sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+                sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
+        if self._color and sys.platform == "win32":
+            from colorama import just_fix_windows_console
+
+            just_fix_windows_console()  # or the console prints escape codes as they are
         if self.has_keyboard and isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(errors="ignore")  # backspace can leave half of a character behind
 

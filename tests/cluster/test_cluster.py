@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -83,10 +84,9 @@ def test_one_changed_byte_makes_a_copy_another_file(path, where, what):
     original, data = FileReference.of(file), bytearray(path.read_bytes())
     original.check(original.open(), file.tensors)
     data[data.index(b"im_start") if where == "header" else file.directory[what].offset + 12345] ^= 1
-    path.unlink()
-    path.write_bytes(data)
+    (copy := path.with_name("copy.gguf")).write_bytes(data)
     with pytest.raises(ModelFileError, match=f"not the same file as the driver's: {what} differs"):
-        original.check(original.open(), file.tensors)
+        original.check(replace(original, path=copy).open(), file.tensors)
 
 
 def test_a_large_files_checksums_are_kept_until_it_changes(path, tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ import pytest
 from tests.commands.helpers import LETTERS, count, prompts, says
 from tests.outside import ROOT
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows has no pseudo-terminals")
+if os.name == "nt":
+    pytest.skip("Windows has no pseudo-terminals", allow_module_level=True)
 
 UP, LEFT, BACKSPACE = "\x1b[A", "\x1b[D", "\x7f"
 

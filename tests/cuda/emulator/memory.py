@@ -3,13 +3,19 @@
 import ctypes
 import itertools
 import mmap
+from functools import cache
 
 import numpy as np
 
 GUARD = 1 << 16
 _numbers = itertools.count()
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+@cache
+def _mprotect():
+    function = ctypes.CDLL(None).mprotect
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return function
 
 
 class Allocation:
@@ -27,7 +33,7 @@ class Allocation:
         self._slack = whole[max(GUARD, start - 256) : start], whole[start + nbytes : stop]
         self._marks = [part.tobytes() for part in self._slack]
         for offset in (0, stop):
-            assert _mprotect(whole.ctypes.data + offset, GUARD, 0) == 0
+            assert _mprotect()(whole.ctypes.data + offset, GUARD, 0) == 0
 
     def holds(self, address, nbytes):
         return self.address <= address and address + nbytes <= self.address + self.nbytes
