@@ -78,6 +78,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         model = open_source(source, "AUTO", overrides, model_name, args.mmproj)
         model = merged(model, source, adapters, offline=args.offline, exact=outtype != "AUTO")
+        model.override(overrides)  # again, since an adapter may bring a chat template
         if outtype == "AUTO":
             write_converted(outfile, model)
         else:

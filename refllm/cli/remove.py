@@ -7,7 +7,9 @@ from refllm.cli.list import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="+", metavar="NAME", help="from `refllm list`, or OWNER/REPO:QUANT")
+    parser.add_argument(
+        "names", nargs="+", metavar="NAME", help="a line of `refllm list`, or OWNER/REPO:QUANT"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 Counterparts: llama.cpp's convert_lora_to_gguf.py and llama-export-lora.
 """
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from refllm.convert.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint, JsonCo
 from refllm.convert.conversion import open_source, write_converted
 from refllm.convert.peft import read_peft
 from refllm.convert.resolve import folder_stamp, resolve_config
+from refllm.convert.vocabulary import chat_templates
 from refllm.errors import DownloadError, InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import LazyTensor, ModelFile, check_output, open_model
 from refllm.files.gguf_writer import Tensor, parts_of
@@ -25,6 +27,8 @@ from refllm.models import Settings
 from refllm.models.gemma3 import query_divisor
 from refllm.models.lora import EMBEDDINGS, check_adapter, read_pairs
 from refllm.quant import Format, PackedTensor, dequantize, get_format, quantize
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -106,6 +110,7 @@ def merged(
             if peft.trained and (scale != 1 or trained.keys() & peft.trained.keys()):
                 raise InvalidInputError(f"{path} replaces whole tensors, which cannot be scaled or added up")
             trained |= peft.trained
+            _take_chat_template(model, Path(path))
         else:
             lora = open_model(path)
         check_adapter(lora, model, scale)
@@ -123,6 +128,16 @@ def merged(
         produce = partial(_merged_chunks, trained.get(name, tensors[name]), pairs.get(name, []), format)
         tensors[name] = LazyTensor(name, format, tensors[name].shape, produce)
     return model
+
+
+def _take_chat_template(model: ModelFile, folder: Path) -> None:
+    """Trainers save the template that they tuned with beside the adapter. A base model may have none."""
+    adapter = Checkpoint(folder, ADAPTER_CONFIG)
+    for key, value in chat_templates(adapter, adapter.settings("tokenizer_config.json")).items():
+        if model.metadata.get(key) != value:
+            log.info("taking %s from %s", key, folder)
+            model.set(key, value)
+    model.paths += tuple(adapter.paths)
 
 
 def _merged_chunks(

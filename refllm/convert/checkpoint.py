@@ -96,7 +96,8 @@ class Checkpoint:
         if not (folder / config_name).is_file():
             kind = "Hugging Face checkpoint" if config_name == CONFIG else "PEFT adapter"
             inner = sorted(path.parent for path in folder.glob(f"*/{config_name}"))
-            hint = f"; did you mean {inner[-1]}?" if inner else ""
+            inner = inner[-1:] or sorted(folder.glob("*.gguf"))
+            hint = f"; did you mean {inner[0]}?" if inner else ""
             raise ModelFileError(f"{folder} has no {config_name}, so it is not a {kind}{hint}")
         self.paths: list[Path] = []  # every file read so far: the output must not replace one
         self.config = self.settings(config_name)

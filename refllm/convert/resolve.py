@@ -64,6 +64,7 @@ def resolve_model(
     if path is not None:
         if repo is not None or file is not None:
             raise InvalidInputError("name either a model file (-m) or a repository (-hf), not both")
+        _refuse_repository_name(Path(path))
         return _converted_folder(Path(path).resolve()) if Path(path).is_dir() else Path(path)
     if repo is None:
         if file is not None:
@@ -134,6 +135,14 @@ def folder_stamp(folder: Path) -> str:
 def _is_part(name: str) -> bool:
     """Whether a checkpoint or adapter may need this file."""
     return bool(SMALL_FILES.fullmatch(name) or re.fullmatch(r"[^/]+\.safetensors|[^/]*model[^/]*\.bin", name))
+
+
+def _refuse_repository_name(path: Path) -> None:
+    """Other engines take a repository where we take a path."""
+    name = path.as_posix()
+    is_file_name = path.suffix.lower() in (".gguf", ".bin")
+    if re.fullmatch(r"\w[\w.-]*/[\w.:-]+", name) and not (is_file_name or path.parent.exists()):
+        raise ModelFileError(f"{path} does not exist; for a Hugging Face repository, write -hf {name}")
 
 
 def _converted_folder(folder: Path, mmproj: bool = False) -> Path:

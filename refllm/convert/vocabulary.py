@@ -110,7 +110,7 @@ def convert_vocabulary(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     keys |= _add_bos_and_eos(tokenizer, config, keys["tokens"], default_bos=not is_byte_level)
     if keys["model"] == "gemma4":
         keys["add_bos_token"] = True
-    templates = _chat_templates(checkpoint, config)
+    templates = chat_templates(checkpoint, config)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
 
@@ -313,7 +313,7 @@ def _templates(step: JsonConfig) -> tuple[list[str | None], list[str | None]]:
     return markers("single"), markers("pair")
 
 
-def _chat_templates(checkpoint: Checkpoint, config: JsonConfig) -> dict[str, Any]:
+def chat_templates(checkpoint: Checkpoint, config: JsonConfig) -> dict[str, Any]:
     separate = checkpoint.settings("chat_template.json")
     source = separate if separate.values else config
     if isinstance(source.values.get("chat_template"), list):

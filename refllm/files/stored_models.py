@@ -65,8 +65,11 @@ def stored_models() -> list[StoredModel]:
 
 
 def remove_stored(name: str) -> int:
-    """Delete a repository, one `:QUANT` of it, or a folder's conversion. Returns the bytes freed."""
+    """Delete a repository, one `:QUANT` or file of it, or a folder's conversion. Returns the bytes freed."""
     stored = {model.name.lower(): model for model in stored_models()}
+    for owner in stored.values():
+        if shards := _listed_file(owner, name):
+            return _delete(shards, owner.folder)
     quant = None
     model = stored.get(name.lower()) or stored.get(os.path.realpath(name).lower())
     if model is None:
@@ -79,7 +82,7 @@ def remove_stored(name: str) -> int:
         raise InvalidInputError(f"refllm has stored nothing named {name}; `refllm list` shows the names")
     files = model.files if quant is None else _files_of_type(model, quant)
     if not files:
-        present = ", ".join(path.name for path in model.models) or "no GGUF file"
+        present = ", ".join(sorted({path.name for path in model.models})) or "no GGUF file"
         raise InvalidInputError(f"no {quant} file of {model.name} is stored; there is {present}")
     return _delete(files, model.folder)
 
@@ -115,6 +118,14 @@ def _our_files(folder: Path, model_name: str, listed: set[str]) -> list[Path]:
             if conversion.fullmatch(relative) or (download and download[1] in listed):
                 ours.append(path)
     return ours
+
+
+def _listed_file(model: StoredModel, name: str) -> list[Path]:
+    """The shards of the model file that has this path, in full or as `refllm list` shows it."""
+    for path in model.models:
+        if path == model.folder / name or path.resolve() == Path(name).resolve():
+            return [shard for shard in map(path.with_name, shard_names(path.name)) if shard in model.files]
+    return []
 
 
 def _files_of_type(model: StoredModel, quant: str) -> list[Path]:

@@ -121,6 +121,23 @@ def test_tensors_trained_in_full_can_only_be_merged(tmp_path):
     assert distance(tuned.expected, logits(merged)) < 1e-8
 
 
+def test_a_merge_takes_the_chat_template_that_the_adapter_was_tuned_with(tmp_path):
+    tuned = Tuned(tmp_path)
+    key = "tokenizer.chat_template"
+
+    def template(*flags):
+        command = ["convert", tuned.base, "--lora", tuned.adapter, "-o", tmp_path / "merged.gguf", *flags]
+        assert main(list(map(str, command))) == 0
+        return open_model(tmp_path / "merged.gguf").metadata.get(key)
+
+    assert template() == open_model(tuned.base).metadata.get(key)
+    write_files(tuned.adapter, {"tokenizer_config.json": b'{"chat_template": "older"}'})
+    assert template() == "older"
+    write_files(tuned.adapter, {"chat_template.jinja": b"newer"})
+    assert template() == "newer"
+    assert template("--override-kv", f"{key}=str:mine") == "mine"
+
+
 def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("refllm.convert.adapters._CHUNK_WEIGHTS", 1000)
     monkeypatch.chdir(tmp_path)

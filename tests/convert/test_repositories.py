@@ -211,6 +211,25 @@ def test_list_shows_sizes_and_remove_frees_them(hub, tmp_path, capsys):
         resolve_model(repo="me/m", offline=True)
 
 
+def test_an_outdated_file_can_be_removed_as_it_is_listed(hub, capsys):
+    old = resolve_model(repo="me/m")
+    hub.repos["me/m"] = {f"m-Q8_0-0000{number}-of-00002.gguf": bytes([number]) * 500_000 for number in (1, 2)}
+    new = resolve_model(repo="me/m", refresh=True)
+    (listed,) = (line.split()[-1] for line in printed(capsys, "list").splitlines() if old.name in line)
+    assert "freed 0.3 MB" in printed(capsys, "remove", listed)
+    assert not old.exists() and resolve_model(repo="me/m", offline=True) == new
+    assert "freed 1.0 MB" in printed(capsys, "remove", new)
+
+
+def test_what_is_given_to_m_by_mistake_gets_advice(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_files(tmp_path, {"repo/b.gguf": b"", "repo/a.gguf": b""})
+    for given, advice in [("Qwen/Qwen3-0.6B:Q8_0", "-hf Qwen/Qwen3-0.6B:Q8_0"), ("repo", "a.gguf?")]:
+        assert advice in printed(capsys, "tokenize", "-m", given, "-p", "hi", status=1)
+    for given in ("models/absent.gguf", "repo/absent", "absent"):
+        assert printed(capsys, "tokenize", "-m", given, "-p", "hi", status=1).endswith("does not exist\n")
+
+
 @pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege on Windows")
 def test_remove_touches_nothing_that_is_not_ours(hub, tmp_path, capsys):
     theirs = hf_hub_download("me/m", "m-Q8_0.gguf")
@@ -222,7 +241,16 @@ def test_remove_touches_nothing_that_is_not_ours(hub, tmp_path, capsys):
     write_files(path.parent, {"mine-Q8_0.gguf": b"mine"})
     write_files(models, {"me--own/m.gguf": b"mine", "me--m/notes.json": b"{}"})
     before = set(tmp_path.rglob("*"))
-    for name in ("me/own", "me/link", "..", models, tmp_path, "", f"{SITE}/blob/main/m-Q8_0.gguf"):
+    for name in (
+        "me/own",
+        "me/link",
+        "..",
+        path.with_name("mine-Q8_0.gguf"),
+        models,
+        tmp_path,
+        "",
+        f"{SITE}/blob/main/m-Q8_0.gguf",
+    ):
         assert "stored nothing named" in printed(capsys, "remove", name, status=1)
     assert "freed 0.0 MB" in printed(capsys, "remove", "me/m")  # Hugging Face's cache still has the bytes
     gone = {lost.name.split("-")[0] for lost in before - set(tmp_path.rglob("*"))}

@@ -75,7 +75,8 @@ byId("send").onclick = singleClick(send);
 byId("stop").onclick = singleClick(() => conversation.running?.stop());
 input.oninput = () => conversation.setDraft("text", input.value);
 input.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || touchScreen.matches) return;
+  const confirmsInput = event.isComposing || event.keyCode === 229; // Safari marks an IME's Enter only by the code
+  if (event.key !== "Enter" || event.shiftKey || confirmsInput || touchScreen.matches) return;
   event.preventDefault();
   send();
 };
