@@ -27,7 +27,7 @@ from refllm.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from refllm.api import GenerationOptions, TextModel
-    from refllm.server.model_pool import Loader
+    from refllm.server.model_pool import CatalogEntry
     from refllm.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -167,13 +167,14 @@ def run(args: argparse.Namespace) -> None:
         server.drain()
 
 
-def model_loaders(args: argparse.Namespace, settings: "ServerSettings") -> dict[str, "Loader"]:
+def model_loaders(args: argparse.Namespace, settings: "ServerSettings") -> dict[str, "CatalogEntry"]:
     from refllm.server.model_folder import find_models
+    from refllm.server.model_pool import CatalogEntry
 
-    loaders: dict[str, Loader] = {}
+    loaders = {}
     for name, paths in find_models(Path(args.models_dir)).items():
         own_args = argparse.Namespace(**vars(args) | {"model": paths.model, "mmproj": paths.projector})
-        loaders[name] = partial(_load, own_args, settings)
+        loaders[name] = CatalogEntry(partial(_load, own_args, settings), paths.model)
     return loaders
 
 

@@ -94,8 +94,21 @@ def is_alignment(value: Any) -> bool:
     return isinstance(value, int | np.integer) and 0 < int(value) <= MAX_ALIGNMENT and value.bit_count() == 1
 
 
-def _read_shard(file: MappedFile) -> _Shard:
-    cursor = Cursor(file)
+def peek_metadata(path: Path) -> dict[str, Any]:
+    """The keys before the vocabulary, where converters put the hyperparameters. Far quicker than opening."""
+    cursor = Cursor(MappedFile(path))
+    _, _, key_count = _read_counts(cursor)
+    metadata = {}
+    for _ in range(key_count):
+        if (key := cursor.string()) == "tokenizer.ggml.tokens":
+            break
+        _, metadata[key] = _read_value(cursor, key)
+    return metadata
+
+
+def _read_counts(cursor: Cursor) -> tuple[int, int, int]:
+    """The version, and the numbers of tensors and of keys."""
+    file = cursor.file
     if cursor.take(4) != MAGIC:
         raise file.error("is not a GGUF file")
     version = cursor.u32()
@@ -108,7 +121,12 @@ def _read_shard(file: MappedFile) -> _Shard:
     key_count = cursor.length()
     cursor.check_count(tensor_count, MAX_TENSORS, "tensors")
     cursor.check_count(key_count, MAX_KEYS, "keys")
+    return version, tensor_count, key_count
 
+
+def _read_shard(file: MappedFile) -> _Shard:
+    cursor = Cursor(file)
+    version, tensor_count, key_count = _read_counts(cursor)
     header = ModelFile((file.path,), f"GGUF v{version}")
     for _ in range(key_count):
         key = checked_name(file, cursor.string())

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from refllm.files.gguf_reader import shard_names
+from refllm.errors import RefllmError
+from refllm.files.gguf_reader import peek_metadata, shard_names
 from refllm.server.failures import printable
 
 
@@ -22,6 +23,18 @@ def find_models(folder: Path) -> dict[str, ModelPaths]:
             found[subfolder.name if len(models) == 1 else stem] = ModelPaths(path, *projectors[:1])
     found |= {stem: ModelPaths(path) for stem, path in _models_in(folder).items()}
     return {printable(name): paths for name, paths in found.items()}
+
+
+def only_embeds(path: Path) -> bool:
+    """Whether the file is an embedding or reranking model, which is of no use in a chat."""
+    try:
+        metadata = peek_metadata(path)
+    except RefllmError:  # loading it will say what is wrong
+        return False
+    architecture = metadata.get("general.architecture")
+    pooling = metadata.get(f"{architecture}.pooling_type")
+    pools = isinstance(pooling, int) and pooling > 0
+    return pools or metadata.get(f"{architecture}.attention.causal") is False
 
 
 def _models_in(folder: Path) -> dict[str, Path]:

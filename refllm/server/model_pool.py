@@ -12,9 +12,13 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from refllm.api import GenerationOptions, TextModel
 from refllm.errors import RefllmError
+from refllm.files import open_model
+from refllm.models import architecture_of
 from refllm.server.failures import HttpError
 from refllm.server.service import Service
 from refllm.server.settings import ServerSettings
@@ -23,7 +27,14 @@ from refllm.server.workers import WorkQueue
 logger = logging.getLogger(__name__)
 
 Loader = Callable[[], tuple[TextModel, GenerationOptions]]  # gives a model and its requests' defaults
-Catalog = Callable[[], Mapping[str, Loader]]  # asked afresh each time, so that a new file needs no restart
+
+
+class CatalogEntry(NamedTuple):
+    load: Loader
+    path: Path | None = None  # of a model in --models-dir
+
+
+Catalog = Callable[[], Mapping[str, CatalogEntry]]  # asked afresh, so that a new file needs no restart
 
 
 class _Instance:
@@ -57,8 +68,8 @@ class ModelPool:
         self._open.add(service)
         self.settings = service.settings if reload else replace(service.settings, sleep_idle_s=-1)
         self.only = service.name
-        loaders = {service.name: reload} if reload else {}
-        self.catalog = lambda: loaders
+        entries = {service.name: CatalogEntry(reload)} if reload else {}
+        self.catalog = lambda: entries
         self._on_idle(service.name, instance)
 
     @property
@@ -69,6 +80,10 @@ class ModelPool:
         if self.catalog is None:
             raise HttpError(503, "Loading model")
         return sorted({*self.catalog(), *self._instances})
+
+    def paths(self) -> dict[str, Path]:
+        entries = self.catalog() if self.catalog else {}
+        return {name: entry.path for name, entry in entries.items() if entry.path}
 
     def resolve(self, name: object) -> str:
         """The model that a request means."""
@@ -123,11 +138,13 @@ class ModelPool:
         assert self.catalog is not None
         try:
             async with self._changing:
-                loader = self.catalog()[name]
+                entry = self.catalog()[name]
                 if 0 < self.settings.max_models <= len(self._open):
+                    if entry.path:
+                        await self._thread.run(partial(_check_file, entry.path))
                     await self._unload(self._least_recently_used())
                 logger.info("loading %s", name)
-                model, defaults = await self._thread.run(loader)
+                model, defaults = await self._thread.run(entry.load)
                 model.engine.start()
                 aliases = self.settings.aliases if self.only else [name]
                 settings = replace(self.settings, generation=defaults, aliases=aliases)
@@ -174,6 +191,11 @@ class ModelPool:
         task = asyncio.create_task(sleep())
         self._tasks.add(task)  # the loop holds its tasks only weakly
         task.add_done_callback(self._tasks.discard)
+
+
+def _check_file(path: Path) -> None:
+    """A damaged file, or an unknown architecture, must not cost another model its place."""
+    architecture_of(open_model(path))
 
 
 def _free(model: TextModel) -> None:

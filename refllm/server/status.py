@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -11,6 +12,7 @@ from refllm.engine.job import Job
 from refllm.server import reports
 from refllm.server.exchange import state_of
 from refllm.server.failures import HttpError, printable
+from refllm.server.model_folder import only_embeds
 from refllm.server.model_pool import ModelPool
 from refllm.server.schema import Json
 from refllm.server.service import Service
@@ -49,14 +51,16 @@ async def health(request: Request) -> Response:
 
 async def models(request: Request) -> Response:
     pool = state_of(request).models
-    data = [_model_entry(pool, name) for name in pool.names()]
+    paths = pool.paths()
+    data = [_model_entry(pool, name, paths.get(name)) for name in pool.names()]
     for_ollama = [_ollama_entry(name, pool.loaded(name)) for name in pool.names()]
     return JSONResponse({"object": "list", "data": data, "models": for_ollama})
 
 
 async def model(request: Request) -> Response:
     pool = state_of(request).models
-    return JSONResponse(_model_entry(pool, pool.resolve(request.path_params["name"])))
+    name = pool.resolve(request.path_params["name"])
+    return JSONResponse(_model_entry(pool, name, pool.paths().get(name)))
 
 
 def _loaded_service(request: Request) -> Service:
@@ -83,9 +87,9 @@ def _ollama_entry(name: str, service: Service | None) -> Json:
     }
 
 
-def _model_entry(pool: ModelPool, name: str) -> Json:
+def _model_entry(pool: ModelPool, name: str, path: Path | None) -> Json:
     service = pool.loaded(name)
-    entry = {
+    entry: Json = {
         "id": name,
         "object": "model",
         "created": service.started if service else 0,
@@ -94,7 +98,10 @@ def _model_entry(pool: ModelPool, name: str) -> Json:
         "tags": [],
         "status": {"value": pool.status(name)},
     }
-    return entry | _model_details(service) if service else entry
+    entry |= _model_details(service) if service else {}
+    if path and only_embeds(path):
+        entry["architecture"] = {"input_modalities": ["text"], "output_modalities": ["embeddings"]}
+    return entry
 
 
 def _model_details(service: Service) -> Json:

@@ -11,6 +11,7 @@ import pytest
 
 from refllm.cli import serve
 from refllm.errors import InvalidInputError
+from refllm.files import write_gguf
 from refllm.server.model_folder import find_models
 from refllm.server.running import Server
 from tests.server.serving import (
@@ -48,7 +49,8 @@ def serving_folder(folder, *flags):
         return model, defaults
 
     def catalog():
-        return {name: partial(load, loader) for name, loader in serve.model_loaders(args, settings).items()}
+        entries = serve.model_loaders(args, settings)
+        return {name: entry._replace(load=partial(load, entry.load)) for name, entry in entries.items()}
 
     try:
         with Server(settings) as server:
@@ -93,6 +95,31 @@ def test_an_unknown_or_broken_model_leaves_the_others_serving(folder):
         assert answer.status == 500 and "broken could not be loaded" in answer.json["error"]["message"]
         assert client.is_ready() and client.chat(model="a")["choices"] == expected
         assert len(client.loads) == 1
+
+
+def test_a_file_that_cannot_load_takes_no_models_place(folder, tmp_path):
+    whole = (folder / "a.gguf").read_bytes()
+    for name, data in {"a": whole, "cut": whole[:-999], "new": whole.replace(b"llama", b"llamb", 1)}.items():
+        (tmp_path / f"{name}.gguf").write_bytes(data)
+    with serving_folder(tmp_path, "--models-max", 1) as client:
+        client.chat(model="a")
+        for name, cause in (("cut", "incomplete"), ("new", "llamb")):
+            answer = client.ask(CHAT, {"model": name, "messages": HELLO})
+            assert answer.status == 500 and cause in answer.text
+        assert loaded(client) == ["a"] and len(client.loads) == 1
+
+
+def test_the_list_tells_embedding_models_apart_without_loading_them(tmp_path):
+    tiny_model(tmp_path / "chat.gguf")
+    tiny_model(tmp_path / "encoder.gguf", like="bert")
+    write_gguf(tmp_path / "pooled.gguf", {"general.architecture": "qwen3", "qwen3.pooling_type": 3}, [])
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    with serving_folder(tmp_path) as client:
+        entries = client.ask("/v1/models").json["data"]
+        outputs = {
+            one["id"]: one["architecture"]["output_modalities"] for one in entries if "architecture" in one
+        }
+        assert outputs == {"encoder": ["embeddings"], "pooled": ["embeddings"]} and not client.loads
 
 
 def test_a_busy_model_finishes_its_requests_before_it_is_unloaded(folder):

@@ -312,6 +312,7 @@ def test_the_server_stops_and_comes_back_with_other_settings(phone, coder):
 def test_each_chat_keeps_its_model_and_looking_loads_none(chat, tmp_path):
     for name in "ab":
         tiny_model(tmp_path / f"{name}.gguf", "Q8_0")
+    tiny_model(tmp_path / "0-embedder.gguf", like="bert")  # first in the list, and not offered
     with serving_folder(tmp_path) as client:
         chat.open(client.url)
         model = chat.page.get_by_label("Model", exact=True)

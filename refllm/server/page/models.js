@@ -15,6 +15,7 @@ let nRefreshes = 0;
 export const connection = new EventTarget(); // fires "up" each time that the server answers
 
 const isLoaded = (model) => Boolean(model?.meta);
+const chats = (model) => model.architecture?.output_modalities.includes("text") ?? true;
 const chosen = () => models.find(({ id }) => id === wanted) ?? models.find(isLoaded) ?? models[0];
 
 export const chosenModel = () => chosen()?.id ?? wanted;
@@ -34,11 +35,11 @@ export async function refreshModels() {
   try {
     const { data } = await getJson("v1/models");
     if (!isLatest()) return;
-    models = data;
+    models = data.filter(chats);
     wanted ??= chosenModel(); // or the choice would follow whatever other clients load
     draw();
     if (models.length) clearNotice("server");
-    else notify("server", "The server has no models. Put a GGUF file in the folder of --models-dir.");
+    else notify("server", "The server has no chat model. Put a GGUF file in the folder of --models-dir.");
     connection.dispatchEvent(new Event("up"));
     await refreshDefaults();
   } catch (error) {
