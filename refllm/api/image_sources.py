@@ -124,8 +124,9 @@ def _local_path(url: str) -> str:
 def _read_inside(folder: Path, name: str) -> bytes:
     """One answer for a file that is missing and one that is outside, so that neither can be probed for."""
     try:
-        path = (folder / name).resolve()
-        found = path.is_relative_to(folder) and path.is_file()
+        path = folder / name
+        found = path.drive == folder.drive  # to resolve //HOST/share, Windows would log in to that host
+        found = found and (path := path.resolve()).is_relative_to(folder) and path.is_file()
     except (OSError, ValueError, RuntimeError):
         found = False
     if not found:

@@ -1,6 +1,7 @@
 """Which URLs are read. Every file and host here is one that the test made."""
 
 import base64
+import os
 import socket
 from urllib.parse import quote
 
@@ -44,7 +45,8 @@ def test_a_folder_gives_its_own_files_and_no_others(tmp_path):
     (folder := tmp_path / "media").mkdir()
     (inside := folder / "my cat.png").write_bytes(NOISE)
     (outside := tmp_path / "media.png").write_bytes(NOISE)
-    (folder / "link.png").symlink_to(outside)
+    if os.name != "nt":  # where a link needs a privilege
+        (folder / "link.png").symlink_to(outside)
     read = ImageSources(folder=folder).read
     assert read("file://my cat.png") == read("file://my%20cat.png") == read(inside.as_uri()) == NOISE
     for name in ("../media.png", "%2e%2e/media.png", quote(str(outside)), "link.png", "none.png", "", "a%00"):
