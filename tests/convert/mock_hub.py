@@ -60,6 +60,8 @@ def only_hub(server, folder):
             patch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         patch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1 << 16)
         patch.setattr(file_download, "time", SimpleNamespace(sleep=lambda seconds: None))  # between retries
+        if os.name == "nt":  # as for a user without the privilege; Wine only pretends to make links
+            patch.setattr(file_download, "are_symlinks_supported", lambda *args, **options: False)
         close_session()  # a session remembers its proxies
         try:
             yield
