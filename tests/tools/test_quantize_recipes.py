@@ -10,6 +10,7 @@ from refllm.quant import random_tensor
 from refllm.tools.quantize import quantize_model
 from refllm.tools.recipes import get_recipe, recipe_names
 from tests.outside import run_peer
+from tests.tiny_models import tiny_model
 
 PEER_RECIPES = [name for name in recipe_names() if name not in ("F8_E4M3", "MXFP4", "Q2_0_G128", "PQ2_0")]
 MODELS = {
@@ -138,6 +139,14 @@ def test_recipes_are_found_by_short_name_and_number():
     for name in ("IQ2_XXS", "IQ3_M", "NVFP4"):
         with pytest.raises(UnsupportedError, match=f"reads {name} but cannot write"):
             get_recipe(name)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("like", ["deepseek2", "deepseek2-old", "mistral4", "llama4", "gemma2"])
+def test_other_kinds_of_attention_get_llama_quantizes_types(tmp_path, like):
+    source = tiny_model(tmp_path / "m.gguf", "F16", like=like)
+    for recipe in ("Q4_K_M", "Q3_K_M"):
+        assert list(planned(source, recipe).items()) == written_by_peer(source, recipe), recipe
 
 
 @pytest.mark.peer
