@@ -20,7 +20,16 @@ from tests.tiny_models import tiny_model
 TOKENS = list(range(7, 67))
 TEXT = PROSE.read_text(encoding="utf-8")[:200]
 # Hardly an op goes unseen. These build one of llama.cpp's ops from several, or have a norm with no weight.
-MOST_UNSEEN = {"gemma4-ple": 5, "lfm2": 5, "muse-glimmer": 3, "qwen2moe": 3, "qwen35moe": 3, "qwen3next": 3}
+MOST_UNSEEN = {
+    "deepseek2-old": 3,
+    "mistral4": 4,
+    "gemma4-ple": 5,
+    "lfm2": 5,
+    "muse-glimmer": 3,
+    "qwen2moe": 3,
+    "qwen35moe": 3,
+    "qwen3next": 3,
+}
 NOT_IN_LLAMA_CPP = ("PQ2_0", "Q2_0_G128")
 
 
