@@ -48,7 +48,7 @@ int main(int argc, char **argv) {
     struct llama_context_params settings = llama_context_default_params();
     settings.n_ctx = settings.n_batch = batch.n_tokens + 512;
     settings.n_threads = settings.n_threads_batch = 1;
-    settings.embeddings = strcmp(architecture, "bert") == 0;
+    settings.embeddings = strstr(architecture, "bert") || strstr(architecture, "embedding");
     if (settings.embeddings) settings.pooling_type = LLAMA_POOLING_TYPE_NONE;
     if (strcmp(argv[2], "exact") == 0) {
         settings.type_k = settings.type_v = GGML_TYPE_F32;

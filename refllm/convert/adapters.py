@@ -23,7 +23,7 @@ from refllm.files import LazyTensor, ModelFile, check_output, open_model
 from refllm.files.gguf_writer import Tensor, parts_of
 from refllm.files.safetensors import FLOAT_TYPES
 from refllm.files.stored_models import conversion_path
-from refllm.models import Settings
+from refllm.models import Settings, architecture_of
 from refllm.models.gemma3 import query_divisor
 from refllm.models.lora import EMBEDDINGS, check_adapter, read_pairs
 from refllm.quant import Format, PackedTensor, dequantize, get_format, quantize
@@ -115,7 +115,7 @@ def merged(
             lora = open_model(path)
         check_adapter(lora, model, scale)
         touched = {name.rpartition(".")[0] for name in lora.tensors} | trained.keys()
-        if touched & {EMBEDDINGS, _OUTPUT} and model.get("general.architecture", str) != "bert":
+        if touched & {EMBEDDINGS, _OUTPUT} and architecture_of(model).read_config(model).causal:
             tensors.setdefault(_OUTPUT, tensors[EMBEDDINGS])  # tied no longer: PEFT adapts each by itself
         for name, a, b in read_pairs(lora, model, scale):
             pairs.setdefault(name, []).append((a, b))

@@ -15,6 +15,7 @@ from typing import Any
 from refllm.convert import deepseek, gemma_family, layer_norm_family, llama_family, moe_family, qwen_family
 from refllm.convert.bert import plan_bert, plan_roberta
 from refllm.convert.checkpoint import ADAPTER_CONFIG, Checkpoint, JsonConfig, is_adapter
+from refllm.convert.encoders import plan_modern_bert, plan_nomic_bert
 from refllm.convert.gemma import plan_gemma3
 from refllm.convert.generation import add_generation_config
 from refllm.convert.gpt2 import plan_gpt2
@@ -63,6 +64,10 @@ PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "XLMRobertaModel": plan_roberta,
     "XLMRobertaForMaskedLM": plan_roberta,
     "XLMRobertaForSequenceClassification": plan_roberta,
+    "NomicBertModel": plan_nomic_bert,
+    "ModernBertModel": plan_modern_bert,
+    "ModernBertForMaskedLM": plan_modern_bert,
+    "ModernBertForSequenceClassification": plan_modern_bert,
     "Qwen3ForSequenceClassification": plan_qwen3_classifier,
     "GemmaForCausalLM": gemma_family.plan_gemma,
     "Gemma2ForCausalLM": gemma_family.plan_gemma2,

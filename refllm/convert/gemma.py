@@ -28,12 +28,16 @@ _DEFAULTS = {
 def plan_gemma3(config: JsonConfig) -> ConversionPlan:
     config = config.text_model().with_defaults(**_DEFAULTS)
     config.expect("hidden_activation", "gelu_pytorch_tanh")
-    config.expect("use_bidirectional_attention", False)
+    is_encoder = config.get("use_bidirectional_attention", bool, False)  # EmbeddingGemma
     config.expect("attn_logit_softcapping")
     model = Decoder(config, plus_one)
 
     # GGUF has no key for the attention scale, so an unusual one is folded into the Q norm's weight.
-    implied = query_divisor(model.layers, model.width, model.heads, model.head_dim)
+    implied = (
+        model.head_dim
+        if is_encoder
+        else query_divisor(model.layers, model.width, model.heads, model.head_dim)
+    )
     correction = (implied / config.positive("query_pre_attn_scalar", float)) ** 0.5
     q_norm, k_norm = model.head_norms()
     layer = [
@@ -58,7 +62,7 @@ def plan_gemma3(config: JsonConfig) -> ConversionPlan:
             "rope_theta", float, config.positive("rope_local_base_freq", float)
         ),
     }
-    if cap := config.positive("final_logit_softcapping", float, None):
+    if not is_encoder and (cap := config.positive("final_logit_softcapping", float, None)):
         keys["final_logit_softcapping"] = cap
     rope = convert_rope(config, model.head_dim, full if full.values else None)
-    return model.plan("gemma3", lambda index: layer, rope, keys)
+    return model.plan("gemma-embedding" if is_encoder else "gemma3", lambda index: layer, rope, keys)

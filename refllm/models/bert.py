@@ -11,11 +11,12 @@ import numpy as np
 
 from refllm.backends import Batch, LayerCache, Ops
 from refllm.backends.ops import Matrix, Tensor
-from refllm.errors import InvalidInputError, UnsupportedError
+from refllm.errors import InvalidInputError
 from refllm.files import ModelFile
+from refllm.models.blocks import Projections
 from refllm.models.config import LAYER_NORM_EPS, Config
+from refllm.models.encoder import EncoderModel
 from refllm.models.gpt2 import BlockWeights, attention, feed_forward, learned_positions
-from refllm.models.model import Model
 from refllm.models.pooling import has_rank_head
 from refllm.models.weights import Weights, layer_norm
 
@@ -43,7 +44,7 @@ def load_token_types(cfg: Config, weights: Weights) -> Matrix:
     return weights.matrix("token_types", cfg.n_token_types, cfg.width)
 
 
-class BertModel(Model):
+class BertModel(EncoderModel):
     config: BertConfig
 
     @classmethod
@@ -68,9 +69,6 @@ class BertModel(Model):
     def final_hidden(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         return ops.select(x, batch)
 
-    def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        raise UnsupportedError("a bert model gives embeddings, and cannot generate or score text")
-
     def load_input(self, weights: Weights) -> None:
         cfg = self.config
         self.token_embd = weights.matrix("token_embd", cfg.n_vocab, cfg.width)
@@ -78,7 +76,7 @@ class BertModel(Model):
         self.position_embd = weights.matrix("position_embd", cfg.n_ctx_train, cfg.width)
         self.token_embd_norm = weights.layer_norm("token_embd_norm", cfg.width)
 
-    def load_layer(self, weights: Weights, index: int) -> BlockWeights:
+    def load_layer(self, weights: Weights, index: int) -> Projections:
         return BlockWeights(self.config.layers[index], weights, "attn_output_norm", "layer_output_norm")
 
     def load_output(self, weights: Weights) -> None:

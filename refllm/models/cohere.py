@@ -24,14 +24,14 @@ class CohereConfig(Config):
     logit_scale: float = 1.0
 
 
-def _norm_without_bias(weights: Weights, name: str, size: int) -> LayerNorm:
+def norm_without_bias(weights: Weights, name: str, size: int) -> LayerNorm:
     return LayerNorm(weights.vector(name, size), weights.constant("no bias", np.zeros(size)))
 
 
 class CohereWeights(Projections):
     def __init__(self, cfg: Config, weights: Weights) -> None:
         super().__init__(cfg, weights)
-        self.attn_norm = _norm_without_bias(weights, "attn_norm", cfg.width)
+        self.attn_norm = norm_without_bias(weights, "attn_norm", cfg.width)
         self.ffn = GatedFfnWeights(weights, cfg.width, cfg.ffn_width)
 
 
@@ -58,7 +58,7 @@ class CommandRModel(LlamaModel):
         return CohereWeights(self.config.layers[index], weights)
 
     def load_output(self, weights: Weights) -> None:
-        self.output_norm = _norm_without_bias(weights, "output_norm", self.config.width)
+        self.output_norm = norm_without_bias(weights, "output_norm", self.config.width)
         self.output = weights.output(self.config.n_vocab, self.config.width)
 
 

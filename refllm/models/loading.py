@@ -19,6 +19,7 @@ from refllm.models.gemma import GemmaModel
 from refllm.models.gemma2 import Gemma2Model
 from refllm.models.gemma3 import Gemma3Model
 from refllm.models.gemma4 import Gemma4Model
+from refllm.models.gemma_embedding import GemmaEmbeddingModel
 from refllm.models.glm4 import Glm4Model
 from refllm.models.glm4moe import Glm4MoeModel
 from refllm.models.gpt2 import Gpt2Model
@@ -31,7 +32,9 @@ from refllm.models.llama_variants import Ernie45Model, HunyuanModel, SeedOssMode
 from refllm.models.minimax import MiniMaxM2Model
 from refllm.models.mistral3 import Mistral3Model
 from refllm.models.model import Model
+from refllm.models.modern_bert import ModernBertModel
 from refllm.models.muse_glimmer import MuseGlimmerModel
+from refllm.models.nomic_bert import NomicBertModel, NomicBertMoeModel
 from refllm.models.olmo2 import Exaone4Model, Olmo2Model
 from refllm.models.phi3 import Phi3Model
 from refllm.models.pooling import Pooler
@@ -70,6 +73,7 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "exaone4": Exaone4Model,
     "gemma": GemmaModel,
     "gemma2": Gemma2Model,
+    "gemma-embedding": GemmaEmbeddingModel,
     "gemma3": Gemma3Model,
     "gemma4": Gemma4Model,
     "glm4": Glm4Model,
@@ -87,7 +91,10 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "minimax-m2": MiniMaxM2Model,
     "mistral3": Mistral3Model,
     "mistral4": Mistral4Model,
+    "modern-bert": ModernBertModel,
     "muse-glimmer": MuseGlimmerModel,
+    "nomic-bert": NomicBertModel,
+    "nomic-bert-moe": NomicBertMoeModel,
     "olmo2": Olmo2Model,
     "phi2": Phi2Model,
     "phi3": Phi3Model,

@@ -11,7 +11,17 @@ from refllm.models.config import LAYER_NORM_EPS, RMS_NORM_EPS
 from refllm.tools.tiny_vocabulary import N_VOCAB
 
 LOGIT_GAIN = 3  # about the deviation of a random model's logits
-_WITH_LAYER_NORM = ("bert", "cohere2", "command-r", "gpt2", "phi2", "starcoder2")
+_WITH_LAYER_NORM = (
+    "bert",
+    "modern-bert",
+    "nomic-bert",
+    "nomic-bert-moe",
+    "cohere2",
+    "command-r",
+    "gpt2",
+    "phi2",
+    "starcoder2",
+)
 
 
 @dataclass(frozen=True)
@@ -154,6 +164,7 @@ _SHARED_EXPERT = {"expert_shared_feed_forward_length": 768}
 _SELECTION_BIAS = _biases("exp_probs_b")
 _SIGMOID_ROUTED = _ROUTED | {"expert_gating_func": 2}
 _ALTERNATE_WINDOW = {"attention.sliding_window": 48, "attention.sliding_window_pattern": 2}
+_ENCODER = {"attention.causal": False, "pooling_type": 1}
 _GRANITE = {"attention.scale": 0.1, "embedding_scale": 3.0, "residual_scale": 0.6, "logit_scale": 1.5}
 _QWEN3_VL = {"rope.dimension_sections": _integers(8, 4, 4, 0), "n_deepstack_layers": 1}
 _GEMMA4 = {
@@ -237,7 +248,23 @@ TINY_SHAPES = {
         n_kv_heads=8,
         n_ctx=512,
         optional=_ALL_BIASES,
-        settings={"attention.causal": False, "pooling_type": 1},
+        settings=_ENCODER,
+    ),
+    "nomic-bert": _tiny("nomic-bert", _ENCODER, n_kv_heads=8, optional=("attn_qkv.weight",)),
+    "nomic-bert-moe": _tiny(
+        "nomic-bert-moe",
+        _ENCODER | _EXPERTS | {"moe_every_n_layers": 2},
+        n_kv_heads=8,
+        optional=(*_ALL_BIASES, "attn_qkv.weight"),
+    ),
+    "modern-bert": _tiny(
+        "modern-bert",
+        _ENCODER | _ALTERNATE_WINDOW | {"rope.freq_base_swa": 500.0},
+        n_kv_heads=8,
+        optional=("attn_qkv.weight", "ffn_up.weight"),
+    ),
+    "gemma-embedding": _tiny(
+        "gemma-embedding", _ENCODER | _ALTERNATE_WINDOW | {"rope.freq_base_swa": 500.0}, optional=()
     ),
     # Its embeddings are tied and scaled up, so at the usual gain a token's own logit would drown the rest.
     "gemma": _tiny("gemma", optional=(), head_dim=64, embedding_gain=0.8),

@@ -28,7 +28,9 @@ _CORPUS = (
 def vocabulary_for(architecture: str, n_vocab: int = N_VOCAB) -> dict[str, Any]:
     """The kind that suits the architecture, padded with unused tokens up to `n_vocab`."""
     markers = (IMAGE_START, IMAGE_PAD, IMAGE_END) if architecture == "qwen35" else ()
-    metadata = wordpiece_metadata() if architecture == "bert" else bpe_metadata(markers)
+    metadata = (
+        wordpiece_metadata() if architecture.startswith(("bert", "nomic-bert")) else bpe_metadata(markers)
+    )
     padding = _token_lists([(TokenType.UNUSED, [f"[PAD{token}]" for token in range(N_VOCAB, n_vocab)])])
     tokens, types = padding
     return metadata | {

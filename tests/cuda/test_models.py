@@ -21,7 +21,7 @@ from refllm.tools.diff import diff
 from refllm.tools.diff.trace import UNTRACED
 from refllm.tools.synthetic import TINY_SHAPES, write_random_projector
 from tests.logits import our_logits
-from tests.tiny_models import SAMPLED_SHAPES
+from tests.tiny_models import ENCODERS, SAMPLED_SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unchecked")]
 
@@ -72,10 +72,10 @@ def test_quantized_models_agree_op_by_op_and_as_graphs(emulate, tiny, name):
     emulate()
     with CudaBackend() as backend:
         report = diff(
-            tiny("Q4_0", like=name), backend, tokens=TOKENS[:17], steps=2 * (name != "bert"), threads=1
+            tiny("Q4_0", like=name), backend, tokens=TOKENS[:17], steps=2 * (name not in ENCODERS), threads=1
         )
     assert report.agrees, report.verdict
-    if name != "bert":  # fusion changes no arithmetic, though a last bit may move an int8 code
+    if name not in ENCODERS:  # fusion changes no arithmetic, though a last bit may move an int8 code
         hooked, replayed = report.trace.tensors["logits"], report.trace.tensors[UNTRACED]
         assert np.median(np.abs(replayed - hooked).max(axis=1)) <= 1e-4 * hooked.std()
 
@@ -124,7 +124,7 @@ def test_a_delta_net_layer_is_seven_launches(emulate, tiny):
 
 
 @pytest.mark.parametrize("type_name", ["F32", "Q4_0"])
-@pytest.mark.parametrize("name", [name for name in TINY_SHAPES if name != "bert"])
+@pytest.mark.parametrize("name", [name for name in TINY_SHAPES if name not in ENCODERS])
 def test_fusion_does_not_change_decode(emulate, tiny, monkeypatch, name, type_name):
     """Blocks run backwards in the fused pass, so a different one is the last to arrive."""
 

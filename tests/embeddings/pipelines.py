@@ -145,6 +145,21 @@ PIPELINES = {
     "qwen3-reranker": Pipeline("Qwen3ForCausalLM", MODELS["qwen3"][1], bpe),
     "qwen3-classifier": Pipeline("Qwen3ForSequenceClassification", MODELS["qwen3"][1] | _ONE_LABEL, bpe),
     "qwen3-embedding": Pipeline("Qwen3Model", MODELS["qwen3"][1], ending_in_a_marker, "lasttoken"),
+    "modern-bert-reranker": Pipeline(
+        "ModernBertForSequenceClassification", MODELS["modern-bert"][1] | _ONE_LABEL, between_markers
+    ),
+    "modern-bert-mean-reranker": Pipeline(
+        "ModernBertForSequenceClassification",
+        MODELS["modern-bert"][1] | _ONE_LABEL | {"classifier_pooling": "mean", "hidden_activation": "silu"},
+        between_markers,
+    ),
+    "nomic-embed": Pipeline(*MODELS["nomic-bert"], wordpiece, "mean_tokens"),
+    "embeddinggemma": Pipeline(
+        *MODELS["gemma-embedding"],
+        between_markers,
+        "mean_tokens",
+        ((160, "Identity", False), (96, "Identity", False)),
+    ),
     "bert-dense": Pipeline("BertModel", MODELS["bert"][1], wordpiece, "cls_token", ((40, "Tanh", True),)),
 }
 

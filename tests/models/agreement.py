@@ -27,7 +27,7 @@ from refllm.tools.synthetic import TINY_SHAPES, write_tiny_model
 from tests.logits import exact_logits, kl, log_softmax, our_logits, peer_logits, prose_tokens
 from tests.models.results import load_results, save_results
 from tests.outside import SMOLLM2
-from tests.tiny_models import CORE_SHAPES
+from tests.tiny_models import CORE_SHAPES, ENCODERS
 from tests.tiny_vocab import N_VOCAB
 
 REPOS = {
@@ -35,7 +35,18 @@ REPOS = {
     "real-gpt2": "openai-community/gpt2",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
-WITH_GELU = ("bert", "gemma", "gemma2", "gemma3", "gemma4", "gpt2", "phi2", "starcoder2")
+WITH_GELU = (
+    "bert",
+    "gemma-embedding",
+    "nomic-bert-moe",
+    "gemma",
+    "gemma2",
+    "gemma3",
+    "gemma4",
+    "gpt2",
+    "phi2",
+    "starcoder2",
+)
 TINY_CASES = [
     f"{name}:{type_name}"
     for name in TINY_SHAPES
@@ -56,7 +67,7 @@ class Result(NamedTuple):
 
 def model_and_tokens(case, folder):
     name, type_name = case.split(":")
-    count = 512 if name in ("bert", "minilm") else 1024  # all that BERT has room for
+    count = 512 if name in (*ENCODERS, "minilm") else 1024  # an encoder takes them in one batch
     if name in REPOS:
         path = real_model(name, type_name)
         return path, prose_tokens(path, count)

@@ -219,6 +219,15 @@ MODELS = {
         "XLMRobertaModel",
         _ENCODER | {"type_vocab_size": 1, "pad_token_id": 4, "layer_norm_eps": 1e-3},
     ),
+    "nomic-bert": ("NomicBertModel", _ENCODER | _rope(theta=300.0) | {"layer_norm_eps": 1e-3}),
+    "modern-bert": (
+        "ModernBertModel",
+        _ENCODER
+        | _by_layer_type(_rope(), _rope(theta=300.0))
+        | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+        | {"num_hidden_layers": 4, "local_attention": 20, "norm_eps": 1e-3},
+    ),
+    "gemma-embedding": ("Gemma3TextModel", _GEMMA | {"use_bidirectional_attention": True}),
     "gemma": ("GemmaForCausalLM", _LLAMA),
     "gemma4": ("Gemma4ForCausalLM", _GEMMA4 | _GEMMA4_LARGE),
     "gemma4-ple": ("Gemma4ForCausalLM", _GEMMA4 | _GEMMA4_SMALL),

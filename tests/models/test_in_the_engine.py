@@ -7,14 +7,14 @@ from refllm import Llama
 from refllm.llama_speculative import LlamaPromptLookupDecoding
 from refllm.tools.synthetic import TINY_SHAPES
 from tests.logits import our_logits
-from tests.tiny_models import tiny_model
+from tests.tiny_models import ENCODERS, tiny_model
 
 PROMPT = np.random.default_rng(0).integers(3, 250, size=50).tolist() * 3  # past a window and two pages
 UNUSUAL_CACHES = ("gemma4-ple", "lfm2", "qwen3next")
 SHAPES = [
     pytest.param(name, marks=() if name in UNUSUAL_CACHES else pytest.mark.slow)
     for name in TINY_SHAPES
-    if name != "bert"
+    if name not in ENCODERS
 ]
 
 

@@ -12,6 +12,7 @@ from refllm.quant import dequantize, quantize
 from tests.logits import kl, our_logits, peer_logits
 from tests.models.agreement import exact_limit
 from tests.outside import peer_path
+from tests.tiny_models import ENCODERS
 
 pytestmark = pytest.mark.peer
 
@@ -57,7 +58,7 @@ def cleaned(path):
     return clean
 
 
-@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"bert"}))  # it writes no encoders
+@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - set(ENCODERS)))  # it writes no encoders
 def test_the_reference_agrees_on_llama_cpps_own_tiny_files(name, writer, tmp_path):
     subprocess.run([writer, "-s", "1", "-a", f"^{name}$", "-o", tmp_path], check=True, capture_output=True)
     paths = [cleaned(path) for path in tmp_path.glob("*.gguf")]

@@ -21,6 +21,7 @@ from refllm.cli.main import COMMANDS
 from refllm.cli.parser import Parser
 from refllm.tools.synthetic import TINY_SHAPES, write_tiny_model
 from tests.outside import ROOT
+from tests.tiny_models import ENCODERS
 
 # The manual names these, but no `__all__` does. Of such a class, only the members listed here are promised.
 MANUAL_ONLY = """
@@ -136,7 +137,7 @@ def hook_names(architecture, folder):
 
     llm = refllm.Llama(str(path), backend="reference", n_ctx=64, n_threads=1, verbose=False)
     with llm, llm.hook("*", note), llm.hook("*.weights", note):
-        llm.embed("Hi") if architecture == "bert" else llm("Hi", max_tokens=1)
+        llm.embed("Hi") if architecture in ENCODERS else llm("Hi", max_tokens=1)
     return seen
 
 

@@ -14,7 +14,7 @@ from refllm.tools.synthetic import TINY_SHAPES
 from tests.logits import PROSE
 from tests.outside import run_peer
 from tests.real_models import smollm2
-from tests.tiny_models import tiny_model
+from tests.tiny_models import ENCODERS, tiny_model
 
 TEXT = PROSE.read_text("utf-8")
 Q = "blk.0.attn_q.weight"
@@ -94,7 +94,7 @@ def test_bad_arguments_get_one_line_and_change_nothing(model, tmp_path, capsys, 
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("like", [name for name in TINY_SHAPES if name != "bert"])
+@pytest.mark.parametrize("like", [name for name in TINY_SHAPES if name not in ENCODERS])
 def test_the_file_holds_what_llama_imatrixs_does(tmp_path, like):
     """llama-imatrix adds statistics for its own reports, which llama-quantize does not read."""
     model = tiny_model(tmp_path / "m.gguf", like=like)
