@@ -2,9 +2,9 @@
 
     python benchmarks/embeddings.py -m MODEL.gguf --peer ~/.cache/refllm-peer/build/bin/llama-server
 
-The texts are runs of 5 to 25 words of English prose. One client sends them all in one request, and then in
-requests of 32. refllm has its defaults. llama-server runs twice, with its defaults and with 32 slots, and the
-faster of the two counts. The servers take turns, and the medians are shown.
+The texts are runs of 5 to 25 words of English prose, and one client sends them. refllm has its defaults.
+llama-server has 32 slots, with which it is faster than with its default 4. The servers take turns, and the
+medians are shown.
 """
 
 import argparse
@@ -56,14 +56,13 @@ def main() -> None:
     parser.add_argument("--peer", help="a native llama-server")
     parser.add_argument("-t", "--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--per-request", type=int, nargs="+", default=[N_TEXTS, 32])
+    parser.add_argument("--per-request", type=int, nargs="+", default=[N_TEXTS], help="texts in each request")
     args = parser.parse_args()
 
     ranks = has_rank_head(open_model(args.model))
     commands = {"refllm": REFLLM}
     if args.peer:
-        peer = [args.peer, "--reranking" if ranks else "--embeddings"]
-        commands |= {"llama-server": peer, "with 32 slots": peer + MANY_SLOTS}
+        commands["llama-server"] = [args.peer, "--reranking" if ranks else "--embeddings", *MANY_SLOTS]
     texts = short_texts()
     with ExitStack() as stack:
         ports = {name: stack.enter_context(running(command, args)) for name, command in commands.items()}
@@ -76,7 +75,7 @@ def main() -> None:
             ]
             ours, *theirs = speeds = [median(column) for column in zip(*rounds, strict=True)]
             figures = ", ".join(f"{name} {speed:.0f}" for name, speed in zip(ports, speeds, strict=True))
-            ratio = f": {ours / max(theirs):.2f}x" if theirs else ""
+            ratio = f": {ours / theirs[0]:.2f}x" if theirs else ""
             print(f"{per_request} in a request, texts/s: {figures}{ratio}", flush=True)
 
 

@@ -1,6 +1,7 @@
 """Admission control: a `Service` is a loaded model with a bounded queue; each request holds a `Ticket`."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -137,24 +138,33 @@ class Ticket:
         """A few batches' worth at a time, so that later requests get their turn, and the engine has work."""
         runner = self.model.engine.runner
         self.reserve(min(len(texts), runner.n_sequences))
-        queued: deque[Embedding] = deque()
+        queued: deque[list[Embedding]] = deque()
         vectors = []
-
-        def on_done(task: Task) -> None:
-            self.service.mailbox.post(self._inbox, None, urgent=True)
 
         async def collect(n_left: int) -> None:
             while len(queued) > n_left:
-                while not queued[0].done:
+                while not all(task.done for task in queued[0]):
                     await self._inbox.get()
-                vectors.append(queued.popleft().result())
-                self._release(self._tasks.pop(0))
+                for task in queued.popleft():
+                    vectors.append(task.result())
+                    self._release(self._tasks.pop(0))
 
-        for tokens in texts:
-            await collect(n_left=2 * runner.max_running)
-            queued.append(self._track(self.model.embed(tokens, pooling, normalize=False, on_done=on_done)))
+        for start in range(0, len(texts), runner.max_running):
+            await collect(n_left=2)
+            queued.append(self._queue_embeddings(texts[start : start + runner.max_running], pooling))
         await collect(n_left=0)
         return vectors
+
+    def _queue_embeddings(self, texts: list[list[int]], pooling: str | None) -> list[Embedding]:
+        """Only the last to finish wakes the event loop, which would take a core from the kernels."""
+        n_done = itertools.count(1)
+
+        def on_done(task: Task) -> None:
+            if next(n_done) == len(texts):
+                self.service.mailbox.post(self._inbox, None, urgent=True)
+
+        embed = self.model.embed
+        return [self._track(embed(tokens, pooling, normalize=False, on_done=on_done)) for tokens in texts]
 
     def _within_logprob_limit(self, options: GenerationOptions, n_prompt: int) -> GenerationOptions:
         """Each sequence gets an equal share of the limit. One with no `max_tokens` ends when that is used."""
