@@ -74,7 +74,7 @@ def _words(number: str, letters: str = r"\p{L}") -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _camel_case(number: str, ending: str, **options: bool) -> PreTokenizer:
+def _camel_case(number: str, ending: str, **options: Any) -> PreTokenizer:
     """A capital starts a new word. llama.cpp knows case only in ASCII, and we give its ids."""
 
     def pattern(upper: str, lower: str) -> str:
@@ -86,7 +86,7 @@ def _camel_case(number: str, ending: str, **options: bool) -> PreTokenizer:
     return PreTokenizer((ascii_case,), published=(published,), **options)
 
 
-def _caseless(before: tuple[str, ...], rest: str, **options: bool) -> PreTokenizer:
+def _caseless(before: tuple[str, ...], rest: str, **options: Any) -> PreTokenizer:
     """These families also start a word at a capital, but llama.cpp reads their patterns without any case."""
     ending = _CONTRACTION + "?"
     cased = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}|{rest}|{_SPACES}"
