@@ -151,8 +151,17 @@ class Weights:
         return Experts(weight, None, self.vector(name, n_experts, ".scale"))
 
     def head_matrices(self, name: str, n_heads: int, n_out: int, n_in: int) -> Matrix:
-        """For `matmul_heads`."""
-        return self._load(name + ".weight", (n_heads, n_out, n_in), self.backend.load_experts)
+        """For `matmul_heads`. llama.cpp saves those of a single head as a plain matrix."""
+        shape = n_heads, n_out, n_in
+
+        def load(tensor: PackedTensor) -> Matrix:
+            return self.backend.load_experts(
+                PackedTensor(tensor.format, shape, tensor.data, tensor.name, tensor.release)
+            )
+
+        stored = self.tensors.get(self._prefix + name + ".weight")
+        is_plain = n_heads == 1 and stored and len(stored.shape) == 2
+        return self._load(name + ".weight", shape[1:] if is_plain else shape, load)
 
     def linear(self, name: str, n_out: int, n_in: int) -> Linear:
         bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None
