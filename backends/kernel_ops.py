@@ -234,6 +234,33 @@ class KernelOps(Ops, ABC):
         slots = self._slots(batch, state)
         return self._result(v.shape, self.kernels.delta_rule, inputs, state, slots, float(eps))
 
+    def selective_scan(
+        self,
+        x: TapeTensor,
+        B: TapeTensor,
+        C: TapeTensor,
+        dt: TapeTensor,
+        rates: Vector,
+        skip: Vector,
+        state: LayerState,
+        batch: Batch,
+    ) -> TapeTensor:
+        n_heads, state_size, head_dim = state.spec.memory_shape
+        tokens = self.count(batch, n_tokens)
+        _expect("the scan", x, tokens, n_heads, head_dim)
+        _expect("the scan", dt, tokens, n_heads)
+        for projection in (B, C):
+            _expect("the scan", projection, tokens, B.shape[1], state_size)
+        if n_heads % B.shape[1]:
+            raise InvalidInputError(f"the scan's {n_heads} heads cannot share {B.shape[1]} groups evenly")
+        inputs = x, B, C, dt, *(self._vector("the scan", values, n_heads) for values in (rates, skip))
+        return self._result(x.shape, self.kernels.selective_scan, inputs, state, self._slots(batch, state))
+
+    def affine(self, x: TapeTensor, weight: Vector | None = None, bias: Vector | None = None) -> TapeTensor:
+        _expect("affine", x, x.shape[0], x.width)
+        weight, bias = (self._vector("affine", values, x.width) for values in (weight, bias))
+        return self._result(x.shape, self.kernels.affine, x, weight, bias)
+
     def _result(
         self,
         shape: tuple[Size, ...],

@@ -49,3 +49,8 @@ class Kernels(Protocol):
     def causal_conv(self, out: T, x: T, kernel: T, state: Any, slots: StateSlots) -> None: ...
     def delta_rule(self, out: T, inputs: tuple[T, ...], state: Any, slots: StateSlots, eps: float) -> None:
         """`inputs` are q, k, v, alpha, beta and rates."""
+
+    def selective_scan(self, out: T, inputs: tuple[T, ...], state: Any, slots: StateSlots) -> None:
+        """`inputs` are x, B, C, dt, rates and skip."""
+
+    def affine(self, out: T, x: T, weight: T | None, bias: T | None) -> None: ...

@@ -310,6 +310,45 @@ class Ops:
                     state.write(batch.state_out[t], memory=S)
         return y * np.float32(q.shape[-1] ** -0.5)
 
+    @in_numpy
+    def selective_scan(
+        self,
+        x: Tensor,
+        B: Tensor,
+        C: Tensor,
+        dt: Tensor,
+        rates: Vector,
+        skip: Vector,
+        state: LayerState,
+        batch: Batch,
+    ) -> Tensor:
+        """Mamba-2's state space model (SSM): a head's state S [N, Dh] sums its past inputs. -> [T, H, Dh]
+
+        For every token S decays, takes in x along B, and is then read with C. x is [T, H, Dh]. B and C are
+        [T, G, N], and H / G neighbouring heads share one. dt [T, H] sets the time step, which scales both
+        the input and the decay at the negative rates [H]. The skip connection [H] passes x straight on.
+        """
+        batch.check_states(state.n_slots)
+        group = np.arange(x.shape[1]) // (x.shape[1] // B.shape[1])
+        step = softplus(dt)
+        decay = np.exp(rates * step)  # [T, H], between 0 and 1
+        y = np.empty_like(x)
+        for rows, slot in zip(batch.span_rows(), batch.state_in, strict=True):
+            S = state.read(slot)[1] if slot >= 0 else np.zeros(state.spec.memory_shape, np.float32)
+            for t in rows:
+                S *= decay[t, :, None, None]
+                S += B[t, group, :, None] * (step[t, :, None, None] * x[t, :, None])
+                y[t] = (C[t, group, None] @ S)[:, 0]
+                if batch.state_out[t] >= 0:
+                    state.write(batch.state_out[t], memory=S)
+        return y + skip[:, None] * x
+
+    @in_numpy
+    def affine(self, x: Tensor, weight: Vector | None = None, bias: Vector | None = None) -> Tensor:
+        """x * weight + bias, with a learned value for each channel of a token. [T, C] -> [T, C]"""
+        scaled = x if weight is None else x * weight
+        return scaled if bias is None else scaled + bias
+
 
 def attention_weights(
     scores: np.ndarray, masked: np.ndarray, sink: float = -np.inf, cap: float = 0.0

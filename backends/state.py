@@ -17,7 +17,7 @@ from refllm.errors import InvalidInputError
 
 
 class StateShapes(Spec):
-    """A state as a set of named float32 arrays. `causal_conv` uses "history", and `delta_rule` "memory"."""
+    """A state as a set of named float32 arrays. `causal_conv` uses "history", and the scans "memory"."""
 
     group = CacheGroup.STATE
 
@@ -38,7 +38,7 @@ class StateShapes(Spec):
 
     @property
     def memory_shape(self) -> tuple[int, ...]:
-        """The delta rule's matrices: [head, key dimension, value dimension]."""
+        """The matrices of `delta_rule` or `selective_scan`: [head, key dimension, value dimension]."""
         return self.shapes["memory"]
 
     @property
@@ -68,6 +68,17 @@ class StateSpec(StateShapes):
             "history": (self.conv_taps - 1, self.conv_channels),
             "memory": (self.n_heads, self.head_dim, self.head_dim),
         }
+
+
+@dataclass(frozen=True)
+class ScanStateSpec(StateSpec):
+    """The state of a Mamba-2 layer, whose matrices are not square."""
+
+    state_size: int  # N
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return {**super().shapes, "memory": (self.n_heads, self.state_size, self.head_dim)}
 
 
 class LayerState(Cache):

@@ -15,6 +15,7 @@ from pathlib import Path
 from refllm.tools.bench.report import markdown
 
 LLAMA = "--shape llama-3.2-1b --type"
+GRANITE_H = "--shape granite-4.0-h-micro-10 --type Q4_K_M"
 COMMON_TYPES = "Q8_0 Q6_K Q5_K_M Q4_K_M Q4_0 Q2_0 Q1_0"
 OTHER_TYPES = """F32 F16 BF16 F8_E4M3 Q5_1 Q5_0 Q4_1 Q3_K Q2_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS
     IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 MXFP4 NVFP4"""
@@ -28,6 +29,8 @@ ROWS = {
     "SmolLM2 at depth 4,096, q4_0 cache": "bench -p 512 -n 128 -d 4096 -ctk q4_0 -ctv q4_0",
     "GLM-4.7-Flash, 4 layers, Q4_K_M": "bench --shape glm-4.7-flash-4l --type Q4_K_M -p 512 -n 32",
     "Gemma 4 E2B Q4_K_M": "bench --shape gemma-4-e2b --type Q4_K_M -p 512 -n 32",
+    "Granite-4.0-H-Micro Q4_K_M, 10 layers": f"bench {GRANITE_H} -p 512 -n 64",
+    "Granite-4.0-H-Micro Q4_K_M, 10 layers, depth 4,096": f"bench {GRANITE_H} -p 512 -n 64 -d 4096",
     "1B Q4_0, 8 sequences": f"batched-bench {LLAMA} Q4_0 -npp 16 -ntg 32 -npl 8",
     **{f"1B {name}, AVX2": f"bench {LLAMA} {name} -p 512 -n 32" for name in ("Q8_0", "Q4_K_M", "Q1_0")},
     **{f"1B {name}": f"bench {LLAMA} {name} -p 512 -n 16" for name in OTHER_TYPES.split()},

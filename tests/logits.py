@@ -38,7 +38,9 @@ class Stepper:
         self.lengths = [0] * n_sequences
         self.cache = []
         for spec in model.cache_specs(model.config, cache_type, cache_type):
-            if isinstance(spec, CacheOf):
+            if spec is None:
+                self.cache.append(None)
+            elif isinstance(spec, CacheOf):
                 self.cache.append(self.cache[spec.layer])
             else:
                 n_slots = n_sequences if spec.group is CacheGroup.STATE else self.pages.size * PAGE_SIZE

@@ -15,7 +15,16 @@ ALL_SHAPES = [
 ]
 ENCODERS = [name for name, shape in TINY_SHAPES.items() if not shape.settings.get("attention.causal", True)]
 # Those of the others that give an op a new kind of shape, for tests that are too long even for `-m slow`.
-UNUSUAL_SHAPES = ("deepseek2", "gemma4", "gemma4-ple", "lfm2", "mistral3", "qwen2moe", "qwen3next")
+UNUSUAL_SHAPES = (
+    "deepseek2",
+    "gemma4",
+    "gemma4-ple",
+    "lfm2",
+    "mistral3",
+    "nemotron_h",
+    "qwen2moe",
+    "qwen3next",
+)
 SAMPLED_SHAPES = [shape for shape in ALL_SHAPES if shape.values[0] in (*CORE_SHAPES, *UNUSUAL_SHAPES)]
 
 

@@ -1,6 +1,6 @@
-"""Cases for the ops that carry a state from token to token: `causal_conv` and `delta_rule`."""
+"""Cases for the ops that carry a state from token to token: `causal_conv` and the two scans."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ from refllm.backends.batch import Batch, Span
 from refllm.backends.conformance.case import TOLERANCES, Case, Trial
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Tensor
-from refllm.backends.state import LayerState, StateSpec
+from refllm.backends.state import LayerState, ScanStateSpec, StateSpec
 
 N_SLOTS = 9
 N_KEY_HEADS = 2
@@ -19,12 +19,22 @@ SPECS = {
     "heads-of-32": StateSpec(6, 32, 320, 4),
     "odd-sizes": StateSpec(2, 20, 37, 2),
 }
+SCAN_SPECS = {
+    "heads-of-80": ScanStateSpec(4, 80, 832, 4, state_size=128),
+    "heads-of-32": ScanStateSpec(6, 32, 320, 4, state_size=64),
+    "odd-sizes": ScanStateSpec(2, 7, 37, 2, state_size=21),
+}
+SPECS_OF: dict[str, Mapping[str, StateSpec]] = {
+    "causal_conv": SPECS,
+    "delta_rule": SPECS,
+    "selective_scan": SCAN_SPECS,
+}
 Step = Callable[..., Tensor]  # (ops, *inputs, state=, batch=)
 
 
 def cases() -> Iterator[Case]:
-    for op in ("causal_conv", "delta_rule"):
-        for name, spec in SPECS.items():
+    for op, specs in SPECS_OF.items():
+        for name, spec in specs.items():
             yield Case(f"{op}/{name}", partial(slots, op=op, spec=spec))
         yield Case(f"{op}/batch-invariant", partial(batch_invariant, op=op))
         yield Case(f"{op}/refuses", partial(refuses, op=op))
@@ -52,7 +62,7 @@ def slots(t: Trial, op: str, spec: StateSpec) -> None:
 
 def batch_invariant(t: Trial, op: str) -> None:
     ops = t.backend
-    spec = SPECS["heads-of-32"]
+    spec = SPECS_OF[op]["heads-of-32"]
     step, inputs = _operands(t, op, spec, 80)
     state = ops.new_state(spec, 1)
 
@@ -72,7 +82,7 @@ def batch_invariant(t: Trial, op: str) -> None:
 
 def refuses(t: Trial, op: str) -> None:
     ops = t.backend
-    spec = SPECS["heads-of-32"]
+    spec = SPECS_OF[op]["heads-of-32"]
     step, inputs = _operands(t, op, spec, 2)
 
     def attempt(batch: Batch, spec: StateSpec = spec) -> Callable[[], Tensor]:
@@ -82,7 +92,7 @@ def refuses(t: Trial, op: str) -> None:
     t.refuses("writing a slot beyond the store", attempt(t.batch((0, 2), state_out=[-1, 2])))
     t.refuses("continuing from no state", attempt(t.batch((5, 2))))
     t.refuses("too few rows", attempt(t.batch((0, 3))))
-    t.refuses("a state of another shape", attempt(t.batch((0, 2)), SPECS["odd-sizes"]))
+    t.refuses("a state of another shape", attempt(t.batch((0, 2)), SPECS_OF[op]["odd-sizes"]))
 
 
 def _operands(t: Trial, op: str, spec: StateSpec, size: int) -> tuple[Step, list[np.ndarray]]:
@@ -98,9 +108,26 @@ def _operands(t: Trial, op: str, spec: StateSpec, size: int) -> tuple[Step, list
 
     if op == "causal_conv":
         return convolve, [t.normal(size, spec.conv_channels)]
+    if op == "selective_scan":
+        return _scan_operands(t, spec, rates, size)
     q, k = t.normal(2, size, N_KEY_HEADS, spec.head_dim)
     alpha, beta = 2 * t.normal(2, size, spec.n_heads)
     k[1] *= 1e-4  # where eps matters
     alpha[-1, 0] = 100
     beta[-1, -1] = -100  # where exp overflows
     return delta_rule, [q, k, t.normal(size, spec.n_heads, spec.head_dim), alpha, beta]
+
+
+def _scan_operands(t: Trial, spec: StateSpec, rates: np.ndarray, size: int) -> tuple[Step, list[np.ndarray]]:
+    n_heads, state_size, head_dim = spec.memory_shape
+    skip = t.normal(n_heads)
+
+    def scan(ops: Backend, *inputs: Tensor, state: LayerState, batch: Batch) -> Tensor:
+        x, B, C, dt = inputs
+        return ops.selective_scan(x, B, C, dt, ops.load_vector(rates), ops.load_vector(skip), state, batch)
+
+    B, C = t.normal(2, size, N_KEY_HEADS, state_size)
+    dt = 2 * t.normal(size, n_heads)
+    dt[-1, 0] = 100  # where exp overflows
+    dt[-1, -1] = -100
+    return scan, [t.normal(size, n_heads, head_dim), B, C, dt]

@@ -27,6 +27,7 @@ def cases() -> Iterator[Case]:
     yield Case("scale/sizes", scale)
     yield Case("multiply/sizes", multiply)
     yield Case("clamp/sizes", clamp)
+    yield Case("affine/sizes", affine)
     yield Case("select/rows", select)
     yield Case("rms_norm/sizes", rms_norm)
     yield Case("rms_norm/eps-dominates", partial(rms_norm, size=1e-3))
@@ -71,6 +72,13 @@ def clamp(t: Trial) -> None:
     for shape in SHAPES:
         t.op_agrees("clamp", [t.normal(*shape)], -0.5, 1.25)
     t.op_agrees("clamp", [t.normal(3, 17)], -np.inf, 0.0)
+
+
+def affine(t: Trial) -> None:
+    for shape in SHAPES[1:-1]:
+        weight, bias = t.normal(2, shape[1])
+        for vectors in ((weight, bias), (weight, None), (None, bias)):
+            t.op_agrees("affine", [t.normal(*shape)], *vectors)
 
 
 def select(t: Trial) -> None:

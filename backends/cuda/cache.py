@@ -82,11 +82,11 @@ class CudaCache(LayerCache):
 
 
 class CudaState(LayerState):
-    """Each head's matrix in "memory" is stored transposed, as `delta_rule` reads it."""
+    """Each head's matrix in "memory" is stored transposed, as the kernels read it."""
 
     def __init__(self, device: Device, spec: StateShapes, n_slots: int) -> None:
         if "memory" in spec.shapes:
-            _check_head(spec.memory_shape[-1], WIDEST_STATE)
+            _check_head(spec.memory_shape[-2], WIDEST_STATE)
         self._device = device
         super().__init__(spec, n_slots)
 

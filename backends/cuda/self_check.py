@@ -19,7 +19,7 @@ from refllm.backends.cuda.ops.attention import MANY_TOKENS
 from refllm.backends.gpu import SelfCheckFailed
 from refllm.backends.interface import Backend
 from refllm.backends.ops import Ops, Rope, Tensor
-from refllm.backends.state import StateSpec
+from refllm.backends.state import ScanStateSpec, StateSpec
 from refllm.quant import random_tensor
 
 _passed: set[tuple] = set()
@@ -126,6 +126,14 @@ def _recurrence(head_dim: int, taps: int) -> Iterator[Case]:
         yield Case(f"{op}/heads-of-{head_dim}", partial(recurrent.slots, op=op, spec=spec))
 
 
+def _scan(state_size: int, head_dim: int) -> Iterator[Case]:
+    spec = ScanStateSpec(4, head_dim, 64, 4, state_size)
+    yield Case(
+        f"selective_scan/heads-of-{head_dim}", partial(recurrent.slots, op="selective_scan", spec=spec)
+    )
+    yield from _named("affine/sizes")
+
+
 FAMILIES: dict[str, Callable[..., Iterator[Case]]] = {
     "rows": _rows,
     "products": _products,
@@ -138,4 +146,5 @@ FAMILIES: dict[str, Callable[..., Iterator[Case]]] = {
     ),
     "attention": _attention,
     "recurrence": _recurrence,
+    "scan": _scan,
 }

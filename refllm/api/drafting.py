@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from refllm.engine.block_drafter import BlockDrafter
 from refllm.engine.drafters import ModelDrafter, NgramDrafter, as_text
 from refllm.engine.job import Job
+from refllm.engine.mtp_drafter import MtpDrafter
 from refllm.engine.runner import Runner
 from refllm.engine.sampling import check_number
 from refllm.engine.speculation import Drafter
@@ -19,6 +20,7 @@ from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile, open_model
 from refllm.models import load_model
 from refllm.models.dspark import PACKINGS
+from refllm.models.mtp import is_mtp_alone
 
 MAX_DRAFT = 1024
 MAX_PADDING = 512  # by which the vocabularies of two models of a family may differ in size
@@ -27,17 +29,18 @@ DEFAULT_MODEL_DRAFT = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Drafting:
-    """The drafters that are set are asked in this order: n-grams, `function`, `model`."""
+    """The drafters that are set are asked in this order: n-grams, `function`, `model` or `mtp`."""
 
     ngram: bool = False
     ngram_shortest: int = 3  # tokens that must match
     ngram_longest: int = 48  # a longer match is preferred, up to this
     ngram_max_tokens: int = 48
     function: Callable[[np.ndarray], ArrayLike] | None = None  # from the tokens so far to a draft
-    model: str | os.PathLike[str] | None = None  # a small model, or a DSpark drafter
+    model: str | os.PathLike[str] | None = None  # a small model, a DSpark drafter or an MTP block
     max_tokens: int | None = None  # in one of the model's drafts
     min_tokens: int = 0  # ask the model for this many even if that seems not to pay
     min_probability: float = 0.0  # its draft ends before a guess that it is less sure of
+    mtp: bool = False  # draft with the multi-token prediction block of `model`, or else of the model itself
 
     def __post_init__(self) -> None:
         for name in ("ngram_shortest", "ngram_longest", "ngram_max_tokens"):
@@ -54,14 +57,22 @@ def load_drafters(options: Drafting, file: ModelFile, runner: Runner) -> list[Dr
         drafters.append(NgramDrafter(options.ngram_max_tokens, options.ngram_shortest, options.ngram_longest))
     if options.function is not None:
         drafters.append(FunctionDrafter(options.function))
-    if options.model is not None and options.max_tokens != 0:
-        drafters.append(_load(open_model(options.model), options, file, runner))
+    if (options.model is not None or options.mtp) and options.max_tokens != 0:
+        draft = file if options.model is None else open_model(options.model)
+        drafters.append(_load(draft, options, file, runner))
         drafters[-1].min_tokens = options.min_tokens
     return drafters
 
 
 def _load(draft: ModelFile, options: Drafting, file: ModelFile, runner: Runner) -> Drafter:
-    if draft.get("general.architecture", str) in PACKINGS:
+    architecture = draft.get("general.architecture", str)
+    if options.mtp or is_mtp_alone(draft):
+        if architecture != (wanted := file.get("general.architecture", str)):
+            raise InvalidInputError(
+                f"{draft.path} is of the architecture {architecture}; an MTP block for this model is {wanted}"
+            )
+        return MtpDrafter(draft, runner, options.max_tokens or DEFAULT_MODEL_DRAFT, options.min_probability)
+    if architecture in PACKINGS:
         return BlockDrafter(draft, runner, options.max_tokens, options.min_probability)
     ours, theirs = (source.get("tokenizer.ggml.tokens", list, []) for source in (file, draft))
     # Padding and a few special tokens vary within a family. They can only cost a wrong guess.

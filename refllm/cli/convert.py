@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--outfile", metavar="FILE", help="default: NAME-TYPE.gguf in the current folder")
     add("--model-name", metavar="NAME", help="the name stored in the file; default: the source's")
     add("--mmproj", action="store_true", help="write the image encoder in place of the text model")
+    add("--no-mtp", dest="mtp", action="store_false", help="leave out the multi-token prediction block")
     add("--offline", action="store_true", help="use only what has already been downloaded")
     add_override_argument(parser)
     add("--base", metavar="MODEL", help="an adapter's base model: a GGUF file, a folder or an OWNER/REPO")
@@ -74,9 +75,9 @@ def run(args: argparse.Namespace) -> None:
             f"--base goes with an adapter, and {args.source} is not one; --lora merges one"
         )
     elif not adapters and outtype in FILE_TYPES and source.is_dir():
-        write_converted(outfile, open_source(source, outtype, overrides, model_name, args.mmproj))
+        write_converted(outfile, open_source(source, outtype, overrides, model_name, args.mmproj, args.mtp))
     else:
-        model = open_source(source, "AUTO", overrides, model_name, args.mmproj)
+        model = open_source(source, "AUTO", overrides, model_name, args.mmproj, args.mtp)
         model = merged(model, source, adapters, offline=args.offline, exact=outtype != "AUTO")
         model.override(overrides)  # again, since an adapter may bring a chat template
         if outtype == "AUTO":

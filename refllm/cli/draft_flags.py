@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 # One n-gram lookup serves for all of llama.cpp's kinds, and a draft model's file says which kind it is.
 NGRAM_TYPES = ("ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v", "ngram-cache")
 MODEL_TYPES = ("draft-simple", "draft-dspark", "draft-dflash")
+MTP_TYPE = "draft-mtp"  # it needs no second file
 # Fields of `Drafting`, and the flags that set them.
 _NGRAM_FIELDS = {"ngram_shortest": "spec_ngram_simple_size_n", "ngram_max_tokens": "spec_ngram_simple_size_m"}
 _MODEL_FIELDS = {
@@ -26,16 +27,16 @@ _MODEL_FIELDS = {
 
 def add_draft_arguments(parser: argparse.ArgumentParser) -> None:
     g = parser.add_argument_group("speculative decoding (it changes the speed, never the text)")
-    flag(g, "--spec-type", "ngram-simple, draft-simple, draft-dspark or none; or a list", "SPEC_TYPE",
-         type=_types, action="extend", default=[], metavar="TYPE")  # fmt: skip
+    flag(g, "--spec-type", "ngram-simple, draft-simple, draft-mtp, draft-dspark or none; or a list",
+         "SPEC_TYPE", type=_types, action="extend", default=[], metavar="TYPE")  # fmt: skip
     flag(g, "--spec-default", "the same as --spec-type ngram-simple",
          action="append_const", const="ngram-simple", dest="spec_type")  # fmt: skip
     flag(g, "--spec-ngram-simple-size-n --spec-ngram-mod-n-match --spec-ngram-map-k-size-n "
          "--spec-ngram-map-k4v-size-n", "tokens that must match (default: 3)", type=int)  # fmt: skip
     flag(g, "--spec-ngram-simple-size-m --spec-ngram-mod-n-max --spec-ngram-map-k-size-m "
          "--spec-ngram-map-k4v-size-m", "most tokens from a match (default: 48)", type=int)  # fmt: skip
-    flag(g, "-md --spec-draft-model --model-draft", "a small model, or a DSpark drafter", "SPEC_DRAFT_MODEL",
-         metavar="FILE")  # fmt: skip
+    flag(g, "-md --spec-draft-model --model-draft", "a small model, a DSpark drafter or an MTP block",
+         "SPEC_DRAFT_MODEL", metavar="FILE")  # fmt: skip
     flag(g, "-hfd -hfrd --spec-draft-hf --hf-repo-draft", "the same, from Hugging Face", "SPEC_DRAFT_HF_REPO",
          metavar="REPO[:QUANT]")  # fmt: skip
     flag(g, "--spec-draft-n-max --draft-max --draft-n --draft", "most tokens from it (default: 8)",
@@ -59,11 +60,13 @@ def drafting(args: argparse.Namespace) -> "Drafting":
     if model is None and (needing := [name for name in args.spec_type if name in MODEL_TYPES]):
         raise InvalidInputError(f"--spec-type {needing[0]} needs a draft model: give one with -md")
     ngram = any(name in NGRAM_TYPES for name in args.spec_type)
+    mtp = MTP_TYPE in args.spec_type
     return Drafting(
         ngram=ngram,
         model=model,
+        mtp=mtp,
         **_given(args, _NGRAM_FIELDS, None if ngram else "--spec-type ngram-simple"),
-        **_given(args, _MODEL_FIELDS, None if model else "a draft model (-md)"),
+        **_given(args, _MODEL_FIELDS, None if model or mtp else "a draft model (-md)"),
     )
 
 
@@ -78,8 +81,8 @@ def _given(args: argparse.Namespace, fields: dict[str, str], lacking: str | None
 def _types(text: str) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
     for name in names:
-        if name not in ("none", *NGRAM_TYPES, *MODEL_TYPES):
+        if name not in ("none", *NGRAM_TYPES, *MODEL_TYPES, MTP_TYPE):
             raise argparse.ArgumentTypeError(
-                f"{name!r} is not supported; use ngram-simple, draft-simple, draft-dspark or none"
+                f"{name!r} is not supported; use ngram-simple, draft-simple, draft-mtp, draft-dspark or none"
             )
     return names

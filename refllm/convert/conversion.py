@@ -12,7 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refllm.convert import deepseek, gemma_family, layer_norm_family, llama_family, moe_family, qwen_family
+from refllm.convert import (
+    deepseek,
+    gemma_family,
+    layer_norm_family,
+    llama_family,
+    mamba_family,
+    moe_family,
+    qwen_family,
+)
 from refllm.convert.bert import plan_bert, plan_roberta
 from refllm.convert.checkpoint import ADAPTER_CONFIG, Checkpoint, JsonConfig, is_adapter
 from refllm.convert.encoders import plan_modern_bert, plan_nomic_bert
@@ -22,6 +30,7 @@ from refllm.convert.gpt2 import plan_gpt2
 from refllm.convert.gpt_oss import plan_gpt_oss
 from refllm.convert.llama import plan_arcee, plan_llama, plan_llama_with_vision, plan_mixtral, plan_phi3
 from refllm.convert.llama4 import plan_llama4
+from refllm.convert.mtp import with_mtp_block
 from refllm.convert.plan import ConversionPlan
 from refllm.convert.pooling import convert_pooling
 from refllm.convert.projectors import plan_projector
@@ -112,6 +121,9 @@ PLANNERS: dict[str, Callable[[JsonConfig], ConversionPlan]] = {
     "Glm4vMoeForConditionalGeneration": moe_family.plan_glm4moe,
     "Lfm2MoeForCausalLM": moe_family.plan_lfm2moe,
     "MiniMaxM2ForCausalLM": moe_family.plan_minimax_m2,
+    "Mamba2ForCausalLM": mamba_family.plan_mamba2,
+    "GraniteMoeHybridForCausalLM": mamba_family.plan_granitehybrid,
+    "NemotronHForCausalLM": mamba_family.plan_nemotron_h,
     "CohereForCausalLM": layer_norm_family.plan_command_r,
     "Cohere2ForCausalLM": layer_norm_family.plan_cohere2,
     "PhiForCausalLM": layer_norm_family.plan_phi2,
@@ -128,20 +140,27 @@ def convert_model(
     overrides: Mapping[str, Any] | None = None,
     name: str | None = None,
     mmproj: bool = False,
+    mtp: bool = True,
 ) -> Path:
     """Convert a checkpoint folder, a legacy file or a split GGUF to one GGUF file.
 
     `outtype` is the type of a checkpoint's matrices: F32, F16, BF16 or Q8_0. "auto" keeps the source's,
     and is the only choice for a file. `overrides` replace metadata, and `name` is the model's own name.
-    With `mmproj`, a checkpoint's image encoder is written in place of its text model.
+    With `mmproj`, a checkpoint's image encoder is written in place of its text model. Without `mtp`, its
+    multi-token prediction block is left out.
     """
     check_output(outfile)
-    write_converted(outfile, open_source(Path(source), outtype, overrides, name, mmproj))
+    write_converted(outfile, open_source(Path(source), outtype, overrides, name, mmproj, mtp))
     return Path(outfile)
 
 
 def open_source(
-    source: Path, outtype: str, overrides: Mapping[str, Any] | None, name: str | None, mmproj: bool = False
+    source: Path,
+    outtype: str,
+    overrides: Mapping[str, Any] | None,
+    name: str | None,
+    mmproj: bool = False,
+    mtp: bool = True,
 ) -> ModelFile:
     """The model as it will be written. A checkpoint's tensors are `LazyTensor`s, converted when asked for."""
     outtype = outtype.upper()
@@ -151,13 +170,15 @@ def open_source(
     if source.is_dir():
         if (source / ADAPTER_CONFIG).is_file() and not is_adapter(source):
             log.warning("%s also holds a LoRA adapter, which applies only if --lora names it", source)
-        model = _from_checkpoint(Checkpoint(source), outtype, name or source.resolve().name, mmproj)
+        model = _from_checkpoint(Checkpoint(source), outtype, name or source.resolve().name, mmproj, mtp)
         model.override(overrides or {})
         return model
     if mmproj:
         raise InvalidInputError(
             f"an image projector is made from a checkpoint folder, and {source} is not one"
         )
+    if not mtp:
+        raise InvalidInputError(f"--no-mtp applies to a checkpoint folder, and {source} is not one")
     model = open_model(source, overrides)
     if name:
         model.set("general.name", name)
@@ -203,7 +224,7 @@ def check_small_files(checkpoint: Checkpoint, tensor_names: list[str]) -> None:
     """Raise what converting would, as far as that shows without the weights."""
     plan = _with_pooling(checkpoint, plan_conversion(checkpoint.config))
     if tensor_names:
-        match_names(checkpoint, plan, tensor_names)
+        match_names(checkpoint, with_mtp_block(plan, tensor_names), tensor_names)
     convert_vocabulary(checkpoint, plan.hyperparameters["vocab_size"])
 
 
@@ -232,11 +253,14 @@ def _full_class(classes: list[str], model_type: str) -> str | None:
     return None
 
 
-def _from_checkpoint(checkpoint: Checkpoint, outtype: str, model_name: str, mmproj: bool) -> ModelFile:
+def _from_checkpoint(
+    checkpoint: Checkpoint, outtype: str, model_name: str, mmproj: bool, mtp: bool
+) -> ModelFile:
     if mmproj:
         plan = plan_projector(checkpoint)
     else:
         plan = _with_pooling(checkpoint, plan_conversion(checkpoint.config))
+        plan = with_mtp_block(plan, checkpoint.tensors()) if mtp else plan
     matched = match_weights(checkpoint, plan)
     vocabulary = {} if mmproj else convert_vocabulary(checkpoint, plan.hyperparameters["vocab_size"])
     if is_qwen3_reranker(checkpoint, plan, model_name):

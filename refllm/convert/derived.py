@@ -102,7 +102,7 @@ LLAMA_ORIGINS: Origins = {
         for x in ("gate", "up", "down")
     },
 }
-_KEPT_IN_F32 = ("ffn_gate_inp", "ssm_conv1d", "shortconv.conv")  # the MoE router and convolution kernels
+_KEPT_IN_F32 = ("ffn_gate_inp", "ssm_conv1d", "shortconv.conv", "ssm_norm")  # small, though not vectors
 
 
 def derive_plan(

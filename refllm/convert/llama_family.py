@@ -77,8 +77,16 @@ def plan_granite(config: JsonConfig) -> ConversionPlan:
 
 def plan_granitemoe(config: JsonConfig) -> ConversionPlan:
     model = _swiglu_decoder(config)
-    keys = _granite_scales(config) | model.expert_keys(model.ffn)
-    keys["expert_shared_feed_forward_length"] = config.get("shared_intermediate_size", int, 0) or None
+    return derive_plan(model, "granitemoe", _rope(model), *granite_parts(model, has_experts=True))
+
+
+def granite_parts(model: Decoder, has_experts: bool) -> tuple[dict[str, Any], Origins]:
+    """The keys and tensors that Granite's MoE and hybrid classes have in common."""
+    config = model.config
+    keys = _granite_scales(config)
+    if has_experts:
+        keys |= model.expert_keys(model.ffn)
+        keys["expert_shared_feed_forward_length"] = config.get("shared_intermediate_size", int, 0) or None
     origins: Origins = {
         **_adjacent_pairs(model),
         "ffn_gate_inp": "block_sparse_moe.router.layer",
@@ -89,7 +97,7 @@ def plan_granitemoe(config: JsonConfig) -> ConversionPlan:
         "ffn_up_shexp": half("shared_mlp.input_linear.weight", 1),
         "ffn_down_shexp": "shared_mlp.output_linear",
     }
-    return derive_plan(model, "granitemoe", _rope(model), keys, origins)
+    return keys, origins
 
 
 def plan_olmo2(config: JsonConfig) -> ConversionPlan:

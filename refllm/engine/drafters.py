@@ -58,6 +58,13 @@ def as_text(tokens: Sequence[int]) -> str:
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 
 
+def likely_token(logits: np.ndarray, min_probability: float) -> int | None:
+    """The most likely token, if it is likely enough."""
+    token = int(logits.argmax())
+    likely = not min_probability or 1 / np.exp(logits - logits[token]).sum() >= min_probability
+    return token if likely else None
+
+
 class ModelDrafter(Drafter):
     """The greedy choices of a small model with the same vocabulary. Counterpart: `draft-simple`.
 
@@ -88,7 +95,7 @@ class ModelDrafter(Drafter):
             budget = self.runner.n_batch
             for job in unfinished:
                 start = len(self._sequences[job].tokens)
-                if tokens := [min(token, last) for token in texts[job][start : start + budget]]:
+                if tokens := [min(each, last) for each in texts[job][start : start + budget]]:
                     checkpoints = [start] if start >= len(job.tokens) else job.checkpoints
                     n_outputs = int(start + len(tokens) == len(texts[job]))
                     chunks[job] = Chunk(self._sequences[job], tokens, n_outputs, checkpoints)
@@ -96,14 +103,9 @@ class ModelDrafter(Drafter):
             self.cache.make_room(list(chunks.values()))
             rows = self.runner.step(list(chunks.values()))
             for job, logits in zip([job for job in chunks if chunks[job].n_outputs], rows, strict=True):
-                token = int(logits.argmax())
-                likely = (
-                    not self.min_probability
-                    or 1 / np.exp(logits - logits[token]).sum() >= self.min_probability
-                )
-                if likely:
+                if (token := likely_token(logits, self.min_probability)) is not None:
                     texts[job].append(token)
-                if not likely or len(texts[job]) == len(job.tokens) + wanted[job]:
+                if token is None or len(texts[job]) == len(job.tokens) + wanted[job]:
                     unfinished.remove(job)
         return {job: text[len(job.tokens) :] for job, text in texts.items()}
 

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 MOVES = ("columns", "select", "given")  # these compute nothing, so their results keep the name of their input
 ROUTERS = ("route", "route_by")  # the result of either is named "route"
-ONE_PER_LAYER = ("attend", "delta_rule", "mix")  # named after the op alone
+ONE_PER_LAYER = ("attend", "delta_rule", "selective_scan", "mix")  # named after the op alone
 
 
 @dataclass(frozen=True)

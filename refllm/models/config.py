@@ -53,7 +53,7 @@ class Config:
     logit_cap: float = 0.0  # logit softcapping; an architecture that sets it applies it in its `head`
     causal: bool = True  # if not, the model is an encoder: it reads a whole text and gives embeddings
     pooling: str = "none"  # how the hidden states of a text become one embedding
-    n_draft_layers: int = 0  # multi-token prediction (MTP) blocks after the last layer, which are not run
+    n_draft_layers: int = 0  # multi-token prediction (MTP) blocks after the last layer; see mtp.py
     _: KW_ONLY
     value_dim: int | None = None  # the width of a value head, if it is not `head_dim`
     router: Router | None = None  # how experts are chosen, if not as in Mixtral
@@ -72,8 +72,8 @@ class Config:
     ) -> Self:
         """What all architectures share. `neox` is RoPE's pairing, which no key states.
 
-        In a `hybrid`, a layer with 0 KV heads has no attention. With `any_widths`, the widths of key and
-        value heads may differ from each other, and from layer to layer.
+        In a `hybrid`, a layer with 0 KV heads has no attention, and one with an FFN width of 0 no FFN. With
+        `any_widths`, the widths of key and value heads may differ from each other, and from layer to layer.
         """
         settings = Settings(file)
         _refuse_unimplemented(settings, causal)
@@ -99,7 +99,8 @@ class Config:
         if "rope_factors_long.weight" in file.tensors:
             long_rope = trained_context(settings), read_rope(settings, head_dim, neox, long=True)
         only_experts = settings.has("expert_feed_forward_length") and not settings.has("feed_forward_length")
-        ffn_width = settings.counts("expert_feed_forward_length" if only_experts else "feed_forward_length")
+        ffn_key = "expert_feed_forward_length" if only_experts else "feed_forward_length"
+        ffn_width = settings.counts(ffn_key, at_least=0 if hybrid else 1)
         config = cls(
             n_vocab=_vocabulary_size(file, settings),
             n_layers=n_blocks - n_draft_layers,

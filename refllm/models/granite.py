@@ -4,13 +4,14 @@ The factors apply to the embeddings, the attention scores, each residual branch 
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from refllm.backends import Batch, LayerCache, Ops
+from refllm.backends import Batch, Ops
 from refllm.backends.ops import Tensor
 from refllm.files import ModelFile
-from refllm.models.blocks import GatedFfnWeights, gated_ffn
-from refllm.models.experts import MixtralWeights, SharedExpertConfig, moe
-from refllm.models.llama import LayerWeights, LlamaModel, attention, feed_forward
+from refllm.models.blocks import GatedFfnWeights, Projections, gated_ffn, rope_attention
+from refllm.models.experts import MoeWeights, SharedExpertConfig, moe
+from refllm.models.llama import LlamaModel
 from refllm.models.rope import nope
 from refllm.models.settings import Settings
 from refllm.models.weights import Weights
@@ -23,10 +24,16 @@ class GraniteConfig(SharedExpertConfig):
     logit_scale: float = 1.0  # divides the logits
 
 
-class GraniteMoeWeights(MixtralWeights):
-    def __init__(self, cfg: GraniteConfig, weights: Weights) -> None:
-        super().__init__(cfg, weights)
-        if cfg.shared_ffn_width:
+class GraniteWeights:
+    def __init__(self, cfg: GraniteConfig, weights: Weights, mixer: Any) -> None:
+        self.attn_norm = weights.vector("attn_norm", cfg.width)
+        self.mixer = mixer
+        self.ffn_norm = weights.vector("ffn_norm", cfg.width)
+        if cfg.n_experts:
+            self.moe = MoeWeights(cfg, weights)
+        else:
+            self.ffn = GatedFfnWeights(weights, cfg.width, cfg.ffn_width)
+        if cfg.n_experts and cfg.shared_ffn_width:
             self.shared = GatedFfnWeights(weights, cfg.width, cfg.shared_ffn_width, "_shexp")
 
 
@@ -34,10 +41,11 @@ class GraniteMoeModel(LlamaModel):
     """A file of either architecture may have experts or not."""
 
     config: GraniteConfig
+    hybrid = False  # as for `Config.read`
 
     @classmethod
     def read_config(cls, file: ModelFile) -> GraniteConfig:
-        cfg = GraniteConfig.read(file)
+        cfg = GraniteConfig.read(file, hybrid=cls.hybrid)
         settings = Settings(file)
         return replace(
             cfg.with_experts(file) if settings.get("expert_count", int, 0) else cfg,
@@ -51,22 +59,28 @@ class GraniteMoeModel(LlamaModel):
     def embed(self, ops: Ops, batch: Batch) -> Tensor:
         return ops.scale(super().embed(ops, batch), self.config.embedding_scale)
 
-    def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: Any) -> Tensor:
         cfg, w = self.config.layers[index], self.layers[index]
-        gathered = attention(ops, cfg, w, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
+        gathered = self.mixer(ops, cfg, w.mixer, ops.rms_norm(x, w.attn_norm, cfg.norm_eps), batch, cache)
         x = x + ops.scale(gathered, cfg.residual_scale)
         normed = ops.rms_norm(x, w.ffn_norm, cfg.norm_eps)
-        transformed = moe(ops, cfg, w.moe, normed) if cfg.n_experts else feed_forward(ops, w, normed)
+        transformed = moe(ops, cfg, w.moe, normed) if cfg.n_experts else gated_ffn(ops, w.ffn, normed)
         if cfg.n_experts and cfg.shared_ffn_width:
             transformed = transformed + gated_ffn(ops, w.shared, normed)
         return x + ops.scale(transformed, cfg.residual_scale)
 
+    def mixer(self, ops: Ops, cfg: GraniteConfig, w: Any, x: Tensor, batch: Batch, cache: Any) -> Tensor:
+        return rope_attention(ops, cfg, w, x, batch, cache)
+
     def head(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         return ops.scale(super().head(ops, x, batch), 1 / self.config.logit_scale)
 
-    def load_layer(self, weights: Weights, index: int) -> GraniteMoeWeights | LayerWeights:
+    def load_layer(self, weights: Weights, index: int) -> GraniteWeights:
         cfg = self.config.layers[index]
-        return GraniteMoeWeights(cfg, weights) if cfg.n_experts else LayerWeights(cfg, weights)
+        return GraniteWeights(cfg, weights, self.load_mixer(cfg, weights))
+
+    def load_mixer(self, cfg: GraniteConfig, weights: Weights) -> Any:
+        return Projections(cfg, weights)
 
 
 class GraniteModel(GraniteMoeModel):

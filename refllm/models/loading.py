@@ -25,15 +25,18 @@ from refllm.models.glm4moe import Glm4MoeModel
 from refllm.models.gpt2 import Gpt2Model
 from refllm.models.gpt_oss import GptOssModel
 from refllm.models.granite import GraniteModel, GraniteMoeModel
+from refllm.models.granite_hybrid import GraniteHybridModel
 from refllm.models.lfm2 import Lfm2Model, Lfm2MoeModel
 from refllm.models.llama import LlamaModel
 from refllm.models.llama4 import Llama4Model
 from refllm.models.llama_variants import Ernie45Model, HunyuanModel, SeedOssModel, SmolLM3Model
+from refllm.models.mamba2 import Mamba2Model
 from refllm.models.minimax import MiniMaxM2Model
 from refllm.models.mistral3 import Mistral3Model
 from refllm.models.model import Model
 from refllm.models.modern_bert import ModernBertModel
 from refllm.models.muse_glimmer import MuseGlimmerModel
+from refllm.models.nemotron_h import NemotronHModel
 from refllm.models.nomic_bert import NomicBertModel, NomicBertMoeModel
 from refllm.models.olmo2 import Exaone4Model, Olmo2Model
 from refllm.models.phi3 import Phi3Model
@@ -81,18 +84,22 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "gpt-oss": GptOssModel,
     "gpt2": Gpt2Model,
     "granite": GraniteModel,
+    "granitehybrid": GraniteHybridModel,
     "granitemoe": GraniteMoeModel,
     "hunyuan-dense": HunyuanModel,
     "lfm2": Lfm2Model,
     "lfm2moe": Lfm2MoeModel,
     "llama": LlamaModel,
     "llama4": Llama4Model,
+    "mamba2": Mamba2Model,
     "mellum": MellumModel,
     "minimax-m2": MiniMaxM2Model,
     "mistral3": Mistral3Model,
     "mistral4": Mistral4Model,
     "modern-bert": ModernBertModel,
     "muse-glimmer": MuseGlimmerModel,
+    "nemotron_h": NemotronHModel,
+    "nemotron_h_moe": NemotronHModel,
     "nomic-bert": NomicBertModel,
     "nomic-bert-moe": NomicBertMoeModel,
     "olmo2": Olmo2Model,

@@ -101,6 +101,12 @@ class Weights:
 
         return self._load(full_name, shape, load)
 
+    def flattened(self, full_name: str, shape: tuple[int, ...]) -> Vector:
+        """A vector that the file stores with more axes."""
+        return self._load(
+            full_name, shape, lambda tensor: self.backend.load_vector(dequantize(tensor).ravel())
+        )
+
     def scalar(self, name: str, suffix: str) -> float | None:
         """An optional tensor of one value."""
         if not self.has(name, suffix):

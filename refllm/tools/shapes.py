@@ -110,6 +110,29 @@ def _mla(latent: int, rope: int, nope: int, value: int, query_rank: int) -> dict
     }
 
 
+def _mamba(n_heads: int, head_dim: int, n_groups: int, state_size: int) -> dict[str, Any]:
+    return {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": state_size,
+        "ssm.group_count": n_groups,
+        "ssm.time_step_rank": n_heads,
+        "ssm.inner_size": n_heads * head_dim,
+    }
+
+
+def _granite_h_micro(n_layers: int) -> Shape:
+    """One layer in ten has attention."""
+    settings = _mamba(64, 64, 1, 128) | {
+        "attention.head_count_kv": _integers(*(8 if index % 10 == 5 else 0 for index in range(n_layers))),
+        "attention.scale": 1 / 64,
+        "embedding_scale": 12.0,
+        "residual_scale": 0.22,
+        "logit_scale": 8.0,
+        "rope.scaling.finetuned": False,
+    }
+    return Shape(n_layers, 2048, 8192, 32, 8, 64, 100352, 131072, 1e4, "granitehybrid", (), settings)
+
+
 _UNTIED = ("output.weight",)
 _QKV_BIASES = _biases("attn_q attn_k attn_v")
 _QWEN_EPS = {RMS_NORM_EPS: 1e-6}
@@ -131,6 +154,8 @@ SHAPES = {
     "bonsai-8b": Shape(
         36, 4096, 12288, 32, 8, 128, 151669, 65536, 1e6, "qwen3", _UNTIED, _QWEN_EPS | _yarn(4.0, 16384)
     ),
+    "granite-4.0-h-micro": _granite_h_micro(40),
+    "granite-4.0-h-micro-10": _granite_h_micro(10),  # its first ten layers
     "bonsai-27b": Shape(
         64, 5120, 17408, 24, 4, 256, 248320, 262144, 1e7, "qwen35", _UNTIED,
         _QWEN_EPS | _delta_net(4, 16, 48, 128, 11, 11, 10),
@@ -406,6 +431,42 @@ TINY_SHAPES = {
         },
         n_layers=3,
         optional=_UNTIED + _SELECTION_BIAS,
+    ),
+    "mamba2": _tiny("mamba2", _mamba(8, 64, 2, 32), n_layers=3, n_heads=0, n_kv_heads=0, ffn_width=0),
+    "granitehybrid": _tiny(
+        "granitehybrid",
+        _GRANITE
+        | _EXPERTS
+        | _SHARED_EXPERT
+        | _mamba(16, 32, 1, 64)
+        | {"attention.head_count_kv": _integers(0, 2), "rope.scaling.finetuned": False},
+        ffn_width=256,
+    ),
+    "nemotron_h": _tiny(
+        "nemotron_h",
+        _mamba(16, 48, 4, 32)
+        | {
+            "attention.head_count_kv": _integers(0, 0, 2, 0),
+            "feed_forward_length": _integers(0, 512, 0, 0),
+            LAYER_NORM_EPS: 1e-5,
+        },
+        n_layers=4,
+    ),
+    "nemotron_h_moe": _tiny(
+        "nemotron_h_moe",
+        _mamba(8, 64, 2, 32)
+        | _ROUTED
+        | _SHARED_EXPERT
+        | {
+            "attention.head_count_kv": _integers(0, 2, 0),
+            "feed_forward_length": _integers(0, 0, 256),
+            LAYER_NORM_EPS: 1e-5,
+            "expert_weights_norm": True,
+            "expert_weights_scale": 2.5,
+            "moe_latent_size": 128,
+        },
+        n_layers=3,
+        optional=(*_UNTIED, "exp_probs_b.bias"),
     ),
     "mellum": _tiny("mellum", _ROUTED | _ALTERNATE_WINDOW | _yarn(8.0, 256) | {"rope.freq_base_swa": 500.0}),
     "qwen2moe": _tiny("qwen2moe", _ROUTED | _SHARED_EXPERT, optional=_UNTIED + _QKV_BIASES),

@@ -113,7 +113,7 @@ def _random_weights(
         values = rng.normal(0, 0.3, size)
     elif name.endswith("ssm_a"):  # from heads that forget at once to heads that remember a hundred tokens
         values = -(10 ** rng.uniform(-2, 0.5, size))
-    elif len(size) == 1:
+    elif len(size) == 1 or name.endswith(("ssm_d", "ssm_norm.weight")):
         values = rng.uniform(0.5, 1.5, size)
     else:  # a matmul keeps the variance of its input, but logits spread out as real ones do
         gain = {"token_embd.weight": embedding_gain, "output.weight": LOGIT_GAIN}.get(name, 1)

@@ -22,6 +22,7 @@ def parse(line):
         ("--spec-type ngram-mod --spec-ngram-mod-n-match 24", {"ngram": True, "ngram_shortest": 24}),
         ("--spec_type NGRAM-simple --spec-ngram-simple-size-m 9", {"ngram": True, "ngram_max_tokens": 9}),
         ("--spec-type ngram-map-k --spec-ngram-map-k-size-n 8", {"ngram": True, "ngram_shortest": 8}),
+        ("--spec-type draft-mtp --spec-draft-n-max 3", {"mtp": True, "max_tokens": 3}),
         ("--spec-type draft-simple --spec-type none", {}),
         ("--spec-type ngram-simple,draft-dspark -md d", {"ngram": True, "model": "d"}),
         (

@@ -89,6 +89,35 @@ _GRANITE = _SPLIT_HEADS | {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.8,
 }
+_GRANITE_HYBRID = _GRANITE | {
+    "layer_types": ["mamba", "attention"],
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 12,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 32,
+}
+_MAMBA = {key: _LLAMA[key] for key in ("vocab_size", "hidden_size", "bos_token_id", "eos_token_id")} | {
+    "layer_norm_epsilon": 1e-3,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
+_NEMOTRON = _MAMBA | {
+    **{
+        key: _LLAMA[key]
+        for key in ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    },
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 24,
+}
+_NEMOTRON_MOE = _NEMOTRON | {
+    "hybrid_override_pattern": "ME*E",
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 48,
+    "routed_scaling_factor": 2.5,
+}
 _MINISTRAL = _LLAMA | _rope(
     "yarn",
     factor=64.0,
@@ -354,6 +383,26 @@ MODELS = {
         "Lfm2ForCausalLM",
         _LAYER_NORM
         | {"num_hidden_layers": 3, "full_attn_idxs": [1], "norm_eps": 1e-3, "block_multiple_of": 32},
+    ),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        _MAMBA | {"num_hidden_layers": 2, "num_heads": 6, "head_dim": 32, "state_size": 24},
+    ),
+    "granitehybrid": ("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID | _EXPERTS),
+    "granitehybrid-dense": (
+        "GraniteMoeHybridForCausalLM",
+        _GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
+    "granite-4": (
+        "GraniteMoeHybridForCausalLM",
+        _GRANITE_HYBRID
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "layer_types": ["attention"] * 2},
+    ),
+    "nemotron_h": ("NemotronHForCausalLM", _NEMOTRON | {"hybrid_override_pattern": "M-M*-"}),
+    "nemotron_h_moe": ("NemotronHForCausalLM", _NEMOTRON_MOE),
+    "nemotron_h_moe-latent": (
+        "NemotronHForCausalLM",
+        _NEMOTRON_MOE | {"moe_latent_size": 32, "n_group": 3, "topk_group": 2, "norm_topk_prob": False},
     ),
     "starcoder2": ("Starcoder2ForCausalLM", _LAYER_NORM | {"norm_epsilon": 1e-3}),
     "phi2": ("PhiForCausalLM", _LAYER_NORM | {"layer_norm_eps": 1e-3}),

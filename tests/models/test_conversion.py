@@ -58,6 +58,7 @@ def test_the_older_spelling_of_gemmas_config_means_the_same(tmp_path):
         ("gpt-oss", "ffn_gate_inp.weight"),
         ("gpt-oss", "ffn_up_exps.bias"),
         ("qwen35", "ssm_conv1d.weight"),
+        ("mamba2", "ssm_norm.weight"),
         ("qwen3next", "ffn_gate_inp.weight"),
         ("qwen3next", "ssm_conv1d.weight"),
     ],
@@ -90,6 +91,10 @@ def test_routers_biases_and_kernels_stay_in_f32(name, kept, tmp_path):
         ("lfm2moe", "routed_scaling_factor", 2.0),
         ("minimax-m2", "scoring_func", "softmax"),
         ("lfm2", "conv_bias", True),
+        ("mamba2", "time_step_limit", [0.001, 0.1]),
+        ("mamba2", "use_conv_bias", False),
+        ("granitehybrid", "mamba_proj_bias", True),
+        ("nemotron_h", "layers_block_type", ["mamba", "sliding_attention"]),
         ("mellum", "mlp_layer_types", ["dense", "sparse"]),
         ("mistral3", "sliding_window", 20),
         ("phi2", "qk_layernorm", True),
@@ -109,6 +114,18 @@ def test_a_setting_that_gguf_cannot_hold_is_refused_by_name(name, key, value, tm
     ("name", "section", "removed", "added"),
     [
         ("gemma4", None, ["per_layer_config"], {"global_head_dim": 32, "num_global_key_value_heads": 1}),
+        (
+            "granitehybrid",
+            None,
+            [],
+            {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"},
+        ),
+        (
+            "nemotron_h",
+            None,
+            ["layers_block_type", "head_dim", "n_groups"],
+            {"hybrid_override_pattern": "M-M*-", "attention_head_dim": 32, "mamba_n_groups": 2},
+        ),
         ("lfm2", None, ["layer_types", "intermediate_size"], {"block_ff_dim": 160}),
         (
             "qwen2vl",

@@ -10,7 +10,7 @@ from tests.logits import our_logits
 from tests.tiny_models import ENCODERS, tiny_model
 
 PROMPT = np.random.default_rng(0).integers(3, 250, size=50).tolist() * 3  # past a window and two pages
-UNUSUAL_CACHES = ("gemma4-ple", "lfm2", "qwen3next")
+UNUSUAL_CACHES = ("gemma4-ple", "lfm2", "mamba2", "qwen3next")
 SHAPES = [
     pytest.param(name, marks=() if name in UNUSUAL_CACHES else pytest.mark.slow)
     for name in TINY_SHAPES

@@ -60,6 +60,7 @@ def test_unread_keys_are_named_in_one_warning(like, settings, tmp_path, caplog):
     ("like", "settings"),
     [
         ("llama", {"expert_count": 0, "expert_used_count": 0, "rope.scaling.finetuned": True}),
+        ("granitehybrid", {"expert_count": 0, "expert_used_count": 0, "rope.dimension_count": 32}),
         ("phi3", {"attention.sliding_window": 2047}),
         ("gpt-oss", {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_truncate": False}),
     ],

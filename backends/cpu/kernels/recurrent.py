@@ -1,7 +1,8 @@
 """Recurrent layers. Tokens depend on each other, so a thread takes a whole span of some channels or a head.
 
 Prefill and decode run the same recurrence, token by token. A row of `spans` is the first token, the token
-after the last, and the state slot to start from. Counterparts: `ggml_ssm_conv`, `ggml_gated_delta_net`.
+after the last, and the state slot to start from.
+Counterparts: `ggml_ssm_conv`, `ggml_gated_delta_net`, `ggml_ssm_scan`.
 """
 
 import numpy as np
@@ -20,6 +21,11 @@ VECTOR_BYTES = 4 * LANES
 def copy(source: np.ndarray, target: np.ndarray) -> None:
     for i in range(0, len(target), LANES):
         store_part(target, i, load_part(source, i))
+
+
+@inline
+def softplus(x: float) -> float:
+    return max(x, 0) + np.log1p(np.exp(-abs(x)))
 
 
 @kernel(writes=["history", "out", "all_windows"])
@@ -95,8 +101,7 @@ def delta_rule(
         key = k[token, head % k.shape[1]]
         key_scale = 1 / np.sqrt(sum_of_squares(key) + eps)
         query_scale = 1 / np.sqrt((sum_of_squares(query) + eps) * width)
-        softplus = max(alpha[token, head], 0) + np.log1p(np.exp(-abs(alpha[token, head])))
-        decay = np.exp(rates[head] * softplus)
+        decay = np.exp(rates[head] * softplus(alpha[token, head]))
         step = 1 / (1 + np.exp(-beta[token, head]))
 
         for j in range(0, width, LANES):
@@ -116,4 +121,53 @@ def delta_rule(
                 store(answer, j, fma(row, query[i], load(answer, j)))
         for j in range(0, width, LANES):
             store_part(out[token, head], j, load(answer, j) * query_scale)
+        old = new
+
+
+@kernel(writes=["memory", "out", "all_states"])
+def selective_scan(
+    item: int,
+    thread: int,
+    x: np.ndarray,
+    B: np.ndarray,
+    C: np.ndarray,
+    dt: np.ndarray,
+    rates: np.ndarray,
+    skip: np.ndarray,
+    spans: np.ndarray,
+    state_out: np.ndarray,
+    memory: np.ndarray,
+    out: np.ndarray,
+    all_states: np.ndarray,
+) -> None:
+    """One sweep over S per token. Each lane owns a column, so no sum crosses lanes."""
+    span = spans[item % len(spans)]
+    head = item // len(spans)
+    _, n_heads, state_size, width = memory.shape
+    group = head // (n_heads // B.shape[1])
+    old = all_states[thread]
+    if span[2] >= 0:
+        old = memory[span[2], head]
+    else:
+        for i in range(state_size):
+            copy(rates[:0], old[i])
+
+    for token in range(span[0], span[1]):
+        new = memory[state_out[token], head] if state_out[token] >= 0 else all_states[thread]
+        from_memory = token == span[0]  # later, a prefetch would take the next thread's scratch from it
+        key = B[token, group]
+        query = C[token, group]
+        step = softplus(dt[token, head])
+        decay = np.exp(rates[head] * step)
+        for j in range(0, width, LANES):
+            value = load_part(x[token, head], j)
+            change = value * step
+            answer = value * skip[head]
+            for i in range(state_size):
+                if from_memory:
+                    prefetch(old[i], j + PREFETCH_DISTANCE, VECTOR_BYTES)
+                row = fma(change, key[i], load_part(old[i], j) * decay)
+                store_part(new[i], j, row)
+                answer = fma(row, query[i], answer)
+            store_part(out[token, head], j, answer)
         old = new

@@ -127,6 +127,14 @@ def multiply(token: int, thread: int, x: np.ndarray, y: np.ndarray, out: np.ndar
 
 
 @kernel(writes=["out"], per_token=True)
+def affine(
+    token: int, thread: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, out: np.ndarray
+) -> None:
+    for i in range(0, x.shape[1], LANES):
+        store_part(out[token], i, fma(load_part(x[token], i), load_part(weight, i), load_part(bias, i)))
+
+
+@kernel(writes=["out"], per_token=True)
 def activate(token: int, thread: int, x: np.ndarray, kind: Any, out: np.ndarray) -> None:
     for i in range(0, x.shape[1], LANES):
         store_part(out[token], i, activated(kind, load_part(x[token], i)))

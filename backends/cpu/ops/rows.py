@@ -1,5 +1,7 @@
 """Ops that treat each token alone."""
 
+import numpy as np
+
 from refllm.backends.cpu.executable import Launch
 from refllm.backends.cpu.kernels import rows
 from refllm.backends.cpu.ops.base import CpuLauncher, flat, in_parts
@@ -15,6 +17,13 @@ class RowKernels(CpuLauncher):
 
     def multiply(self, out: TapeTensor, x: TapeTensor, y: TapeTensor) -> None:
         self.by_token(rows.multiply, in_parts(x), in_parts(y), in_parts(out))
+
+    def affine(
+        self, out: TapeTensor, x: TapeTensor, weight: TapeTensor | None, bias: TapeTensor | None
+    ) -> None:
+        weight = weight or TapeTensor.holding(np.ones(x.width, np.float32))
+        bias = bias or TapeTensor.holding(np.zeros(x.width, np.float32))
+        self.by_token(rows.affine, x, weight, bias, out)
 
     def activate(self, out: TapeTensor, x: TapeTensor, kind: str) -> None:
         self.by_token(rows.activate, flat(x), kind, flat(out))

@@ -103,6 +103,14 @@ class SequenceKernels(CpuLauncher):
         arguments = *inputs, eps, slots.spans, slots.state_out, memory, out, states, rows
         self.ops.launch(Launch(recurrent.delta_rule, arguments, slots.spans.shape[0], n_heads))
 
+    def selective_scan(
+        self, out: TapeTensor, inputs: tuple[TapeTensor, ...], state: LayerState, slots: StateSlots
+    ) -> None:
+        n_heads, state_size, width = state.spec.memory_shape
+        states = self.ops.new(self.threads, state_size, width)
+        arguments = *inputs, slots.spans, slots.state_out, TapeTensor.holding(state.memory), out, states
+        self.ops.launch(Launch(recurrent.selective_scan, arguments, slots.spans.shape[0], n_heads))
+
     def _encoded(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
         out = self.ops.new(*x.shape[:2], padded_units(encoding), dtype=unit(encoding))
         arguments = _cache_type(encoding), self._rotated(x, encoding), out

@@ -1,5 +1,5 @@
-// Gated DeltaNet. A span may overwrite the state that it starts from, so one thread does all the reading and
-// writing of a piece of state. Counterparts: ggml-cuda's ssm-conv.cu and gated_delta_net.cu.
+// Gated DeltaNet and Mamba-2. A span may overwrite the state that it starts from, so one thread does all the
+// reading and writing of a piece of state. Counterparts: ggml-cuda's ssm-conv.cu, gated_delta_net.cu and ssm-scan.cu.
 #include "functions.cuh"
 #include "teams.cuh"
 
@@ -145,6 +145,71 @@ KERNEL(delta_rule, Delta, WARPS * WARP, 1) {
                 if (first_column + c >= HEAD_DIM) continue;
                 if (first_dim() == 0) args.out[((size_t)t * args.n_heads + head) * HEAD_DIM + column(c)] = y[c];
                 if (token.state_out >= 0) save(memory(token.state_out, c), first_dim(), HEAD_DIM, S[c]);
+            }
+        }
+    }
+}
+
+struct Scan {
+    const float* x;  // [T, H, width]
+    const float* B;  // [T, G, HEAD_DIM]
+    const float* C;
+    const float* dt;  // [T, H]
+    const float* rates;  // [H]
+    const float* skip;
+    const Span* spans;
+    const int* state_out;
+    float* memory;  // [slot, H, width, HEAD_DIM], transposed as above
+    float* out;
+    int n_spans;  // with padding
+    int spans_at_once;
+    int n_heads;
+    int n_groups;
+    int width;
+};
+
+// As in the delta rule, a team keeps COLUMNS of S in registers for a whole span. HEAD_DIM is the state size.
+KERNEL(selective_scan, Scan, WARPS * WARP, 1) {
+    int warps_per_head = (args.width + COLUMNS * TEAMS - 1) / (COLUMNS * TEAMS);
+    int warp = warp_number(block), head = warp / warps_per_head % args.n_heads;
+    int first_column = (warp % warps_per_head * TEAMS + team()) * COLUMNS;
+    int first_span = warp / warps_per_head / args.n_heads;
+    if (first_span >= args.spans_at_once) return;
+
+    // Where a column is among those of all tokens, or of all slots.
+    auto column = [&](size_t row, int c) {
+        return (row * args.n_heads + head) * args.width + min(first_column + c, args.width - 1);
+    };
+    auto memory = [&](int slot, int c) { return args.memory + column(slot, c) * HEAD_DIM; };
+    int group = head / (args.n_heads / args.n_groups);
+    float rate = args.rates[head], skip = args.skip[head];
+    for (int number = first_span; number < args.n_spans; number += args.spans_at_once) {
+        Span span = args.spans[number];
+        if (span.first == span.stop) return;
+        Floats S[COLUMNS] = {};
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++)
+            if (span.slot >= 0 && first_column + c < args.width) S[c] = load(memory(span.slot, c), first_dim(), HEAD_DIM);
+
+#pragma unroll 1
+        for (int t = span.first; t < span.stop; t++) {
+            size_t shared = ((size_t)t * args.n_groups + group) * HEAD_DIM;
+            Floats B = load(args.B + shared, first_dim(), HEAD_DIM), C = load(args.C + shared, first_dim(), HEAD_DIM);
+            float step = softplus(args.dt[(size_t)t * args.n_heads + head]), decay = expf(rate * step), y[COLUMNS];
+            int slot = args.state_out[t];
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++) {
+                float x = args.x[column(t, c)];
+                Floats decayed = times(S[c], decay);
+                add_times(decayed, B, step * x);
+                S[c] = decayed;
+                y[c] = team_dot(C, S[c]) + skip * x;
+            }
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++) {
+                if (first_column + c >= args.width) continue;
+                if (first_dim() == 0) args.out[column(t, c)] = y[c];
+                if (slot >= 0) save(memory(slot, c), first_dim(), HEAD_DIM, S[c]);
             }
         }
     }

@@ -34,6 +34,21 @@ KERNEL(scale_rows, RowScaling, 256) {
     if (i < args.size) args.out[i] = args.x[row / args.repeats * args.width + i % args.width] * args.factors[row];
 }
 
+struct Affine {
+    const float* x;
+    const float* weight;  // [width], or null
+    const float* bias;  // the same
+    float* out;
+    int size;
+    int width;
+};
+
+KERNEL(affine, Affine, 256) {
+    int i = block * blockDim.x + threadIdx.x, channel = i % args.width;
+    if (i >= args.size) return;
+    args.out[i] = args.x[i] * (args.weight ? args.weight[channel] : 1) + (args.bias ? args.bias[channel] : 0);
+}
+
 // A block owns a row.
 KERNEL(normalize, Norm, 1024) { normalize_row(args, block); }
 

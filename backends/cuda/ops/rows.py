@@ -12,6 +12,7 @@ POINTWISE, NORMALIZE, ROPE, GATHER = (
 )
 SCALE_ROWS = Kernel(KernelSource.of("kernels/rows.cu"), "scale_rows")
 CONCAT = Kernel(KernelSource.of("kernels/rows.cu"), "concat")
+AFFINE = Kernel(KernelSource.of("kernels/rows.cu"), "affine")
 
 
 def function_number(name: str) -> int:
@@ -36,6 +37,11 @@ class RowKernels(CudaLauncher):
             self.pointwise("multiply", x, y=y, out=out)
         else:
             self.by_value(SCALE_ROWS, out, x=x, factors=y, width=x.shape[-1], repeats=out.width // x.width)
+
+    def affine(
+        self, out: TapeTensor, x: TapeTensor, weight: TapeTensor | None, bias: TapeTensor | None
+    ) -> None:
+        self.by_value(AFFINE, out, x=x, weight=weight, bias=bias, width=x.width)
 
     def activate(self, out: TapeTensor, x: TapeTensor, kind: str) -> None:
         self.pointwise(f"activate_{kind}", x, out=out)

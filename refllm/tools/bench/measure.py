@@ -137,7 +137,7 @@ def _profile(runner: Runner, sequences: Sequences) -> dict[str, tuple[float, flo
         sequences.generate(workload.n_gen)
     ops = {name: (seconds, float(profile.nbytes[name])) for name, seconds in profile.seconds.items()}
     if not workload.n_prompt:  # only the caller knows how much of the cache was in use
-        for name, attends in (("attend", True), ("delta_rule", False)):
+        for name, attends in (("attend", True), ("delta_rule", False), ("selective_scan", False)):
             if name in ops:
                 specs = [spec for spec in runner.specs if (spec.group is not CacheGroup.STATE) == attends]
                 ops[name] = ops[name][0], workload.n_gen * cache_bytes_per_step(specs, workload)

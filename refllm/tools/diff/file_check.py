@@ -53,7 +53,7 @@ def check_file(
     """
     file = as_model_file(model)
     with ExitStack() as stack, np.errstate(all="ignore"):
-        truth = source if isinstance(source, ModelFile) else _open(locate(source, offline), stack)
+        truth = source if isinstance(source, ModelFile) else _open(locate(source, offline), stack, file)
         weights, weights_missed = check_weights(file, truth)
         text, text_missed = check_text(file, truth)
         behaviour, behaviour_missed = _check_behaviour(file, truth, prompt, tokens, threads)
@@ -83,11 +83,12 @@ def is_hub_name(source: str | os.PathLike[str]) -> bool:
     return not Path(path.parts[0]).exists() and path.suffix not in (".gguf", ".safetensors", ".bin")
 
 
-def _open(path: Path, stack: ExitStack) -> ModelFile:
+def _open(path: Path, stack: ExitStack, like: ModelFile) -> ModelFile:
     """A checkpoint goes to a temporary file in its own precision, which is mapped and so takes no memory."""
     if not path.is_dir():
         return open_model(path)
-    converted = open_source(path, "auto", None, None)
+    has_mtp = any(".nextn." in name for name in like.tensors)  # a file may do without that block
+    converted = open_source(path, "auto", None, None, mtp=has_mtp)
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH, ignore_cleanup_errors=True))
     write_converted(Path(folder) / "source.gguf", converted)
     return open_model(Path(folder) / "source.gguf")

@@ -17,7 +17,7 @@ LOG_ERROR = 4
 DTYPES = {0: np.float32, 1: np.float16, 26: np.int32}  # by ggml_type
 COMPUTED = 16  # a flag; a graph may have branches that are skipped
 # Results that cannot be identified by a weight, under llama.cpp's names for them.
-LABELS = {b"attn_pregate": "attend", b"ffn_moe_out": "mix", b"l_out": "out"}
+LABELS = {b"attn_pregate": "attend", b"ffn_moe_out": "mix", b"l_out": "out", b"nemotron_h_block_out": "out"}
 VIEWS = ("RESHAPE", "VIEW", "CONT")
 
 
@@ -188,7 +188,10 @@ class Observer:
     def amend(self, key: str, node: GgmlTensor, source: GgmlTensor) -> None:
         """A bias or scale applies to all of an earlier result, or to a view of some of its columns."""
         values = self.read(node)
-        start = source.view_offs // 4 if values.shape != self.found[key].shape else 0
+        is_part = values.shape != self.found[key].shape
+        if is_part and self.lib.ggml_op_name(source.op) == b"CONT":  # a copy, so the result stays as it was
+            return
+        start = source.view_offs // 4 if is_part else 0
         self.keys[ctypes.addressof(node)] = key
         self.found[key][:, start : start + values.shape[1]] = values
 

@@ -108,7 +108,8 @@ def _rename(
         if f"{key}:input" in found:
             source = by_name[tensor.inputs[0]]
             scale = model.weights.loaded.get(f"{key}.scale")
-            if isinstance(scale, float):  # we scale the input, and llama.cpp the result
+            # We scale a matrix's input, and llama.cpp its result. `affine` is the second half of a norm.
+            if isinstance(scale, float) or tensor.op == "affine":
                 source = by_name[source.inputs[0]]
             if found[f"{key}:input"].shape[1] == source.values.size:  # else it was only some columns
                 named.setdefault(source.name, found[f"{key}:input"])
@@ -122,9 +123,11 @@ def _rename(
 def _key(tensor: Intermediate, model: Model) -> tuple[str, slice | np.ndarray]:
     if tensor.op == "rope":
         return f"blk.{tensor.layer}.rope.{int('attn_k' in tensor.name)}", slice(None)
-    if tensor.weight is None or tensor.op in ("attend", "delta_rule", "route_by"):
+    if tensor.weight is None or tensor.op in ("attend", "delta_rule", "selective_scan", "route_by"):
         return tensor.name, slice(None)
+    if tensor.op == "causal_conv" and f"{tensor.name}.bias" in model.weights.tensors:
+        return "", slice(None)  # the key stands for the result with its bias, which `affine` gives
     if tensor.op == "matmul" and tensor.weight == "token_embd.weight":
         return "output", slice(None)
     whole, rows = model.weights.source(tensor.weight)
-    return whole.removesuffix(".weight"), rows
+    return whole.removesuffix(".weight").removesuffix(".bias"), rows

@@ -10,7 +10,7 @@ from refllm.errors import InvalidInputError
 from refllm.tools.diff.report import Check
 from refllm.tools.diff.trace import UNTRACED, Trace
 
-ACROSS_TOKENS = ("attend", "causal_conv", "delta_rule")
+ACROSS_TOKENS = ("attend", "causal_conv", "delta_rule", "selective_scan")
 # Ops whose errors are worth simulating.
 SUMMING = ("matmul", "matmul_experts", "matmul_heads", *ACROSS_TOKENS)
 

@@ -37,6 +37,8 @@ TOLERANCES = {
     "attend:q4_0": 0.4,
     "route": 1e-4,
     "delta_rule": 1e-3,
+    "selective_scan": 1e-3,
+    "affine": 2e-5,
     "kl": 1e-3,  # for logits that nothing before them explains; the median over tokens
     "kl:quantized": 0.05,
 }

@@ -49,6 +49,7 @@ _BY_OP: dict[str, Callable[[Intermediate, Evidence], Iterator[Mistake | WrongNum
     "route_by": route_by_mistakes,
     "causal_conv": recurrent_mistakes,
     "delta_rule": recurrent_mistakes,
+    "selective_scan": recurrent_mistakes,
 }
 
 

@@ -32,6 +32,13 @@ def recurrent_mistakes(tensor: Intermediate, evidence: Evidence) -> Iterator[Mis
         yield Mistake(f"the state of {tensor.op} lost before each decode step", forgetting)
     if tensor.op == "causal_conv":
         yield Mistake("the convolution's kernel reversed", with_argument(1, lambda kernel: kernel[::-1]))
+    elif tensor.op == "selective_scan":
+        yield Mistake("the skip connection (ssm_d) left out", with_argument(5, np.zeros_like))
+        x, B = tensor._arguments[:2]
+        if 1 < B.shape[1] < x.shape[1]:
+            wrong = np.arange(x.shape[1]) % B.shape[1]
+            tiled = computed_by(lambda x, B, C, *rest: OPS.selective_scan(x, B[:, wrong], C[:, wrong], *rest))
+            yield Mistake("head h reading group h % G, not h // (H / G)", tiled)
     elif (group := tensor._arguments[2].shape[1] // tensor._arguments[1].shape[1]) > 1:
         grouped = computed_by(
             lambda q, k, *rest: OPS.delta_rule(q.repeat(group, 1), k.repeat(group, 1), *rest)
