@@ -15,7 +15,7 @@ from pathlib import Path
 from refllm.tools.bench.report import markdown
 
 LLAMA = "--shape llama-3.2-1b --type"
-GRANITE_H = "--shape granite-4.0-h-micro-10 --type Q4_K_M"
+GRANITE_H = "--shape granite-4.0-h-micro-10l --type Q4_K_M"
 COMMON_TYPES = "Q8_0 Q6_K Q5_K_M Q4_K_M Q4_0 Q2_0 Q1_0"
 OTHER_TYPES = """F32 F16 BF16 F8_E4M3 Q5_1 Q5_0 Q4_1 Q3_K Q2_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS
     IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 MXFP4 NVFP4"""

@@ -43,7 +43,9 @@ def with_mtp_block(plan: ConversionPlan, tensor_names: Iterable[str]) -> Convers
         return plan
     recurrent = keys.get("attention.recurrent_layers")
     like = n_layers - 1 if recurrent is None else int(np.flatnonzero(~recurrent).max(initial=0))
-    longer = {key: np.append(keys[key], keys[key][like]) for key in _PER_LAYER_KEYS if np.ndim(keys.get(key))}
+    longer = {
+        key: np.append(keys[key], keys[key][like]) for key in _PER_LAYER_KEYS if np.ndim(keys.get(key, 0))
+    }
     return replace(
         renamed,
         hyperparameters=keys | longer | {"block_count": n_layers + 1, "nextn_predict_layers": 1},

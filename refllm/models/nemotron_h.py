@@ -21,7 +21,7 @@ from refllm.models.experts import MoeWeights, SharedExpertConfig, choose_experts
 from refllm.models.llama import LlamaModel
 from refllm.models.mamba2 import MambaWeights, mamba, with_mamba
 from refllm.models.settings import Settings
-from refllm.models.weights import Weights, linear
+from refllm.models.weights import Linear, Weights, linear
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class LatentMoeWeights:
     def __init__(self, cfg: NemotronConfig, weights: Weights) -> None:
         self.moe = MoeWeights(cfg, weights, gated=False, width=cfg.latent_width)
         self.shared = Relu2Weights(weights, cfg.width, cfg.shared_ffn_width, "_shexp")
-        self.ffn_latent_down = self.ffn_latent_up = None
+        self.ffn_latent_down: Linear | None = None
+        self.ffn_latent_up: Linear | None = None
         if cfg.latent_width or weights.has("ffn_latent_down"):
             self.ffn_latent_down = weights.linear("ffn_latent_down", cfg.latent_width or cfg.width, cfg.width)
             self.ffn_latent_up = weights.linear("ffn_latent_up", cfg.width, cfg.latent_width or cfg.width)
@@ -115,13 +116,16 @@ def _with_experts(cfg: NemotronConfig, file: ModelFile) -> NemotronConfig:
     most = settings.count("expert_count", at_most=2**16)
     n_used = settings.counts("expert_used_count", at_least=0, at_most=most)
     stated_widths = settings.counts("expert_feed_forward_length", [0] * cfg.n_layers, at_least=0)
-    n_experts, widths = [0] * cfg.n_layers, [0] * cfg.n_layers
-    for index in (index for index, layer in enumerate(cfg.layers) if layer.ffn_width):
+    n_experts = [0] * cfg.n_layers
+    widths = [0] * cfg.n_layers
+    for index, layer in enumerate(cfg.layers):
+        if not layer.ffn_width:
+            continue
         router = file.directory.get(f"blk.{index}.ffn_gate_inp.weight")
         n_experts[index] = router.shape[0] if router else most
         if not 1 <= n_used[index] <= n_experts[index] <= most:
             raise ModelFileError(f"layer {index} cannot use {n_used[index]} of {n_experts[index]} experts")
-        widths[index] = stated_widths[index] or max(1, cfg.layers[index].ffn_width // n_used[index])
+        widths[index] = stated_widths[index] or max(1, layer.ffn_width // n_used[index])
     cfg = replace(
         cfg,
         shared_ffn_width=settings.count("expert_shared_feed_forward_length"),

@@ -155,7 +155,7 @@ SHAPES = {
         36, 4096, 12288, 32, 8, 128, 151669, 65536, 1e6, "qwen3", _UNTIED, _QWEN_EPS | _yarn(4.0, 16384)
     ),
     "granite-4.0-h-micro": _granite_h_micro(40),
-    "granite-4.0-h-micro-10": _granite_h_micro(10),  # its first ten layers
+    "granite-4.0-h-micro-10l": _granite_h_micro(10),  # its first ten layers
     "bonsai-27b": Shape(
         64, 5120, 17408, 24, 4, 256, 248320, 262144, 1e7, "qwen35", _UNTIED,
         _QWEN_EPS | _delta_net(4, 16, 48, 128, 11, 11, 10),
