@@ -30,6 +30,8 @@ MOST_UNSEEN = {
     "qwen35moe": 3,
     "qwen3next": 3,
 }
+# The scan and two of its inputs have no weight by which to find them in llama.cpp's graph.
+MOST_UNSEEN |= dict.fromkeys(("mamba2", "granitehybrid", "nemotron_h", "nemotron_h_moe"), 3)
 NOT_IN_LLAMA_CPP = ("PQ2_0", "Q2_0_G128")
 
 

@@ -110,7 +110,7 @@ def test_a_missing_key_has_llama_cpps_default(like, key, tmp_path):
         ("glm4", {"rope.dimension_sections": np.array([2, 2, 2, 2], np.int32)}),
         ("glm4moe", {"optional": ("exp_probs_b.bias",), "rope.dimension_sections": np.full(4, 2, np.int32)}),
         ("granite", {"rope.scaling.finetuned": False, "attention.scale": 0.0}),
-        ("granitehybrid", {"rope.scaling.finetuned": True, "expert_count": 0, "expert_used_count": 0}),
+        ("granitehybrid", {"rope.scaling.finetuned": True}),
         ("nemotron_h", {"rope.dimension_count": 20, "attention.layer_norm_epsilon": 0.1}),
         ("lfm2", {"attention.sliding_window": 20}),
         ("mellum", {"attention.sliding_window": 0}),

@@ -62,16 +62,18 @@ def test_recipes_give_llama_quantizes_types(like, recipe, tmp_path):
     [
         {"moe_latent_size": 0, "expert_feed_forward_length": 0, "expert_weights_norm": False},
         {
-            "attention.head_count_kv": np.int32([2, 0, 0]),
-            "feed_forward_length": np.int32([0, 64, 96]),
-            "expert_feed_forward_length": np.int32([0, 64, 96]),
-            "expert_used_count": np.int32([0, 3, 1]),
+            "attention.head_count_kv": np.int32([0, 2, 0, 0]),
+            "feed_forward_length": np.int32([0, 0, 64, 96]),
+            "expert_feed_forward_length": np.int32([0, 0, 64, 96]),
+            "expert_used_count": np.int32([0, 0, 3, 1]),
         },
     ],
     ids=["defaults", "pruned"],
 )
 def test_rarer_experts_mean_what_they_mean_to_llama_cpp(settings, tmp_path):
     like, tokens = "nemotron_h_moe", np.arange(100)
-    path = tiny_model(tmp_path / "m.gguf", like=like, settings=TINY_SHAPES[like].settings | settings)
+    settings = TINY_SHAPES[like].settings | settings
+    n_layers = len(settings["feed_forward_length"])
+    path = tiny_model(tmp_path / "m.gguf", like=like, settings=settings, n_layers=n_layers)
     ours = our_logits(path, tokens, "reference", cache_type="f32")
     assert kl(peer_logits(path, tokens, "exact"), ours).mean() < 1e-9
