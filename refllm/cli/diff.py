@@ -128,9 +128,9 @@ def _check_encoder(args: argparse.Namespace, file: "ModelFile") -> int:
     from refllm.convert import resolve_projector
     from refllm.tools.diff import diff_encoder
 
-    for name in ("source", "llama_cpp", "steps", "save"):
+    for name in ("source", "steps", "save"):
         if getattr(args, name) is not None:
-            raise InvalidInputError(f"--{name.replace('_', '-')} does not go with --image")
+            raise InvalidInputError(f"--{name} does not go with --image")
     if not (args.mmproj or args.hf_repo):
         raise InvalidInputError("--image needs the model's projector: give it with --mmproj")
     report = diff_encoder(
@@ -140,6 +140,7 @@ def _check_encoder(args: argparse.Namespace, file: "ModelFile") -> int:
         args.against,
         max_tokens=args.image_max_tokens,
         cache_type=args.cache_type or "f16",
+        llama_cpp=args.llama_cpp,
         threads=args.threads if args.threads > 0 else None,
         tolerances=dict(args.tolerance),
         tolerance_scale=args.tolerance_scale,

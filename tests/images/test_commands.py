@@ -2,9 +2,11 @@
 
 import pytest
 
+from refllm.files.stored_models import stored_models
 from refllm.llama_chat_format import MTMDChatHandler
 from tests.commands.conftest import run  # noqa: F401 (a fixture, which finds this folder's `path`)
 from tests.commands.helpers import LETTERS, prompts
+from tests.images import families
 from tests.images.helpers import NOISE, plain
 
 
@@ -72,3 +74,31 @@ def test_a_projector_is_fetched_from_its_models_repository(cli, hub, path, mmpro
 )
 def test_flags_that_cannot_work_are_refused(cli, flags, message):
     assert message in cli("-p", "Hi", "-st", *flags.split(), status=1).err.splitlines()[-1]
+
+
+def test_a_repositorys_projector_is_fetched_only_if_it_is_wanted(run, hub, path, mmproj, tmp_path):  # noqa: F811
+    files = {
+        "m-Q8_0.gguf": path.read_bytes(),
+        "mmproj-F32.gguf": b"",
+        "mmproj-Q8_0.gguf": mmproj.read_bytes(),
+    }
+    hub.repos["me/seeing"] = files
+    (tmp_path / "a.png").write_bytes(NOISE)
+    question = ("cli", "-hf", "me/seeing", "-p", "Hi", "-st", "-n", 1, "-t", 1)
+    assert "mmproj" not in run(*question, model=None).err
+    assert "mmproj-Q8_0.gguf" in run(*question, "--mmproj-auto", model=None).err
+    assert "as 21 tokens" in run(*question, "--image", tmp_path / "a.png", model=None).err
+    hub.repos["me/blind"] = {"m-Q8_0.gguf": path.read_bytes()}
+    assert (
+        "has no image projector" in run("cli", "-hf", "me/blind", "--mmproj-auto", model=None, status=1).err
+    )
+
+
+def test_a_checkpoints_encoder_comes_with_it(run, hub, tmp_path):  # noqa: F811
+    folder = families.stored_checkpoint(tmp_path / "tiny", "idefics3")
+    hub.repos["me/tiny"] = {file.name: file.read_bytes() for file in folder.iterdir()}
+    for source in (("-m", folder), ("-hf", "me/tiny")):
+        question = ("cli", *source, "-p", "Hi", "-st", "-n", 1, "--backend", "reference")
+        assert "mmproj-tiny-Q8_0.gguf" in run(*question, model=None).err
+        assert "mmproj" not in run(*question, "--no-mmproj", model=None).err
+    assert all(any("mmproj" in file.name for file in model.files) for model in stored_models())

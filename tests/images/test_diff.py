@@ -1,6 +1,7 @@
 """`refllm diff --image`, which judges a vision encoder."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from refllm.cli.main import main
 from refllm.tools.diff import diff_encoder
 from tests.images import families
 from tests.images.helpers import NOISE
+from tests.outside import peer_path
 
 
 class CausalAttention(ReferenceBackend):
@@ -56,3 +58,22 @@ def test_cpu_passes_in_every_family(name, tmp_path):
     paths = families.converted(families.stored_checkpoint(tmp_path, name))
     report = diff_encoder(*paths, NOISE, max_tokens=40, threads=1)
     assert report, report
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_llama_cpp_passes_in_every_family(name, tmp_path):
+    paths = families.converted(families.stored_checkpoint(tmp_path, name))
+    report = diff_encoder(*paths, NOISE, "llama.cpp", max_tokens=40, threads=1, llama_cpp=peer_path("build"))
+    assert report, report
+    assert {"v.inputs", "v.blk.1.attn_k", "v.blk.1.ffn_down", "v.blk.0.out"} <= {
+        c.name for c in report.checks
+    }
+
+
+@pytest.mark.peer
+def test_a_fault_is_found_among_llama_cpps_tensors(path, mmproj, monkeypatch):
+    judged = partial(diff_encoder, path, mmproj, NOISE, "llama.cpp", threads=1, llama_cpp=peer_path("build"))
+    assert (report := judged()), report
+    monkeypatch.setattr(ReferenceBackend, "rope", lambda self, x, *_: x)
+    assert judged().first_fault.name == "v.blk.0.attend"

@@ -92,12 +92,6 @@ class VisionConfig:
         """Learned positions along each side of their square."""
         return self.image_size // self.patch_size
 
-    def axial_rope(self, base: float, axes: tuple[int, int]) -> Rope:
-        """2-D RoPE: half of a head's pairs follow one axis, and half the other."""
-        pairs = self.head_dim // 4
-        frequencies = base ** (-np.arange(pairs) / pairs)
-        return Rope(np.tile(frequencies, 2), neox=True, axes=np.repeat(axes, pairs))
-
     def rows_of(self, name: str) -> int:
         """The first size of a tensor that the file must have."""
         if name not in self.shapes:

@@ -51,7 +51,7 @@ class Encoding:
         encoder = self.encoder
         cfg = encoder.config
         inputs, positions = encoder.inputs(pixels)
-        by_token = np.lexsort([*positions[::-1], *(positions // cfg.merge)[::-1]]).reshape(-1, cfg.merge**2)
+        by_token, row_by_row = _token_order(positions, cfg.merge)
         x = yield from self._each_row(Step("v.inputs", _embed), inputs, watch)
         deepstack = []
         for index in range(cfg.n_layers):
@@ -62,7 +62,7 @@ class Encoding:
         x = yield from self._each_row(Step("v.out", _final), x, watch)
         merged = encoder.merge(x[by_token])
         tokens = yield from self._each_row(Step("mm.out", partial(_head, merged.shape[1])), merged, watch)
-        tokens = np.concatenate([tokens, *deepstack], axis=1)
+        tokens = np.concatenate([tokens, *deepstack], axis=1)[row_by_row]
         return encoder.finish(tokens.reshape(len(pixels) // cfg.token_size, -1, tokens.shape[1]))
 
     def _each_row(self, step: Step, x: np.ndarray, watch: Watch | None) -> Pieces:
@@ -117,6 +117,14 @@ def finished(pieces: Pieces) -> np.ndarray:
             next(pieces)
         except StopIteration as end:
             return end.value
+
+
+def _token_order(positions: np.ndarray, merge: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's patches [N, merge²], in the patches' order, and the order [N] that is row by row."""
+    rows, columns = positions
+    patches = np.lexsort([columns, rows, columns // merge, rows // merge]).reshape(-1, merge**2)
+    order = np.argsort(patches[:, 0])
+    return patches[order], np.argsort(order)
 
 
 def _chunks(rows: range) -> list[slice]:

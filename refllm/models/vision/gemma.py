@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refllm.backends import Batch, LayerCache, Ops
+from refllm.backends import Batch, LayerCache, Ops, Rope
 from refllm.backends.ops import Tensor
 from refllm.errors import InvalidInputError, ModelFileError
 from refllm.files import ModelFile
@@ -160,20 +160,7 @@ class Gemma4Encoder(VisionEncoder):
     def read_config(cls, file: ModelFile) -> VisionConfig:
         cfg = VisionConfig.read(file, SCALE_FACTOR, 3)
         half = cfg.deviation / 2  # the model maps its input x to 2 x - 1
-        return replace(cfg, mean=cfg.mean + half, deviation=half, rope=cfg.axial_rope(100.0, (COLUMN, ROW)))
-
-    @classmethod
-    def tensors_of(cls, cfg: VisionConfig, file: ModelFile, read: bool) -> Tensors:
-        """RoPE pairs the quarters of a head 1-2 and 3-4. Swapping the middle two gives NeoX's pairs."""
-        tensors = super().tensors_of(cfg, file, read)
-        for name, tensor in tensors.items() if read else ():
-            if name.endswith(("attn_q.weight", "attn_k.weight", "attn_q_norm.weight", "attn_k_norm.weight")):
-                order = np.arange(tensor.shape[0]).reshape(-1, 4, cfg.head_dim // 4)[:, [0, 2, 1, 3]].ravel()
-                is_norm = len(tensor.shape) == 1
-                tensors[name] = (
-                    quantize(dequantize(tensor)[order], "F32") if is_norm else tensor.take_rows(order)
-                )
-        return tensors
+        return replace(cfg, mean=cfg.mean + half, deviation=half)
 
     def load(self, weights: Weights) -> None:
         cfg = self.config
@@ -183,6 +170,9 @@ class Gemma4Encoder(VisionEncoder):
             self.standardization = [
                 weights.packed(f"v.std_{part}", (cfg.width,)) for part in ("bias", "scale")
             ]
+        pairs = cfg.head_dim // 4
+        frequencies = 100.0 ** (-np.arange(pairs) / pairs)
+        self.ropes = [Rope(frequencies, neox=True, axes=np.full(pairs, axis)) for axis in (COLUMN, ROW)]
         self.head_norm = unit_weight(weights, cfg.width)
         self.projection = weights.linear(PROJECTION, cfg.out_width, cfg.width)
 
@@ -203,6 +193,12 @@ class Gemma4Encoder(VisionEncoder):
         q = self.norm(ops, self.split_heads(w.clipped(ops, x, "attn_q")), w.attn_q_norm)
         heads = ops.attend(self.rotate(ops, q, batch), cache, batch, 1.0).reshape(-1, self.config.width)
         return self.norm(ops, w.clipped(ops, heads, "attn_out"), w.attn_post_norm)
+
+    def rotate(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        """Each half of a head has a RoPE of its own."""
+        half = self.config.head_dim // 2
+        first = ops.rope(ops.columns(x, 0, half), batch, self.ropes[0])
+        return ops.concat(first, ops.rope(ops.columns(x, half, 2 * half), batch, self.ropes[1]))
 
     def feed_forward(self, ops: Ops, w: Any, x: Tensor) -> Tensor:
         hidden = ops.glu(w.clipped(ops, x, "ffn_gate"), w.clipped(ops, x, "ffn_up"), "gelu")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from refllm.backends import Ops
+from refllm.backends import Ops, Rope
 from refllm.backends.ops import Tensor
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import ModelFile
@@ -56,7 +56,11 @@ class QwenEncoder(VisionEncoder):
         cfg = VisionConfig.read(file, "spatial_merge_size", MERGE)
         if cfg.merge != MERGE:
             raise UnsupportedError(f"{file.path}: refllm needs spatial_merge_size = {MERGE}")
-        return replace(cfg, rope=cfg.axial_rope(10000.0, (ROW, COLUMN)))
+        pairs = cfg.head_dim // 4  # 2-D RoPE: this many follow the row, and as many the column
+        frequencies = 10000.0 ** (-np.arange(pairs) / pairs)
+        return replace(
+            cfg, rope=Rope(np.tile(frequencies, 2), neox=True, axes=np.repeat([ROW, COLUMN], pairs))
+        )
 
     @classmethod
     def tensors_of(cls, cfg: VisionConfig, file: ModelFile, read: bool) -> Tensors:

@@ -247,7 +247,8 @@ def decode(lib: Library, context: int, tokens: list[int], start: int, n_vocab: i
     return np.array([np.ctypeslib.as_array(lib.llama_get_logits_ith(context, i), (n_vocab,)) for i in rows])
 
 
-def main(request: dict[str, Any], output: str) -> None:
+def load_model(request: dict[str, Any]) -> tuple[Library, int, Any]:
+    """The library, the model, and the log's callback, which has to be kept alive."""
     lib = Library(Path(request["library"]))
     log = LogCallback(lambda level, text, _: level == LOG_ERROR and os.write(2, text))
     lib.llama_log_set(log, None)
@@ -255,7 +256,12 @@ def main(request: dict[str, Any], output: str) -> None:
         lib.ggml_backend_load_all_from_path(os.fsencode(Path(request["library"]).parent))
     lib.llama_backend_init()
     model = lib.llama_model_load_from_file(os.fsencode(request["model"]), lib.llama_model_default_params())
-    vocabulary = lib.llama_model_get_vocab(model or sys.exit("error: the model did not load"))
+    return lib, model or sys.exit("error: the model did not load"), log
+
+
+def main(request: dict[str, Any], output: str) -> None:
+    lib, model, _log = load_model(request)
+    vocabulary = lib.llama_model_get_vocab(model)
     n_vocab = lib.llama_vocab_n_tokens(vocabulary) if request["causal"] else 0
     batches = [request["tokens"]]
     if request["prompt"] is not None:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -52,17 +53,22 @@ def record_llama_cpp(
         "causal": model.config.causal,
     }
     with tempfile.TemporaryDirectory(prefix="refllm-") as scratch:
-        request["model"] = str(_loadable_path(file, Path(scratch)))
-        output = Path(scratch) / "found.npz"
-        command = [sys.executable, "-P", libllama.__file__, str(output)]
-        done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
-        if done.returncode:
-            reason = "; ".join(done.stderr.decode(errors="replace").strip().splitlines()[:2])
-            raise BackendError(f"llama.cpp could not run {file.path} (status {done.returncode}): {reason}")
-        with np.load(output) as arrays:
-            found = dict(arrays)
+        found = run_script(libllama.__file__, file, request, Path(scratch))
     ids = found.pop("tokens")
     return Trace(ids, _rename(found, intermediates, model), len(ids) - steps, "llama.cpp", cache_type)
+
+
+def run_script(script: str, file: ModelFile, request: dict[str, Any], scratch: Path) -> dict[str, np.ndarray]:
+    """The arrays that `libllama` or `libmtmd` saves."""
+    request = request | {"model": str(_loadable_path(file, scratch))}
+    output = scratch / "found.npz"
+    command = [sys.executable, "-P", script, str(output)]
+    done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
+    if done.returncode:
+        reason = "; ".join(done.stderr.decode(errors="replace").strip().splitlines()[:2])
+        raise BackendError(f"llama.cpp could not run {file.path} (status {done.returncode}): {reason}")
+    with np.load(output) as arrays:
+        return dict(arrays)
 
 
 def find_library(folder: str | os.PathLike[str] | None) -> Path:
