@@ -11,6 +11,15 @@ from refllm.errors import InvalidInputError
 if TYPE_CHECKING:
     from refllm.api import ImageSources
 
+_NEED_A_PROJECTOR = (
+    "mmproj_auto",
+    "image",
+    "image_min_tokens",
+    "image_max_tokens",
+    "media_path",
+    "media_hosts",
+)
+
 
 def add_image_arguments(parser: argparse.ArgumentParser, serving: bool = False) -> None:
     g = parser.add_argument_group("images")
@@ -42,10 +51,19 @@ def may_find_projector(args: argparse.Namespace) -> bool:
     return bool(args.hf_repo or (args.model and Path(args.model).is_dir()))
 
 
+def checkpoints_projector(args: argparse.Namespace) -> Path | None:
+    """Once the model is here: if it came from a checkpoint, its encoder costs no further download."""
+    from refllm.convert.resolve import checkpoint_sees, resolve_projector
+
+    unwanted = not may_find_projector(args) or args.hf_file or vars(args).get("prompt_cache")
+    if unwanted or not checkpoint_sees(args.model, args.hf_repo):
+        return None
+    return resolve_projector(args.model, args.hf_repo, offline=args.offline)
+
+
 def _projector_path(args: argparse.Namespace) -> Path | None:
-    """Unless it is named or asked for, a projector is used only if that downloads nothing more."""
-    from refllm.cli.model_source import model_path
-    from refllm.convert.resolve import checkpoint_sees, resolve_model, resolve_projector
+    """The one that is named, or the model's own if a flag needs it."""
+    from refllm.convert import resolve_model, resolve_projector
     from refllm.files.address import parse_address
 
     if not may_find_projector(args):
@@ -56,13 +74,9 @@ def _projector_path(args: argparse.Namespace) -> Path | None:
         return resolve_model(None, parse_address(args.hf_repo).top, args.mmproj, offline=args.offline)
     if args.mmproj:
         return Path(args.mmproj)
-    if not (args.mmproj_auto or vars(args).get("image")):
-        if vars(args).get("prompt_cache") or args.hf_file:
-            return None
-        model_path(args)  # which brings the checkpoint
-        if not checkpoint_sees(args.model, args.hf_repo):
-            return None
-    return resolve_projector(args.model, args.hf_repo, offline=args.offline)
+    if any(vars(args).get(name) not in (None, False, -1, "", []) for name in _NEED_A_PROJECTOR):
+        return resolve_projector(args.model, args.hf_repo, offline=args.offline)
+    return None
 
 
 def image_sources(args: argparse.Namespace) -> "ImageSources":

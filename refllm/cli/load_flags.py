@@ -4,11 +4,12 @@ import argparse
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from refllm import __version__
 from refllm.cli.draft_flags import drafting
-from refllm.cli.image_flags import projector_options
+from refllm.cli.image_flags import checkpoints_projector, projector_options
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -136,7 +137,10 @@ def load_model(args: argparse.Namespace, **others: Any) -> "TextModel":
     from refllm.api import TextModel
 
     options = load_options(args, **others)  # first, so that a bad flag costs no download
-    model = TextModel(model_path(args), options)
+    path = model_path(args)
+    if "mmproj" in args and options.mmproj is None:
+        options = replace(options, mmproj=checkpoints_projector(args))
+    model = TextModel(path, options)
     for line in model.describe():
         logger.info("%s", line)
     return model

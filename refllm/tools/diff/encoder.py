@@ -150,7 +150,7 @@ def _watched(projector: Projector, pixels: np.ndarray, watch: Watch) -> Pieces:
 
 def _dry_run(projector: Projector, pixels: np.ndarray) -> list[Intermediate]:
     """Every intermediate, with its shape but none of its values."""
-    intermediates = []
+    intermediates: list[Intermediate] = []
 
     def note(tensor: Intermediate) -> None:
         nothing = np.broadcast_to(np.float32(0), tensor.values.shape)
