@@ -21,6 +21,7 @@ from refllm.errors import InvalidInputError
 from refllm.files.opening import ModelSource, as_model_file
 from refllm.models import architecture_of
 from refllm.models.projector import Projector
+from refllm.models.vision.encoder import PATCH_KERNEL
 from refllm.models.vision.encoding import Pieces, finished
 from refllm.quant.display import Table, printable
 from refllm.tools.diff.comparison import LLAMA_CPP, PathLike
@@ -128,7 +129,7 @@ def diff_encoder(
     file = as_model_file(model)
     mmproj = as_model_file(mmproj)
     open_on = partial(Projector, mmproj, text=architecture_of(file).read_config(file), max_tokens=max_tokens)
-    judge = _Judge(Tolerances(tolerances, tolerance_scale), cache_type)
+    judge = _Judge(Tolerances(tolerances, tolerance_scale), cache_type, is_peer)
     reference = open_on(ReferenceBackend(threads), cache_type="f32")
     pixels = reference.prepare(image).tiles[0].pixels
     if is_peer:
@@ -169,10 +170,11 @@ def _scaling_notes(ours: np.ndarray, theirs: np.ndarray) -> list[str]:
 
 
 class _Judge:
-    def __init__(self, tolerances: Tolerances, cache_type: str) -> None:
+    def __init__(self, tolerances: Tolerances, cache_type: str, is_peer: bool) -> None:
         self.theirs: dict[str, np.ndarray] = {}
         self._tolerances = tolerances
         self._cache_type = cache_type
+        self._is_peer = is_peer
         self._checks: list[Check] = []
         self._gap: dict[
             str, float
@@ -183,11 +185,11 @@ class _Judge:
 
     def check(self, tensor: Intermediate) -> np.ndarray | None:
         kind = kind_of(tensor, self._cache_type)
+        if self._is_peer and tensor.weight == PATCH_KERNEL:
+            kind = "F16"  # llama.cpp's convolution rounds to that, whatever the kernel's type
         tolerance = self._tolerances.of(tensor.op, kind)
         if (theirs := self.theirs.pop(tensor.name, None)) is None:
-            # llama.cpp's convolution rounds the pixels to float16.
-            is_convolution = tensor.name == "v.patch_embd"
-            self._gap[tensor.name] = self._tolerances.of("matmul", "F16") if is_convolution else tolerance
+            self._gap[tensor.name] = tolerance
             return None
         errors = np.abs(theirs - tensor.values) / np.maximum(error_scale(tensor), 1e-37)
         errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
