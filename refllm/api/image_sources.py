@@ -123,6 +123,8 @@ def _local_path(url: str) -> str:
 
 def _read_inside(folder: Path, name: str) -> bytes:
     """One answer for a file that is missing and one that is outside, so that neither can be probed for."""
+    if os.name == "nt":
+        name = re.sub("^/(?=[A-Za-z]:)", "", name)  # file:///C:/photos/cat.png
     try:
         path = folder / name
         found = path.drive == folder.drive  # to resolve //HOST/share, Windows would log in to that host
