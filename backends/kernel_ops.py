@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from refllm.backends.activations import ACTIVATIONS, GATES
 from refllm.backends.batch import PAGE_SIZE, Batch, pages_for
 from refllm.backends.cache import CacheSpec, LayerCache
+from refllm.backends.hadamard import Hadamard
 from refllm.backends.kernels import Kernels, StateSlots, VisibleKeys
 from refllm.backends.ops import Ops, Rope, Tensor, Vector, checked_rows, head_routing
 from refllm.backends.recording import Fill, Size, TapeTensor, upper_bound
@@ -125,6 +126,13 @@ class KernelOps(Ops, ABC):
         shared = len(a.shape) == len(b.shape) == 3 and a.shape[1] == 1
         _expect("concat", a, *((b.shape[0], 1) if shared else b.shape[:-1]), a.shape[-1])
         return self._result((*b.shape[:-1], a.shape[-1] + b.shape[-1]), self.kernels.concat, a, b)
+
+    def hadamard(self, x: TapeTensor, rotation: Hadamard) -> TapeTensor:
+        _expect("this rotation", x, *x.shape[:-1], len(rotation.signs))
+        arrays = rotation.order.astype(np.int32), rotation.signs.astype(np.float32)
+        order, signs = self.once(rotation, lambda: [self.constant(array) for array in arrays])
+        rotate = partial(self._result, x.shape, self.kernels.hadamard, x, order, signs, rotation.block_size)
+        return self.once((rotation, x.buffer), rotate)  # Q, K and V share one
 
     def select(self, x: TapeTensor, batch: Batch) -> TapeTensor:
         _expect("select", x, self.count(batch, n_tokens), *x.shape[1:])

@@ -18,6 +18,7 @@ import numpy as np
 from refllm.backends.activations import ACTIVATIONS, GATES, sigmoid, softplus
 from refllm.backends.batch import Batch, cache_slots
 from refllm.backends.cache import LayerCache
+from refllm.backends.hadamard import Hadamard
 from refllm.backends.router import Router, best_first
 from refllm.backends.state import LayerState
 from refllm.errors import InvalidInputError
@@ -194,6 +195,11 @@ class Ops:
     def matmul_heads(self, x: Tensor, weights: Matrix) -> Tensor:
         """`matmul` with a matrix for each head, [H, out, in], loaded as experts are. -> [T, H, out]"""
         return self.matmul_experts(x, weights, self.from_numpy(head_routing(*x.shape[:2])))
+
+    @in_numpy
+    def hadamard(self, x: Tensor, rotation: Hadamard) -> Tensor:
+        """Rotate the last axis, for a product with weights that are stored rotated."""
+        return rotation.rotate(x)
 
     @in_numpy
     def look_up(self, table: Matrix, batch: Batch, rows: Callable[[Batch], np.ndarray]) -> Tensor:

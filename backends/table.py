@@ -35,6 +35,6 @@ class HostTable:
             decoded[start : start + len(some)] = dequantize(self.take_rows(some))
             self._rows_read += len(some)
             if self._rows_read >= ROWS_BETWEEN_RELEASES and self._releases:
-                self.tensor.release(0, len(self.tensor.data))
+                self.tensor.release(0, self.tensor.format.nbytes(self.shape))
                 self._rows_read = 0
         return decoded

@@ -28,6 +28,8 @@ ROWS = {
     "SmolLM2 at depth 4,096": "bench -p 512 -n 128 -d 4096",
     "SmolLM2 at depth 4,096, q4_0 cache": "bench -p 512 -n 128 -d 4096 -ctk q4_0 -ctv q4_0",
     "GLM-4.7-Flash, 4 layers, Q4_K_M": "bench --shape glm-4.7-flash-4l --type Q4_K_M -p 512 -n 32",
+    "Qwen3.5-35B-A3B, 4 layers, Q4_K_M": "bench --shape qwen3.5-35b-a3b-4l --type Q4_K_M -p 512 -n 32",
+    "LFM2-1.2B Q4_K_M": "bench --shape lfm2-1.2b --type Q4_K_M -p 512 -n 32",
     "Gemma 4 E2B Q4_K_M": "bench --shape gemma-4-e2b --type Q4_K_M -p 512 -n 32",
     "Granite-4.0-H-Micro Q4_K_M, 10 layers": f"bench {GRANITE_H} -p 512 -n 64",
     "Granite-4.0-H-Micro Q4_K_M, 10 layers, depth 4,096": f"bench {GRANITE_H} -p 512 -n 64 -d 4096",

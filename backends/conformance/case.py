@@ -19,9 +19,9 @@ TOLERANCES = {
     **dict.fromkeys(["add", "select", "columns", "concat", "given", "export", "clamp"], 0.0),
     **dict.fromkeys(["scale", "multiply", "scale_experts", "embed", "look_up"], 1e-6),
     **dict.fromkeys(["rms_norm", "layer_norm", "rope", "route", "route_by", "mix", "causal_conv"], 1e-5),
-    **dict.fromkeys(["swiglu", "glu", "activate"], 2e-5),
     **dict.fromkeys(["delta_rule", "selective_scan"], 2e-4),
     "affine": 1e-5,
+    **dict.fromkeys(["swiglu", "glu", "activate", "hadamard"], 2e-5),
     "matmul": 5e-5,  # float weights, or activations that int8 holds exactly
     "matmul, rounded": 0.04,  # quantized weights, in a backend that `rounds_activations`
     "attend": 1e-4,  # an f32 cache

@@ -8,6 +8,7 @@ from refllm.backends.batch import Batch, Span
 from refllm.backends.cache import CacheSpec
 from refllm.backends.conformance.case import Case, Trial
 from refllm.backends.conformance.programs import FIRST, N_PAGES, N_VOCAB, WIDTH, small_model
+from refllm.backends.hadamard import Hadamard
 from refllm.backends.ops import Rope, Tensor
 from refllm.backends.router import Router
 from refllm.quant import random_tensor
@@ -18,7 +19,7 @@ THREE = Batch([Span(0, 3, [0])], [0, 1, 2])
 def cases() -> Iterator[Case]:
     for check in (add, swiglu, rms_norm, rope, select, glu, layer_norm, given, mix):
         yield Case(f"{check.__name__}/refuses", check)
-    for check in (multiply, route_by, scale_experts):
+    for check in (multiply, hadamard, route_by, scale_experts):
         yield Case(f"{check.__name__}/refuses", check)
     yield Case("look_up/F32/refuses", look_up, ("F32",))
     yield Case("matmul_experts/Q8_0/refuses", matmul_experts, ("Q8_0",))
@@ -98,6 +99,11 @@ def look_up(t: Trial) -> None:
 def multiply(t: Trial) -> None:
     t.refuses("another width", lambda: t.backend.multiply(_x(t, 3, 32), _x(t, 3, 16)))
     t.refuses("too few heads", lambda: t.backend.multiply(_x(t, 3, 4, 32), _x(t, 3, 2, 1)))
+
+
+def hadamard(t: Trial) -> None:
+    rotation = Hadamard(16, np.ones(32, np.float32), np.arange(32, dtype=np.int32))
+    t.refuses("another width", lambda: t.backend.hadamard(_x(t, 3, 64), rotation))
 
 
 def route_by(t: Trial) -> None:

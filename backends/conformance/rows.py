@@ -8,6 +8,7 @@ import numpy as np
 from refllm.backends.activations import ACTIVATIONS, GATES
 from refllm.backends.batch import Batch
 from refllm.backends.conformance.case import Case, Trial
+from refllm.backends.hadamard import Hadamard
 from refllm.backends.ops import Rope
 
 SHAPES = [(1, 1), (1, 64), (3, 17), (5, 100), (2, 1031), (67, 96), (4, 3, 40)]
@@ -40,6 +41,7 @@ def cases() -> Iterator[Case]:
     yield Case("layer_norm/far-from-zero", partial(layer_norm, mean=10.0))
     yield Case("columns/sizes", columns)
     yield Case("concat/sizes", concat)
+    yield Case("hadamard/sizes", hadamard)
     yield Case("given/embeddings", given)
     yield Case("export/rows", export)
     for kind in GATES:
@@ -130,6 +132,12 @@ def columns(t: Trial) -> None:
 def concat(t: Trial) -> None:
     for a, b in (((5, 64), (5, 64)), ((1, 1), (1, 100)), ((2, 3, 37), (2, 3, 5)), ((4, 1, 8), (4, 3, 70))):
         t.op_agrees("concat", [t.normal(*a), t.normal(*b)])
+
+
+def hadamard(t: Trial) -> None:
+    for block_size, shape in ((1, (2, 5)), (4, (3, 20)), (32, (2, 3, 96)), (1024, (3, 2048))):
+        order = t.rng.permutation(shape[-1]).astype(np.int32)
+        t.op_agrees("hadamard", [t.normal(*shape)], Hadamard(block_size, np.sign(t.normal(shape[-1])), order))
 
 
 def given(t: Trial) -> None:

@@ -49,6 +49,20 @@ def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step
 
 
+@intrinsic
+def bytes_at(typing: Any, address: Any, count: Any) -> Any:
+    """For kernels: a uint8 array at an address."""
+    kind = types.Array(types.uint8, 1, "C")
+
+    def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
+        array = context.make_array(kind)(context, builder)
+        data = builder.inttoptr(values[0], array.data.type)
+        one = ir.IntType(64)(1)
+        return populate_array(array, data, [values[1]], [one], one, meminfo=None)._getvalue()
+
+    return kind(types.int64, types.int64), emit
+
+
 @cache
 def addresses_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> tuple[int, int]:
     """The trampoline's address and the kernel's."""

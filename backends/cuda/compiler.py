@@ -14,6 +14,7 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cuda import installation
+from refllm.backends.hadamard import MAX_BLOCK_SIZE
 from refllm.errors import BackendError
 from refllm.machine import cache_dir
 
@@ -35,6 +36,7 @@ _CONSTANTS = {
     "TILE_OUT": TILE_OUT,
     "TILE_TOKENS": TILE_TOKENS,
     "MAX_EXPERTS": MAX_EXPERTS,
+    "MAX_HADAMARD": MAX_BLOCK_SIZE,
     "PAGE_SIZE": PAGE_SIZE,
 }
 

@@ -137,6 +137,7 @@ def _scan(state_size: int, head_dim: int) -> Iterator[Case]:
 FAMILIES: dict[str, Callable[..., Iterator[Case]]] = {
     "rows": _rows,
     "products": _products,
+    "rotations": lambda: _named("hadamard/sizes"),
     "experts": lambda format: _named(
         "route/ties",
         "route_by/groups",

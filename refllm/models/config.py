@@ -16,6 +16,7 @@ from refllm.backends.state import StateSpec
 from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.rope import read_rope, trained_context
+from refllm.models.rotations import refuse_unknown_rotations
 from refllm.models.settings import Settings
 
 MAX_LAYERS = 4096
@@ -210,5 +211,4 @@ def _refuse_unimplemented(settings: Settings, causal: bool) -> None:
         raise UnsupportedError(
             f"{settings.prefix}attention.causal = {str(not causal).lower()} is not supported"
         )
-    if rotated := [key for key in settings.file.metadata if key.startswith("prism.hadamard.")]:
-        raise UnsupportedError(f"files with rotated weights ({rotated[0]}) are not supported")
+    refuse_unknown_rotations(settings.file)

@@ -126,7 +126,7 @@ class DSparkModel(LlamaModel):
         if weights.has("token_embd"):
             self.token_embd = weights.packed("token_embd.weight", (V, D))
         else:
-            self.token_embd = self._target[0].weights.tensors["token_embd.weight"]
+            self.token_embd = self._target[0].weights.embeddings()
         self.noise = np.zeros((2, D), np.float32)  # added to the first row of a block, and to the others
         if weights.has("log_snr_fc1"):
             angles = np.outer([1000, 0], 10000 ** -np.linspace(0, 1, NOISE_FEATURES // 2, endpoint=False))

@@ -53,6 +53,7 @@ from refllm.models.qwen import (
 )
 from refllm.models.qwen3next import Qwen3NextModel
 from refllm.models.qwen35 import Qwen35Model, Qwen35MoeModel
+from refllm.models.rotations import read_rotations
 from refllm.models.settings import Settings
 from refllm.models.starcoder2 import Phi2Model, StarCoder2Model
 from refllm.models.weights import DryRunWeights, Weights
@@ -153,7 +154,7 @@ def load_model(
     """
     architecture = architecture_of(file)
     config = architecture.read_config(file).for_context(n_ctx)
-    return architecture(config, Weights(tensors_of(file, layers), backend), layers)
+    return architecture(config, Weights(tensors_of(file, layers), backend, read_rotations(file)), layers)
 
 
 def tensors_of(file: ModelFile, layers: range | None = None) -> dict[str, PackedTensor]:
@@ -166,6 +167,7 @@ def tensors_of(file: ModelFile, layers: range | None = None) -> dict[str, Packed
     for name in Pooler(file, config).tensor_names:  # no layer needs these
         tensors.pop(name, None)
     architecture(config, DryRunWeights(tensors)).weights.refuse_unused()
+    read_rotations(file)
     Settings(file).warn_of_unread_keys(architecture.ignored_keys)
     used = architecture(config, DryRunWeights(tensors), layers).weights.used()
     return {name: tensor for name, tensor in tensors.items() if name in used}

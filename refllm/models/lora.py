@@ -39,6 +39,8 @@ def apply_adapters(model: Model, base: ModelFile, adapters: Sequence[tuple[Model
         b = np.concatenate([b for _, b in parts], axis=1)
         if name != EMBEDDINGS:
             weights.adapters[name] = (quantize(a, "F32", name=name), quantize(b, "F32", name=name))
+        elif name in weights.rotations:
+            raise UnsupportedError(f"cannot adapt {name}, which is stored rotated; {_MERGE}")
         elif "output.weight" in base.tensors:  # `embed` is no matmul, so merge the update into the table
             weights.replace(name, quantize(dequantize(weights.tensors[name]) + b @ a, "F32", name=name))
         else:

@@ -1,17 +1,23 @@
 """Hand a file's tensors to a backend, checking each shape. Counterpart: `llama_model_loader`."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refllm.backends import Backend, Ops
+from refllm.backends.deferred import StackedTensor, UnrotatedTable
+from refllm.backends.hadamard import Hadamard
 from refllm.backends.ops import Matrix, Tensor, Vector
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.models.rope import FREQUENCY_TENSORS
+from refllm.models.rotations import EMBEDDINGS
 from refllm.quant import PackedTensor, dequantize, quantize
+
+# Ranges of a matrix's input, and of keys and values, for engines that hold those in FP4 or FP8. We do not.
+CALIBRATION_SUFFIXES = (".input_scale", ".k_scale", ".v_scale")
 
 
 @dataclass(frozen=True)
@@ -22,11 +28,13 @@ class Linear:
     bias: Vector | None = None
     scale: float | None = None  # formats with a narrow range, such as F8_E4M3, keep one per matrix
     lora: tuple[Matrix, Matrix] | None = None  # A [rank, in] and B [out, rank]: the matrix is weight + B @ A
+    rotation: Hadamard | None = None  # of the input, if the matrix is stored rotated
 
 
 def linear(ops: Ops, x: Tensor, layer: Linear) -> Tensor:
-    """x @ weight.T, with the scale, bias and adapter if there are any. [T, in] -> [T, out]"""
-    y = ops.matmul(x if layer.scale is None else ops.scale(x, layer.scale), layer.weight, layer.bias)
+    """x @ weight.T, with any rotation, scale, bias and adapter. [T, in] -> [T, out]"""
+    y = x if layer.rotation is None else ops.hadamard(x, layer.rotation)
+    y = ops.matmul(y if layer.scale is None else ops.scale(y, layer.scale), layer.weight, layer.bias)
     return y if layer.lora is None else y + ops.matmul(ops.matmul(x, layer.lora[0]), layer.lora[1])
 
 
@@ -34,10 +42,12 @@ class Experts(NamedTuple):
     weight: Matrix  # [E, out, in]
     bias: Vector | None  # [E, out]
     scales: Vector | None = None  # [E]
+    rotation: Hadamard | None = None
 
 
 def linear_experts(ops: Ops, x: Tensor, experts: Experts, routing: Tensor) -> Tensor:
     """`linear` by each of a token's chosen experts. [T, in] or [T, k, in] -> [T, k, out]"""
+    x = x if experts.rotation is None else ops.hadamard(x, experts.rotation)
     y = ops.matmul_experts(x, experts.weight, routing, experts.bias)
     return y if experts.scales is None else ops.scale_experts(y, routing, experts.scales)
 
@@ -61,14 +71,21 @@ class TensorSlice(NamedTuple):
 class Weights:
     """A model's tensors by name. Each is loaded once, however often it is asked for."""
 
-    def __init__(self, tensors: Mapping[str, PackedTensor], backend: Backend) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, PackedTensor],
+        backend: Backend,
+        rotations: Mapping[str, Hadamard] | None = None,
+    ) -> None:
         self.tensors = dict(tensors)
+        self.rotations = rotations or {}  # see rotations.py
         self.backend = backend
         self.loaded: dict[str, Any] = {}
         self.adapters: dict[str, tuple[PackedTensor, PackedTensor]] = {}  # see lora.py
         self.directions: dict[int, PackedTensor] = {}  # by layer; see control_vectors.py
         self.adapted: set[str] = set()
         self._parts: dict[str, TensorSlice] = {}  # of fused tensors
+        self._stacks: dict[str, list[str]] = {}  # the separate matrices behind a stack of experts
         self._constants: dict[str, Any] = {}
         self._prefix = ""
         backend.expect_weights(sum(tensor.data.nbytes for tensor in tensors.values()))
@@ -87,7 +104,16 @@ class Weights:
         return full_name in self.tensors or full_name in self._parts
 
     def matrix(self, name: str, n_out: int, n_in: int) -> Matrix:
-        return self._load(name + ".weight", (n_out, n_in), self.backend.load_matrix)
+        def load(tensor: PackedTensor) -> Matrix:
+            is_table = f"{self._prefix}{name}.weight" == EMBEDDINGS
+            return self.backend.load_matrix(self.embeddings() if is_table else tensor)
+
+        return self._load(name + ".weight", (n_out, n_in), load)
+
+    def embeddings(self) -> PackedTensor:
+        """The token embedding table, in the basis of the residual stream."""
+        stored = self.tensors[EMBEDDINGS]
+        return UnrotatedTable(stored, self.rotations[EMBEDDINGS]) if EMBEDDINGS in self.rotations else stored
 
     def vector(self, name: str, size: int, suffix: str = ".weight") -> Vector:
         return self.array(name + suffix, (size,))
@@ -148,13 +174,14 @@ class Weights:
         return LayerNorm(self.vector(name, size), self.vector(name, size, ".bias"))
 
     def experts(self, name: str, n_experts: int, n_out: int, n_in: int) -> Experts:
+        if not self.has(name) and self.has(f"{name.removesuffix('_exps')}.0"):
+            self._stack(name, n_experts)
         bias = self.array(name + ".bias", (n_experts, n_out)) if self.has(name, ".bias") else None
         weight = self._load(name + ".weight", (n_experts, n_out, n_in), self.backend.load_experts)
-        if not self.has(name, ".scale"):
-            return Experts(weight, bias)
-        if self.has(name, ".bias"):
+        scales = self.vector(name, n_experts, ".scale") if self.has(name, ".scale") else None
+        if self.has(name, ".scale") and self.has(name, ".bias"):
             raise UnsupportedError(f"{self._prefix}{name} has both a scale and a bias; refllm takes one")
-        return Experts(weight, None, self.vector(name, n_experts, ".scale"))
+        return Experts(weight, bias, scales, self.rotations.get(self._prefix + name + ".weight"))
 
     def head_matrices(self, name: str, n_heads: int, n_out: int, n_in: int) -> Matrix:
         """For `matmul_heads`. llama.cpp saves those of a single head as a plain matrix."""
@@ -173,14 +200,20 @@ class Weights:
         bias = self.vector(name, n_out, ".bias") if self.has(name, ".bias") else None
         scale = None if name == "token_embd" else self.scalar(name, ".scale")  # `embed` would not apply it
         weight = self.matrix(name, n_out, n_in)
-        return Linear(weight, bias, scale, self._lora(self._prefix + name + ".weight"))
+        full_name = self._prefix + name + ".weight"
+        return Linear(
+            weight, bias, scale, self._lora(full_name), self.rotations.get(self.source(full_name).name)
+        )
 
     def output(self, n_vocab: int, width: int) -> Linear:
         """The output matrix. A model with tied embeddings has none, and reuses the embedding table."""
+        if EMBEDDINGS in self.rotations and not self.has("output"):  # a product needs the rows as stored
+            self._parts["output.weight"] = TensorSlice(EMBEDDINGS)
         return self.linear("output" if self.has("output") else "token_embd", n_vocab, width)
 
     def unfuse(self, fused: str, **rows: int) -> None:
         """If the file has this fused tensor, such as QKV, make its parts available under their own names."""
+        self._share_scale(fused, rows)
         for suffix in (".weight", ".bias"):
             whole = self.tensors.get(whole_name := self._prefix + fused + suffix)
             if whole is None:
@@ -199,6 +232,7 @@ class Weights:
         stored = self.tensors.get(whole_name := self._prefix + whole + ".weight")
         if stored and stored.shape[0] != n_rows:
             raise ModelFileError(f"{whole_name} has {stored.shape[0]} rows; its parts need {n_rows}")
+        self._share_scale(whole, rows)
         self._parts |= {f"{self._prefix}{part}.weight": TensorSlice(whole_name, rows[part]) for part in rows}
 
     def replace(self, name: str, tensor: PackedTensor) -> None:
@@ -214,13 +248,35 @@ class Weights:
         return self._parts.get(name, TensorSlice(name))
 
     def used(self) -> set[str]:
-        return {self.source(name).name for name in self.loaded}
+        used = {self.source(name).name for name in self.loaded}
+        return used.union(*self._stacks.values())
 
     def refuse_unused(self) -> None:
         """A tensor that the forward pass ignores would give fluent, wrong text."""
-        if unused := sorted(self.tensors.keys() - self.used() - FREQUENCY_TENSORS):
+        used = self.used()
+        stems = (name.removesuffix(".weight") for name in (*used, *self.loaded))
+        calibration = {stem + suffix for stem in stems for suffix in CALIBRATION_SUFFIXES}
+        if unused := sorted(self.tensors.keys() - used - calibration - FREQUENCY_TENSORS):
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise UnsupportedError(f"the file has tensors that refllm would ignore: {unused[0]}{more}")
+
+    def _share_scale(self, fused: str, parts: Iterable[str]) -> None:
+        if (name := f"{self._prefix}{fused}.scale") in self.tensors:
+            self._parts |= {f"{self._prefix}{part}.scale": TensorSlice(name) for part in parts}
+
+    def _stack(self, name: str, n_experts: int) -> None:
+        """The first Mixtral files have a tensor for each expert, such as `ffn_up.3.weight`."""
+        stem = self._prefix + name.removesuffix("_exps")
+        names = [f"{stem}.{expert}.weight" for expert in range(n_experts)]
+        first = self.tensors[names[0]]
+        for each in names:
+            if each not in self.tensors:
+                raise ModelFileError(f"the file has no tensor {each}")
+            if (self.tensors[each].format, self.tensors[each].shape) != (first.format, first.shape):
+                raise UnsupportedError(f"{each} differs from {names[0]} in format or shape")
+        stacked = self._prefix + name + ".weight"
+        self.tensors[stacked] = StackedTensor([self.tensors[each] for each in names], stacked)
+        self._stacks[stacked] = names
 
     def _lora(self, name: str) -> tuple[Matrix, Matrix] | None:
         source, rows = self.source(name)

@@ -160,6 +160,20 @@ SHAPES = {
         64, 5120, 17408, 24, 4, 256, 248320, 262144, 1e7, "qwen35", _UNTIED,
         _QWEN_EPS | _delta_net(4, 16, 48, 128, 11, 11, 10),
     ),
+    "qwen3.5-35b-a3b": Shape(
+        40, 2048, 512, 16, 2, 256, 248320, 262144, 1e7, "qwen35moe", _UNTIED,
+        _QWEN_EPS | _delta_net(4, 16, 32, 128, 11, 11, 10) | {
+            "expert_count": 256, "expert_used_count": 8,
+            "expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512,
+        },
+    ),
+    "lfm2-1.2b": Shape(
+        16, 2048, 8192, 32, 8, 64, 65536, 128000, 1e6, "lfm2", (),
+        {
+            "attention.head_count_kv": _integers(0, 0, 8, 0, 0, 8, 0, 0, 8, 0, 8, 0, 8, 0, 8, 0),
+            "shortconv.l_cache": 3,
+        },
+    ),
     "glm-4.7-flash": Shape(
         47, 2048, 10240, 20, 1, 576, 154880, 202752, 1e6, "deepseek2", (*_UNTIED, "exp_probs_b.bias"),
         _mla(512, 64, 192, 256, 768) | {
@@ -181,6 +195,7 @@ SHAPES = {
     ),
 }  # fmt: skip
 SHAPES["glm-4.7-flash-4l"] = replace(SHAPES["glm-4.7-flash"], n_layers=4)  # 1.7 GB in Q4_K_M, not 18
+SHAPES["qwen3.5-35b-a3b-4l"] = replace(SHAPES["qwen3.5-35b-a3b"], n_layers=4)  # 2.7 GB in Q4_K_M
 
 # Rows are multiples of 256, so every format fits. Head counts differ, so that a wrong GQA mapping shows.
 _TINY = Shape(2, 256, 512, 8, 2, 32, N_VOCAB, 4096, optional=_UNTIED)

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from refllm.api.loading import LoadOptions, load_runner
+from refllm.backends import open_backend
 from refllm.backends.cpu import backend
 from refllm.files import open_model
 from refllm.tools.synthetic import SHAPES, write_random_model
@@ -16,6 +17,7 @@ from tests.logits import our_logits
 from tests.outside import run_python
 from tests.tiny_models import tiny_model
 
+UP_EXPERTS = "blk.0.ffn_up_exps.weight"
 PRELUDE = """
 import json, sys
 import numpy as np, psutil
@@ -77,6 +79,31 @@ def test_windows_commits_the_cache_as_it_is_used(tmp_path):
             runner.logits(np.arange(n_tokens) % 50)
             assert 0 <= committed_bytes(keys) - keys[:n_pages].nbytes < 4096
             assert 0 <= committed_bytes(states) - states[:1].nbytes < 4096
+
+
+def test_an_expert_is_repacked_when_a_token_first_chooses_it(tmp_path):
+    tensor = open_model(tiny_model(tmp_path / "tiny.gguf", "Q8_0", like="mixtral")).tensors[UP_EXPERTS]
+    with open_backend("cpu", 1) as ops:
+        experts = ops.load_experts(tensor)
+
+        def repacked_after(*chosen):
+            routing = ops.from_numpy(np.array([[chosen, [0.5, 0.5]]]))
+            ops.matmul_experts(ops.from_numpy(np.ones((1, 256))), experts, routing)
+            return np.flatnonzero(experts.panels.buffer.array.any(axis=(1, 2))).tolist()
+
+        assert repacked_after(4, 1) == [1, 4]
+        assert repacked_after(1, 5) == [1, 4, 5]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs the resident size of one mapping")
+def test_repacked_experts_do_not_stay_in_memory_twice(tmp_path):
+    path = tiny_model(tmp_path / "tiny.gguf", "Q8_0", like="mixtral")
+    tensor = open_model(path).tensors[UP_EXPERTS]
+    with open_backend("cpu", 1) as ops:
+        routing = ops.route(ops.from_numpy(np.ones((1, 6))), 6)
+        ops.matmul_experts(ops.from_numpy(np.ones((1, 256))), ops.load_experts(tensor), routing)
+        (mapping,) = (each for each in psutil.Process().memory_maps() if each.path == str(path))
+        assert mapping.rss < tensor.data.nbytes / 2
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ CASES = {  # that run each file's kernels
     "matvec.cu": ["matmul/Q4_0/bias", "record/Q4_0/epilogues"],
     "norm.cuh": ["layer_norm/sizes"],
     "matmul.cu": ["matmul/Q4_0/bias"],
+    "hadamard.cu": ["hadamard/sizes"],
     "rows.cu": ["layer_norm/sizes", "columns/sizes"],
     "experts.cu": ["route/sizes", "route_by/groups", "matmul_experts/Q4_0/token-counts"],
 }

@@ -93,7 +93,7 @@ def test_a_range_of_layers_has_only_its_own_tensors(tiny):
 @pytest.mark.parametrize(
     ("like", "key", "value", "error", "message"),
     [
-        ("qwen35", "prism.hadamard.block_size", 1024, UnsupportedError, r"prism\.hadamard\.block_size"),
+        ("gemma3", "prism.hadamard.block_size", 1024, UnsupportedError, r"prism\.hadamard\.block_size"),
         ("llama", "general.architecture", "foo", UnsupportedError, "'foo'; refllm runs .*llama, "),
         ("llama", "llama.attention.causal", False, UnsupportedError, "causal = false"),
         ("bert", "bert.pooling_type", 5, UnsupportedError, "pooling_type 5"),
@@ -106,7 +106,7 @@ def test_a_range_of_layers_has_only_its_own_tensors(tiny):
         ("glm4moe", "glm4moe.expert_gating_func", 4, UnsupportedError, "expert_gating_func = 4"),
         ("glm4moe", "glm4moe.expert_group_count", 2, ModelFileError, "2 equal groups of 9"),
         ("glm4moe", "glm4moe.expert_used_count", 7, ModelFileError, "7 experts cannot be chosen from 6"),
-        ("gemma4-ple", "gemma4.attention.shared_kv_layers", 1, ModelFileError, "3 cannot share .* layer 2"),
+        ("gemma4-ple", "gemma4.attention.shared_kv_layers", 1, ModelFileError, "4 cannot share .* layer 3"),
         ("mellum", "mellum.expert_gating_func", 2, UnsupportedError, "expert_gating_func = 2"),
         ("mellum", "mellum.expert_weights_norm", False, UnsupportedError, "expert_weights_norm = False"),
         ("llama", "llama.attention.head_count_kv", 0, ModelFileError, "head_count_kv is 0"),

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from refllm.backends.cpu.calls import ceil_div, kernel
+from refllm.backends.cpu.calls import bytes_at, ceil_div, kernel
 from refllm.backends.cpu.formats.layout import GROUP, Block, CpuLayout
 from refllm.backends.cpu.kernels.activations import SCALE, SUMS, int8_block_words
 from refllm.backends.cpu.simd import (
@@ -38,6 +38,7 @@ from refllm.backends.cpu.simd import (
     words_for_dot,
     zeros,
 )
+from refllm.backends.cpu.simd.atomics import call_address
 from refllm.backends.cpu.simd.vector import Operand
 from refllm.jit import inline
 
@@ -141,28 +142,60 @@ def locate(item: int, gemms: np.ndarray, row_map: np.ndarray, n_out: int) -> tup
     return gemms[gemm, MATRIX], panel_number, row_map[gemms[gemm, FIRST] : gemms[gemm, STOP]]
 
 
-@kernel(writes=["panels"])
+@inline
+def fill_panel(layout: Any, address: int, n_out: int, panel_number: int, panel: np.ndarray) -> None:
+    """Repack LANES rows of the matrix at `address`. A partial last panel repeats the matrix's last row."""
+    row_bytes = len(panel) // LANES
+    for lane in range(LANES):
+        row = bytes_at(address + row_bytes * min(panel_number * LANES + lane, n_out - 1), row_bytes)
+        for index in range(len(panel) // layout.block_bytes):
+            copy_block(layout, row, index, panel, lane)
+
+
+@kernel(writes=["scratch"])
 def interleave(
     item: int,
     thread: int,
     layout: Any,
-    matrices: np.ndarray,
+    sources: np.ndarray,
+    n_out: int,
+    gemms: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """For weights that stay in the mapped file: repack a panel at every use. `sources` are addresses."""
+    gemm, panel_number = divmod(item, ceil_div(n_out, LANES))
+    if gemms[gemm, FIRST] < gemms[gemm, STOP]:
+        fill_panel(layout, sources[gemms[gemm, MATRIX]], n_out, panel_number, scratch[0, thread])
+
+
+@kernel(writes=["panels", "done"])
+def repack(
+    item: int,
+    thread: int,
+    layout: Any,
+    sources: np.ndarray,
+    n_out: int,
     gemms: np.ndarray,
     panels: np.ndarray,
-    in_scratch: int,
+    done: np.ndarray,
+    madvise: int,
+    advice: int,
+    releases: np.ndarray,
 ) -> None:
-    """Repack LANES rows into a panel. A partial last panel repeats the matrix's last row.
+    """Repack one slice of a GEMM's matrix, unless it is `done` [matrices, slices], and drop its file pages.
 
-    This happens once at load, or, for weights that stay in the mapped file, `in_scratch` at every use.
+    `releases` [matrices, slices, 2] has the address and length for `madvise`, which is 0 if there is none.
     """
-    gemm, panel_number = divmod(item, ceil_div(matrices.shape[1], LANES))
-    if gemms[gemm, FIRST] < gemms[gemm, STOP]:
-        matrix = matrices[gemms[gemm, MATRIX]]
-        panel = panels[0, thread] if in_scratch else panels[gemms[gemm, MATRIX], panel_number]
-        for lane in range(LANES):
-            row = matrix[min(panel_number * LANES + lane, len(matrix) - 1)]
-            for index in range(len(panel) // layout.block_bytes):
-                copy_block(layout, row, index, panel, lane)
+    gemm, part = divmod(item, done.shape[1])
+    matrix = gemms[gemm, MATRIX]
+    if gemms[gemm, FIRST] == gemms[gemm, STOP] or done[matrix, part]:
+        return
+    n_panels = panels.shape[1]
+    for number in range(n_panels * part // done.shape[1], n_panels * (part + 1) // done.shape[1]):
+        fill_panel(layout, sources[matrix], n_out, number, panels[matrix, number])
+    done[matrix, part] = 1
+    if madvise:
+        call_address(madvise, releases[matrix, part, 0], releases[matrix, part, 1], advice)
 
 
 @kernel(writes=["out", "expanded"])

@@ -68,6 +68,8 @@ class ProductKernels(CpuLauncher):
 
         x = self._prepare(x, weights.layout)
         gemms, row_map = self.ops.once((routing.buffer, shared_input, n_experts), sort)
+        if not weights.streamed:
+            self.ops.launch(weights.repacking(gemms, weights.panels))
         self._grouped_gemm(replace(out, shape=(n_rows, n_out)), x, weights, bias, gemms, row_map)
 
     def scale_experts(self, out: TapeTensor, y: TapeTensor, routing: TapeTensor, scales: TapeTensor) -> None:
@@ -87,7 +89,7 @@ class ProductKernels(CpuLauncher):
     ) -> None:
         """A chain of up to three kernels. A work item is one panel of one GEMM: see `kernels/matmul.py`."""
         layout = weight.layout
-        n_matrices, n_out, row_bytes = weight.rows.shape
+        n_matrices, n_out = weight.sources.shape[0], weight.shape[-2]
         bias = replace(bias or _NO_BIAS, shape=(n_matrices, n_out if bias else 0))
         operands = x, gemms, row_map, bias, out
         name = f"matmul {weight.tensor.name.removesuffix('.weight').rpartition('.')[2]} {layout.name}"
@@ -95,11 +97,10 @@ class ProductKernels(CpuLauncher):
         chain = []
 
         # 1. A matrix that is streamed from its file is repacked, a panel at a time, into scratch memory.
-        panel_bytes = LANES * row_bytes
+        panel_bytes = weight.panel_bytes
         panels = self._scratch(panel_bytes) if weight.streamed else weight.panels
         if weight.streamed:
-            source = TapeTensor.holding(weight.rows)
-            chain.append(launch(matmul.interleave, (layout, source, gemms, panels, True)))
+            chain.append(launch(matmul.interleave, (layout, weight.sources, n_out, gemms, panels)))
 
         # 2. The product for a few tokens. For many, this only expands a quantized panel into scratch memory.
         n_groups = 0 if layout.is_float else weight.shape[-1] // GROUP

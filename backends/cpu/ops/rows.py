@@ -3,8 +3,10 @@
 import numpy as np
 
 from refllm.backends.cpu.executable import Launch
-from refllm.backends.cpu.kernels import rows
+from refllm.backends.cpu.kernels import hadamard, rows
 from refllm.backends.cpu.ops.base import CpuLauncher, flat, in_parts
+from refllm.backends.cpu.simd import LANES
+from refllm.backends.hadamard import walsh_hadamard
 from refllm.backends.recording import TapeTensor
 
 
@@ -47,6 +49,16 @@ class RowKernels(CpuLauncher):
 
     def concat(self, out: TapeTensor, a: TapeTensor, b: TapeTensor) -> None:
         self.by_token(rows.concat, in_parts(a), in_parts(b), in_parts(out))
+
+    def hadamard(
+        self, out: TapeTensor, x: TapeTensor, order: TapeTensor, signs: TapeTensor, block_size: int
+    ) -> None:
+        size = min(block_size, LANES)
+        matrix = walsh_hadamard(np.eye(LANES, dtype=np.float32), size) * np.float32(
+            (size / block_size) ** 0.5
+        )
+        within_vector = TapeTensor.holding(matrix)
+        self.by_token(hadamard.hadamard, in_parts(x), order, signs, within_vector, block_size, in_parts(out))
 
     def select(self, out: TapeTensor, x: TapeTensor, wanted: TapeTensor) -> None:
         self.ops.launch(Launch(rows.select, (flat(x), wanted, flat(out)), out.shape[0]))

@@ -13,6 +13,7 @@ POINTWISE, NORMALIZE, ROPE, GATHER = (
 SCALE_ROWS = Kernel(KernelSource.of("kernels/rows.cu"), "scale_rows")
 CONCAT = Kernel(KernelSource.of("kernels/rows.cu"), "concat")
 AFFINE = Kernel(KernelSource.of("kernels/rows.cu"), "affine")
+HADAMARD = Kernel(KernelSource.of("kernels/hadamard.cu"), "hadamard")
 
 
 def function_number(name: str) -> int:
@@ -71,6 +72,15 @@ class RowKernels(CudaLauncher):
     def concat(self, out: TapeTensor, a: TapeTensor, b: TapeTensor) -> None:
         sharing = (b.width // b.shape[-1]) // (a.width // a.shape[-1])
         self.by_value(CONCAT, out, a=a, b=b, width_a=a.shape[-1], width_b=b.shape[-1], sharing=sharing)
+
+    def hadamard(
+        self, out: TapeTensor, x: TapeTensor, order: TapeTensor, signs: TapeTensor, block_size: int
+    ) -> None:
+        self.verify("rotations")
+        sizes = {"width": x.shape[-1], "block_size": block_size, "scale": block_size**-0.5}
+        self.launch(
+            HADAMARD, size_of(x) // block_size, THREADS, x=x, order=order, signs=signs, out=out, **sizes
+        )
 
     def select(self, out: TapeTensor, x: TapeTensor, wanted: TapeTensor) -> None:
         self.by_value(GATHER, out, x=x, rows=wanted, width_in=x.width, width_out=x.width)

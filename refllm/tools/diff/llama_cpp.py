@@ -113,7 +113,7 @@ def _rename(
             named[tensor.name] = found[key][:, columns]
         if f"{key}:input" in found:
             source = by_name[tensor.inputs[0]]
-            scale = model.weights.loaded.get(f"{key}.scale")
+            scale = model.weights.loaded.get(str(tensor.weight).removesuffix(".weight") + ".scale")
             # We scale a matrix's input, and llama.cpp its result. `affine` is the second half of a norm.
             if isinstance(scale, float) or tensor.op == "affine":
                 source = by_name[source.inputs[0]]
@@ -127,6 +127,10 @@ def _rename(
 
 
 def _key(tensor: Intermediate, model: Model) -> tuple[str, slice | np.ndarray]:
+    if tensor.op == "embed" and tensor.weight in model.weights.rotations:  # llama.cpp shows the stored rows
+        return "", slice(None)
+    if tensor.op == "matmul" and tensor.weight == "output.weight":  # even if that is the embedding table
+        return "output", slice(None)
     if tensor.op == "rope":
         return f"blk.{tensor.layer}.rope.{int('attn_k' in tensor.name)}", slice(None)
     if tensor.weight is None or tensor.op in ("attend", "delta_rule", "selective_scan", "route_by"):
