@@ -45,9 +45,11 @@ def cleaned(path):
     architecture = metadata["general.architecture"]
     tensors = {}
     for name, tensor in file.tensors.items():
+        if ".ssm_in." in name and name.replace("ssm_in", "attn_qkv") in file.tensors:  # which replaces it
+            continue
         if name.endswith(NOT_APPLIED.get(architecture, ())):
             continue
-        if not re.search(r"\.(input_|k_|v_)?scale$|^cls\.|\.ssm_in\.", name):  # `attn_qkv` replaces that
+        if not re.search(r"\.(input_|k_|v_)?scale$|^cls\.", name):
             mean = 1 if re.search(r"(norm|layer_output_scale|rope_\w+)\.weight$", name) else 0
             if "attn_q_norm" in name and architecture == "gemma4":
                 mean = 0.2  # nothing else scales its scores, and a sharp softmax magnifies GELU's table
