@@ -141,7 +141,7 @@ def _weights(model: Decoder, shapes: TensorShapes, origins: Origins) -> Iterator
         weight = replace(
             rule(name, shape),
             required=not (tied and stem == "output"),
-            format="F32" if stem in _KEPT_IN_F32 else None,
+            format="F32" if stem in _KEPT_IN_F32 or stem.endswith("_norm") else None,
         )
         found = [weight]
         if list(weight.sources.values()) == [shape] and len(shape) == 2:  # a plain matrix may have a bias

@@ -8,10 +8,12 @@ from refllm.convert.decoder import Decoder
 from refllm.convert.derived import derive_plan
 from refllm.convert.plan import ConversionPlan
 from refllm.convert.rope import convert_rope
+from refllm.errors import UnsupportedError
 from refllm.models.config import LAYER_NORM_EPS, RMS_NORM_EPS
 
 log = logging.getLogger(__name__)
 
+_COMMAND_R_PLUS_LAYERS = 64  # by which llama.cpp knows it
 _TANH_GELU = ("gelu_new", "gelu_pytorch_tanh")
 
 
@@ -46,11 +48,20 @@ def plan_phi2(config: JsonConfig) -> ConversionPlan:
 
 def plan_command_r(config: JsonConfig) -> ConversionPlan:
     model, keys = _cohere(config.with_defaults(rope_theta=5e5))
-    return derive_plan(model, "command-r", convert_rope(model.config, model.head_dim), keys)
+    has_qk_norm = config.get("use_qk_norm", bool, False)
+    if has_qk_norm and model.layers < _COMMAND_R_PLUS_LAYERS:
+        raise UnsupportedError(
+            f"{config.source}: GGUF's command-r has use_qk_norm only from {_COMMAND_R_PLUS_LAYERS} layers on"
+        )
+    optional = ("attn_q_norm.weight",) if has_qk_norm else ()
+    return derive_plan(
+        model, "command-r", convert_rope(model.config, model.head_dim), keys, optional=optional
+    )
 
 
 def plan_cohere2(config: JsonConfig) -> ConversionPlan:
     config.expect("rotary_pct", 1)
+    config.expect("use_qk_norm", False)
     model, keys = _cohere(config.with_defaults(sliding_window=4096))
     keys |= model.window_keys(period=config.positive("sliding_window_pattern", int, 4))
     return derive_plan(model, "cohere2", convert_rope(config, model.head_dim), keys)
@@ -59,7 +70,6 @@ def plan_cohere2(config: JsonConfig) -> ConversionPlan:
 def _cohere(config: JsonConfig) -> tuple[Decoder, dict[str, Any]]:
     """Its checkpoints already have RoPE's pairs side by side."""
     config.expect("hidden_act", "silu", "swish")
-    config.expect("use_qk_norm", False)
     config.expect("tie_word_embeddings", True)
     model = Decoder(config.with_defaults(tie_word_embeddings=True))
     model.context = config.positive("model_max_length", int, model.context)

@@ -1,6 +1,7 @@
 """Cohere's Command R and Command A: a parallel block, LayerNorm without a bias, and scaled logits.
 
 In `cohere2` three layers in four have sliding-window attention, and the fourth no positional encoding (NoPE).
+Command R+ has QK norm: a LayerNorm with its own weights for each head.
 Counterparts: `src/models/{command-r,cohere2}.cpp`.
 """
 
@@ -9,14 +10,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from refllm.backends import Batch, LayerCache, Ops
-from refllm.backends.ops import Tensor
+from refllm.backends.ops import Tensor, Vector
 from refllm.files import ModelFile
-from refllm.models.blocks import GatedFfnWeights, Projections, gated_ffn, rope_attention
+from refllm.models.blocks import GatedFfnWeights, Projections, attend, gated_ffn, project_qkv, unit_weight
 from refllm.models.config import LAYER_NORM_EPS, Config
 from refllm.models.llama import LlamaModel
 from refllm.models.rope import nope
 from refllm.models.settings import Settings
-from refllm.models.weights import LayerNorm, Weights, layer_norm
+from refllm.models.weights import LayerNorm, Weights, layer_norm, linear
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,12 @@ class CohereConfig(Config):
     logit_scale: float = 1.0
 
 
+def _no_bias(weights: Weights, size: int) -> Vector:
+    return weights.constant(f"{size} zeros", np.zeros(size))
+
+
 def norm_without_bias(weights: Weights, name: str, size: int) -> LayerNorm:
-    return LayerNorm(weights.vector(name, size), weights.constant("no bias", np.zeros(size)))
+    return LayerNorm(weights.vector(name, size), _no_bias(weights, size))
 
 
 class CohereWeights(Projections):
@@ -33,6 +38,26 @@ class CohereWeights(Projections):
         super().__init__(cfg, weights)
         self.attn_norm = norm_without_bias(weights, "attn_norm", cfg.width)
         self.ffn = GatedFfnWeights(weights, cfg.width, cfg.ffn_width)
+        self.head_norm = None
+        if weights.has("attn_q_norm"):
+            self.head_norm = LayerNorm(unit_weight(weights, cfg.head_dim), _no_bias(weights, cfg.head_dim))
+            self.attn_q_norm = weights.flattened("attn_q_norm.weight", (cfg.n_heads, cfg.head_dim))
+            self.attn_k_norm = weights.flattened("attn_k_norm.weight", (cfg.n_kv_heads, cfg.head_dim))
+
+
+def attention(ops: Ops, cfg: Config, w: CohereWeights, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    """[T, D] -> [T, D]"""
+    q, k, v = project_qkv(ops, cfg, w, x)
+    if w.head_norm:
+        q = _scale_heads(ops, layer_norm(ops, q, w.head_norm, cfg.norm_eps), w.attn_q_norm)
+        k = _scale_heads(ops, layer_norm(ops, k, w.head_norm, cfg.norm_eps), w.attn_k_norm)
+    q, k = ops.rope(q, batch, cfg.rope), ops.rope(k, batch, cfg.rope)
+    return linear(ops, attend(ops, cfg, q, k, v, batch, cache), w.attn_output)
+
+
+def _scale_heads(ops: Ops, x: Tensor, weight: Vector) -> Tensor:
+    _, n_heads, head_dim = x.shape
+    return ops.affine(x.reshape(-1, n_heads * head_dim), weight).reshape(-1, n_heads, head_dim)
 
 
 class CommandRModel(LlamaModel):
@@ -46,7 +71,7 @@ class CommandRModel(LlamaModel):
     def layer(self, ops: Ops, index: int, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         cfg, w = self.config.layers[index], self.layers[index]
         normed = layer_norm(ops, x, w.attn_norm, cfg.norm_eps)
-        return x + rope_attention(ops, cfg, w, normed, batch, cache) + gated_ffn(ops, w.ffn, normed)
+        return x + attention(ops, cfg, w, normed, batch, cache) + gated_ffn(ops, w.ffn, normed)
 
     def final_hidden(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         return layer_norm(ops, ops.select(x, batch), self.output_norm, self.config.norm_eps)

@@ -407,6 +407,7 @@ MODELS = {
     "starcoder2": ("Starcoder2ForCausalLM", _LAYER_NORM | {"norm_epsilon": 1e-3}),
     "phi2": ("PhiForCausalLM", _LAYER_NORM | {"layer_norm_eps": 1e-3}),
     "command-r": ("CohereForCausalLM", _COHERE),
+    "command-r-plus": ("CohereForCausalLM", _COHERE | {"use_qk_norm": True, "num_hidden_layers": 64}),
     "cohere2": ("Cohere2ForCausalLM", _COHERE | _window()),
     "mellum": ("MellumForCausalLM", _LLAMA | _ROUTED | _window() | _by_layer_type(_YARN, _rope(theta=300.0))),
     "qwen2moe": ("Qwen2MoeForCausalLM", _SPLIT_HEADS | _SHARED_EXPERT),

@@ -63,6 +63,15 @@ def test_ranges_of_layers_chain_to_the_whole_and_taps_see_their_inputs(path, cpu
     assert np.array_equal(x, whole) and taps[0].any()
 
 
+@pytest.mark.slow
+def test_command_r_plus_has_its_norm_for_each_head_on_cpu_too(tmp_path):
+    """It has no tiny shape, because llama.cpp would need 64 layers."""
+    path = tiny_model(tmp_path / "m.gguf", like="command-r", optional=("attn_q_norm.weight",))
+    whole = our_logits(path, TOKENS, threads=1)
+    assert np.array_equal(our_logits(path, TOKENS, threads=1, n_batch=7), whole)
+    np.testing.assert_allclose(whole, our_logits(path, TOKENS, "reference", threads=1), atol=0.01)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_sequence_resumes_from_a_state_that_was_kept_in_the_middle_of_a_span(backend, tmp_path):
     with open_backend(backend, 1) as opened:
