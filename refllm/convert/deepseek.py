@@ -59,7 +59,7 @@ def _plan(config: JsonConfig, architecture: str, gating: int) -> ConversionPlan:
         "attention.key_length_mla": N + R,
         "attention.value_length_mla": output_dim,
         "attention.kv_lora_rank": C,
-        "attention.q_lora_rank": config.positive("q_lora_rank", int, None),
+        "attention.q_lora_rank": config.positive("q_lora_rank", int, None) or 0,  # llama.cpp needs the key
     }
 
     def part_of_kv_b(take: Any) -> Any:
