@@ -9,7 +9,7 @@
 #include "llama.h"
 #include "mtmd-helper.h"
 
-enum { MAX_TOKENS = 8192 };
+enum { MAX_TOKENS = 16384 };
 
 static void log_errors(enum ggml_log_level level, const char *text, void *unused) {
     if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
