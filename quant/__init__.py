@@ -6,12 +6,13 @@ Counterpart: ggml-common.h and ggml-quants.c.
 
 from refllm.quant import grids
 from refllm.quant.codec import dequantize, quantize
-from refllm.quant.format import Format, PackedTensor
+from refllm.quant.format import Codes, Format, PackedTensor
 from refllm.quant.registry import FORMATS, get_format, register_format
 from refllm.quant.synthetic import random_tensor
 
 __all__ = [
     "FORMATS",
+    "Codes",
     "Format",
     "PackedTensor",
     "dequantize",

@@ -15,10 +15,10 @@ def layout(**fields: Any) -> np.dtype:
 
 
 def make_blocks(block: np.dtype, **fields: np.ndarray) -> np.ndarray:
-    """Blocks [N] from an array [N, ...] for each field."""
-    blocks = np.empty(len(next(iter(fields.values()))), block)
-    for name in block.names or ():
-        blocks[name] = fields[name].reshape(blocks[name].shape)
+    """Blocks [N] from an array [N, ...] for each field. A field that is left out holds zeros."""
+    blocks = np.zeros(len(next(iter(fields.values()))), block)
+    for name, values in fields.items():
+        blocks[name] = values.reshape(blocks[name].shape)
     return blocks
 
 
@@ -52,6 +52,12 @@ def bit_fields(words: np.ndarray, bits: int, count: int) -> np.ndarray:
     """The lowest `count` fields of `bits` bits from each of the words [N, W]: [N, W * count]."""
     shifts = np.arange(0, bits * count, bits, dtype=words.dtype)
     return ((words[:, :, None] >> shifts) & (2**bits - 1)).reshape(len(words), -1)
+
+
+def words_of(fields: np.ndarray, bits: int, count: int) -> np.ndarray:
+    """The inverse of `bit_fields`, as 32-bit words."""
+    shifts = np.arange(0, bits * count, bits, dtype=np.uint32)
+    return (fields.astype(np.uint32).reshape(len(fields), -1, count) << shifts).sum(axis=2, dtype=np.uint32)
 
 
 def signed(codes: np.ndarray, zero: int) -> np.ndarray:

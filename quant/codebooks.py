@@ -2,15 +2,35 @@
 
 A code is an index into a fixed codebook (ggml's "grid") of runs of 8 or 4 weights. The IQ2 and IQ3 grids
 hold magnitudes, and signs are stored apart. Every block has 256 weights, in groups with a small integer
-scale `s`. refllm reads these formats and does not write them.
+scale `s`. codebook_search.py chooses the indices and scales.
 Counterpart: `dequantize_row_iq2_xxs` and its neighbours in ggml-quants.c.
 """
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
 
-from refllm.quant.bits import HALF, bit_fields, column, layout, per_group, unpack
+from refllm.quant.bits import HALF, bit_fields, column, layout, make_blocks, pack, per_group, unpack, words_of
 from refllm.quant.format import Format
 from refllm.quant.grids import grid
+
+if TYPE_CHECKING:
+    from refllm.quant.codebook_search import CodebookFit
+
+
+def _i_quant(
+    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, bound: float, **options: Any
+) -> Format:
+    """Each has one searching encoder, whose importance is optional."""
+    options |= {"encode_weighted": encode, "searches": True, "error_bound": bound}
+    return Format(name, type_id, 256, block, decode, encode, **options)
+
+
+def _fit(name: str, weights: np.ndarray, importance: np.ndarray | None, **shape: Any) -> "CodebookFit":
+    from refllm.quant.codebook_search import fit_codebook  # loads Numba
+
+    return fit_codebook(name, weights, importance, **shape)
 
 
 def _look_up(name: str, low: np.ndarray, high: np.ndarray | None = None) -> np.ndarray:
@@ -30,6 +50,15 @@ def _complete_signs(seven_bits: np.ndarray) -> np.ndarray:
     parity ^= parity >> 2
     parity ^= parity >> 1
     return (seven_bits | (parity & 1) << 7).astype(np.uint8)
+
+
+def _seven_signs(fit: "CodebookFit") -> np.ndarray:
+    return pack(fit.negative, 1) & 127
+
+
+def _signs_and_s(fit: "CodebookFit") -> np.ndarray:
+    """A 32-bit word for each group: four times 7 signs, and s in the top 4 bits."""
+    return words_of(_seven_signs(fit), 7, count=4) | fit.s.astype("<u4") << 28
 
 
 def _odd_scales(d: np.ndarray, s: np.ndarray, divisor: int = 1) -> np.ndarray:
@@ -53,7 +82,13 @@ def _decode_iq2_xxs(blocks: np.ndarray) -> np.ndarray:
     return per_group(values, _odd_scales(blocks["d"], signs_and_s >> 28, 8))
 
 
-IQ2_XXS = Format("IQ2_XXS", 16, 256, layout(d=HALF, qs=("<u2", 32)), _decode_iq2_xxs)
+def _encode_iq2_xxs(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = _fit("IQ2_XXS", weights, importance, group_size=32, max_s=15, divisor=8, even_signs=True)
+    words = np.stack([words_of(fit.indices, 8, count=4), _signs_and_s(fit)], axis=2)
+    return make_blocks(IQ2_XXS.block, d=fit.d, qs=words.view("<u2"))
+
+
+IQ2_XXS = _i_quant("IQ2_XXS", 16, layout(d=HALF, qs=("<u2", 32)), _decode_iq2_xxs, _encode_iq2_xxs, bound=0.4)
 
 # IQ2_XS, 2.3125 bits per weight, 16 groups of 16: the same formula, with a grid of 512 runs.
 #   qs      a word per run: a 9-bit index, then 7 signs
@@ -65,7 +100,15 @@ def _decode_iq2_xs(blocks: np.ndarray) -> np.ndarray:
     return per_group(values, _odd_scales(blocks["d"], unpack(blocks["scales"], 4), 8))
 
 
-IQ2_XS = Format("IQ2_XS", 17, 256, layout(d=HALF, qs=("<u2", 32), scales=8), _decode_iq2_xs)
+def _encode_iq2_xs(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = _fit("IQ2_XS", weights, importance, group_size=16, max_s=15, divisor=8, even_signs=True)
+    qs = fit.indices | _seven_signs(fit).astype(np.uint16) << 9
+    return make_blocks(IQ2_XS.block, d=fit.d, qs=qs, scales=pack(fit.s, 4))
+
+
+IQ2_XS = _i_quant(
+    "IQ2_XS", 17, layout(d=HALF, qs=("<u2", 32), scales=8), _decode_iq2_xs, _encode_iq2_xs, bound=0.4
+)
 
 # IQ2_S, 2.5625 bits per weight, 16 groups of 16: the same formula, with 1024 runs and all 8 signs.
 #   qs      the low 8 bits of the 32 indices, then 32 bytes of signs
@@ -79,7 +122,13 @@ def _decode_iq2_s(blocks: np.ndarray) -> np.ndarray:
     return per_group(values, _odd_scales(blocks["d"], unpack(blocks["scales"], 4), 8))
 
 
-IQ2_S = Format("IQ2_S", 22, 256, layout(d=HALF, qs=64, qh=8, scales=8), _decode_iq2_s)
+def _encode_iq2_s(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = _fit("IQ2_S", weights, importance, group_size=16, max_s=15, divisor=8)
+    qs = np.hstack([fit.indices & 255, pack(fit.negative, 1)])
+    return make_blocks(IQ2_S.block, d=fit.d, qs=qs, qh=pack(fit.indices >> 8, 2), scales=pack(fit.s, 4))
+
+
+IQ2_S = _i_quant("IQ2_S", 22, layout(d=HALF, qs=64, qh=8, scales=8), _decode_iq2_s, _encode_iq2_s, bound=0.4)
 
 # IQ3_XXS, 3.0625 bits per weight, 8 groups of 32, runs of 4: weight = ±d * (2s + 1) / 4 * grid value.
 #   qs  64 indices of 8 bits, then a 32-bit word per group with signs and s as in IQ2_XXS
@@ -92,7 +141,12 @@ def _decode_iq3_xxs(blocks: np.ndarray) -> np.ndarray:
     return per_group(values, _odd_scales(blocks["d"], signs_and_s >> 28, 4))
 
 
-IQ3_XXS = Format("IQ3_XXS", 18, 256, layout(d=HALF, qs=96), _decode_iq3_xxs)
+def _encode_iq3_xxs(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = _fit("IQ3_XXS", weights, importance, group_size=32, max_s=15, divisor=4, even_signs=True)
+    return make_blocks(IQ3_XXS.block, d=fit.d, qs=np.hstack([fit.indices, _view(_signs_and_s(fit), "u1")]))
+
+
+IQ3_XXS = _i_quant("IQ3_XXS", 18, layout(d=HALF, qs=96), _decode_iq3_xxs, _encode_iq3_xxs, bound=0.4)
 
 # IQ3_S, 3.4375 bits per weight, 8 groups of 32, runs of 4: weight = ±d * (2s + 1) * grid value.
 #   qs      the low 8 bits of the 64 indices
@@ -106,7 +160,15 @@ def _decode_iq3_s(blocks: np.ndarray) -> np.ndarray:
     return per_group(values, _odd_scales(blocks["d"], unpack(blocks["scales"], 4)))
 
 
-IQ3_S = Format("IQ3_S", 21, 256, layout(d=HALF, qs=64, qh=8, signs=32, scales=4), _decode_iq3_s)
+def _encode_iq3_s(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = _fit("IQ3_S", weights, importance, group_size=32, max_s=15, divisor=1)
+    indices = {"qs": fit.indices & 255, "qh": pack(fit.indices >> 8, 1)}
+    return make_blocks(IQ3_S.block, d=fit.d, signs=pack(fit.negative, 1), scales=pack(fit.s, 4), **indices)
+
+
+IQ3_S = _i_quant(
+    "IQ3_S", 21, layout(d=HALF, qs=64, qh=8, signs=32, scales=4), _decode_iq3_s, _encode_iq3_s, bound=0.3
+)
 
 # IQ1_S, 1.5625 bits per weight, 8 groups of 32: weight = d * (2s + 1) * (grid value ± 1/8).
 # The grid has 2048 runs of -1, 0 and 1.
@@ -125,7 +187,13 @@ def _decode_iq1_s(blocks: np.ndarray) -> np.ndarray:
     return per_group(values, _odd_scales(blocks["d"], qh >> 12 & 7))
 
 
-IQ1_S = Format("IQ1_S", 19, 256, layout(d=HALF, qs=32, qh=("<u2", 8)), _decode_iq1_s)
+def _encode_iq1_s(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = _fit("IQ1_S", weights, importance, group_size=32, max_s=7, divisor=8)
+    qh = words_of(fit.indices >> 8, 3, count=4) | fit.s.astype("<u4") << 12 | fit.books.astype("<u4") << 15
+    return make_blocks(IQ1_S.block, d=fit.d, qs=fit.indices & 255, qh=qh)
+
+
+IQ1_S = _i_quant("IQ1_S", 19, layout(d=HALF, qs=32, qh=("<u2", 8)), _decode_iq1_s, _encode_iq1_s, bound=0.6)
 
 # IQ1_M, 1.75 bits per weight, 16 groups of 16: IQ1_S's formula and grid, with a shift for every run.
 #   qs      the low 8 bits of the 32 indices
@@ -148,4 +216,20 @@ def _set_iq1_m_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
     blocks["scales"] = (_view(blocks["scales"], "<u2") & 0xFFF | d >> _NIBBLE_SHIFTS << 12).view(np.uint8)
 
 
-IQ1_M = Format("IQ1_M", 29, 256, layout(qs=32, qh=16, scales=8), _decode_iq1_m, set_scale=_set_iq1_m_scale)
+def _encode_iq1_m(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    fit = _fit("IQ1_M", weights, importance, group_size=16, max_s=7, divisor=8)  # an index includes the shift
+    scales = words_of(fit.s, 3, count=4).astype("<u2").view(np.uint8)
+    blocks = make_blocks(IQ1_M.block, qs=fit.indices & 255, qh=pack(fit.indices >> 8, 4), scales=scales)
+    _set_iq1_m_scale(blocks, fit.d[:, 0])
+    return blocks
+
+
+IQ1_M = _i_quant(
+    "IQ1_M",
+    29,
+    layout(qs=32, qh=16, scales=8),
+    _decode_iq1_m,
+    _encode_iq1_m,
+    bound=0.6,
+    set_scale=_set_iq1_m_scale,
+)

@@ -76,7 +76,8 @@ def _encode(format: Format, rows: np.ndarray, importance: np.ndarray | None, lab
                 f"{format.name}'s encoder must return {len(weights)} blocks of {format.block}, "
                 f"not {blocks.shape} of {blocks.dtype}"
             )
-        if largest > _NO_SCALE_OVERFLOWS_BELOW and not np.isfinite(format.decode(blocks)).all():
+        has_infinity = largest > _NO_SCALE_OVERFLOWS_BELOW and not np.isfinite(format.decode(blocks)).all()
+        if has_infinity or largest > format.overflow:
             raise InvalidInputError(
                 f"{label} has weights as large as {largest:.3g}, which overflow {format.name}"
             )

@@ -1,13 +1,30 @@
 """What a weight format is, and a tensor stored in one. Counterpart: ggml's `type_traits`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
 from refllm.errors import InvalidInputError
 from refllm.quant.display import block_table, layout_table
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """Says that a format rounds each weight by itself: weight = scale * levels[code] + offset."""
+
+    levels: Sequence[int]  # what each code stands for: at most 256 integers from -128 to 127
+    _: KW_ONLY
+    # blocks [N] -> codes [N, block_size], scales [N, groups], and perhaps offsets of that shape too.
+    # With it, the `cpu` backend runs a format that has no kernel of its own packed.
+    split: Callable[[np.ndarray], tuple[np.ndarray, ...]] | None = None
+    # Stores other codes, uint8 [N, block_size], in blocks [N]. With it, the format gets error feedback.
+    store: Callable[[np.ndarray, np.ndarray], None] | None = None
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.levels) <= 256 or not set(self.levels) <= set(range(-128, 128)):
+            raise InvalidInputError(f"levels must be 2 to 256 integers from -128 to 127, not {self.levels}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +44,14 @@ class Format:
     error_bound: float = 1.0
     # Magnitudes below this fall under the smallest normal scale, and may be lost.
     underflow: float = 2.0**-14
+    # Magnitudes above this are refused. Needed only if the format has no infinity that would give them away.
+    overflow: float = math.inf
     # Whether `encode` searches for scales. If not, encoding what was decoded gives the same weights.
     searches: bool = False
     aliases: tuple[str, ...] = ()
     # Stores scales [N] in blocks [N], for formats whose scale is not a float field. See `random_tensor`.
     set_scale: Callable[[np.ndarray, np.ndarray], None] | None = None
+    codes: Codes | None = None
 
     def __repr__(self) -> str:
         return f"<Format {self.name}: {self.block_size} weights in {self.block.itemsize} bytes>"

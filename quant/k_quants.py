@@ -11,17 +11,18 @@ from collections.abc import Callable
 import numpy as np
 
 from refllm.quant.bits import HALF, column, layout, make_blocks, pack, per_group, signed, unpack
-from refllm.quant.format import Format
+from refllm.quant.format import Codes, Format
 from refllm.quant.search import Fit, Levels, fit_groups
 
 
 def _k_quant(
-    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, bound: float
+    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, codes: Codes, bound: float
 ) -> Format:
     """Each has 256 weights in a block, and one searching encoder, whose importance is optional."""
     return Format(
-        name, type_id, 256, block, decode, encode, encode_weighted=encode, searches=True, error_bound=bound
-    )
+        name, type_id, 256, block, decode, encode, encode_weighted=encode, searches=True, error_bound=bound,
+        codes=codes,
+    )  # fmt: skip
 
 
 # Q2_K, 2.625 bits per weight, 16 groups of 16: weight = d * s * q - dmin * m, with q in 0..3.
@@ -36,12 +37,25 @@ def _decode_q2_k(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_q2_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(0, 3), group_size=16, scale_levels=Levels(0, 15))
-    scales = pack(np.hstack([fit.s, fit.m]), 4, run=16)
-    return make_blocks(Q2_K.block, scales=scales, qs=pack(fit.codes, 2, run=32), d=fit.d, dmin=fit.dmin)
+    blocks = make_blocks(
+        Q2_K.block, d=fit.d, dmin=fit.dmin, scales=pack(np.hstack([fit.s, fit.m]), 4, run=16)
+    )
+    _store_q2_k(blocks, fit.codes)
+    return blocks
+
+
+def _store_q2_k(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["qs"] = pack(codes, 2, run=32)
 
 
 Q2_K = _k_quant(
-    "Q2_K", 10, layout(scales=16, qs=64, d=HALF, dmin=HALF), _decode_q2_k, _encode_q2_k, bound=0.3
+    "Q2_K",
+    10,
+    layout(scales=16, qs=64, d=HALF, dmin=HALF),
+    _decode_q2_k,
+    _encode_q2_k,
+    Codes(range(4), store=_store_q2_k),
+    bound=0.3,
 )
 
 # Q3_K, 3.4375 bits per weight, 16 groups of 16: weight = d * (s - 32) * (q - 4), with q in 0..7.
@@ -59,13 +73,24 @@ def _decode_q3_k(blocks: np.ndarray) -> np.ndarray:
 def _encode_q3_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(-4, 3), group_size=16, scale_levels=Levels(-32, 31))
     scales = np.hstack([pack(fit.s + 32, 4, run=8), pack((fit.s + 32) >> 4, 2, run=4)])
-    hmask = pack(fit.codes >> 2, 1, run=32)
-    qs = pack(fit.codes, 2, run=32)
-    return make_blocks(Q3_K.block, hmask=hmask, qs=qs, scales=scales, d=fit.d)
+    blocks = make_blocks(Q3_K.block, d=fit.d, scales=scales)
+    _store_q3_k(blocks, fit.codes)
+    return blocks
+
+
+def _store_q3_k(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["qs"] = pack(codes, 2, run=32)
+    blocks["hmask"] = pack(codes >> 2, 1, run=32)
 
 
 Q3_K = _k_quant(
-    "Q3_K", 11, layout(hmask=32, qs=64, scales=12, d=HALF), _decode_q3_k, _encode_q3_k, bound=0.16
+    "Q3_K",
+    11,
+    layout(hmask=32, qs=64, scales=12, d=HALF),
+    _decode_q3_k,
+    _encode_q3_k,
+    Codes(range(-4, 4), store=_store_q3_k),
+    bound=0.16,
 )
 
 # Q4_K, 4.5 bits per weight, 8 groups of 32: weight = d * s * q - dmin * m, with q in 0..15.
@@ -95,13 +120,23 @@ def _decode_q4_k(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_q4_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(0, 15), group_size=32, scale_levels=Levels(0, 63))
-    return make_blocks(
-        Q4_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit), qs=pack(fit.codes, 4, run=32)
-    )
+    blocks = make_blocks(Q4_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit))
+    _store_q4_k(blocks, fit.codes)
+    return blocks
+
+
+def _store_q4_k(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["qs"] = pack(codes, 4, run=32)
 
 
 Q4_K = _k_quant(
-    "Q4_K", 12, layout(d=HALF, dmin=HALF, scales=12, qs=128), _decode_q4_k, _encode_q4_k, bound=0.07
+    "Q4_K",
+    12,
+    layout(d=HALF, dmin=HALF, scales=12, qs=128),
+    _decode_q4_k,
+    _encode_q4_k,
+    Codes(range(16), store=_store_q4_k),
+    bound=0.07,
 )
 
 # Q5_K, 5.5 bits per weight: Q4_K with q in 0..31.
@@ -115,13 +150,24 @@ def _decode_q5_k(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_q5_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(0, 31), group_size=32, scale_levels=Levels(0, 63))
-    qh = pack(fit.codes >> 4, 1, run=32)
-    qs = pack(fit.codes, 4, run=32)
-    return make_blocks(Q5_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit), qh=qh, qs=qs)
+    blocks = make_blocks(Q5_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit))
+    _store_q5_k(blocks, fit.codes)
+    return blocks
+
+
+def _store_q5_k(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["qs"] = pack(codes, 4, run=32)
+    blocks["qh"] = pack(codes >> 4, 1, run=32)
 
 
 Q5_K = _k_quant(
-    "Q5_K", 13, layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128), _decode_q5_k, _encode_q5_k, bound=0.035
+    "Q5_K",
+    13,
+    layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128),
+    _decode_q5_k,
+    _encode_q5_k,
+    Codes(range(32), store=_store_q5_k),
+    bound=0.035,
 )
 
 # Q6_K, 6.5625 bits per weight, 16 groups of 16: weight = d * s * (q - 32), with q in 0..63.
@@ -137,11 +183,22 @@ def _decode_q6_k(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_q6_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
     fit = fit_groups(weights, importance, Levels(-32, 31), group_size=16, scale_levels=Levels(-128, 127))
-    ql = pack(fit.codes, 4, run=64)
-    qh = pack(fit.codes >> 4, 2, run=32)
-    return make_blocks(Q6_K.block, ql=ql, qh=qh, scales=fit.s, d=fit.d)
+    blocks = make_blocks(Q6_K.block, d=fit.d, scales=fit.s)
+    _store_q6_k(blocks, fit.codes)
+    return blocks
+
+
+def _store_q6_k(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["ql"] = pack(codes, 4, run=64)
+    blocks["qh"] = pack(codes >> 4, 2, run=32)
 
 
 Q6_K = _k_quant(
-    "Q6_K", 14, layout(ql=128, qh=64, scales=("i1", 16), d=HALF), _decode_q6_k, _encode_q6_k, bound=0.02
+    "Q6_K",
+    14,
+    layout(ql=128, qh=64, scales=("i1", 16), d=HALF),
+    _decode_q6_k,
+    _encode_q6_k,
+    Codes(range(-32, 32), store=_store_q6_k),
+    bound=0.02,
 )

@@ -6,7 +6,8 @@ bytes; with an importance matrix (imatrix), the 4- and 5-bit encoders look for b
 Counterpart: `quantize_row_q4_0_ref` and its neighbours in ggml-quants.c.
 
 A `Format` takes its name, ggml's type id, the weights in a block, and the block's byte layout; format.py
-explains the rest. `column(d)` makes a scale for each block broadcast over its weights.
+explains the rest. `Codes` is for error feedback, which replaces a block's codes and keeps its scale.
+`column(d)` makes a scale for each block broadcast over its weights.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,7 @@ from refllm.quant.bits import (
     unpack,
     weight_at,
 )
-from refllm.quant.format import Format
+from refllm.quant.format import Codes, Format
 from refllm.quant.search import Levels, fit_blocks
 
 # Q8_0, 8.5 bits per weight: weight = d * q, with q in -127..127.
@@ -45,10 +46,19 @@ Q8_0 = Format("Q8_0", 8, 32, layout(d=HALF, qs=("i1", 32)), _decode_q8_0, _encod
 
 
 def _low_bit(
-    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, bound: float
+    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, levels: range, bound: float
 ) -> Format:
     """A 4- or 5-bit format. Its one encoder takes the importance as an optional argument."""
-    return Format(name, type_id, 32, block, decode, encode, encode_weighted=encode, error_bound=bound)
+    codes = Codes(levels, store=_store_codes)
+    return Format(
+        name, type_id, 32, block, decode, encode, encode_weighted=encode, error_bound=bound, codes=codes
+    )
+
+
+def _store_codes(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["qs"] = pack(codes, 4, run=16)
+    if "qh" in (blocks.dtype.names or ()):
+        blocks["qh"] = pack(codes >> 4, 1)
 
 
 def _quantize_symmetric(
@@ -88,7 +98,7 @@ def _encode_q4_0(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q4_0.block, d=d, qs=pack(codes, 4, run=16))
 
 
-Q4_0 = _low_bit("Q4_0", 2, layout(d=HALF, qs=16), _decode_q4_0, _encode_q4_0, bound=0.126)
+Q4_0 = _low_bit("Q4_0", 2, layout(d=HALF, qs=16), _decode_q4_0, _encode_q4_0, range(-8, 8), bound=0.126)
 
 # Q4_1, 5 bits per weight: weight = d * q + m, with q in 0..15, stored as in Q4_0.
 
@@ -102,7 +112,7 @@ def _encode_q4_1(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q4_1.block, d=d, m=m, qs=pack(codes, 4, run=16))
 
 
-Q4_1 = _low_bit("Q4_1", 3, layout(d=HALF, m=HALF, qs=16), _decode_q4_1, _encode_q4_1, bound=0.069)
+Q4_1 = _low_bit("Q4_1", 3, layout(d=HALF, m=HALF, qs=16), _decode_q4_1, _encode_q4_1, range(16), bound=0.069)
 
 # Q5_0, 5.5 bits per weight: weight = d * (q - 16), with q in 0..31.
 #   qh  the fifth bit of each code, in order
@@ -122,7 +132,9 @@ def _encode_q5_0(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q5_0.block, d=d, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 
-Q5_0 = _low_bit("Q5_0", 6, layout(d=HALF, qh=4, qs=16), _decode_q5_0, _encode_q5_0, bound=0.063)
+Q5_0 = _low_bit(
+    "Q5_0", 6, layout(d=HALF, qh=4, qs=16), _decode_q5_0, _encode_q5_0, range(-16, 16), bound=0.063
+)
 
 # Q5_1, 6 bits per weight: weight = d * q + m, with q in 0..31, stored as in Q5_0.
 
@@ -136,4 +148,6 @@ def _encode_q5_1(weights: np.ndarray, importance: np.ndarray | None = None) -> n
     return make_blocks(Q5_1.block, d=d, m=m, qh=pack(codes >> 4, 1), qs=pack(codes, 4, run=16))
 
 
-Q5_1 = _low_bit("Q5_1", 7, layout(d=HALF, m=HALF, qh=4, qs=16), _decode_q5_1, _encode_q5_1, bound=0.034)
+Q5_1 = _low_bit(
+    "Q5_1", 7, layout(d=HALF, m=HALF, qh=4, qs=16), _decode_q5_1, _encode_q5_1, range(32), bound=0.034
+)

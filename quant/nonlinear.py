@@ -14,14 +14,22 @@ from refllm.quant.bits import (
     make_blocks,
     pack,
     per_group,
+    reciprocal,
     signed,
     signed_absmax,
     unpack,
 )
 from refllm.quant.floats import E4M3_VALUES, e4m3_codes
-from refllm.quant.format import Format
+from refllm.quant.format import Codes, Format
 from refllm.quant.grids import FP4_VALUES, IQ4_NL_VALUES
 from refllm.quant.search import IQ4_LEVELS, Levels, fit_blocks, fit_groups
+
+
+def _store_codes(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["qs"] = pack(codes, 4, run=16)
+
+
+_IQ4_CODES = Codes(IQ4_NL_VALUES.tolist(), store=_store_codes)
 
 # IQ4_NL, 4.5 bits per weight: weight = d * IQ4_NL_VALUES[q], in the bytes of Q4_0.
 
@@ -45,6 +53,7 @@ IQ4_NL = Format(
     encode_weighted=_encode_iq4_nl,
     searches=True,
     error_bound=0.08,
+    codes=_IQ4_CODES,
 )
 
 # IQ4_XS, 4.25 bits per weight, 8 groups of 32: weight = d * (s - 32) * IQ4_NL_VALUES[q].
@@ -76,6 +85,7 @@ IQ4_XS = Format(
     encode_weighted=_encode_iq4_xs,
     searches=True,
     error_bound=0.08,
+    codes=_IQ4_CODES,
 )
 
 # MXFP4, 4.25 bits per weight: weight = 2^(e - 128) * FP4_VALUES[q].
@@ -95,12 +105,15 @@ def _encode_mxfp4(weights: np.ndarray) -> np.ndarray:
     # This scales the largest magnitude to between 8 and 16. llama.cpp rounds the logarithm to F32 first.
     largest = np.maximum(np.abs(signed_absmax(weights)).astype(np.float64), 2.0**-125)
     e = np.floor(np.log2(largest).astype(np.float32)) + 125
-    magnitudes = np.abs(weights) / _power_of_two(e)
-    codes = np.zeros(weights.shape, np.uint8)
-    for midpoint in (FP4_VALUES[:7] + FP4_VALUES[1:8]) / 2:
+    return make_blocks(MXFP4.block, e=e, qs=pack(_fp4_codes(weights / _power_of_two(e)), 4, run=16))
+
+
+def _fp4_codes(scaled: np.ndarray) -> np.ndarray:
+    magnitudes = np.abs(scaled)
+    codes = np.zeros(scaled.shape, np.uint8)
+    for midpoint in (FP4_VALUES[:7] + FP4_VALUES[1:8]) / np.float32(2):
         codes += magnitudes > midpoint
-    codes |= ((weights < 0) & (codes > 0)).astype(np.uint8) << 3
-    return make_blocks(MXFP4.block, e=e, qs=pack(codes, 4, run=16))
+    return codes | ((scaled < 0) & (codes > 0)).astype(np.uint8) << 3
 
 
 def _set_mxfp4_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
@@ -117,6 +130,7 @@ MXFP4 = Format(
     error_bound=0.251,
     underflow=2**-125,
     set_scale=_set_mxfp4_scale,
+    codes=Codes(FP4_VALUES.tolist(), store=_store_codes),
 )
 
 # NVFP4, 4.5 bits per weight, 4 groups of 16: weight = E4M3(d) / 2 * FP4_VALUES[q].
@@ -136,4 +150,34 @@ def _set_nvfp4_scale(blocks: np.ndarray, scales: np.ndarray) -> None:
     blocks["d"] = e4m3_codes(np.clip(2 * np.abs(column(scales)) * variety, 2**-9, 448))
 
 
-NVFP4 = Format("NVFP4", 40, 64, layout(d=4, qs=32), _decode_nvfp4, set_scale=_set_nvfp4_scale)
+def _encode_nvfp4(weights: np.ndarray) -> np.ndarray:
+    groups = weights.reshape(-1, 16)
+    nearest = e4m3_codes(np.abs(signed_absmax(groups)) / np.float32(6))
+    # Scales are coarse, above all the subnormal ones that small weights need, so the next is tried too.
+    d = np.stack([nearest, nearest + 1]).clip(max=0x7E)
+    codes = _fp4_codes(groups * reciprocal(NVFP4_SCALES[d]))
+    errors = np.square(FP4_VALUES[codes] * NVFP4_SCALES[d] - groups).sum(axis=2, keepdims=True)
+    is_next = errors[1] < errors[0]
+    blocks = make_blocks(NVFP4.block, d=np.where(is_next, d[1], d[0]).reshape(-1, 4))
+    _store_nvfp4(blocks, np.where(is_next, codes[1], codes[0]).reshape(weights.shape))
+    return blocks
+
+
+def _store_nvfp4(blocks: np.ndarray, codes: np.ndarray) -> None:
+    blocks["qs"] = pack(codes, 4, run=8)
+
+
+NVFP4 = Format(
+    "NVFP4",
+    40,
+    64,
+    layout(d=4, qs=32),
+    _decode_nvfp4,
+    _encode_nvfp4,
+    error_bound=0.18,
+    searches=True,
+    underflow=2**-9,
+    overflow=6 * 448,
+    set_scale=_set_nvfp4_scale,
+    codes=Codes(FP4_VALUES.tolist(), store=_store_nvfp4),
+)

@@ -1,8 +1,13 @@
 """Every format, by name and by the id that GGUF files use. Counterpart: `enum ggml_type`."""
 
+from functools import cache
+from importlib.metadata import entry_points
+
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.quant import codebooks, floats, k_quants, linear, nonlinear, ternary
 from refllm.quant.format import Format
+
+GROUP = "refllm.formats"  # of entry points, each a `Format`
 
 FORMATS: dict[str, Format] = {
     described.name: described
@@ -23,8 +28,9 @@ def get_format(key: str | int | Format) -> Format:
     """The format with this name (in any letter case) or id. Of two that share an id, the first."""
     if isinstance(key, Format):
         return key
-    found = _find(key)
-    if found:
+    if _find(key) is None:
+        register_installed()
+    if found := _find(key):
         return found
     if isinstance(key, str):
         raise UnsupportedError(f"there is no weight format {key!r}; the formats are {', '.join(FORMATS)}")
@@ -49,6 +55,19 @@ def register_format(format: Format) -> Format:
             raise InvalidInputError(f"{format.name} cannot be registered: {key!r} already means {owner}")
     FORMATS[format.name] = format
     return format
+
+
+@cache
+def register_installed() -> None:
+    """Register the formats that installed packages list. It is done only once a format is missing."""
+    for entry in entry_points(group=GROUP):
+        try:
+            format = entry.load()
+        except (ImportError, AttributeError) as error:
+            raise UnsupportedError(f"the weight format {entry.name!r} cannot be loaded: {error}") from error
+        if not isinstance(format, Format):
+            raise UnsupportedError(f"the weight format {entry.name!r} must be a Format, not {format!r:.60}")
+        register_format(format)
 
 
 def _find(key: str | int) -> Format | None:

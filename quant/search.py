@@ -54,7 +54,7 @@ class Fit(NamedTuple):
 def fit_blocks(weights: np.ndarray, importance: np.ndarray | None, levels: Levels) -> Fit:
     """One F16 scale for each block, and an F16 minimum too if the levels start at 0."""
     groups = _Groups(weights, importance, weights.shape[1], levels)
-    scales, offsets = (_to_half(ideal) for ideal in groups.ideal_scales(offset_limit=np.inf))
+    scales, offsets = (to_half(ideal) for ideal in groups.ideal_scales(offset_limit=np.inf))
     ones = np.ones(scales.shape, np.int8)
     return Fit(groups.codes(scales, offsets), scales, -offsets, ones, ones)
 
@@ -78,18 +78,30 @@ def fit_groups(
 def _integers_around(ideal: np.ndarray, levels: Levels, radius: int) -> tuple[np.ndarray, np.ndarray]:
     """An F16 unit [N, 1] for values [N, groups], and multiples near each: [2 * radius + 1, N, groups]."""
     largest = signed_absmax(ideal)
-    unit = _to_half(largest / np.float32(levels.lowest or levels.highest))
+    unit = to_half(largest / np.float32(levels.lowest or levels.highest))
     steps = np.array(sorted(range(-radius, radius + 1), key=abs), np.float32)[:, None, None]
     # The largest stays on the last level, so that encoding the decoded weights finds the same unit again.
     integers = np.rint(ideal * reciprocal(unit)) + steps * (ideal != largest)
     return unit, integers.clip(levels.lowest, levels.highest)
 
 
-def _to_half(values: np.ndarray) -> np.ndarray:
+def to_half(values: np.ndarray) -> np.ndarray:
     """Round to F16. Subnormals are coarse, so round those away from zero, which clips no weight."""
     smallest = np.float32(2**-24)
     coarse = np.copysign(np.ceil(np.abs(values) / smallest - np.float32(0.01)) * smallest, values)
     return np.where(np.abs(values) < 2**-14, coarse, values).astype(np.float16).astype(np.float32)
+
+
+def error_costs(groups: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
+    """What a unit of squared error costs at each weight. Axis 1 runs along a group."""
+    # Errors in large weights cost a little more. With 0.1 for the 2, SmolLM2's KL in IQ4_XS is 15% worse.
+    squares = np.square(groups)
+    costs = np.sqrt(squares + 2 * squares.mean(axis=1, keepdims=True))
+    if importance is not None:
+        relative = importance * reciprocal(importance.max(axis=1, keepdims=True))
+        # Keep every cost above zero: the calibration text may just not have activated that input.
+        costs *= relative + np.float32(0.02) * relative.mean(axis=1, keepdims=True) + np.float32(1e-6)
+    return costs
 
 
 class _Groups:
@@ -108,17 +120,9 @@ class _Groups:
         # Each group is searched at magnitude 1, where squares can neither overflow nor vanish.
         self.magnitude = np.maximum(self.high, -self.low)
         self.tiles = tiles * reciprocal(self.magnitude)[:, None]
-
-        # Errors in large weights cost a little more. With 0.1 for the 2, SmolLM2's KL in IQ4_XS is 15% worse.
-        squares = np.square(self.tiles)
-        self.costs = np.sqrt(squares + 2 * squares.mean(axis=1, keepdims=True))
-        if importance is not None:
-            importance = self._tiled(importance.reshape(-1, size))
-            relative = importance * reciprocal(importance.max(axis=1, keepdims=True))
-            # Keep every cost above zero: the calibration text may just not have activated that input.
-            self.costs *= (
-                relative + np.float32(0.02) * relative.mean(axis=1, keepdims=True) + np.float32(1e-6)
-            )
+        self.costs = error_costs(
+            self.tiles, None if importance is None else self._tiled(importance.reshape(-1, size))
+        )
 
     def ideal_scales(self, offset_limit: float) -> tuple[np.ndarray, np.ndarray]:
         """Step 1: each group's best scale and offset, as if both could be stored exactly."""

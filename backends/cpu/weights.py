@@ -11,6 +11,7 @@ import numpy as np
 
 from refllm.backends.cpu.executable import Executable, Launch
 from refllm.backends.cpu.formats import layout_for
+from refllm.backends.cpu.formats.described import transcode
 from refllm.backends.cpu.formats.layout import CpuLayout
 from refllm.backends.cpu.kernels.matmul import repack
 from refllm.backends.cpu.pool import ThreadPool
@@ -71,6 +72,8 @@ class CpuMatrix(HostTable):
         """The tensor, in a format that the kernels can unpack."""
         if layout_for(self.tensor.format, self.shape[-1]):
             return self.tensor
+        if transcoded := transcode(self.tensor):
+            return transcoded
         _note_expansion(self.tensor.format.name)
         return quantize(dequantize(self.tensor), "F32", name=self.tensor.name)
 

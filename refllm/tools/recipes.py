@@ -17,6 +17,7 @@ import numpy as np
 from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.quant import FORMATS, Format, get_format
+from refllm.quant.registry import register_installed
 
 __all__ = ["Choice", "Recipe", "choose_formats", "get_recipe", "recipe_names"]
 
@@ -27,15 +28,19 @@ _FILE_TYPES = {
     "F32": 0, "F16": 1, "BF16": 32, "F8_E4M3": 42, "Q8_0": 7, "Q6_K": 18, "Q5_K_M": 17, "Q5_K_S": 16,
     "Q5_1": 9, "Q5_0": 8, "Q4_K_M": 15, "Q4_K_S": 14, "Q4_1": 3, "Q4_0": 2, "IQ4_NL": 25, "IQ4_XS": 30,
     "MXFP4_MOE": 38, "Q3_K_L": 13, "Q3_K_M": 12, "Q3_K_S": 11, "Q2_K": 10, "Q2_K_S": 21, "TQ2_0": 37,
-    "TQ1_0": 36, "Q2_0": 41, "Q2_0_G128": 41, "Q1_0": 40,
+    "TQ1_0": 36, "Q2_0": 41, "Q2_0_G128": 41, "Q1_0": 40, "NVFP4": 39, "IQ3_M": 27, "IQ3_S": 26, "IQ3_XS": 22,
+    "IQ3_XXS": 23, "IQ2_M": 29, "IQ2_S": 28, "IQ2_XS": 20, "IQ2_XXS": 19, "IQ1_M": 31, "IQ1_S": 24,
 }  # fmt: skip
 _SHORT_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
-_GRID_RECIPES = ("IQ2_M", "IQ3_XS", "IQ3_M")  # llama.cpp's names that are not also a format's
+# The base formats that a recipe's name does not give. IQ2_S is a format too, but its recipe does not use it.
+_BASES = {"IQ3_M": "IQ3_S", "IQ3_XS": "IQ3_S", "IQ2_M": "IQ2_S", "IQ2_S": "IQ2_XS"}
+_UNDER_3_BITS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M")
 _TERNARY = ("TQ1_0", "TQ2_0", "Q2_0", "Q2_0_G128", "PQ2_0")
 
 # For rows that the chosen format's blocks do not divide. If these do not fit either, F16 does.
 _FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "IQ4_XS": "IQ4_NL"}
 _FALLBACKS |= dict.fromkeys(("Q3_K", "Q2_K", "Q1_0", *_TERNARY), "Q4_0")
+_FALLBACKS |= dict.fromkeys(("IQ3_S", "IQ3_XXS", *_UNDER_3_BITS), "IQ4_NL")
 
 # Never quantized: matrices that are tiny, MoE routers, and those that no matmul uses.
 _NEVER_QUANTIZED = re.compile(
@@ -56,7 +61,10 @@ _ROLES = {
     "embedding": r"^(per_layer_)?token_embd\.weight$",
     "attn_v": r"attn_(v|qkv|qkv_gate|kv_b)\.weight",
     "attn_k": r"attn_k\.weight",
+    "attn_q": r"attn_q\.weight",
     "attn_output": r"attn_output\.weight",
+    "ffn_up": r"ffn_up",
+    "ffn_gate": r"ffn_gate",
     "ffn_down": r"ffn_down",
 }
 
@@ -77,10 +85,12 @@ class Choice:
     source: Format
     wanted: Format
     format: Format  # differs from `wanted` where the rows do not fit that
+    by_recipe: bool = False  # rather than by an override, or because such tensors are never quantized
 
 
 def recipe_names() -> list[str]:
     """Every format that has an encoder is also a recipe."""
+    register_installed()
     plain = [name for name, format in FORMATS.items() if format.encode and name not in _SHORT_NAMES]
     return list(dict.fromkeys([*_FILE_TYPES, *plain, "COPY"]))
 
@@ -92,10 +102,11 @@ def get_recipe(name: str) -> Recipe:
     if key == "COPY":
         return Recipe(key, None, None)
     if key in _FILE_TYPES:
-        return Recipe(key, get_format(re.sub("_(S|M|L|MOE)$", "", key)), _FILE_TYPES[key])
+        base_name = _BASES.get(key) or re.sub("(?<=_K)_[SML]$|_MOE$", "", key)
+        return Recipe(key, get_format(base_name), _FILE_TYPES[key])
     choices = f"choose from {', '.join(recipe_names())}"
     try:
-        base = get_format("IQ3_S" if key in _GRID_RECIPES else key)
+        base = get_format(key)
     except UnsupportedError:
         raise UnsupportedError(f"there is no type {name!r}; {choices}") from None
     if base.encode is None:
@@ -129,16 +140,19 @@ def choose_formats(
     choices = []
     for name in names:
         tensor = model.tensors[name]
-        if not _is_quantizable(name, tensor.shape):
+        quantizable = _is_quantizable(name, tensor.shape)
+        rule = next((rule for rule in rules if rule[0].search(name)), None)
+        if not quantizable:
             wanted = tensor.format
-        elif rule := next((rule for rule in rules if rule[0].search(name)), None):
+        elif rule:
             wanted = rule[1]
             unused = [other for other in unused if other is not rule]
         elif recipe.base and recipe.base.bits_per_weight < 16 and not pure:
             wanted = get_format(mix.format_for(name, roles[name]) or recipe.base)
         else:
             wanted = recipe.base or tensor.format
-        choices.append(Choice(name, tensor.shape, tensor.format, wanted, _fitting(wanted, tensor.shape[-1])))
+        fitting = _fitting(wanted, tensor.shape[-1])
+        choices.append(Choice(name, tensor.shape, tensor.format, wanted, fitting, quantizable and not rule))
     for pattern, format in unused:
         log.warning("no tensor was left for the override %s=%s", pattern.pattern, format.name)
     return choices
@@ -171,6 +185,7 @@ class _MixRules:
         self.shares_kv = kv_heads > 0 and heads // kv_heads >= 4
         self.is_70b = _LAYERS_OF_70B.get(architecture) == self.layers
         self.is_70b |= (architecture, self.layers) == ("llama", 80) and heads != kv_heads
+        self.width = number("embedding_length", 0)
         self.seen: Counter[str] = Counter()
 
     def format_for(self, name: str, role: str) -> str | None:
@@ -179,9 +194,11 @@ class _MixRules:
         if self.recipe == "MXFP4_MOE":
             return None if re.search(r"_(ch)?exps\.", name) else "Q8_0"
         if role == "output" or (role == "embedding" and self.tied):
-            return "Q8_0" if self.falcon or self.recipe in ("Q8_0", "F8_E4M3") else "Q6_K"
+            return self._output()
         if role == "embedding":
-            return "Q4_K" if self.recipe in _TERNARY else None
+            return self._embedding()
+        if self.recipe in _UNDER_3_BITS:
+            return self._under_3_bits(role, index)
         if role in ("attn_k", "attn_v") and self.experts == 8:
             return "Q8_0"  # in Mixtral, these are a tiny part of the file
         if role == "attn_v":
@@ -189,11 +206,52 @@ class _MixRules:
             return "Q5_K" if self.is_70b and (chosen or self.recipe)[:4] in ("Q3_K", "Q4_K") else chosen
         if role == "ffn_down":
             return self._ffn_down(_layer(name) if self.experts > 1 else index)
+        if role in ("attn_q", "attn_k"):
+            return {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}.get(self.recipe)
+        if role in ("ffn_gate", "ffn_up") and self.recipe == "IQ3_XS":
+            layer = _layer(name) if self.experts > 1 else index
+            return "IQ3_XXS" if self.layers // 8 <= layer < 7 * self.layers // 8 else None
         return self._attn_output() if role == "attn_output" else None
+
+    def _output(self) -> str:
+        if self.falcon or self.recipe in ("Q8_0", "F8_E4M3"):
+            return "Q8_0"
+        if self.recipe in ("IQ3_XXS", *_UNDER_3_BITS):
+            return "Q8_0" if self.width % 256 else "Q5_K"
+        return "Q6_K"
+
+    def _embedding(self) -> str | None:
+        if self.recipe in ("IQ3_XXS", "IQ2_M", "IQ2_S"):
+            return "IQ3_S"
+        if self.recipe in _UNDER_3_BITS:
+            return "Q2_K"
+        return "Q4_K" if self.recipe in _TERNARY else None
+
+    def _under_3_bits(self, role: str, index: int) -> str | None:
+        is_larger = self.recipe in ("IQ2_S", "IQ2_M")
+        raised = "IQ3_S" if is_larger else "Q2_K"
+        match role:
+            case "attn_v":
+                return "Q4_K" if self.shares_kv or self.experts >= 4 else raised
+            case "attn_k" if self.experts == 8:
+                return "Q4_K"
+            case "ffn_down" if index < self.layers // 8:
+                return raised
+            case "attn_output" if self.experts == 8:
+                return "Q5_K"
+            case "attn_output" if is_larger:
+                return "IQ3_S"
+            case "attn_output" if self.recipe in ("IQ1_S", "IQ1_M"):
+                return "IQ2_XXS"
+        return None
 
     def _attn_v(self, index: int) -> str | None:
         match self.recipe:
-            case "Q2_K" | "Q2_K_S" if self.shares_kv:
+            case "Q2_K" | "Q2_K_S" | "IQ3_XXS" | "IQ3_XS" | "IQ3_S" if self.shares_kv:
+                return "Q4_K"
+            case "IQ3_XXS" if not self.has_imatrix:
+                return "IQ3_S"
+            case "IQ3_M":
                 return "Q4_K"
             case "Q2_K":
                 return "Q3_K"
@@ -218,6 +276,10 @@ class _MixRules:
                 return "Q3_K"
             case "Q2_K_S" if early:
                 return "Q4_K"
+            case "IQ3_XXS" if not self.has_imatrix:
+                return "Q4_K" if early else "Q3_K"
+            case "IQ3_M" if early or (self.experts == 8 and more_bits):
+                return "Q4_K"
             case "Q3_K_M" if more_bits or not self.falcon:
                 return "Q5_K" if earliest else "Q4_K"
             case "Q3_K_L":
@@ -239,8 +301,9 @@ class _MixRules:
             return "Q4_K" if self.recipe == "Q3_K_L" else None
         if self.experts == 8:
             raised = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
-            return "Q5_K" if self.recipe in raised else None
-        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(self.recipe)
+            return "Q5_K" if self.recipe in raised or self.recipe.startswith("IQ3") else None
+        by_recipe = {"Q2_K": "Q3_K", "IQ3_XXS": "IQ3_S", "IQ3_M": "Q4_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}
+        return by_recipe.get(self.recipe)
 
 
 def _gets_more_bits(layer: int, layers: int) -> bool:

@@ -15,8 +15,9 @@ from refllm.quant import FORMATS, PackedTensor, dequantize
 from tests.outside import peer_path
 
 KNOWN = [name for name in FORMATS if name not in ("Q2_0_G128", "PQ2_0")]
-ROUNDING = [name for name in KNOWN if FORMATS[name].encode and not FORMATS[name].searches]
+ROUNDING = [name for name in KNOWN if not FORMATS[name].searches]
 SEARCHING = [name for name in KNOWN if FORMATS[name].encode_weighted]
+MEASURED = [*SEARCHING, "NVFP4"]  # its encoder takes no importance
 RECORD = Path(__file__).with_name("ggml_answers.json")
 
 
@@ -32,6 +33,8 @@ def pointer(array):
 def ggml_quantize(weights, name, importance=None):
     format = FORMATS[name]
     weights = np.ascontiguousarray(weights, np.float32)
+    if importance is None and name in ("IQ1_S", "IQ2_XXS", "IQ2_XS"):  # it stops without one
+        importance = np.ones(weights.shape[-1], np.float32)
     data = np.zeros(format.nbytes(weights.shape), np.uint8)
     sizes = map(ctypes.c_int64, (0, *weights.shape))
     library().ggml_quantize_chunk(
@@ -89,7 +92,7 @@ def ask_ggml():
     return {
         "decoded": {name: digest(ggml_dequantize(random_bytes(name))) for name in KNOWN},
         "encoded": {name: digest(ggml_quantize(awkward_weights(), name).data) for name in ROUNDING},
-        "rmse": {name: round(rmse(weights, ggml_quantize(weights, name)), 7) for name in SEARCHING},
+        "rmse": {name: round(rmse(weights, ggml_quantize(weights, name)), 7) for name in MEASURED},
         "weighted_rmse": {
             name: round(rmse(weights, ggml_quantize(weights, name, importance), importance), 7)
             for name in SEARCHING

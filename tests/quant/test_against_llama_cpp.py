@@ -35,6 +35,11 @@ def test_searching_encoders_err_no_more_than_llama_cpps(name):
     assert weighted <= 1.01 * ggml.recorded()["weighted_rmse"][name]
 
 
+def test_nvfp4_errs_no_more_than_llama_cpps():
+    weights, _ = ggml.bell_weights()
+    assert ggml.rmse(weights, quantize(weights, "NVFP4")) <= ggml.recorded()["rmse"]["NVFP4"]
+
+
 @pytest.mark.peer
 def test_the_recorded_answers_are_llama_cpps():
     for kind, answers in ggml.ask_ggml().items():

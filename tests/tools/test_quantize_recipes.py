@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,13 +7,14 @@ import pytest
 from refllm.errors import UnsupportedError
 from refllm.files import open_model, write_gguf
 from refllm.files.imatrix import ImportanceMatrix, write_imatrix
-from refllm.quant import random_tensor
+from refllm.quant import FORMATS, random_tensor
 from refllm.tools.quantize import quantize_model
 from refllm.tools.recipes import get_recipe, recipe_names
 from tests.outside import run_peer
 from tests.tiny_models import tiny_model
 
-PEER_RECIPES = [name for name in recipe_names() if name not in ("F8_E4M3", "MXFP4", "Q2_0_G128", "PQ2_0")]
+ONLY_OURS = ("F8_E4M3", "MXFP4", "NVFP4", "Q2_0_G128", "PQ2_0")
+PEER_RECIPES = [name for name in recipe_names() if name not in ONLY_OURS]
 MODELS = {
     "dense": {},
     "grouped queries, tied": {"kv_heads": 2, "tied": True, "layers": 19},
@@ -111,6 +113,13 @@ def test_q4_k_m_spends_more_bits_where_llama_cpp_does(tmp_path):
             "Q4_K_M",
             {"blk.0.attn_q": "Q5_0", "blk.0.attn_v": "Q8_0", "blk.2.ffn_down": "Q4_K", "token_embd": "Q8_0"},
         ),
+        ("dense", "IQ2_M", {"blk.1.ffn_down": "IQ3_S", "blk.2.ffn_down": "IQ2_S", "output": "Q5_K"}),
+        (
+            "4 experts",
+            "IQ1_S",
+            {"blk.9.attn_v": "Q4_K", "blk.9.attn_output": "IQ2_XXS", "token_embd": "Q2_K"},
+        ),
+        ("dense", "IQ3_XS", {"blk.1.ffn_up": "IQ3_S", "blk.2.ffn_up": "IQ3_XXS", "blk.0.attn_q": "IQ3_XXS"}),
         ("width 40", "Q5_K_S", {"blk.0.attn_q": "F16", "blk.0.ffn_down": "Q5_K"}),
     ],
 )
@@ -136,9 +145,14 @@ def test_recipes_are_found_by_short_name_and_number():
         "Q2_0",
         "Q1_0",
     ]
-    for name in ("IQ2_XXS", "IQ3_M", "NVFP4"):
-        with pytest.raises(UnsupportedError, match=f"reads {name} but cannot write"):
-            get_recipe(name)
+    bases = {"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_M": "IQ3_S", "IQ1_M": "IQ1_M", "Q3_K_L": "Q3_K"}
+    assert {name: get_recipe(name).base.name for name in bases} == bases
+
+
+def test_a_format_with_no_encoder_is_refused(monkeypatch):
+    monkeypatch.setitem(FORMATS, "MINE", replace(FORMATS["Q4_0"], name="MINE", type_id=1001, encode=None))
+    with pytest.raises(UnsupportedError, match="reads MINE but cannot write"):
+        get_recipe("mine")
 
 
 @pytest.mark.peer
@@ -159,7 +173,7 @@ def test_every_recipe_gives_llama_quantizes_types(tmp_path, model):
             continue
         guided = list(planned(source, recipe, imatrix=imatrix).items())
         assert guided == written_by_peer(source, recipe, "--imatrix", imatrix), recipe
-        if recipe != "Q2_K_S":
+        if not recipe.startswith(("Q2_K_S", "IQ1", "IQ2", "IQ3_X")):  # those need an imatrix
             assert list(planned(source, recipe).items()) == written_by_peer(source, recipe), recipe
 
 

@@ -165,12 +165,16 @@ def unpack_codes(words: Vec, bits: int, to: int = 0) -> Vec:
 _LAYOUTS: dict[Format, CpuLayout] = {}
 
 
+def add_layout(format: Format, unpack: Callable[[Any], Iterator[Any]], **properties: Any) -> None:
+    _LAYOUTS[format] = CpuLayout(format.name, format.block, format.block_size, unpack, **properties)
+
+
 def unpacks(*names: str, **properties: Any) -> Callable[[Callable[[Any], Iterator[Any]]], Any]:
     """Register the routine that unpacks a block of these formats, with the fields of `CpuLayout`."""
 
     def register(unpack: Callable[[Any], Iterator[Any]]) -> Any:
         for format in map(get_format, names):
-            _LAYOUTS[format] = CpuLayout(format.name, format.block, format.block_size, unpack, **properties)
+            add_layout(format, unpack, **properties)
         return unpack
 
     return register
