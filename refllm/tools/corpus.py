@@ -34,7 +34,11 @@ def text_chunks(
         raise InvalidInputError(
             f"the text has {len(tokens)} tokens, and one chunk needs {n_ctx}; give more text or a smaller -c"
         )
-    chunks = np.reshape(tokens[: len(tokens) - len(tokens) % n_ctx], (-1, n_ctx))[:limit]
+    return with_bos(tokenizer, np.reshape(tokens[: len(tokens) - len(tokens) % n_ctx], (-1, n_ctx))[:limit])
+
+
+def with_bos(tokenizer: Tokenizer, chunks: np.ndarray) -> list[list[int]]:
+    chunks = chunks.copy()
     if tokenizer.add_bos and tokenizer.bos is not None:
         chunks[:, 0] = tokenizer.bos
     return chunks.tolist()

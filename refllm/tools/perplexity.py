@@ -7,6 +7,7 @@ directions cancel; KL divergence from the base counts them all. Counterpart: lla
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -17,13 +18,19 @@ from refllm.api.loading import LoadOptions, load_runner
 from refllm.engine.runner import Runner
 from refllm.errors import InvalidInputError, NumericalError
 from refllm.files import ModelFile
+from refllm.files.base_logits import FLOOR, BaseLogits, write_base_logits
 from refllm.files.opening import ModelSource
-from refllm.tools.corpus import open_causal_model, text_chunks
+from refllm.text import Tokenizer
+from refllm.tools.corpus import open_causal_model, text_chunks, with_bos
 from refllm.tools.divergence import kl_divergence, log_softmax
 
-__all__ = ["Perplexity", "measure_perplexity"]
+__all__ = ["Perplexity", "measure_divergence", "measure_perplexity"]
 
 log = logging.getLogger(__name__)
+
+_REFERENCE_LIMIT = (
+    500_000_000  # weights; above it, `reference` would need hours for a text of the usual length
+)
 
 
 @dataclass(frozen=True)
@@ -69,17 +76,20 @@ def measure_perplexity(
     chunks: int | None = None,
     options: LoadOptions | None = None,
     progress: Callable[[Perplexity, int, int], None] | None = None,
+    save_logits: str | os.PathLike[str] | None = None,
 ) -> Perplexity:
     """Score `text` in chunks of `n_ctx` tokens. A `ModelFile` is taken as it is, edited tensors and all.
 
-    With `against`, the default backend is `reference`, whose float activations leave only the weights
-    to differ. The base has no adapters and an F16 cache, so a file against itself measures those options.
-    `progress` gets the result so far, the chunks done and their number.
+    With `against`, a small model's default backend is `reference`, whose float activations leave only the
+    weights to differ. The base has no adapters and an F16 cache, so a file against itself measures those.
+    `progress` gets the result so far, the chunks done and their number. `save_logits` names a file to write
+    for `measure_divergence`.
     """
     options = replace(options or LoadOptions(), n_ctx=n_ctx, n_sequences=1)
-    if against is not None and not options.backend and options.n_gpu_layers in (0, "auto"):
-        options = replace(options, backend="reference")
     file = open_causal_model(model, options)
+    is_small = sum(math.prod(tensor.shape) for tensor in file.tensors.values()) <= _REFERENCE_LIMIT
+    if against is not None and is_small and not options.backend and options.n_gpu_layers in (0, "auto"):
+        options = replace(options, backend="reference")
     parts = text_chunks(file, text, n_ctx, chunks)
     result = Perplexity()
     base_file = None if against is None else open_causal_model(against, options)
@@ -92,9 +102,18 @@ def measure_perplexity(
             )
             base = stack.enter_context(load_runner(base_file, plain))
             _check_comparable(file, runner, base_file, base)
+        save = None
+        if save_logits is not None:
+            inputs = [*file.paths, *(base_file.paths if base_file else ())]
+            save = stack.enter_context(
+                write_base_logits(save_logits, parts, runner.model.config.n_vocab, inputs)
+            )
         for done, tokens in enumerate(parts, 1):
             logits = _scored_logits(file, runner, tokens)
             result.surprise.extend(_surprise(logits, tokens))
+            if save:
+                for row in logits:
+                    save(log_softmax(row))
             if base and base_file:
                 truth = _scored_logits(base_file, base, tokens)
                 result.base_surprise.extend(_surprise(truth, tokens))
@@ -102,6 +121,41 @@ def measure_perplexity(
                 result.same_top.extend((truth.argmax(axis=1) == logits.argmax(axis=1)).tolist())
             if progress:
                 progress(result, done, len(parts))
+    return result
+
+
+def measure_divergence(
+    model: ModelSource,
+    base_logits: str | os.PathLike[str],
+    *,
+    chunks: int | None = None,
+    options: LoadOptions | None = None,
+    progress: Callable[[Perplexity, int, int], None] | None = None,
+) -> Perplexity:
+    """As `measure_perplexity` with `against`, from the base's saved logits. They hold the text too."""
+    base = BaseLogits(base_logits)
+    if chunks is not None and chunks < 1:
+        raise InvalidInputError(f"the number of chunks must be at least 1, not {chunks}")
+    options = replace(options or LoadOptions(), n_ctx=base.n_ctx, n_sequences=1)
+    file = open_causal_model(model, options)
+    parts = with_bos(Tokenizer(file), base.chunks[:chunks])
+    result = Perplexity()
+    with load_runner(file, options) as runner:
+        if (n_vocab := runner.model.config.n_vocab) != base.n_vocab:
+            raise InvalidInputError(f"{base_logits} is for a vocabulary of {base.n_vocab}, not of {n_vocab}")
+        for index, tokens in enumerate(parts):
+            logits = _scored_logits(file, runner, tokens)
+            rows = zip(
+                base.log_probabilities(index), map(log_softmax, logits), tokens[-len(logits) :], strict=True
+            )
+            for log_p, log_q, token in rows:
+                kept = log_p > FLOOR  # the file has rounded the rest up
+                result.surprise.append(-float(log_q[token]))
+                result.base_surprise.append(-float(log_p[token]))
+                result.kl.append(float(np.exp(log_p[kept]) @ (log_p[kept] - log_q[kept])))
+                result.same_top.append(bool(log_p.argmax() == log_q.argmax()))
+            if progress:
+                progress(result, index + 1, len(parts))
     return result
 
 
