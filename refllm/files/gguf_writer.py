@@ -65,6 +65,30 @@ def write_gguf(
         raise InvalidInputError(f"general.alignment is {alignment!r}, but must be a power of two")
     alignment = int(alignment)
 
+    header = _header(metadata, types, named, alignment)
+    with atomic_write(path, inputs) as file:
+        file.writelines(header)
+        file.write(bytes(-file.tell() % alignment))
+        for name, tensor in named:
+            _write_tensor(file, name, tensor)
+            file.write(bytes(-file.tell() % alignment))
+
+
+def most_overhead(
+    metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], types: Mapping[str, KeyType] | None = None
+) -> int:
+    """The most bytes that such a file has besides its tensors' own, whatever their formats."""
+    alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
+    header = _header(metadata, types, list(tensors.items()), alignment)
+    return sum(map(len, header)) + alignment * (len(tensors) + 1)
+
+
+def _header(
+    metadata: Mapping[str, Any],
+    types: Mapping[str, KeyType] | None,
+    named: list[tuple[str, Tensor]],
+    alignment: int,
+) -> list[bytes]:
     header = [MAGIC, struct.pack("<IQQ", VERSION, len(named), len(metadata))]
     for key, value in metadata.items():
         header += [_string(key), _value(key, value, (types or {}).get(key))]
@@ -74,13 +98,7 @@ def write_gguf(
         header.append(_string(name))
         header.append(struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.format.type_id, offset))
         offset += round_up(tensor.format.nbytes(tensor.shape), alignment)
-
-    with atomic_write(path, inputs) as file:
-        file.writelines(header)
-        file.write(bytes(-file.tell() % alignment))
-        for name, tensor in named:
-            _write_tensor(file, name, tensor)
-            file.write(bytes(-file.tell() % alignment))
+    return header
 
 
 def _check_tensors(named: list[tuple[str, Tensor]]) -> None:

@@ -4,18 +4,19 @@ The forward pass is the usual one. A hook sees each matmul's input.
 Counterpart: llama-imatrix.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from refllm.api.loading import LoadOptions, load_runner
-from refllm.backends.ops import Tensor
-from refllm.engine.hooks import Hook, Intermediate
-from refllm.errors import NumericalError, UnsupportedError
+from refllm.engine.hooks import Hook
+from refllm.errors import UnsupportedError
 from refllm.files.imatrix import ImportanceMatrix
 from refllm.files.opening import ModelSource
 from refllm.tools.corpus import open_causal_model, text_chunks
+from refllm.tools.matmul_inputs import matmul_inputs_hook
 
 __all__ = ["measure_importance"]
 
@@ -42,7 +43,7 @@ def measure_importance(
     parts = text_chunks(file, text, n_ctx, chunks, parse_special)
     matrix = ImportanceMatrix(chunk_count=len(parts), chunk_size=n_ctx)
     with load_runner(file, options) as runner:
-        runner.hooks.append(Hook("*", _ActivationCollector(matrix, process_output)))
+        runner.hooks.append(importance_hook(matrix, prefix="" if process_output else "blk."))
         for done, tokens in enumerate(parts, 1):
             runner.logits(tokens, n_outputs=len(tokens) if process_output else 1)
             if progress:
@@ -50,33 +51,9 @@ def measure_importance(
     return matrix
 
 
-class _ActivationCollector:
-    """Adds each matmul's input to the imatrix."""
+def importance_hook(matrix: ImportanceMatrix, prefix: str = "") -> Hook:
+    def add(name: str, inputs: np.ndarray, expert: int, n_experts: int) -> None:
+        # Every head sees every token, so a matrix for each head still has one count.
+        matrix.add(name, inputs.reshape(len(inputs), math.prod(inputs.shape[1:])), expert, n_experts)
 
-    def __init__(self, matrix: ImportanceMatrix, process_output: bool) -> None:
-        self._matrix = matrix
-        self._prefix = "" if process_output else "blk."  # of the weights to measure
-        self._last: tuple[str | None, Tensor] = (None, None)
-
-    def __call__(self, result: Intermediate) -> None:
-        weights = result._model.weights
-        if not (result.op.startswith("matmul") and result.weight and result.weight.startswith(self._prefix)):
-            return
-        if weights.loaded[result.weight] is not result._arguments[1]:  # only its bias is from the file
-            return
-        name = weights.source(result.weight).name
-        x = result._arguments[0]
-        inputs = weights.backend.to_numpy(x)
-        if not np.isfinite(inputs).all():
-            raise NumericalError(f"the input of {name} holds NaN or infinity")
-        if result.op == "matmul_experts":  # each expert sees only the tokens that chose it
-            chosen = weights.backend.to_numpy(result._arguments[2])[:, 0].astype(int)  # [T, k]
-            n_experts, _, n_in = weights.tensors[name].shape
-            inputs = np.broadcast_to(inputs.reshape(len(chosen), -1, n_in), (*chosen.shape, n_in))
-            for expert in np.unique(chosen):
-                self._matrix.add(name, inputs[chosen == expert], expert, n_experts)
-        elif result.op == "matmul_heads":  # every head sees every token, so they share one count
-            self._matrix.add(name, inputs.reshape(len(inputs), -1))
-        elif self._last[0] != name or self._last[1] is not x:  # the parts of a fused tensor count once
-            self._matrix.add(name, inputs)
-            self._last = name, x
+    return matmul_inputs_hook(add, prefix)

@@ -1,39 +1,42 @@
 """Quantize a model: rewrite its file with the weights in other formats.
 
-`recipes` decides the formats before any work starts. Then chunks of rows stream from the mapped input,
-through a thread pool, into the output, so memory holds a few chunks however large the model is.
+`recipes` decides the formats, or `calibration` does for a target size. Then `converting` streams the rows.
 Counterpart: `llama_model_quantize` in llama-quant.cpp.
 """
 
 import logging
 import math
 import os
-from collections import Counter, deque
+import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import PureWindowsPath
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 from refllm.backends.interface import MAX_THREADS
+from refllm.engine.sampling import check_number
 from refllm.errors import InvalidInputError, UnsupportedError
-from refllm.files import LazyTensor, ModelFile, check_output, write_gguf
-from refllm.files.gguf_writer import parts_of
+from refllm.files import ModelFile, check_output, write_gguf
+from refllm.files.gguf_writer import most_overhead
 from refllm.files.imatrix import ImportanceMatrix, read_imatrix
 from refllm.files.model_file import QUANTIZATION_VERSION
 from refllm.files.opening import ModelSource, as_model_file
 from refllm.machine import usable_cores
-from refllm.quant import PackedTensor, dequantize, quantize
+from refllm.quant import PackedTensor, quantize
+from refllm.tools.calibration import Calibration
+from refllm.tools.converting import Encoder, Encoders, converted_tensors
 from refllm.tools.recipes import Choice, Recipe, choose_formats, get_recipe
 
-__all__ = ["Report", "quantize_model"]
+__all__ = ["Calibration", "Report", "quantize_model"]
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 2**20  # weights that a thread takes at a time
+_NEED_IMPORTANCE = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")  # as in llama.cpp
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class Report:
 def quantize_model(
     source: ModelSource,
     output: str | os.PathLike[str] | None,
-    type_name: str,
+    type_name: str | None,
     *,
     threads: int | None = None,
     imatrix: ImportanceMatrix | str | os.PathLike[str] | None = None,
@@ -94,14 +97,26 @@ def quantize_model(
     token_embedding_type: str | None = None,
     dry_run: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    calibration: Calibration | None = None,
+    target_size: int | None = None,
+    target_bpw: float | None = None,
 ) -> Report:
     """Write `source` to `output` by the recipe `type_name`, such as "Q4_K_M", "F16" or "COPY".
 
     `pure` gives every matrix the recipe's base format. `tensor_types` maps regular expressions to
     formats; the first that a tensor's name contains decides. `progress` is called with the weights done
     and their total. A `ModelFile` may hold `LazyTensor`s. Only a dry run needs no `output`.
+
+    `calibration` turns on error feedback. A target, for the file's bytes or the bits per weight, does so too,
+    and takes the recipe's place: `type_name` is then None.
     """
-    recipe = get_recipe(type_name)
+    has_target = target_size is not None or target_bpw is not None
+    if [type_name, target_size, target_bpw].count(None) != 2 or (pure and has_target):
+        raise InvalidInputError("give one of a type, a target size and target bits per weight")
+    calibration = calibration or (Calibration() if has_target else None)
+    if calibration and imatrix is not None:
+        raise InvalidInputError("calibration measures its own importance matrix; leave out --imatrix")
+    recipe = get_recipe("Q8_0" if type_name is None else type_name)  # a target changes all its choices
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InvalidInputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
     if output is None and not dry_run:
@@ -115,92 +130,86 @@ def quantize_model(
     choices = choose_formats(
         model,
         recipe,
-        has_imatrix=matrix is not None,
-        pure=pure,
+        has_imatrix=matrix is not None or calibration is not None,
+        pure=pure or has_target,
         tensor_types=tensor_types,
         output_tensor_type=output_tensor_type,
         token_embedding_type=token_embedding_type,
     )
-    changed = [choice for choice in choices if choice.format is not choice.source]
+    changed = [c for c in choices if c.format is not c.source or (has_target and c.by_recipe)]
     importance = _importance(matrix, changed, model) if matrix else {}
     for choice in changed:
-        if problem := _refusal(choice, recipe, allow_requantize, choice.name in importance):
+        has_importance = choice.name in importance or calibration is not None
+        if problem := _refusal(choice, recipe, allow_requantize, has_importance):
             if not dry_run:
                 raise problem
             log.warning("a real run would stop: %s", problem)
             break
-    report = Report(recipe.name, tuple(choices))
-    if dry_run or output is None:
-        return report
 
-    done = 0
-    total = report.weights
     threads = threads or usable_cores()
+    encoders: Encoders = partial(_imatrix_encoder, importance)
+    if calibration and (has_target or not dry_run):
+        from refllm.tools.calibration.calibrator import Calibrator  # loads the engine
 
-    def produce(choice: Choice) -> Iterator[PackedTensor]:
-        nonlocal done
-        tensor = model.tensors[choice.name]
-        for chunk in _converted(tensor, choice, importance.get(choice.name), pool, threads):
-            yield chunk
-            done += math.prod(chunk.shape)
-            if progress:
-                progress(done, total)
-
-    kept = {key: value for key, value in model.metadata.items() if not _is_outdated(key, recipe)}
-    metadata = kept | _new_metadata(recipe, matrix if importance else None)
-    types = {key: kind for key, kind in model.metadata_types.items() if key in kept}
-    tensors = [
-        LazyTensor(choice.name, choice.format, choice.shape, partial(produce, choice)) for choice in choices
-    ]
-    pool = ThreadPoolExecutor(threads, "refllm-quantize")
-    try:
-        write_gguf(output, metadata, tensors, types, inputs=inputs)
-    finally:
-        pool.shutdown(cancel_futures=True)
+        budget = _budget(model, choices, target_size, target_bpw)
+        calibrator = Calibrator(model, calibration, threads)
+        with _q8_0_copy(model, output, threads) as runnable:
+            choices = calibrator.prepare(choices, budget, runnable)
+        encoders = calibrator.encoder
+        recipe = _label(choices) if has_target else recipe
+    report = Report(recipe.name, tuple(choices))
+    if not dry_run and output is not None:
+        kept = {key: value for key, value in model.metadata.items() if not _is_outdated(key, recipe)}
+        metadata = kept | _new_metadata(recipe, matrix if importance else None)
+        types = {key: kind for key, kind in model.metadata_types.items() if key in kept}
+        with converted_tensors(model, choices, encoders, threads, progress) as tensors:
+            write_gguf(output, metadata, tensors, types, inputs=inputs)
     return report
 
 
-def _converted(
-    tensor: PackedTensor | LazyTensor,
-    choice: Choice,
-    importance: np.ndarray | None,
-    pool: Executor,
-    threads: int,
-) -> Iterator[PackedTensor]:
-    """The tensor's rows in their new format, in order. Only a few chunks per thread are in flight."""
-    if not math.prod(choice.shape):
-        return
-    step = max(1, _CHUNK // choice.shape[-1])
-    first_row = 0
-    pending: deque[Future[PackedTensor]] = deque()
-    for part in parts_of(tensor):
-        rows = math.prod(part.shape[:-1])
-        for start in range(0, rows, step):
-            span = range(start, min(start + step, rows))
-            pending.append(pool.submit(_convert_chunk, part, span, first_row, choice, importance))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        first_row += rows
-    while pending:
-        yield pending.popleft().result()
+def _imatrix_encoder(importance: Mapping[str, np.ndarray], choice: Choice) -> Encoder:
+    def encode(rows: np.ndarray, expert: int) -> PackedTensor:
+        values = importance[choice.name][expert] if choice.name in importance else None
+        return quantize(rows, choice.format, values, choice.name)
+
+    return Encoder(encode)
 
 
-def _convert_chunk(
-    part: PackedTensor, rows: range, first_row: int, choice: Choice, importance: np.ndarray | None
-) -> PackedTensor:
-    chunk = part.take_rows(slice(rows.start, rows.stop))
-    weights = dequantize(chunk)
-    if choice.format is not choice.source:
-        if importance is not None and len(importance) > 1:
-            importance = importance[(first_row + np.array(rows)) // choice.shape[-2]]  # each row's expert
-        result = quantize(weights, choice.format, importance, choice.name)
-    elif np.isfinite(weights).all():
-        result = replace(chunk, data=chunk.data.copy())
-    else:
-        raise InvalidInputError(f"{choice.name} holds NaN or infinite weights")
-    row_bytes = part.format.nbytes(part.shape[-1:])
-    part.release(rows.start * row_bytes, rows.stop * row_bytes)
-    return result
+def _budget(model: ModelFile, choices: list[Choice], size: int | None, bpw: float | None) -> int | None:
+    """The bytes that all tensors may take."""
+    if size is not None:
+        check_number("the target size", size, whole=True, low=1)
+        metadata = model.metadata | _new_metadata(get_recipe("Q8_0"), None)
+        return size - most_overhead(metadata, model.tensors, model.metadata_types)
+    if bpw is not None:
+        check_number("the target bits per weight", bpw, low=1, high=32)
+        return int(bpw * sum(math.prod(choice.shape) for choice in choices) / 8)
+    return None
+
+
+@contextmanager
+def _q8_0_copy(
+    model: ModelFile, output: str | os.PathLike[str] | None, threads: int
+) -> Iterator[Callable[[], ModelFile]]:
+    """Makes it on demand. Run whole, it is twice as fast as F16, in half the memory."""
+    beside = None if output is None else Path(output).parent  # the system's own folder may be in RAM
+    with tempfile.TemporaryDirectory(prefix=".refllm-", dir=beside, ignore_cleanup_errors=True) as folder:
+
+        @cache
+        def make() -> ModelFile:
+            path = Path(folder) / "q8_0.gguf"
+            quantize_model(model, path, "Q8_0", threads=threads, pure=True, allow_requantize=True)
+            return as_model_file(path)
+
+        yield make
+
+
+def _label(choices: list[Choice]) -> Recipe:
+    """A file with chosen formats is named after the one that holds most weights."""
+    weights: Counter[str] = Counter()
+    for choice in choices:
+        weights[choice.format.name] += math.prod(choice.shape)
+    return get_recipe(weights.most_common(1)[0][0])
 
 
 def _refusal(
@@ -216,9 +225,14 @@ def _refusal(
             "error; start from an F16 file, or use `refllm quantize --allow-requantize`"
         )
     is_layer = choice.name.startswith("blk.")
-    if recipe.name == "Q2_K_S" and choice.format is recipe.base and is_layer and not has_importance:
+    is_coarse = choice.format.name in _NEED_IMPORTANCE or (recipe.name, choice.format.name) == (
+        "Q2_K_S",
+        "Q2_K",
+    )
+    if is_coarse and is_layer and not has_importance:
         return InvalidInputError(
-            f"Q2_K_S needs an importance matrix that covers {choice.name}; make one with `refllm imatrix`"
+            f"{recipe.name} needs an importance matrix that covers {choice.name}; add --calibrate, or "
+            "make one with `refllm imatrix`"
         )
     return None
 

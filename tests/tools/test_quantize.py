@@ -120,8 +120,7 @@ def test_requantizing_must_be_asked_for_but_copying_need_not(tmp_path, output, c
     ("arguments", "message"),
     [
         (["IN", "OUT", "Q4_X"], "no type 'Q4_X'"),
-        (["IN", "OUT", "IQ2_XS"], "reads IQ2_XS but cannot write"),
-        (["IN", "OUT", "Q4_0", "--output-tensor-type", "iq3_s"], "reads IQ3_S but cannot write"),
+        (["IN", "OUT", "IQ2_XS"], "IQ2_XS needs an importance matrix"),
         (["IN", "OUT", "Q4_0", "--tensor-type", "attn_v"], "REGEX=FORMAT"),
         (["IN", "OUT", "Q4_0", "--tensor-type", "(=q8_0"], "not a regular expression"),
         (["IN", "OUT", "Q4_0", "--imatrix", "IN"], "importance matrix"),

@@ -1,0 +1,100 @@
+"""One calibrated run: get the text, choose formats if there is a budget, then encode layer by layer."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from refllm.api.loading import LoadOptions
+from refllm.errors import InvalidInputError
+from refllm.files import ModelFile
+from refllm.models import architecture_of, tensors_of
+from refllm.quant import PackedTensor, quantize
+from refllm.quant.feedback import takes_feedback
+from refllm.tools.calibration import Calibration
+from refllm.tools.calibration.budget import choose_within, smallest_size
+from refllm.tools.calibration.hessians import LayerHessians, hessians_by_layer, layer_of
+from refllm.tools.calibration.text import calibration_text
+from refllm.tools.converting import Encoder
+from refllm.tools.corpus import open_causal_model
+from refllm.tools.recipes import Choice
+
+_ROWS = 256  # at a time; with fewer, the time goes into reading the Cholesky factor
+
+
+class Calibrator:
+    def __init__(self, file: ModelFile, calibration: Calibration, threads: int) -> None:
+        self._file = open_causal_model(file, LoadOptions())
+        tensors_of(file)  # refuses what cannot run, before any work
+        self._n_layers = architecture_of(file).read_config(file).n_layers
+        self._calibration = calibration
+        self._threads = threads
+        self._layer = -1
+        self._hessians: LayerHessians = {}
+
+    def prepare(
+        self, choices: list[Choice], budget: int | None, runnable: Callable[[], ModelFile]
+    ) -> list[Choice]:
+        """The choices, within `budget` bytes if there is one, in the order in which to encode them.
+
+        `runnable` makes a copy of the model for running it whole.
+        """
+        free = [c for c in choices if c.by_recipe and c.format.block_size > 1]
+        if budget is not None:
+            fixed = sum(c.format.nbytes(c.shape) for c in choices if c not in free)
+            _check_budget(budget, fixed + smallest_size(free), choices)
+        elif not any(_uses_text(choice) for choice in choices):
+            raise InvalidInputError("calibration would change nothing: none of these formats can use it")
+
+        writer = runnable() if self._calibration.text is None else self._file
+        sequences = calibration_text(writer, self._calibration, self._threads)
+        if budget is not None:
+            chosen = choose_within(
+                budget - fixed,
+                free,
+                self._file,
+                runnable(),
+                sequences,
+                self._threads,
+                self._calibration.progress,
+            )
+            by_name = {choice.name: choice for choice in chosen}
+            choices = [by_name.get(choice.name, choice) for choice in choices]
+        self._layers = hessians_by_layer(self._file, sequences, self._threads)
+        return sorted(choices, key=lambda choice: layer_of(choice.name, self._n_layers))
+
+    def encoder(self, choice: Choice) -> Encoder:
+        """Runs the text on to this tensor's layer, so tensors must come in the order that `prepare` gave."""
+        last = min(layer_of(choice.name, self._n_layers), self._n_layers - 1)
+        with threadpool_limits(self._threads):
+            while self._layer < last:
+                self._hessians = next(self._layers)
+                self._layer += 1
+            hessians = self._hessians.pop(choice.name, {})
+            is_dense = len(choice.shape) == 2
+            has_feedback = takes_feedback(choice.format)
+            dense = hessians[0].shared_feedback if hessians and is_dense and has_feedback else None
+
+        def encode(rows: np.ndarray, expert: int) -> PackedTensor:
+            if expert not in hessians:  # an embedding table, or an expert that no token chose
+                return quantize(rows, choice.format, name=choice.name)
+            if not has_feedback:
+                return quantize(rows, choice.format, hessians[expert].importance(), choice.name)
+            return (dense or hessians[expert].feedback()).quantize(rows, choice.format, choice.name)
+
+        return Encoder(encode, min_rows=_ROWS if is_dense else choice.shape[-2])
+
+
+def _uses_text(choice: Choice) -> bool:
+    can_use = takes_feedback(choice.format) or choice.format.encode_weighted is not None
+    return can_use and choice.format is not choice.source
+
+
+def _check_budget(budget: int, smallest: int, choices: list[Choice]) -> None:
+    if budget < smallest:
+        bits = 8 * smallest / sum(math.prod(choice.shape) for choice in choices)
+        raise InvalidInputError(
+            f"the target is too small: in the smallest formats that fit their rows, the tensors take "
+            f"{smallest / 1e6:.2f} MB, or {math.ceil(100 * bits) / 100} bits per weight"
+        )

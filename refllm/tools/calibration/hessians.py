@@ -1,0 +1,134 @@
+"""Run the calibration text through one layer at a time, and collect what each matrix multiplies.
+
+Memory holds the text's hidden states, one layer's weights and that layer's Hessians, however deep the model.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from refllm.backends import open_backend
+from refllm.engine.pages import CachedSequence
+from refllm.engine.runner import Chunk, Runner
+from refllm.errors import UnsupportedError
+from refllm.files import ModelFile
+from refllm.models import architecture_of, load_model
+from refllm.quant.feedback import ErrorFeedback
+from refllm.tools.matmul_inputs import matmul_inputs_hook
+
+
+class Hessian:
+    """The running sum of x @ x.T over a matrix's inputs. A rarely chosen expert keeps only its few inputs."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.n_tokens = 0
+        self._sum: np.ndarray | None = None
+        self._waiting: list[np.ndarray] = []
+
+    def add(self, inputs: np.ndarray) -> None:
+        self._waiting.append(inputs.reshape(-1, self.width))
+        self.n_tokens += len(self._waiting[-1])
+        if sum(map(len, self._waiting)) >= self.width:
+            self._sum = self._total()
+            self._waiting = []
+
+    def importance(self) -> np.ndarray:
+        """The diagonal of the mean, which is the imatrix."""
+        squares = np.zeros(self.width) if self._sum is None else self._sum.diagonal()
+        return sum((np.square(inputs).sum(axis=0) for inputs in self._waiting), squares) / self.n_tokens
+
+    def feedback(self) -> ErrorFeedback:
+        # The fewer tokens there are for each input, the more of the correlations are chance.
+        damping = 0.1 + 2 * self.width / self.n_tokens
+        return ErrorFeedback(self._total() / self.n_tokens, damping)
+
+    @cached_property
+    def shared_feedback(self) -> ErrorFeedback:
+        """For matrices with the same input, such as Q, K and V."""
+        return self.feedback()
+
+    def _total(self) -> np.ndarray:
+        if not self._waiting and self._sum is not None:
+            return self._sum
+        inputs = np.concatenate(self._waiting)
+        total = inputs.T @ inputs
+        if self._sum is not None:
+            total += self._sum
+        return total
+
+
+LayerHessians = dict[str, dict[int, Hessian]]  # by tensor, then by expert; a dense matrix is expert 0
+
+
+def layer_of(name: str, n_layers: int) -> int:
+    """The layer with which a tensor's inputs are collected. The head goes with the last."""
+    block = re.match(r"blk\.(\d+)\.", name)
+    return int(block[1]) if block else n_layers - 1
+
+
+def hessians_by_layer(
+    file: ModelFile, sequences: Sequence[Sequence[int]], threads: int | None
+) -> Iterator[LayerHessians]:
+    n_layers = architecture_of(file).read_config(file).n_layers
+    n_ctx = max(map(len, sequences))
+    one_by_one = _layers_run_alone(file, n_layers)
+    hidden: list[np.ndarray | None] = [None] * len(sequences)
+    for layer in range(n_layers):
+        is_last = layer == n_layers - 1
+        collector = _Collector(layer, n_layers)
+        with _runner(file, range(layer, layer + 1) if one_by_one else None, n_ctx, threads) as runner:
+            runner.hooks.append(matmul_inputs_hook(collector.add))
+            for index, tokens in enumerate(sequences):
+                sequence = CachedSequence()
+                n_outputs = len(tokens) if is_last else 1
+                output = runner.step([Chunk(sequence, tokens, n_outputs, embeddings=hidden[index])])
+                hidden[index] = np.array(output) if one_by_one and not is_last else None
+                runner.page_manager.truncate(sequence, 0)
+        del runner  # and with it the layer's weights
+        yield collector.hessians
+        collector.hessians.clear()
+
+
+class _Collector:
+    def __init__(self, layer: int, n_layers: int) -> None:
+        self.hessians: LayerHessians = {}
+        self._layer = layer
+        self._n_layers = n_layers
+        self._last: tuple[np.ndarray | None, Hessian | None] = None, None
+
+    def add(self, name: str, inputs: np.ndarray, expert: int, n_experts: int) -> None:
+        if layer_of(name, self._n_layers) != self._layer:
+            return
+        if inputs.ndim == 3:  # heads are stacked in a tensor as experts are
+            for head in range(inputs.shape[1]):
+                self.add(name, inputs[:, head], head, inputs.shape[1])
+            return
+        by_expert = self.hessians.setdefault(name, {})
+        last_inputs, last_hessian = self._last
+        if inputs is last_inputs and last_hessian:  # counted already, for another matrix
+            by_expert[expert] = last_hessian
+            return
+        hessian = by_expert.setdefault(expert, Hessian(inputs.shape[-1]))
+        hessian.add(inputs)
+        self._last = inputs, hessian
+
+
+def _runner(file: ModelFile, layers: range | None, n_ctx: int, threads: int | None) -> Runner:
+    backend = open_backend(None, threads)
+    try:
+        return Runner(load_model(file, backend, layers, n_ctx), n_ctx, n_batch=n_ctx)
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _layers_run_alone(file: ModelFile, n_layers: int) -> bool:
+    """Not if they share a KV cache or read the tokens. The whole model then runs again for each layer."""
+    try:
+        _runner(file, range(n_layers - 1, n_layers), 1, 1).close()
+    except UnsupportedError:
+        return False
+    return True

@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+
+from refllm.cli.main import main
+from refllm.files import open_model
+from refllm.quant import get_format
+from refllm.text import Tokenizer
+from refllm.tools.calibration.budget import Option, spend
+from refllm.tools.calibration.hessians import hessians_by_layer
+from refllm.tools.calibration.text import calibration_text
+from refllm.tools.imatrix import measure_importance
+from refllm.tools.perplexity import measure_perplexity
+from refllm.tools.quantize import Calibration, quantize_model
+from tests.logits import PROSE
+from tests.tiny_models import tiny_model
+
+TEXT = PROSE.read_text("utf-8")
+SEEN, UNSEEN = TEXT[:3600], TEXT[3600:]
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny_model(tmp_path / "source.gguf", "F16")
+
+
+def command(*arguments):
+    return main(["quantize", *map(str, arguments)])
+
+
+def mean_kl(path, source):
+    return np.mean(measure_perplexity(path, UNSEEN, against=source, n_ctx=128, chunks=4).kl)
+
+
+@pytest.mark.parametrize(
+    "like",
+    [
+        "llama",
+        *(pytest.param(name, marks=slow) for name in ("qwen3moe", "qwen35", "deepseek2", "gemma4-ple")),
+    ],
+)
+def test_layer_by_layer_sees_the_inputs_that_the_whole_model_does(tmp_path, like):
+    file = open_model(tiny_model(tmp_path / "m.gguf", like=like))
+    expected = measure_importance(file, TEXT, n_ctx=64, chunks=5, process_output=True)
+    chunks = calibration_text(file, Calibration(text=TEXT))
+    tokenizer = Tokenizer(file)
+    start = [tokenizer.bos] * tokenizer.add_bos
+    sequences = [start + chunks[0][at + len(start) : at + 64] for at in range(0, 320, 64)]
+    found = {}
+    for layer in hessians_by_layer(file, sequences, 1):
+        for name, experts in layer.items():
+            found[name] = {expert: hessian.feedback().importance for expert, hessian in experts.items()}
+    assert {name for name in expected.sums if name.startswith("blk.")} <= found.keys()
+    for name, experts in found.items():
+        wanted = expected.importance(name).reshape(-1, file.tensors[name].shape[-1])
+        assert list(np.flatnonzero(np.resize(expected.counts[name], len(wanted)))) == sorted(experts)
+        for expert, importance in experts.items():
+            assert importance == pytest.approx(wanted[expert], rel=1e-3, abs=1e-9)
+
+
+@pytest.mark.parametrize("like", ["llama", pytest.param("qwen3moe", marks=slow)])
+def test_a_calibrated_file_has_the_imatrix_files_formats_and_less_kl(tmp_path, like):
+    source = tiny_model(tmp_path / "m.gguf", "F16", like=like)
+    plain, calibrated = tmp_path / "plain.gguf", tmp_path / "calibrated.gguf"
+    imatrix = measure_importance(source, SEEN, process_output=True)
+    reports = [
+        quantize_model(source, plain, "Q3_K_S", imatrix=imatrix, threads=1),
+        quantize_model(source, calibrated, "Q3_K_S", calibration=Calibration(text=SEEN), threads=1),
+    ]
+    assert set(reports[0].tensors) == set(reports[1].tensors)
+    assert mean_kl(calibrated, source) < 0.8 * mean_kl(plain, source)
+
+
+def test_the_command_needs_no_text_repeats_exactly_and_leaves_nothing_behind(source, capsys):
+    outputs = [source.with_name(name) for name in ("one.gguf", "two.gguf")]
+    for output in outputs:
+        assert command("--calibrate", "--calibration-tokens", 512, source, output, "Q2_K_S", 1) == 0
+    assert outputs[0].read_bytes() == outputs[1].read_bytes()
+    assert sorted(source.parent.iterdir()) == sorted([source, *outputs])
+    assert "sampling text: 100%" in capsys.readouterr().err
+
+
+def test_sampled_text_has_plain_openings_and_chats(source):
+    sequences = calibration_text(source, Calibration(n_tokens=1024), threads=1)
+    assert 1024 <= sum(map(len, sequences)) < 1024 + 256
+    texts = [Tokenizer(open_model(source)).decode(tokens) for tokens in sequences]
+    assert b"The history of" in texts[0]
+    assert b"Explain something surprising" in texts[2]
+
+
+def test_bytes_go_where_they_save_most():
+    small, middle, large = map(get_format, ("Q2_K", "Q4_K", "Q8_0"))
+    options = {
+        "touchy": [Option(10, 100, small), Option(20, 10, middle), Option(40, 0, large)],
+        "dull": [Option(10, 3, small), Option(20, 1, middle), Option(40, 0, large)],
+    }
+    assert spend(29, options) == {"touchy": small, "dull": small}
+    assert spend(30, options) == {"touchy": middle, "dull": small}
+    assert spend(40, options) == {"touchy": middle, "dull": middle}
+    assert spend(50, options) == {"touchy": large, "dull": small}
+
+
+@slow
+def test_a_target_size_is_met_and_beats_the_recipe_of_that_size(source, capsys):
+    text, recipe, chosen = (source.with_name(name) for name in ("text.txt", "recipe.gguf", "chosen.gguf"))
+    text.write_text(SEEN, "utf-8")
+    assert command("--calibration-file", text, source, recipe, "Q3_K_S", 1) == 0
+    size = recipe.stat().st_size
+    assert command("--calibration-file", text, "--target-size", f"{size / 1000}kB", source, chosen, 1) == 0
+    assert 0.98 * size < chosen.stat().st_size <= size
+    listed = {line.split()[0]: line.split()[-1] for line in capsys.readouterr().out.splitlines()}
+    assert {name: t.format.name for name, t in open_model(chosen).tensors.items()}.items() <= listed.items()
+    assert mean_kl(chosen, source) < mean_kl(recipe, source)
+
+
+@slow
+def test_target_bits_respect_row_lengths_and_overrides(tmp_path):
+    source = tiny_model(
+        tmp_path / "m.gguf", "F16", width=96, n_heads=3, n_kv_heads=1, head_dim=32, optional=()
+    )
+    options = {"calibration": Calibration(text=SEEN), "tensor_types": {"attn_v": "F16"}, "threads": 1}
+    report = quantize_model(source, None, None, target_bpw=5.5, dry_run=True, **options)
+    assert 5.3 < report.bits_per_weight <= 5.5
+    assert all(choice.shape[-1] % choice.format.block_size == 0 for choice in report.tensors)
+    assert {choice.format.name for choice in report.tensors if "attn_v.weight" in choice.name} == {"F16"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--calibrate IN OUT Q8_0", "would change nothing"),
+        ("--calibrate --imatrix IN IN OUT Q4_0", "leave out --imatrix"),
+        ("--calibration-tokens 999 IN OUT Q4_0", "needs --calibrate"),
+        ("--calibrate --calibration-tokens 5 IN OUT Q4_0", "calibration tokens"),
+        ("--calibration-file SHORT IN OUT Q4_0", "one chunk needs"),
+        ("--target-bpw 1 IN OUT", "target is too small"),
+        ("--target-bpw nan IN OUT", "bits per weight"),
+        ("--target-size 1kB IN OUT", "target is too small"),
+        ("--target-size 1GB IN OUT Q4_0", "give one of"),
+        ("--target-size 1GB --target-bpw 4 IN OUT", "give one of"),
+        ("--target-size 1GB IN", "name an output"),
+    ],
+)
+def test_bad_requests_are_refused_and_write_nothing(source, capsys, arguments, message):
+    short = source.with_name("short.txt")
+    short.write_text("Too short.")
+    names = {"IN": source, "OUT": source.with_name("out.gguf"), "SHORT": short}
+    assert command(*(names.get(word, word) for word in arguments.split())) == 1
+    assert message in capsys.readouterr().err
+    assert sorted(source.parent.iterdir()) == sorted([source, short])
