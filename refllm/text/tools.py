@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from refllm.errors import InvalidInputError
@@ -15,6 +16,8 @@ from refllm.text.reply_syntax import CallSyntax
 Tool = dict[str, Any]
 
 NAME_CHARACTER = r"[\w.:/-]"
+# Without this, a small model tends to repeat its call.
+_AFTER_RESULTS = "Answer in plain words, unless you need another function."
 
 
 def checked_tools(tools: Any) -> list[Tool]:
@@ -111,12 +114,12 @@ def fit_messages(support: CallSupport, messages: list[Message], tools: list[Tool
 
 
 def _instructions(syntax: CallSyntax, tools: list[Tool]) -> str:
+    """Small models copy whatever markup this names, so it names none but a call's."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = syntax.write({"name": "function_name", "arguments": {"argument_name": "value"}})
-    result = "Its result will come back inside <tool_response> tags. " if syntax.taught else ""
     return (
         f"You can call these functions:\n{listed}\n\nTo call one, reply in exactly this form:\n{example}\n"
-        f"{result}If you need no function, just answer."
+        "Once you have its result, or if no function helps, answer in plain words."
     )
 
 
@@ -128,17 +131,19 @@ def _with_calls_as_content(syntax: CallSyntax, message: Message) -> Message:
 
 
 def _with_results_from_user(messages: list[Message]) -> list[Message]:
+    """In plain words: a model that was not trained on tags around a result copies them into its answer."""
     turns: list[Message] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
+    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if after_result and message["role"] == "user":  # many templates refuse two user turns in a row
-            turns[-1]["content"] += "\n" + message["content"]
+            results = [f"The function returned:\n{message['content']}" for message in run]
+            turns.append({"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])})
+            continue
+        first, *rest = run
+        if turns and first["role"] == "user":  # many templates refuse two user turns in a row
+            turns[-1]["content"] += "\n\n" + first["content"]
         else:
-            turns.append(message)
-        after_result = is_result
+            turns.append(first)
+        turns += rest
     return turns
 
 

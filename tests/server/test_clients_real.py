@@ -39,15 +39,17 @@ def server():
 def with_openai():
     import openai
 
-    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    tools = [
-        {
+    def described(function, **types):
+        properties = {name: {"type": kind} for name, kind in types.items()}
+        schema = {"type": "object", "properties": properties, "required": list(types)}
+        return {
             "type": "function",
-            "name": "get_weather",
-            "description": get_weather.__doc__,
-            "parameters": parameters,
+            "name": function.__name__,
+            "description": function.__doc__,
+            "parameters": schema,
         }
-    ]
+
+    tools = [described(add, a="integer", b="integer"), described(get_weather, city="string")]
     history = [{"role": "user", "content": QUESTION}]
     with openai.OpenAI() as client:
         output = client.responses.create(model="local", input=history, tools=tools).output
@@ -91,24 +93,12 @@ def with_langchain():
     return agent.invoke({"messages": [("user", QUESTION)]}, {"recursion_limit": 7})["messages"][-1].text
 
 
-NO_CALL = pytest.mark.xfail(
-    raises=AssertionError, reason="given this client's tools, the model invents a result and makes no call"
-)
-
-
 @pytest.mark.parametrize(
-    "run",
-    [
-        with_anthropic,
-        with_openai_agents,
-        with_langchain,
-        pytest.param(with_openai, marks=NO_CALL),
-        pytest.param(with_pydantic_ai, marks=NO_CALL),
-    ],
+    "run", [with_openai, with_anthropic, with_openai_agents, with_pydantic_ai, with_langchain]
 )
 def test_the_model_calls_the_right_tool_and_reports_its_result(server, run, monkeypatch):
     point_clients_at(server, monkeypatch)
     calls.clear()
     answer = run()
     print(calls, answer)
-    assert calls == ["Paris"] and "snow" in answer
+    assert calls == ["Paris"] and "snow" in answer and "<" not in answer
