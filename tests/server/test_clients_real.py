@@ -8,7 +8,7 @@ import pytest
 from refllm.convert import resolve_model
 from tests.server.serving import point_clients_at, serving
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.peer]  # the model is 3.4 GB
 
 QUESTION = "What is the weather in Paris?"
 calls = []
