@@ -8,7 +8,7 @@ from refllm.tools.synthetic import TINY_SHAPES, write_random_model
 from refllm.tools.tiny_vocabulary import vocabulary_for
 
 TINY = TINY_SHAPES["llama"]
-# Between them these use every op. A test of all shapes runs the others only with `-m slow`.
+# A test of all shapes runs the others only with `-m slow`.
 CORE_SHAPES = list(TINY_SHAPES)[: list(TINY_SHAPES).index("bert") + 1]
 ALL_SHAPES = [
     pytest.param(name, marks=() if name in CORE_SHAPES else pytest.mark.slow) for name in TINY_SHAPES

@@ -17,7 +17,7 @@ from refllm.api import llama_arguments as arguments
 from refllm.api.chat import ChatOptions, ChatPrompt, Messages
 from refllm.api.chat_handler import projector_path
 from refllm.api.drafting import drafting_from
-from refllm.api.embedding import RankPrompts, check_text, embed_all, naming
+from refllm.api.embedding import RankPrompts, check_text, embed_all, naming, truncated
 from refllm.api.generation import Generation, GenerationOptions
 from refllm.api.image_sources import ImageSources
 from refllm.api.llama_tokens import LlamaTokens, Scored
@@ -462,14 +462,18 @@ class Llama(LlamaTokens, Closing):
 
     def _embed(self, input: Any, normalize: bool, truncate: bool) -> tuple[list[np.ndarray], int]:
         texts = [] if isinstance(input, list | tuple) and not input else _as_list(input)
+        pooling = POOLINGS[self.pooling_type()]
         ids = []
         for index, text in enumerate(texts):
             with naming(f"input {index}"):
                 tokens = self.tokenize(text) if isinstance(text, str) else self._model.tokenize(text)
-            ids.append(
-                check_text(self._model, tokens[: self.n_ctx()] if truncate else tokens, f"input {index}")
-            )
-        return embed_all(self._model, ids, POOLINGS[self.pooling_type()], normalize), sum(map(len, ids))
+            if truncate and len(tokens) > self.n_ctx():
+                is_closed = pooling == "last" and tokens[-1] in self._model.vocabulary.control
+                tokens = truncated(
+                    self._model, tokens, n_closing=int(is_closed)
+                )  # that token is the one pooled
+            ids.append(check_text(self._model, tokens, f"input {index}"))
+        return embed_all(self._model, ids, pooling, normalize), sum(map(len, ids))
 
     @contextmanager
     def _log_shown(self) -> Iterator[None]:

@@ -216,7 +216,7 @@ def plan_conversion(config: JsonConfig) -> ConversionPlan:
             f"supported: {', '.join(PLANNERS)}"
         )
     if config.get("quantization_config", dict, None) and planner is not plan_gpt_oss:
-        raise UnsupportedError(f"{config.source} is for quantized weights; convert the original checkpoint")
+        raise UnsupportedError(f"{config.source} is for quantized weights; convert a BF16 copy of the model")
     return planner(config)
 
 

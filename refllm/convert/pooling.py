@@ -15,7 +15,8 @@ from refllm.models.pooling import DENSE_LAYERS
 from refllm.quant import dequantize
 
 _OLD_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
-_ORDER = re.compile(r"(Transformer )?(Pooling (Dense ){0,2})?(Normalize )?")
+# LogitScore is a Qwen3 reranker's "yes" against "no", which its own plan converts.
+_ORDER = re.compile(r"(Transformer )?(LogitScore |(Pooling (Dense ){0,2})?(Normalize )?)")
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "GELU": "gelu", "SiLU": "silu"}
 
 

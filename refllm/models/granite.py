@@ -16,6 +16,9 @@ from refllm.models.rope import nope
 from refllm.models.settings import Settings
 from refllm.models.weights import Weights
 
+# Granite 4.0's converter writes these even for a model with no Mamba layer.
+_SSM_KEYS = ("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size", "ssm.time_step_rank")
+
 
 @dataclass(frozen=True)
 class GraniteConfig(SharedExpertConfig):
@@ -42,6 +45,7 @@ class GraniteMoeModel(LlamaModel):
 
     config: GraniteConfig
     hybrid = False  # as for `Config.read`
+    ignored_keys: tuple[str, ...] = _SSM_KEYS
 
     @classmethod
     def read_config(cls, file: ModelFile) -> GraniteConfig:
@@ -53,7 +57,7 @@ class GraniteMoeModel(LlamaModel):
             attention_scale=settings.number("attention.scale", 0.0) or cfg.attention_scale,
             embedding_scale=settings.number("embedding_scale", 0.0) or 1.0,
             residual_scale=settings.number("residual_scale", 0.0) or 1.0,
-            logit_scale=settings.number("logit_scale") or 1.0,
+            logit_scale=settings.number("logit_scale", 0.0) or 1.0,
         )
 
     def embed(self, ops: Ops, batch: Batch) -> Tensor:
@@ -84,7 +88,7 @@ class GraniteMoeModel(LlamaModel):
 
 
 class GraniteModel(GraniteMoeModel):
-    ignored_keys = ("expert_used_count", "deepstack_mapping")  # the second applies to images only
+    ignored_keys = (*_SSM_KEYS, "expert_used_count", "deepstack_mapping")  # the last applies to images only
 
     @classmethod
     def read_config(cls, file: ModelFile) -> GraniteConfig:

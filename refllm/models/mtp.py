@@ -19,6 +19,7 @@ from refllm.errors import ModelFileError, UnsupportedError
 from refllm.files import ModelFile
 from refllm.models.config import Config
 from refllm.models.model import Model
+from refllm.models.rotations import read_rotations
 from refllm.models.settings import Settings
 from refllm.models.weights import Weights, linear
 from refllm.quant import dequantize
@@ -39,7 +40,8 @@ class MtpModel(Model):
         if index is None:
             raise ModelFileError(f"{file.path} has no layer with attention for its MTP block to resemble")
         tensors = {name: tensor for name, tensor in file.tensors.items() if name.startswith(self._prefix)}
-        super().__init__(config, Weights(tensors, target[-1].weights.backend), range(index, index + 1))
+        weights = Weights(tensors, target[-1].weights.backend, read_rotations(file))
+        super().__init__(config, weights, range(index, index + 1))
         self.weights.refuse_unused()
 
     def target_hidden(self, last_layer_output: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from refllm.quant import PackedTensor, dequantize, quantize
 
 # Ranges of a matrix's input, and of keys and values, for engines that hold those in FP4 or FP8. We do not.
 CALIBRATION_SUFFIXES = (".input_scale", ".k_scale", ".v_scale")
+CACHE_SCALES = (".attn_k.k_scale", ".attn_v.v_scale")
 
 
 @dataclass(frozen=True)
@@ -256,6 +257,7 @@ class Weights:
         used = self.used()
         stems = (name.removesuffix(".weight") for name in (*used, *self.loaded))
         calibration = {stem + suffix for stem in stems for suffix in CALIBRATION_SUFFIXES}
+        calibration |= {name for name in self.tensors if name.endswith(CACHE_SCALES)}  # MLA has no attn_k
         if unused := sorted(self.tensors.keys() - used - calibration - FREQUENCY_TENSORS):
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise UnsupportedError(f"the file has tensors that refllm would ignore: {unused[0]}{more}")

@@ -27,12 +27,13 @@ from refllm.cluster.pipeline import choose_nodes
 from refllm.errors import BackendError, InvalidInputError, UnsupportedError
 from refllm.files import open_model, write_gguf
 from refllm.quant import quantize
+from refllm.tools.synthetic import TINY_SHAPES
 from tests.cluster.sandbox import ADDRESS, NO_TOKEN, require_sandbox, start_node
 from tests.commands.helpers import LETTERS
 from tests.convert import mock_hub
 from tests.outside import run_refllm
 from tests.server.serving import serve_command, serving, until
-from tests.tiny_models import tiny_model
+from tests.tiny_models import ENCODERS, tiny_model
 
 TOKENS = np.random.default_rng(0).integers(10, 250, 200).tolist()
 TWO = {"ray": ADDRESS, "tensor_split": (1, 1)}
@@ -353,3 +354,14 @@ def test_a_stuck_worker_and_then_a_whole_node_are_replaced(paths, monkeypatch):
         runner = model.engine.runner
     with pytest.raises(BackendError, match="closed"):
         runner.logits(TOKENS)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("like", [like for like in TINY_SHAPES if like not in ENCODERS])
+def test_every_architecture_gives_the_logits_of_one_process(like, tmp_path):
+    path = tiny_model(tmp_path / "m.gguf", "Q8_0", like=like)
+    found = []
+    for options in ({}, TWO):
+        with load(path, backend="reference", **options) as model:
+            found.append(model.engine.runner.logits(TOKENS[:50]))
+    np.testing.assert_allclose(found[1], found[0], atol=0.02)

@@ -26,8 +26,9 @@ def path(tmp_path):
 
 
 @pytest.mark.slow
-def test_on_a_cluster_of_three_nodes():
-    tests = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_three_nodes.py")]
+@pytest.mark.parametrize("marks", ["not peer", pytest.param("peer", marks=pytest.mark.peer)])
+def test_on_a_cluster_of_three_nodes(marks):
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", marks, Path(__file__).with_name("on_three_nodes.py")]
     result = run_python("-m", "tests.cluster.sandbox", *tests, cwd=ROOT, timeout=1800)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -187,11 +187,14 @@ def write_pipeline(name, folder):
         write_files(folder, {f"{number}_Dense/model.safetensors": safetensors(weights)})
         layers.append((weights, activation))
         n_in = n_out
-    if pipeline.pooling != "rank":
+    if name == "qwen3-reranker":
+        modules = {"": "Transformer", "1_LogitScore": "LogitScore"}
+    if pipeline.pooling != "rank" or name == "qwen3-reranker":
         files["modules.json"] = [
             {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for i, (path, kind) in enumerate(modules.items())
         ]
+    if pipeline.pooling != "rank":
         files["1_Pooling/config.json"] = {
             "word_embedding_dimension": pipeline.config["hidden_size"],
             "pooling_mode_mean_tokens": False,

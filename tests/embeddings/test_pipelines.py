@@ -151,3 +151,10 @@ def test_a_dense_layer_that_cannot_be_run_is_refused(tmp_path, changes, message)
     write_files(folder, {"2_Dense/config.json": json.dumps(config).encode()})
     with pytest.raises((ModelFileError, UnsupportedError), match=message):
         convert_model(folder, tmp_path / "m.gguf")
+
+
+def test_truncation_keeps_the_closing_token_that_is_pooled(tmp_path):
+    path = converted("qwen3-embedding", tmp_path)
+    with load(path, n_ctx=32, **EXACT) as llm:
+        tokens = llm.tokenize("many words " * 40)
+        np.testing.assert_allclose(llm.embed("many words " * 40), llm.embed([tokens[:31] + tokens[-1:]])[0])

@@ -163,3 +163,18 @@ def test_a_projector_of_ones_own_can_be_registered(paths, monkeypatch):
         assert np.isfinite(our_logits(model, plain("red"))).all()
     with pytest.raises(InvalidInputError, match="subclass of VisionEncoder"):
         register_projector("mine", Bare, Bare)
+
+
+@pytest.mark.parametrize("name", ["gemma4v", "lfm2"])
+def test_projectors_load_as_other_converters_wrote_them(paths, name, tmp_path):
+    """Early Gemma 4 files name no activation, and an LFM2-VL file may hold one layer more than it uses."""
+    model, projector = paths(name)
+    file = open_model(projector)
+    metadata = dict(file.metadata)
+    if name == "lfm2":
+        metadata["clip.vision.block_count"] -= 1
+    else:
+        del metadata["clip.use_gelu"]
+    write_gguf(tmp_path / "other.gguf", metadata, file.tensors)
+    with opened((model, tmp_path / "other.gguf")) as loaded:
+        assert loaded.chat_prompt([user(plain("red"))]).images

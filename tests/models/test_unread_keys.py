@@ -9,6 +9,7 @@ from refllm.convert import convert_model
 from refllm.files import open_model
 from refllm.models import load_model, tensors_of
 from refllm.models.dspark import DSparkModel
+from refllm.quant import quantize
 from refllm.tools.synthetic import TINY_SHAPES
 from tests.engine.drafter_files import repack_as_bonsai, tiny_drafter
 from tests.models.agreement import REPOS, real_model
@@ -78,3 +79,12 @@ def test_a_drafters_unread_keys_are_named_too(bonsai, tmp_path, caplog):
         repack_as_bonsai(open_model(path), path := tmp_path / "bonsai.gguf")
     DSparkModel(open_model(path), [target])
     assert caplog.messages == [f"{path} has keys that refllm ignores: dflash.logit_scale"]
+
+
+def test_what_llama_cpps_converter_adds_or_leaves_out_is_accepted(tmp_path, caplog):
+    dense = open_model(tiny_model(tmp_path / "a.gguf", like="granite"), {"granite.ssm.state_size": 128})
+    hybrid = open_model(tiny_model(tmp_path / "b.gguf", like="granitehybrid"))
+    del hybrid.metadata["granitehybrid.logit_scale"]
+    latent = open_model(tiny_model(tmp_path / "c.gguf", like="deepseek2"))
+    latent.tensors["blk.0.attn_k.k_scale"] = quantize([0.5], "F32")
+    assert [warnings_for(file, caplog) for file in (dense, hybrid, latent)] == [[], [], []]

@@ -10,6 +10,7 @@ from refllm.files.imatrix import ImportanceMatrix, write_imatrix
 from refllm.quant import FORMATS, random_tensor
 from refllm.tools.quantize import quantize_model
 from refllm.tools.recipes import get_recipe, recipe_names
+from refllm.tools.synthetic import TINY_SHAPES
 from tests.outside import run_peer
 from tests.tiny_models import tiny_model
 
@@ -156,8 +157,8 @@ def test_a_format_with_no_encoder_is_refused(monkeypatch):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("like", ["deepseek2", "deepseek2-old", "mistral4", "llama4", "gemma2"])
-def test_other_kinds_of_attention_get_llama_quantizes_types(tmp_path, like):
+@pytest.mark.parametrize("like", TINY_SHAPES)
+def test_every_architecture_gets_llama_quantizes_types(tmp_path, like):
     source = tiny_model(tmp_path / "m.gguf", "F16", like=like)
     for recipe in ("Q4_K_M", "Q3_K_M"):
         assert list(planned(source, recipe).items()) == written_by_peer(source, recipe), recipe

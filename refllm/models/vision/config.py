@@ -37,7 +37,9 @@ class VisionConfig:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # for sizes that no key states
 
     @classmethod
-    def read(cls, file: ModelFile, merge_key: str, usual_merge: int) -> Self:
+    def read(
+        cls, file: ModelFile, merge_key: str, usual_merge: int, only_activation: str | None = None
+    ) -> Self:
         settings = Settings(file, SECTION)
         width = settings.count("embedding_length", at_most=2**16)
         n_heads = settings.count("attention.head_count")
@@ -48,6 +50,8 @@ class VisionConfig:
         if not (mean.shape == deviation.shape == (3,) and np.isfinite(mean).all() and deviation.min() > 0):
             raise ModelFileError(f"{file.path}: image_mean and image_std must hold a number for each colour")
         activations = [kind for kind in ("gelu", "silu") if file.get(f"clip.use_{kind}", bool, False)]
+        if only_activation:  # earlier converters did not name it
+            activations = [only_activation]
         if len(activations) != 1:
             raise UnsupportedError(f"{file.path}: refllm needs one of use_gelu and use_silu")
         shapes = {name: tensor.shape for name, tensor in file.tensors.items()}

@@ -158,7 +158,7 @@ class Gemma4Encoder(VisionEncoder):
 
     @classmethod
     def read_config(cls, file: ModelFile) -> VisionConfig:
-        cfg = VisionConfig.read(file, SCALE_FACTOR, 3)
+        cfg = VisionConfig.read(file, SCALE_FACTOR, 3, only_activation="gelu")
         half = cfg.deviation / 2  # the model maps its input x to 2 x - 1
         return replace(cfg, mean=cfg.mean + half, deviation=half)
 

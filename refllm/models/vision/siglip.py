@@ -17,7 +17,7 @@ from refllm.files import ModelFile
 from refllm.models.config import Config
 from refllm.models.pictures import fit_grid
 from refllm.models.vision.config import VisionConfig
-from refllm.models.vision.encoder import Mlp, VisionEncoder
+from refllm.models.vision.encoder import Mlp, Tensors, VisionEncoder
 from refllm.models.vision.preprocessor import Layout, Preprocessor, resized, tiles_of
 from refllm.models.weights import Weights, layer_norm, linear
 from refllm.quant import dequantize
@@ -130,6 +130,13 @@ class Lfm2Encoder(SiglipEncoder):
     def read_config(cls, file: ModelFile) -> VisionConfig:
         cfg = VisionConfig.read(file, SCALE_FACTOR, 2)
         return replace(cfg, image_size=math.isqrt(cfg.rows_of(POSITION_TABLE)) * cfg.patch_size)
+
+    @classmethod
+    def tensors_of(cls, cfg: VisionConfig, file: ModelFile, read: bool) -> Tensors:
+        """Some models stop before the last layer, which is in the file all the same."""
+        unused = f"v.blk.{cfg.n_layers}."
+        tensors = super().tensors_of(cfg, file, read)
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(unused)}
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
