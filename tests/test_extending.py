@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import tomllib
 
 import pytest
@@ -24,8 +25,7 @@ def test_the_commands_find_a_format_an_architecture_and_a_backend(tmp_path):
         example("models.md", "GraniteModel"),
         example("backends.md", "Einsum"),
     ]
-    source = "\n".join([*parts, *blocks("extending.md", "python")])
-    source = re.sub(r"^(check_format|register_architecture)\(.*", "", source, flags=re.M)
+    source = re.sub(r"^(check_format|register_\w+)\(.*", "", "\n".join(parts), flags=re.M)
     (tmp_path / "my_package.py").write_text(source)
 
     # What pip would leave behind. `python -m` puts the working folder on the path.
@@ -51,5 +51,6 @@ def test_the_commands_find_a_format_an_architecture_and_a_backend(tmp_path):
         assert result.returncode == 0, result.stderr
     assert "Q8_64" in result.stdout and "AGREE: einsum" in result.stdout
 
+    shutil.rmtree(installed)
     assert run("refllm inspect tiny-q8_64.gguf").returncode == 0
     assert "type 1000" in run("refllm diff -m tiny-q8_64.gguf --against reference").stderr

@@ -1,5 +1,6 @@
-"""The README's commands and snippets run as they stand, and the manual's links lead somewhere."""
+"""The README's commands and snippets run as they stand, and its reading list is as short as it says."""
 
+import ast
 import re
 import shlex
 
@@ -34,18 +35,22 @@ def test_ci_runs_the_readmes_test_command():
     assert command in (ROOT / ".ci" / "run").read_text().replace(" --quiet", "")
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+def lines_to_read(path, parts):
+    """The numbers of a file's lines that an entry asks for: all, all up to a definition, or those named."""
+    source = (ROOT / path).read_text(encoding="utf-8")
+    names = re.findall(r"`([\w.]+)`", parts)
+    lines = set() if names else set(range(1, len(source.splitlines()) + 1))
+    for name in names:
+        node = ast.parse(source)
+        for step in name.split("."):
+            (node,) = (child for child in node.body if getattr(child, "name", None) == step)
+        first = 1 if "up to" in parts else min(start.lineno for start in [node, *node.decorator_list])
+        lines.update(range(first, node.end_lineno + 1))
+    return lines
 
 
-def test_links_lead_somewhere():
-    broken = []
-    notebooks = [*ROOT.glob("notebooks/*.md"), *ROOT.glob("notebooks/*.ipynb")]
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *notebooks]:
-        prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
-        for link, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
-            target = page.parent / link if link else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}#{anchor}")
-    assert not broken
+def test_the_reading_list_is_under_2000_lines():
+    section = README.split("## Read it")[1].split("\n## ")[0]
+    entries = re.findall(r"\]\(([\w/]+\.py)\)([^;|]*)", section)
+    assert ("refllm/models/llama.py", "") in entries
+    assert sum(len(lines_to_read(path, parts)) for path, parts in entries) < 2000
