@@ -1,4 +1,4 @@
-"""What several notebooks need and none is about: the model, some text, a stopwatch and a folder."""
+"""What several notebooks need and none is about: the models, some text, a stopwatch and a folder."""
 
 import time
 import warnings
@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from refllm.backends import Backend, open_backend
-from refllm.convert import resolve_model
+from refllm.convert import resolve_model, resolve_projector
 from refllm.engine.runner import Runner
 from refllm.files import ModelFile
 from refllm.models import load_model
@@ -37,6 +37,12 @@ SAMPLE = (
 def smollm2(type_name: str = "Q8_0") -> Path:
     """The model's file, as F16 or Q8_0. Both are made from the same download."""
     return resolve_model(repo=f"HuggingFaceTB/SmolLM2-135M-Instruct:{type_name}")
+
+
+def smolvlm() -> tuple[Path, Path]:
+    """The files of a model that sees: its text model and its projector."""
+    repo = "HuggingFaceTB/SmolVLM-256M-Instruct:Q8_0"
+    return resolve_model(repo=repo), resolve_projector(repo=repo)
 
 
 def scratch(name: str) -> Path:

@@ -49,6 +49,17 @@ WRONG_ANSWERS = {
         "lambda q, k, v, t, *ring: (solution(q, k, v, t, *ring), attend(q, *ring, True))[1]",  # no mask
         "lambda q, k, v, t, keys, values: solution(q, k, v, t, keys[:4], values[:4])",
     ],
+    13: [
+        "lambda width, height: 64 * (np.ceil(width / 512) * np.ceil(height / 512) + 1)",  # does not scale it
+        "lambda width, height: solution(width, height) - 64",  # no overview
+        "lambda width, height: 64 * (4 * np.ceil(4 * height / width) + 1)",  # only for wide pictures
+    ],
+    14: [
+        "lambda w, q, hessian: 1",
+        "lambda w, q, hessian: (q @ w) / (q @ q)",  # fits the weights
+        "lambda w, q, hessian: solution(w, q, np.diag(hessian.diagonal()))",
+        "lambda w, q, hessian: 1 / solution(q, w, hessian)",
+    ],
 }
 
 # Text in a cell, and what it is changed to. That cell and all later ones must then run.
@@ -58,4 +69,6 @@ CHANGES = {
     7: ("One purple walrus sang badly, and then that purple walrus sang", "Red fox, red fox"),
     11: ("[2, 7, 2, 5, 3]", "[6, 1, 1, 4, 2, 2]"),
     12: ("T = 12", "T = 20"),
+    13: ("GARDEN", "PLANET"),
+    14: ("CORRELATION = 0.9", "CORRELATION = -0.5"),
 }

@@ -1,6 +1,6 @@
-"""SmolLM2 in several formats, made once and kept in refllm's cache."""
+"""SmolLM2 in several formats, and SmolVLM, made once and kept in refllm's cache."""
 
-from refllm.convert import resolve_model
+from refllm.convert import resolve_model, resolve_projector
 from refllm.machine import cache_dir
 from tests.outside import SMOLLM2, run_peer
 
@@ -8,6 +8,12 @@ from tests.outside import SMOLLM2, run_peer
 def smollm2(type_name="Q8_0"):
     """Converted and quantized by refllm."""
     return resolve_model(repo=f"{SMOLLM2}:{type_name}")
+
+
+def smolvlm():
+    """The text model and its projector."""
+    repo = "HuggingFaceTB/SmolVLM-256M-Instruct:Q8_0"
+    return resolve_model(repo=repo), resolve_projector(repo=repo)
 
 
 def smollm2_from_peer(type_name):

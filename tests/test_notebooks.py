@@ -14,13 +14,14 @@ import pytest
 from refllm.backends.cuda.compiler import run_nvrtc
 from tests.notebook_answers import CHANGES, WRONG_ANSWERS
 from tests.outside import ROOT
-from tests.real_models import smollm2
+from tests.real_models import smollm2, smolvlm
 
 FOLDER = ROOT / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 KERNELS = FOLDER / "05_kernels.ipynb"
+VISION = FOLDER / "13_vision.ipynb"
 # .ci/run goes through these only once, and leaves running their cells again to .ci/full.
-COSTLY = [path for path in NOTEBOOKS if int(path.name[:2]) in (3, 4, 5, 7, 8, 10)]
+COSTLY = [path for path in NOTEBOOKS if int(path.name[:2]) in (3, 4, 5, 7, 8, 10, 13, 14)]
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 MUST_BE_REJECTED = """
@@ -75,7 +76,7 @@ def run(tmp_path):
     import nbformat
     from nbclient import NotebookClient
 
-    smollm2()  # the one download
+    smollm2()  # the kernel is offline, so download here
     env = {**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "PATH": ""}  # and no compiler
     env |= {"IPYTHONDIR": str(tmp_path), "OPENBLAS_NUM_THREADS": "1"}
     env.pop("LLAMA_CPP_LIB_PATH", None)
@@ -93,6 +94,8 @@ def run(tmp_path):
 
 def learn(run, path, rerun):
     """Go through a notebook, with wrong answers. `rerun` also repeats, goes back and changes a value."""
+    if path == VISION:
+        smolvlm()
     cells = cells_of(path)
     number = int(path.name[:2])
     name = answer_name(path)
@@ -162,7 +165,7 @@ def test_the_kernels_run_and_their_cuda_twin_compiles_and_agrees(run, tmp_path):
 
 def test_the_index_lists_every_notebook():
     listed = re.findall(r"\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text(encoding="utf-8"))
-    assert listed == [path.name for path in NOTEBOOKS] and len(listed) == 12
+    assert listed == [path.name for path in NOTEBOOKS] and len(listed) == 14
 
 
 @pytest.mark.parametrize("path", [*NOTEBOOKS, FOLDER / "README.md"], ids=lambda path: path.stem)
