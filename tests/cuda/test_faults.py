@@ -5,7 +5,7 @@ import re
 import pytest
 
 from refllm.api.loading import LoadOptions, load_runner
-from refllm.backends import conformance
+from refllm.backends import CacheSpec, conformance
 from refllm.backends.conformance import Nonconforming
 from refllm.backends.cuda import CudaBackend, SelfCheckFailed, self_check
 from refllm.backends.cuda.compiler import FOLDER
@@ -126,23 +126,23 @@ def test_the_self_check_covers_only_what_a_model_needs_and_runs_once(emulate, ti
     for _ in range(2):
         load_runner(open_model(tiny("Q4_0", like="qwen3moe")), LoadOptions(n_ctx=64)).close()
     products = [("products", "Q4_0"), ("products", "F32"), ("experts", "Q4_0")]
-    assert sorted(asked) == sorted([("rows",), ("attention", 4, 32, "f16", "f16"), *products])
+    assert sorted(asked) == sorted([("rows",), ("attention", 4, CacheSpec(1, 32, "f16", "f16")), *products])
 
 
 @pytest.mark.parametrize(
     "variant",
     [
-        ("attention", 7, 128, "f16", "f16"),
-        ("attention", 4, 128, "q8_0", "q8_0"),
-        ("attention", 6, 256, "q4_0", "q4_0"),
-        ("attention", 8, 64, "q8_0", "q4_0"),
-        ("attention", 1, 72, "f32", "f32"),
+        ("attention", 7, CacheSpec(1, 128, "f16", "f16")),
+        ("attention", 4, CacheSpec(1, 128, "q8_0", "q8_0")),
+        ("attention", 6, CacheSpec(1, 256, "q4_0", "q4_0")),
+        ("attention", 8, CacheSpec(1, 64, "q8_0", "q4_0")),
+        ("attention", 1, CacheSpec(1, 72, "f32", "f32")),
         ("recurrence", 128, 4),
     ],
     ids=str,
 )
 def test_sound_kernels_pass_the_self_check_with_real_models_heads(emulate, variant):
-    """A false alarm would state_out a model off the GPU."""
+    """A false alarm would keep a model off the GPU."""
     emulate()
     with CudaBackend(checked=False) as backend:
         self_check.verify(backend.device, lambda: CudaBackend(checked=False), *variant)

@@ -216,7 +216,8 @@ def test_a_drafter_that_overfills_the_gpu_costs_layers(emulate, file, caplog):
 
 
 @slow
-def test_auto_leaves_room_for_a_projector(emulate, file, tmp_path):
+def test_auto_leaves_room_for_a_projector(emulate, tiny, tmp_path):
+    file = open_model(tiny("Q8_0", like="qwen2vl", n_layers=N_LAYERS))
     emulate(memory=(room_for(file, 6),))
     write_random_projector(tmp_path / "mmproj.gguf")
     assert placed(file) == [(0, 6)]
