@@ -53,9 +53,11 @@ def test_a_tier_that_the_processor_lacks_is_refused():
 @pytest.mark.parametrize(
     ("processor", "tier", "checks"),
     [
-        ("max,pauth=off", "neon-i8mm", ["Q4_0", "IQ4_NL", "Q2_K", "--model"]),
+        ("max,pauth=off", "neon-i8mm", ["Q4_0", "Q2_K"]),
+        pytest.param("max,pauth=off", "neon-i8mm", ["IQ4_NL", "--model"], marks=pytest.mark.peer),
         ("neoverse-n1", "neon-sdot", ["Q8_0"]),
-        ("cortex-a72", "neon", ["Q4_0", "Q8_0"]),
+        ("cortex-a72", "neon", ["Q4_0"]),
+        pytest.param("cortex-a72", "neon", ["Q8_0"], marks=pytest.mark.peer),
     ],
 )
 def test_arm_processors_choose_their_tier_and_give_right_answers(processor, tier, checks):

@@ -18,7 +18,7 @@ from refllm.quant import FORMATS
 
 pytestmark = pytest.mark.slow
 
-ARCHS = [75, 80, 89, 90, 120]
+ARCHS = [75, 90, *(pytest.param(arch, marks=pytest.mark.peer) for arch in (80, 89, 120))]
 T4_SHARED_BYTES = 64 << 10
 
 SOURCES = defaultdict(list)  # in families that are compiled together

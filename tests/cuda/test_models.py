@@ -21,7 +21,7 @@ from refllm.tools.diff import diff
 from refllm.tools.diff.trace import UNTRACED
 from refllm.tools.synthetic import TINY_SHAPES, write_random_projector
 from tests.logits import our_logits
-from tests.tiny_models import ENCODERS, SAMPLED_SHAPES
+from tests.tiny_models import CORE_SHAPES, ENCODERS, SAMPLED_SHAPES, UNUSUAL_SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unchecked")]
 
@@ -124,7 +124,14 @@ def test_a_delta_net_layer_is_seven_launches(emulate, tiny):
 
 
 @pytest.mark.parametrize("type_name", ["F32", "Q4_0"])
-@pytest.mark.parametrize("name", [name for name in TINY_SHAPES if name not in ENCODERS])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in (*CORE_SHAPES, *UNUSUAL_SHAPES) else pytest.mark.peer)
+        for name in TINY_SHAPES
+        if name not in ENCODERS
+    ],
+)
 def test_fusion_does_not_change_decode(emulate, tiny, monkeypatch, name, type_name):
     """Blocks run backwards in the fused pass, so a different one is the last to arrive."""
 
