@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
         f'{n},"{a}, _ {b}.",x{c.split()[0]},{d.split()[0]},{n % 2 + 1}\n'
         for n, (a, _, b, c, d, _) in enumerate(rows)
     ]
-    (folder / "winogrande").write_text("".join(lines))
+    (folder / "winogrande").write_text("".join(lines) + "\n")  # or llama.cpp loses the last
 
     def string(text):
         return struct.pack("<I", len(text)) + text.encode()

@@ -3,6 +3,7 @@
 Its modules are matched with our intermediates through the gguf package's table of tensor names.
 """
 
+import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,7 @@ _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h)\.(\d+)$")
 _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 _NOT_TEXT = re.compile(r"vision|visual|audio")
 _REORDERED = ".linear_attn."  # the converter reorders the value heads inside these blocks
+_RETURNS_SCORES = "feed_forward.router"  # Llama 4's also chooses the experts
 
 
 def record_transformers(
@@ -47,7 +49,7 @@ def record_transformers(
         with torch.inference_mode():
             for _ in range(steps):
                 ids.append(int(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
-            with tracer.watch(model, *_module_names(file, model, intermediates)):
+            with tracer.watch(model, *_module_names(file, model, ours, intermediates)):
                 result = model(torch.tensor([ids]), use_cache=False)
         if ours.config.causal:
             tracer.add("logits", result.logits)
@@ -112,7 +114,7 @@ def _is_text_layer(name: str) -> bool:
 
 
 def _module_names(
-    file: ModelFile, model: Any, intermediates: list[Intermediate]
+    file: ModelFile, model: Any, our_model: Model, intermediates: list[Intermediate]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Which modules return one of our intermediates, and which are given one."""
     import gguf
@@ -125,21 +127,31 @@ def _module_names(
     modules = [name for name, _ in model.named_modules() if not _NOT_TEXT.search(name)]
     outputs = {name: f"blk.{found[1]}.out" for name in modules if (found := _LAYER.search(name))}
     inputs = {}
+    scaled_queries = _has_folded_scale(model, our_model)
     for module in modules:
-        ours = by_name.get((table and table.get_name(_TEXT_MODEL.sub("model.", module))) or "")
+        usual = _TEXT_MODEL.sub("model.", module)
+        older = usual.replace("model.", "backbone.", 1)  # as Mamba and Nemotron checkpoints have it
+        ours = by_name.get((table and (table.get_name(usual) or table.get_name(older))) or "")
         if ours is None or ours.op not in ("matmul", "rms_norm", "layer_norm"):
             continue
         if ours.values.ndim > 2:  # a norm of each head: some models put the heads before the tokens
             continue
         if _REORDERED in module and not module.endswith("out_proj"):
             continue
-        if ours.name not in outputs.values() and ours.name != "output":
+        differs = module.endswith(_RETURNS_SCORES) or (scaled_queries and ours.name.endswith(".attn_q"))
+        if ours.name not in outputs.values() and ours.name != "output" and not differs:
             outputs[module] = ours.name
         if _REORDERED not in module:
             inputs[module] = ours.inputs[0]
     # Each name once: a result that one module returns is also given to the next, or to several.
     unique = {name: module for module, name in inputs.items() if name not in outputs.values()}
     return outputs, {module: name for name, module in unique.items()}
+
+
+def _has_folded_scale(model: Any, ours: Model) -> bool:
+    """GGUF has no key for Gemma's attention scale, so the converter folds an unusual one into the queries."""
+    divisor = getattr(model.config, "query_pre_attn_scalar", None)
+    return divisor is not None and not math.isclose(divisor**-0.5, ours.config.attention_scale, rel_tol=1e-6)
 
 
 def _with_our_shapes(trace: Trace, model: Model, intermediates: list[Intermediate], folder: Path) -> Trace:
