@@ -121,18 +121,25 @@ def test_the_block_is_converted_as_llama_cpp_converts_it(name, tmp_path):
     ours = open_model(mtp_model(tmp_path, name))
     without_vocabulary = (
         "import conversion, convert_hf_to_gguf, conversion.base as base;"
-        "base.TextModel.get_vocab_base_pre = lambda *_: 'default'; convert_hf_to_gguf.main()"
+        "write = base.ModelBase.write;"
+        "base.ModelBase.write = lambda self: setattr(self, 'set_vocab', int) or write(self);"
+        "convert_hf_to_gguf.main()"
     )
     options = tmp_path, "--outtype", "f32", "--outfile", tmp_path / "theirs.gguf"
     subprocess.run(
         [sys.executable, "-B", "-c", without_vocabulary, *options], cwd=peer_path("source"), check=True
     )
     theirs = open_model(tmp_path / "theirs.gguf")
-    assert ours.tensors.keys() == theirs.tensors.keys()
+    weights = {tensor_name: dequantize(tensor).ravel() for tensor_name, tensor in ours.tensors.items()}
+    for fused, parts in {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }.items():
+        for key in (key for key in theirs.tensors if fused in key):  # it fuses these in dense Qwen3.5
+            weights[key] = np.concatenate([weights.pop(key.replace(fused, part)) for part in parts])
+    assert weights.keys() == theirs.tensors.keys()
     for tensor_name, tensor in theirs.tensors.items():
-        np.testing.assert_allclose(
-            dequantize(ours.tensors[tensor_name]).ravel(), dequantize(tensor).ravel(), 1e-6
-        )
+        np.testing.assert_allclose(weights[tensor_name], dequantize(tensor).ravel(), 1e-6)
     for key in ("block_count", "nextn_predict_layers"):
         assert Settings(ours).count(key) == Settings(theirs).count(key)
 
