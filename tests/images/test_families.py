@@ -15,6 +15,8 @@ from tests.models.agreement import estimated_kl
 from tests.models.hf_models import noise_png
 
 LIMITS = {"transformers": 1e-9, "llama.cpp": 1e-5}  # llama.cpp's GELU is a table
+# Pillow 13 scales these images' heights first, and llama.cpp their widths, which rounds differently.
+HEIGHT_FIRST = {"qwen3vl": (61, 333), "mistral3": (61, 333), "pixtral": (61, 333), "qwen2.5vl": (333, 61)}
 COSTLY = ("gemma4v", "gemma4v-e2b", "lfm2")  # their images have thousands of patches
 CASES = [pytest.param(name, marks=[pytest.mark.slow] if name in COSTLY else []) for name in FAMILIES]
 
@@ -70,10 +72,11 @@ def test_logits_agree_with_transformers_and_llama_cpp(name, tmp_path):
     theirs, _ = families.transformers_model(name, tmp_path)
     paths = families.converted(tmp_path)
     with opened(paths) as model:
-        for size in (FAMILIES[name].size, (61, 333), (33, 20)):
+        for size in (FAMILIES[name].size, (61, 333), (333, 61), (33, 20)):
             logits = our_logits(model, data := noise_png(*size))
             assert kl(families.transformers_logits(name, theirs, model, data), logits).mean() < 1e-9
             same_scaling = size == FAMILIES[name].size or not name.startswith("gemma")
+            same_scaling &= size != HEIGHT_FIRST.get(name)
             if FAMILIES[name].peer_prompt and same_scaling:
                 assert kl(families.llama_cpp_logits(name, paths, data), logits).mean() < 1e-5
 
