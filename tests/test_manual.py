@@ -14,6 +14,7 @@ from tests.tiny_models import tiny_model
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # tests/release runs each example that a release's manual has too, letter for letter. These run the rest.
 RUN_BY = {
+    "README-1": "test_readme.py::test_commands_and_snippets_run_from_another_folder",
     "embeddings-1": "test_manual.py::test_the_embedder_and_the_reranker_find_the_llamas",
     "formats-2": "quant/test_formats.py::test_a_model_runs_in_an_outside_format",
     "models-1": "diff/test_docs.py::test_the_example_architecture_agrees",

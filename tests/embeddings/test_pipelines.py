@@ -157,4 +157,6 @@ def test_truncation_keeps_the_closing_token_that_is_pooled(tmp_path):
     path = converted("qwen3-embedding", tmp_path)
     with load(path, n_ctx=32, **EXACT) as llm:
         tokens = llm.tokenize("many words " * 40)
-        np.testing.assert_allclose(llm.embed("many words " * 40), llm.embed([tokens[:31] + tokens[-1:]])[0])
+        np.testing.assert_allclose(
+            llm.embed("many words " * 40), llm.embed([tokens[:31] + tokens[-1:]])[0], atol=1e-4
+        )

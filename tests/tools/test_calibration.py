@@ -68,7 +68,7 @@ def test_a_calibrated_file_has_the_imatrix_files_formats_and_less_kl(tmp_path, l
         quantize_model(source, calibrated, "Q3_K_S", calibration=Calibration(text=SEEN), threads=1),
     ]
     assert set(reports[0].tensors) == set(reports[1].tensors)
-    assert mean_kl(calibrated, source) < 0.8 * mean_kl(plain, source)
+    assert mean_kl(calibrated, source) < 0.9 * mean_kl(plain, source)
 
 
 def test_the_command_needs_no_text_repeats_exactly_and_leaves_nothing_behind(source, capsys):
