@@ -81,7 +81,11 @@ def fit_codebook(
     groups = weights.reshape(-1, group_size)
     magnitude = np.abs(groups).max(axis=1)
     x = groups * reciprocal(magnitude)[:, None]  # at magnitude 1, squares can neither overflow nor vanish
-    costs = error_costs(x, None if importance is None else importance.reshape(x.shape))
+    if importance is not None:
+        importance = importance.reshape(x.shape)
+        # An entry can get a cheap weight wholly wrong, even its sign, so none may be too cheap.
+        importance = importance + (importance * np.float32(0.06 / group_size)).sum(axis=1, keepdims=True)
+    costs = error_costs(x, importance)
     negative = np.zeros(x.shape, bool)
     if books.min() > 0:  # it holds magnitudes
         negative = _even(x, costs) if even_signs else x < 0
