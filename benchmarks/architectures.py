@@ -1,4 +1,4 @@
-"""A shape in Q4_K_M beside llama.cpp, at one depth: python benchmarks/attention.py PEER_FOLDER SHAPE DEPTH
+"""A shape in Q4_K_M beside llama.cpp: python benchmarks/architectures.py PEER_FOLDER SHAPE DEPTH
 
 `refllm bench --peer -d` fills llama.cpp's cache four times in each round. This fills it once, so beyond
 depth 0 it tries only llama.cpp's default layout of the weights. Figures are medians of alternating rounds.
