@@ -468,10 +468,9 @@ class Llama(LlamaTokens, Closing):
             with naming(f"input {index}"):
                 tokens = self.tokenize(text) if isinstance(text, str) else self._model.tokenize(text)
             if truncate and len(tokens) > self.n_ctx():
+                # Last-token pooling reads the closing token, so it must survive the cut.
                 is_closed = pooling == "last" and tokens[-1] in self._model.vocabulary.control
-                tokens = truncated(
-                    self._model, tokens, n_closing=int(is_closed)
-                )  # that token is the one pooled
+                tokens = truncated(self._model, tokens, n_closing=int(is_closed))
             ids.append(check_text(self._model, tokens, f"input {index}"))
         return embed_all(self._model, ids, pooling, normalize), sum(map(len, ids))
 

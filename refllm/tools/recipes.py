@@ -125,7 +125,7 @@ def choose_formats(
     token_embedding_type: str | None = None,
 ) -> list[Choice]:
     """A choice for every tensor, in llama.cpp's order. `quantize_model` describes the options."""
-    names = sorted(model.tensors, key=lambda name: (_layer(name), name))
+    names = sorted(model.tensors, key=lambda name: (layer_index(name), name))
     roles = {name: _role(name) for name in names}
     tied = "output" not in roles.values()  # then the embedding is the output matrix too
     overrides = [
@@ -205,11 +205,11 @@ class _MixRules:
             chosen = self._attn_v(index)
             return "Q5_K" if self.is_70b and (chosen or self.recipe)[:4] in ("Q3_K", "Q4_K") else chosen
         if role == "ffn_down":
-            return self._ffn_down(_layer(name) if self.experts > 1 else index)
+            return self._ffn_down(layer_index(name) if self.experts > 1 else index)
         if role in ("attn_q", "attn_k"):
             return {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}.get(self.recipe)
         if role in ("ffn_gate", "ffn_up") and self.recipe == "IQ3_XS":
-            layer = _layer(name) if self.experts > 1 else index
+            layer = layer_index(name) if self.experts > 1 else index
             return "IQ3_XXS" if self.layers // 8 <= layer < 7 * self.layers // 8 else None
         return self._attn_output() if role == "attn_output" else None
 
@@ -324,7 +324,8 @@ def _role(name: str) -> str:
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), "other")
 
 
-def _layer(name: str) -> int:
+def layer_index(name: str) -> int:
+    """Of a tensor, or -1 if it belongs to no layer."""
     found = re.match(r"blk\.(\d+)", name)
     return int(found[1]) if found else -1
 

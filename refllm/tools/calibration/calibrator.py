@@ -40,9 +40,9 @@ class Calibrator:
 
         `runnable` makes a copy of the model for running it whole.
         """
-        free = [c for c in choices if c.by_recipe and c.format.block_size > 1]
+        free = [c for c in choices if _is_free(c)]
         if budget is not None:
-            fixed = sum(c.format.nbytes(c.shape) for c in choices if c not in free)
+            fixed = sum(c.format.nbytes(c.shape) for c in choices if not _is_free(c))
             _check_budget(budget, fixed + smallest_size(free), choices)
         elif not any(_uses_text(choice) for choice in choices):
             raise InvalidInputError("calibration would change nothing: none of these formats can use it")
@@ -84,6 +84,11 @@ class Calibrator:
             return (dense or hessians[expert].feedback()).quantize(rows, choice.format, choice.name)
 
         return Encoder(encode, min_rows=_ROWS if is_dense else choice.shape[-2])
+
+
+def _is_free(choice: Choice) -> bool:
+    """Whether a budget chooses its format: no override did, and some block format fits its rows."""
+    return choice.by_recipe and choice.format.block_size > 1
 
 
 def _uses_text(choice: Choice) -> bool:

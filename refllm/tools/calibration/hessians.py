@@ -3,7 +3,6 @@
 Memory holds the text's hidden states, one layer's weights and that layer's Hessians, however deep the model.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -17,6 +16,7 @@ from refllm.files import ModelFile
 from refllm.models import architecture_of, load_model
 from refllm.quant.feedback import ErrorFeedback
 from refllm.tools.matmul_inputs import matmul_inputs_hook
+from refllm.tools.recipes import layer_index
 
 
 class Hessian:
@@ -65,8 +65,8 @@ LayerHessians = dict[str, dict[int, Hessian]]  # by tensor, then by expert; a de
 
 def layer_of(name: str, n_layers: int) -> int:
     """The layer with which a tensor's inputs are collected. The head goes with the last."""
-    block = re.match(r"blk\.(\d+)\.", name)
-    return int(block[1]) if block else n_layers - 1
+    index = layer_index(name)
+    return index if index >= 0 else n_layers - 1
 
 
 def hessians_by_layer(
