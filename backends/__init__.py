@@ -1,7 +1,9 @@
 """The interface between a forward pass and the hardware, and the backends that implement it."""
 
-import contextlib
+import os
+from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
 
 from refllm import machine
 from refllm.backends.batch import PAGE_SIZE, Batch, Span
@@ -41,10 +43,10 @@ _BUILT_IN = {
     "cpu": EntryPoint("cpu", "refllm.backends.cpu:CpuBackend", GROUP),
     "cuda": EntryPoint("cuda", "refllm.backends.cuda:CudaBackend", GROUP),
     "reference": EntryPoint("reference", "refllm.backends.reference:ReferenceBackend", GROUP),
+    "webgpu": EntryPoint("webgpu", "refllm.backends.webgpu:WebGpuBackend", GROUP),
 }
-
-# Quick tests for a device, so that a machine without one never imports the backend.
-_BUILT_IN_GPUS = {"cuda": lambda: bool(machine.probe_gpus()[1])}
+_BUILT_IN_GPUS = ("cuda", "webgpu")
+_INSTALL_WEBGPU = "pip install 'refllm[webgpu]'"
 
 
 def backend_names() -> list[str]:
@@ -62,6 +64,8 @@ def backend_class(name: str) -> type[Backend]:
     )
     if entry is None:
         raise InvalidInputError(f"there is no backend {name!r}; choose from {', '.join(backend_names())}")
+    if entry.name == "webgpu" and not find_spec("wgpu"):
+        raise BackendError(f"wgpu is not installed; run: {_INSTALL_WEBGPU}")
     try:
         return entry.load()
     except ImportError as error:
@@ -77,13 +81,24 @@ def is_gpu_backend(name: str | None) -> bool:
         return False
 
 
-def find_gpu_backend(in_packages: bool = True) -> type[Backend] | None:
-    """The first that has a device. Looking `in_packages` imports every backend that others provide."""
-    for name, has_device in _BUILT_IN_GPUS.items():
-        if has_device():
-            return backend_class(name)
-    for name in backend_names() if in_packages else ():
-        with contextlib.suppress(UnusableGpu):
-            if name not in _BUILT_IN and is_gpu_backend(name) and backend_class(name).devices():
-                return backend_class(name)
-    return None
+def likely_gpu_backends(in_packages: bool = True) -> Iterator[str]:
+    """Those that may have a device, the best first. Looking `in_packages` imports all that others provide.
+
+    Ours have quick tests, so that a machine without a GPU imports neither of them.
+    """
+    if machine.probe_gpus()[1]:
+        yield "cuda"
+    if _webgpu_may_serve() and find_spec("wgpu") and find_spec("refllm.backends.webgpu"):
+        yield "webgpu"
+    if in_packages:
+        yield from (name for name in backend_names() if name not in _BUILT_IN and is_gpu_backend(name))
+
+
+def why_no_gpu() -> str:
+    if _webgpu_may_serve() and not find_spec("wgpu"):
+        return f"this machine's GPU needs a package (run: {_INSTALL_WEBGPU})"
+    return machine.NO_GPU
+
+
+def _webgpu_may_serve() -> bool:
+    return os.environ.get("REFLLM_WEBGPU") != "0" and machine.has_graphics_device()

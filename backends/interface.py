@@ -5,7 +5,7 @@ entry-point group `refllm.backends`. Counterpart: `ggml_backend`.
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -47,6 +47,11 @@ class Backend(Ops, Closing):
     def devices(cls) -> list[str]:
         """A few words on each GPU that it can use. It may raise `UnusableGpu` to say why there is none."""
         return []
+
+    @classmethod
+    def device_kind(cls, index: int) -> Literal["discrete", "integrated", "software"]:
+        """An integrated GPU shares the CPU's memory. A software one is the CPU, and is used only by name."""
+        return "discrete"
 
     @classmethod
     def open_device(cls, index: int, threads: int | None = None, checked: bool = True) -> Self:

@@ -21,7 +21,8 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 DEVICES = Path("/sys/devices")
-NO_GPU = "Metal is not supported" if sys.platform == "darwin" else "there is no usable GPU"
+DEVICE_FILES = Path("/dev")
+NO_GPU = "there is no usable GPU"
 _MAJOR, _MINOR = 75, 76  # the NVIDIA driver's numbers for the attributes of the compute capability
 
 
@@ -152,6 +153,12 @@ def probe_gpus() -> tuple[int, list[int]]:
     attribute = driver.cuDeviceGetAttribute
     archs = [10 * ask(attribute, _MAJOR, gpu) + ask(attribute, _MINOR, gpu) for gpu in gpus]
     return ask(driver.cuDriverGetVersion), archs
+
+
+def has_graphics_device() -> bool:
+    """Whether to ask a graphics driver for GPUs, which takes time. Only Linux shows that there are none."""
+    names = ("dri/renderD*", "nvidia[0-9]*", "dxg", "mali[0-9]*")  # dxg is WSL's
+    return sys.platform != "linux" or any(any(DEVICE_FILES.glob(name)) for name in names)
 
 
 def cache_dir(name: str) -> Path:

@@ -9,6 +9,7 @@ from tests.cluster.sandbox import forbid_ray, in_sandbox
 from tests.convert.mock_hub import only_hub, serving
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a machine with a GPU would run every model on it
+os.environ["REFLLM_WEBGPU"] = "0"  # likewise; a test that names the backend still gets it
 # A background job ignores Ctrl+C, and so would the programs that tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if not in_sandbox():

@@ -17,6 +17,7 @@ from refllm.convert import resolve_model, resolve_projector
 from refllm.convert.adapters import open_adapter
 from refllm.engine.capacity import ContextParams
 from refllm.engine.engine import Engine
+from refllm.engine.gpus import parse_devices
 from refllm.engine.hardware import Hardware
 from refllm.engine.placement import Placement, load_stages
 from refllm.engine.runner import Runner
@@ -64,6 +65,7 @@ class LoadOptions:
     control_vector_layers: tuple[int, int] | None = None  # the first and last layer that they steer
     n_gpu_layers: int | str = "auto"  # as many as fit; or "all", or a number
     tensor_split: Sequence[float] = ()  # each GPU's share of them; by default, as its free memory
+    device: str | Sequence[str] | None = None  # the GPUs to use, as "CUDA0,CUDA1", or "none"
     ray: str | None = None  # a Ray cluster's address, "auto" or "local"; the shares are then its nodes'
     drafting: Drafting = field(default_factory=Drafting)
     mmproj: str | os.PathLike[str] | None = None  # the projector, for images
@@ -107,6 +109,24 @@ class LoadOptions:
         for share in shares:
             check_number("each share of tensor_split", share, low=0, high=1e18)
         object.__setattr__(self, "tensor_split", shares if any(shares) else ())  # as llama.cpp reads zeros
+        if (devices := hardware_of(self).devices) is not None:
+            owner = parse_devices(devices)[0] if devices else None
+            if is_gpu_backend(self.backend) and str(self.backend).lower() != owner:
+                named = ",".join(devices) or "none"
+                raise InvalidInputError(f"the {self.backend} backend cannot run with --device {named}")
+
+
+def hardware_of(options: LoadOptions) -> Hardware:
+    devices = None if options.device is None else _device_names(options.device)
+    return Hardware(options.backend, options.threads, options.n_gpu_layers, options.tensor_split, devices)
+
+
+def _device_names(device: str | Sequence[str]) -> tuple[str, ...]:
+    names = device.split(",") if isinstance(device, str) else device
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise InvalidInputError(f'device must be names such as "CUDA0", or "none", not {device!r:.40}')
+    names = tuple(name.strip() for name in names)
+    return () if [name.lower() for name in names] == ["none"] else names
 
 
 def open_file(path: str | os.PathLike[str], options: LoadOptions) -> ModelFile:
@@ -201,7 +221,7 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
     sizes = ContextParams(
         n_ctx, n_batch, options.n_sequences, options.type_k, options.type_v, options.swa_full
     )
-    hardware = Hardware(options.backend, options.threads, options.n_gpu_layers, options.tensor_split)
+    hardware = hardware_of(options)
 
     def build(plan: Placement) -> T:
         stages = load_stages(file, plan, adapters, n_ctx)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from refllm.cli.load_flags import add_ray_argument, layer_count, shares
+from refllm.cli.load_flags import add_device_list_argument, add_ray_argument, layer_count, shares
 from refllm.cli.model_source import add_hub_arguments
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
@@ -43,6 +43,8 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
     flag(g, "-ctv --cache-type-v", "the same for values", **listed(_words, "TYPE"))
     flag(g, "-ngl --n-gpu-layers", "layers on the GPU (default: auto)", **listed(_layer_counts, "N"))
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3/1", **listed(_splits, "N/N"))
+    flag(g, "-dev --device", "the GPUs to use, as CUDA0/CUDA1, or none", **listed(_device_sets, "NAME/NAME"))
+    add_device_list_argument(g)
     add_ray_argument(g)
 
     g = parser.add_argument_group("measuring")
@@ -83,6 +85,7 @@ def load_options(args: argparse.Namespace) -> list["LoadOptions"]:
         "type_v": args.cache_type_v,
         "n_gpu_layers": args.n_gpu_layers,
         "tensor_split": args.tensor_split,
+        "device": args.device,
         "ray": [args.ray],
     }
     given = {name: dict.fromkeys(values) for name, values in choices.items() if values}
@@ -151,6 +154,10 @@ def _paths(text: str) -> list[str]:
 
 def _layer_counts(text: str) -> list[int | str]:
     return list(map(layer_count, _words(text)))
+
+
+def _device_sets(text: str) -> list[str | None]:
+    return [None if word == "auto" else word.upper().replace("/", ",") for word in _words(text)]
 
 
 def _splits(text: str) -> list[tuple[float, ...]]:

@@ -50,7 +50,6 @@ _REFUSED = {
     "set HF_TOKEN, which keeps the token out of the list of processes": "-hft --hf-token",
     "templates are always Jinja; --chat-template names a built-in one": "--no-jinja",
     "use --ray to run on several machines": "--rpc/RPC",
-    "choose with --backend, -ngl and CUDA_VISIBLE_DEVICES": "-dev --device --list-devices",
     "name a projector's file with --mmproj": "-mmu --mmproj-url/MMPROJ_URL",
     "set the template's own variable with --chat-template-kwargs": """
         --reasoning-preserve --no-reasoning-preserve""",

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from refllm import __version__
+from refllm.cli.console import printable
 from refllm.cli.draft_flags import drafting
 from refllm.cli.image_flags import checkpoints_projector, projector_options
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
@@ -28,7 +29,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(no_effect=[])
 
     g = parser.add_argument_group("loading")
-    flag(g, "--backend", "cpu, reference, cuda, or one that a package provides", metavar="NAME")
+    flag(g, "--backend", "cpu, reference, cuda, webgpu, or one that a package provides", metavar="NAME")
     flag(g, "-t --threads", "default: one for each usable core", "THREADS", type=int, default=-1)
     flag(g, "-c --ctx-size", "tokens of context; 0 is the model's (default: that, up to 8192)", "CTX_SIZE",
          type=int)  # fmt: skip
@@ -44,6 +45,9 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
          "N_GPU_LAYERS", type=layer_count, default="auto", metavar="N|all|auto")  # fmt: skip
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3,1 (default: by free memory)",
          "TENSOR_SPLIT", type=shares, default=(), metavar="N,N,...")  # fmt: skip
+    flag(g, "-dev --device", "the GPUs to use, as CUDA0,CUDA1, or none (default: the best)", "DEVICE",
+         metavar="NAME,...")  # fmt: skip
+    add_device_list_argument(g)
     add_ray_argument(g)
     add_lora_arguments(g, "a LoRA adapter")
     flag(g, "--control-vector", "steer the model with it; may be repeated", action="append", default=[],
@@ -77,6 +81,22 @@ def add_lora_arguments(group: argparse._ActionsContainer, meaning: str) -> None:
          metavar="PATH:SCALE")  # fmt: skip
 
 
+def add_device_list_argument(group: argparse._ActionsContainer) -> None:
+    flag(
+        group, "--list-devices", "show the names that --device takes, and exit", action=_ListDevices, nargs=0
+    )
+
+
+class _ListDevices(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from refllm.backends import why_no_gpu
+        from refllm.engine.gpus import describe_devices
+
+        lines = list(describe_devices()) or [f"(none): {why_no_gpu()}"]
+        print("Available devices:", *map(printable, lines), sep="\n  ")
+        parser.exit()
+
+
 def add_ray_argument(group: argparse._ActionsContainer) -> None:
     flag(group, "--ray", "spread the layers over a Ray cluster; -ts is then each node's share",
          metavar="HOST:PORT|auto|local")  # fmt: skip
@@ -106,7 +126,7 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
     from refllm.api import LoadOptions
     from refllm.cli.generation_flags import chat_template
 
-    same = ("backend", "rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
+    same = ("backend", "device", "rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx")
     fields: dict[str, Any] = {name: getattr(args, name) for name in same} | {
         "threads": args.threads if args.threads > 0 else None,
         "n_ctx": args.ctx_size,

@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from refllm import machine
-from refllm.backends import Backend, backend_class, find_gpu_backend, is_gpu_backend, open_backend
+from refllm.backends import backend_class, is_gpu_backend, likely_gpu_backends, open_backend, why_no_gpu
+from refllm.backends.gpu import UnusableGpu
 from refllm.engine.capacity import ContextParams
-from refllm.engine.offload import MemoryEstimate, Offloader
+from refllm.engine.gpus import Gpus, beats_cpu, parse_devices
+from refllm.engine.offload import MemoryEstimate, NotOpened, Offloader, opening_gpus
 from refllm.engine.placement import Placement
+from refllm.errors import BackendError
 from refllm.files import ModelFile
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,7 @@ class Hardware(NamedTuple):
     threads: int | None
     n_gpu_layers: int | str
     tensor_split: Sequence[float]
+    devices: Sequence[str] | None = None  # None leaves the choice to us
 
     @property
     def host_backend(self) -> str | None:
@@ -30,9 +33,9 @@ class Hardware(NamedTuple):
     @property
     def wants_gpus(self) -> bool:
         """A backend that was named keeps all layers, unless GPUs were asked for as well."""
-        if is_gpu_backend(self.backend):
-            return True
-        return bool(self.n_gpu_layers) and (self._gpu_requested or not self.backend)
+        if not self.n_gpu_layers or self.devices == ():
+            return False
+        return self._gpu_named or self._gpu_requested or not self.backend
 
     def load(
         self,
@@ -43,22 +46,54 @@ class Hardware(NamedTuple):
         reserved: int = 0,
     ) -> T:
         """Place these layers and return `build(placement)`, whose result must close the backends."""
-        if gpu_type := self._gpu_type():
-            estimate = MemoryEstimate(file, sizes, layers, gpu_type, reserved)
-            return Offloader(estimate, *self).place(build)
-        if self.wants_gpus and self._gpu_requested:
-            logger.warning("GPU layers were asked for, but %s; running on the CPU", machine.NO_GPU)
-        backend = open_backend(self.backend, self.threads)
+
+        def offload(gpus: Gpus) -> T:
+            estimate = MemoryEstimate(file, sizes, layers, gpus.type, reserved)
+            choices = self.host_backend, self.threads, self.n_gpu_layers, self.tensor_split
+            return Offloader(estimate, gpus.indices, *choices, required=self._gpu_named).place(build)
+
+        if self.wants_gpus and self._gpu_named:
+            return offload(self._named_gpus())
+        if self.wants_gpus:
+            failures: list[BackendError] = []
+            for name in likely_gpu_backends(in_packages=self._gpu_requested):
+                try:
+                    if gpus := self._worthwhile_gpus(name):
+                        for failure in failures:
+                            logger.warning("%s; trying %s", failure, name)
+                        return offload(gpus)
+                except NotOpened as error:
+                    failures.append(error.reason)
+            self._explain_the_cpu(failures)
+        backend = open_backend(self.host_backend, self.threads)
         try:
             return build([(backend, layers)])
         except BaseException:
             backend.close()
             raise
 
-    def _gpu_type(self) -> type[Backend] | None:
-        if self.backend and is_gpu_backend(self.backend):
-            return backend_class(self.backend)
-        return find_gpu_backend(in_packages=self._gpu_requested) if self.wants_gpus else None
+    def _named_gpus(self) -> Gpus:
+        return Gpus.named(*parse_devices(self.devices)) if self.devices else Gpus.named(str(self.backend))
+
+    def _worthwhile_gpus(self, backend: str) -> Gpus | None:
+        with opening_gpus():
+            gpus = Gpus.best_of(backend_class(backend))
+            return gpus if gpus.indices and (self._gpu_requested or beats_cpu(gpus, self.threads)) else None
+
+    def _explain_the_cpu(self, failures: list[BackendError]) -> None:
+        """A GPU that is absent or too old is only a warning. With "auto", so is a package that is missing."""
+        for failure in failures:
+            if self.n_gpu_layers != "auto" and not isinstance(failure, UnusableGpu):
+                raise failure
+        if failures:
+            logger.warning("%s; running on the CPU", failures[0])
+        elif self._gpu_requested:
+            logger.warning("GPU layers were asked for, but %s; running on the CPU", why_no_gpu())
+
+    @property
+    def _gpu_named(self) -> bool:
+        """Then falling back to the CPU would be wrong."""
+        return bool(self.devices) or is_gpu_backend(self.backend)
 
     @property
     def _gpu_requested(self) -> bool:

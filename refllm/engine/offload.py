@@ -5,13 +5,13 @@ The last layers go, with the head; the embedding table is always read on the hos
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from refllm.backends import Backend, is_gpu_backend, open_backend
+from refllm.backends import Backend, open_backend
 from refllm.backends.batch import pages_for
 from refllm.backends.cache_interface import owned_specs
 from refllm.backends.gpu import OutOfGpuMemory, SelfCheckFailed, UnusableGpu, size_text
@@ -111,18 +111,37 @@ class MemoryEstimate:
         return CONTEXT_STEP * bisect_left(contexts, True, key=too_long)
 
 
+class NotOpened(Exception):
+    """A backend could open none of its GPUs, so another backend may have a try."""
+
+    def __init__(self, reason: BackendError) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+@contextmanager
+def opening_gpus(required: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except BackendError as error:
+        if required or isinstance(error, SelfCheckFailed):
+            raise
+        raise NotOpened(error) from error
+
+
 @dataclass
 class Offloader:
-    """Opens GPUs and puts layers on them. `backend` runs the rest, unless it names the GPU backend itself."""
+    """Opens GPUs and puts layers on them. `host_backend` runs the rest."""
 
     estimate: MemoryEstimate
-    backend: str | None
+    indices: Sequence[int]  # of the backend's devices that may be used; "GPU" below is a place in this list
+    host_backend: str | None
     threads: int | None
     n_gpu_layers: int | str
     tensor_split: Sequence[float]
+    required: bool  # falling back to the CPU would be wrong
 
     def __post_init__(self) -> None:
-        self._required = is_gpu_backend(self.backend)  # so falling back to the CPU would be wrong
         self._automatic = self.n_gpu_layers == "auto"
         self._free: list[int] = []  # bytes, on each GPU
         self._shares: list[float] = []  # `tensor_split`, with an entry for each GPU
@@ -136,7 +155,8 @@ class Offloader:
         limit = min(self.n_gpu_layers, n_layers) if isinstance(self.n_gpu_layers, int) else n_layers
         while True:
             with ExitStack() as opened:
-                gpus = self._usable_gpus(opened, limit)
+                with opening_gpus(self.required):
+                    gpus = self._open_gpus(opened, limit) if limit else {}
                 count = self._layers_to_offload(limit) if gpus else 0
                 try:
                     built = build(self._placement(opened, gpus, count))
@@ -150,39 +170,25 @@ class Offloader:
                 opened.pop_all()
                 return built
 
-    def _usable_gpus(self, opened: ExitStack, limit: int) -> dict[int, Backend]:
-        """A GPU that is too old is only a warning. With "auto", so is a package that is missing."""
-        try:
-            return self._open_gpus(opened, limit) if limit else {}
-        except BackendError as error:
-            tolerated = self._automatic or isinstance(error, UnusableGpu)
-            if self._required or isinstance(error, SelfCheckFailed) or not tolerated:
-                raise
-            log.warning("%s; running on the CPU", error)
-            opened.close()
-            return {}
-
     def _open_gpus(self, opened: ExitStack, limit: int) -> dict[int, Backend]:
         """Only those that may be needed: merely opening a GPU takes some of its memory."""
         gpu_type = self.estimate.gpu_type
         split = self.tensor_split
-        n_gpus = len(gpu_type.devices())
-        if not n_gpus:
-            raise UnusableGpu(f"the {gpu_type.name} backend finds no GPU")
+        n_gpus = len(self.indices)
         if any(split[n_gpus:]):
             raise InvalidInputError(f"the split has {len(split)} shares, but the number of GPUs is {n_gpus}")
         self._free = [0] * n_gpus
         self._shares = [*split, *[0] * n_gpus][:n_gpus] if split else []
         gpus: dict[int, Backend] = {}
-        for index in [index for index, share in enumerate(split) if share] or range(n_gpus):
+        for gpu in [gpu for gpu, share in enumerate(split) if share] or range(n_gpus):
             try:
-                gpus[index] = opened.enter_context(gpu_type.open_device(index, self.threads))
+                gpus[gpu] = opened.enter_context(gpu_type.open_device(self.indices[gpu], self.threads))
             except (UnusableGpu, OutOfGpuMemory) as error:
-                if split or (not gpus and index == n_gpus - 1):
+                if split or (not gpus and gpu == n_gpus - 1):
                     raise
                 log.warning("%s; going on without that GPU", error)
                 continue
-            self._free[index] = gpus[index].free_bytes()
+            self._free[gpu] = gpus[gpu].free_bytes()
             if not split and self._fits(limit):
                 break
         return gpus
@@ -199,7 +205,7 @@ class Offloader:
                 above,
                 limit,
             )
-        if self._required and not count:  # try the fewest layers, so that a failure gives the reason
+        if self.required and not count:  # try the fewest layers, so that a failure gives the reason
             self._automatic = False
             return possible[-1]
         return count
@@ -209,14 +215,14 @@ class Offloader:
         parts = self.estimate.spread(count, self._free, self._shares)
         placement = []
         if rest := self.estimate.wanted[: len(self.estimate.wanted) - count]:
-            host = open_backend(None if self._required else self.backend, self.threads)
+            host = open_backend(self.host_backend, self.threads)
             placement.append((opened.enter_context(host), rest))
-        for index, gpu in gpus.items():
-            if parts[index]:
-                self._refuse_hopeless(index, parts[index])
-                placement.append((gpu, parts[index]))
+        for gpu, backend in gpus.items():
+            if parts[gpu]:
+                self._refuse_hopeless(gpu, parts[gpu])
+                placement.append((backend, parts[gpu]))
             else:
-                gpu.close()
+                backend.close()
         return placement
 
     def _refuse_hopeless(self, gpu: int, layers: range) -> None:
@@ -224,8 +230,9 @@ class Offloader:
         if (resident := self.estimate.resident(layers)) > self._free[gpu]:
             cache = sum(self.estimate.caches[layer] for layer in layers)
             raise OutOfGpuMemory(
-                f"GPU {gpu} is out of memory: {len(layers)} layers need {size_text(resident - cache)} for "
-                f"weights and {size_text(cache)} for the cache, and {size_text(self._free[gpu])} is free"
+                f"GPU {self.indices[gpu]} is out of memory: {len(layers)} layers need "
+                f"{size_text(resident - cache)} for weights and {size_text(cache)} for the cache, "
+                f"and {size_text(self._free[gpu])} is free"
             )
 
     def _lower_limit(self, count: int, error: OutOfGpuMemory) -> int:

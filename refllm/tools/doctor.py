@@ -12,11 +12,21 @@ from typing import Any
 import psutil
 
 from refllm import __version__
-from refllm.backends import DEFAULT_BACKEND, Backend, backend_names, open_backend
+from refllm.backends import (
+    DEFAULT_BACKEND,
+    Backend,
+    backend_class,
+    backend_names,
+    is_gpu_backend,
+    likely_gpu_backends,
+    open_backend,
+    why_no_gpu,
+)
 from refllm.backends.conformance import Nonconforming, cases
+from refllm.engine.gpus import Gpus
 from refllm.errors import BackendError
 from refllm.files import ModelFile, open_model
-from refllm.machine import cache_dir, usable_cores, usable_memory
+from refllm.machine import NO_GPU, cache_dir, usable_cores, usable_memory
 from refllm.models import architecture_of
 from refllm.tools.diff import diff
 from refllm.tools.synthetic import write_tiny_model
@@ -56,7 +66,7 @@ def examine(
         )
         for name in backends or [name for name in backend_names() if name != "reference"]:
             try:
-                backend = open_backend(name, threads)
+                backend = _open(name, threads, named=bool(backends))
             except BackendError as error:
                 yield Finding(name, f"not usable: {error}", healthy=not backends and name != DEFAULT_BACKEND)
                 continue
@@ -65,11 +75,25 @@ def examine(
                 yield from _check(backend, file, threads, conformance)
 
 
+def _open(name: str, threads: int | None, named: bool) -> Backend:
+    """On the GPU that a model would get."""
+    if not is_gpu_backend(name):
+        return open_backend(name, threads)
+    if named:
+        gpus = Gpus.named(name)
+    elif name not in likely_gpu_backends():
+        raise BackendError(why_no_gpu() if name == "webgpu" else NO_GPU)
+    elif not (gpus := Gpus.best_of(backend_class(name))).indices:
+        raise BackendError(NO_GPU)
+    return gpus.type.open_device(gpus.indices[0], threads)
+
+
 def describe_machine() -> Iterator[Finding]:
     from llvmlite import binding
 
     yield Finding("refllm", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
-    gpu_packages = metadata.packages_distributions().get("cupy", [])
+    distributions = metadata.packages_distributions()
+    gpu_packages = [name for module in ("cupy", "wgpu") for name in distributions.get(module, [])]
     yield Finding(
         "packages", ", ".join(f"{name} {metadata.version(name)}" for name in (*PACKAGES, *gpu_packages))
     )

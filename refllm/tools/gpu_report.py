@@ -15,7 +15,7 @@ import numpy as np
 
 from refllm import machine
 from refllm.api.loading import LoadOptions, load_runner
-from refllm.backends import Backend, find_gpu_backend
+from refllm.backends import Backend, backend_class, likely_gpu_backends
 from refllm.backends.gpu import UnusableGpu, size_text
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
@@ -43,7 +43,7 @@ FLOAT_KL = 1e-7
 def examine_gpu(seconds: float = 480) -> Iterator[Finding]:
     """Findings as they are made. A step that starts too late to be sure of ending in time is left out."""
     started = time.monotonic()
-    if (gpu := find_gpu_backend()) is None:
+    if (gpu := next(map(backend_class, likely_gpu_backends()), None)) is None:
         raise UnusableGpu(machine.NO_GPU)
     with gpu.open_device(0, checked=False) as backend:
         first = f"{backend.describe()}, {size_text(backend.free_bytes())} free"
