@@ -1,8 +1,8 @@
 """Run untrusted work, such as a chat template or a grammar, with limits on its time and memory.
 
 No thread can be stopped while it loops for ever or asks for a terabyte. A process can. So each kind of work
-has one small child process, which starts on first use and ends when we do. It prints a line when it is ready,
-and then answers each line of JSON with another.
+has one small child process, which starts on first use and ends when we do. It prints its process id when it
+is ready, and then answers each line of JSON with another.
 """
 
 import atexit
@@ -83,10 +83,11 @@ class Sandbox:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # Windows' way out of Ctrl+C's reach
         )
-        if not (process.stdout and process.stdout.readline()):
+        if not (greeting := process.stdout and process.stdout.readline()):
             process.communicate()
             raise SandboxError(f"cannot be used: {sys.executable} could not start with {self._library}")
         self._process = process
+        self._pid = int(greeting)  # in a virtual environment on Windows, `process` is only a launcher
         return process
 
     def _exchange(
@@ -96,7 +97,7 @@ class Sandbox:
         assert process.stdin and process.stdout
         done = threading.Event()
         reply = b""
-        arguments = (process.pid, max_memory, cancellation.current_scope(), done, over_memory)
+        arguments = (self._pid, max_memory, cancellation.current_scope(), done, over_memory)
         threading.Thread(target=_watch, args=arguments, daemon=True).start()
         try:
             with contextlib.suppress(OSError):  # it died while we were writing
@@ -124,8 +125,6 @@ def _watch(
 
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            if os.name == "nt":  # in a virtual environment, python.exe only launches the real one
-                process = (process.children() or [process])[0]
             if process.memory_info().rss > max_memory:
                 over_memory.set()
             if over_memory.is_set() or (scope and scope.cancelled):

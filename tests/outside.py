@@ -11,6 +11,8 @@ ROOT = Path(__file__).parent.parent
 PEER = Path(os.environ.get("REFLLM_PEER") or Path.home() / ".cache" / "refllm-peer")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+needs_symlinks = pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege on Windows")
+
 
 def shared_file(name):
     """A file of third-party test data kept beside the checkout. The test skips without it."""

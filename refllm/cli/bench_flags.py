@@ -4,7 +4,6 @@ import argparse
 import itertools
 import logging
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,6 +58,7 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
 def models(args: argparse.Namespace) -> Iterator[Path]:
     """A random model exists only until the next one is asked for."""
     from refllm.convert import resolve_model
+    from refllm.files.scratch import scratch_folder
     from refllm.tools.synthetic import named_shape, write_random_model
 
     if args.type and not args.shape:
@@ -68,9 +68,9 @@ def models(args: argparse.Namespace) -> Iterator[Path]:
         yield resolve_model(None, args.hf_repo, args.hf_file, offline=args.offline)
     yield from [resolve_model(path) for path in args.model or ()]
     for (name, shape), type_name in itertools.product(shapes.items(), args.type or ["q8_0"]):
-        with tempfile.TemporaryDirectory(dir=cache_dir("bench")) as folder:  # /tmp may be in memory
+        with scratch_folder(parent=cache_dir("bench")) as folder:  # /tmp may be in memory
             log.info("writing random %s weights in the shape of %s", type_name.upper(), name)
-            write_random_model(path := Path(folder) / f"{name}-{type_name}.gguf", shape, type_name)
+            write_random_model(path := folder / f"{name}-{type_name}.gguf", shape, type_name)
             yield path
 
 

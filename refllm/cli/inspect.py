@@ -29,5 +29,5 @@ def run(args: argparse.Namespace) -> None:
     file = open_model(model_path(args), kv_overrides(args), allow_unknown_types=True)
     report = inspect_model(file, args.ctx_size, args.cache_type_k.lower(), args.cache_type_v.lower())
     text = json.dumps(report.as_dict(), indent=1) if args.json else str(report)
-    encoding = sys.stdout.encoding or "utf-8"  # a Windows pipe cannot carry every token
+    encoding = sys.stdout.encoding or "utf-8"  # a locale's encoding may not carry every token
     print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,9 +1,12 @@
 """Pick the subcommand, and turn errors into one line and an exit status."""
 
 import argparse
+import errno
 import importlib
+import io
 import logging
 import os
+import stat
 import sys
 from collections.abc import Sequence
 
@@ -46,6 +49,9 @@ class _PrintableFormatter(logging.Formatter):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)  # or a pipe gets the local code page
     name = _top_parser().parse_args(arguments[:1]).command
     logger = logging.getLogger("refllm")
     handler = logging.StreamHandler()
@@ -64,15 +70,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:  # the reader, such as `head`, has all it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except (RefllmError, OSError, MemoryError) as error:
+        if _is_broken_pipe(error):  # the reader, such as `head`, has all it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         print(f"refllm: error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
         return int(getattr(command, "ERROR_STATUS", 1))
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def _is_broken_pipe(error: Exception) -> bool:
+    """Windows reports one as an invalid argument, with no file name or error code of its own."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return not (error.filename or error.winerror) and stat.S_ISFIFO(os.fstat(1).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def _top_parser() -> argparse.ArgumentParser:

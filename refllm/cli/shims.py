@@ -33,16 +33,21 @@ def run(args: argparse.Namespace) -> None:
         if path.is_symlink():  # often a link to the real program, which must stay as it is
             path.unlink()
         with atomic_write(path) as file:
-            file.write(os.fsencode(_script(command)))
+            file.write(_script(command))
         path.chmod(0o755)
         print(path)
 
 
-def _script(command: str) -> str:
+def _script(command: str) -> bytes:
     """-P keeps Python files in the caller's folder from standing in for modules."""
     if os.name == "nt":
-        return f'@rem {_MARK}\r\n@"{sys.executable.replace("%", "%%")}" -P -m refllm {command} %*\r\n'
-    return f'#!/bin/sh\n# {_MARK}\nexec {shlex.quote(sys.executable)} -P -m refllm {command} "$@"\n'
+        python = sys.executable.replace("%", "%%")
+        try:  # cmd.exe reads a script in the OEM code page
+            return f'@rem {_MARK}\r\n@"{python}" -P -m refllm {command} %*\r\n'.encode("oem")
+        except UnicodeEncodeError:
+            raise InvalidInputError(f"cmd.exe's code page cannot spell {sys.executable}") from None
+    python = shlex.quote(sys.executable)
+    return os.fsencode(f'#!/bin/sh\n# {_MARK}\nexec {python} -P -m refllm {command} "$@"\n')
 
 
 def _is_launcher(path: Path) -> bool:

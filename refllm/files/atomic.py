@@ -70,3 +70,8 @@ def check_output(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLik
         raise InvalidInputError(f"cannot write {target}: it is a folder or a device, not a file")
     if any(Path(source).exists() and target.samefile(source) for source in inputs):
         raise InvalidInputError(f"cannot write {target}: it is also an input; choose another name")
+    if os.name == "nt":
+        try:
+            target.rename(target)  # Windows refuses this whenever it would refuse the replacement
+        except PermissionError:
+            raise InvalidInputError(f"cannot write {target}: it is in use, or protected") from None

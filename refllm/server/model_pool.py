@@ -46,7 +46,7 @@ class _Instance:
         self.service: Service | None = None
         self.n_users = 0
         self.idle = asyncio.Event()
-        self.last_used = time.monotonic()
+        self.last_used = time.perf_counter()  # on Windows, `monotonic` moves in steps of 16 ms
         self.timer: asyncio.TimerHandle | None = None
 
 
@@ -176,7 +176,7 @@ class ModelPool:
         await self._thread.run(partial(_free, instance.service.model))
 
     def _on_idle(self, name: str, instance: _Instance) -> None:
-        instance.last_used = time.monotonic()
+        instance.last_used = time.perf_counter()
         instance.idle.set()
         if self.settings.sleep_idle_s > 0 and instance.service:
             loop = asyncio.get_running_loop()

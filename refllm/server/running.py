@@ -4,7 +4,6 @@ HTTP runs in a thread of its own, so that the main thread can load the model, an
 """
 
 import asyncio
-import socket
 import threading
 from dataclasses import replace
 from typing import Self
@@ -15,6 +14,7 @@ from refllm.api import GenerationOptions, TextModel
 from refllm.errors import InvalidInputError
 from refllm.server.app import create_app
 from refllm.server.exchange import ServerState
+from refllm.server.listener import listen
 from refllm.server.model_pool import Catalog, Loader
 from refllm.server.service import Service
 from refllm.server.settings import ServerSettings
@@ -44,11 +44,12 @@ class Server:
         except OSError as error:
             raise InvalidInputError(f"cannot use the TLS certificate and key: {error}") from None
         self._uvicorn = uvicorn.Server(config)
-        self._socket = _listen(settings.host, settings.port)
+        self._socket = listen(settings.host, settings.port)
         host, self.port = self._socket.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host  # IPv6
         self.url = f"{'https' if config.is_ssl else 'http'}://{host}:{self.port}"
-        self._loop = asyncio.new_event_loop()
+        # Windows' default loop stops listening for good if a client leaves just as it is accepted.
+        self._loop = asyncio.SelectorEventLoop()
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="refllm-http", daemon=True).start()
 
@@ -108,14 +109,3 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        raise InvalidInputError(f"cannot listen on {host}, port {port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener

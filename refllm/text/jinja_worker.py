@@ -6,6 +6,7 @@ forgiving as llama.cpp's own Jinja, in `common/jinja`. It imports nothing of ref
 
 import faulthandler
 import json
+import os
 import signal
 import sys
 from datetime import datetime
@@ -99,7 +100,7 @@ def answer(source: str, variables: dict[str, Any], max_length: int) -> dict[str,
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the parent
-    print("ready", flush=True)
+    print(os.getpid(), flush=True)
     for line in sys.stdin.buffer:
         (source, variables), seconds = json.loads(line)
         faulthandler.dump_traceback_later(seconds, exit=True)  # fires even inside C code, or with no parent

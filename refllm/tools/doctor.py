@@ -2,11 +2,9 @@
 
 import os
 import platform
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -26,6 +24,7 @@ from refllm.backends.conformance import Nonconforming, cases
 from refllm.engine.gpus import Gpus
 from refllm.errors import BackendError
 from refllm.files import ModelFile, open_model
+from refllm.files.scratch import scratch_folder
 from refllm.machine import NO_GPU, cache_dir, usable_cores, usable_memory
 from refllm.models import architecture_of
 from refllm.tools.diff import diff
@@ -55,9 +54,9 @@ def examine(
 ) -> Iterator[Finding]:
     """Findings as they are made. A GPU backend that cannot run here is a fault only if it was named."""
     yield from describe_machine()
-    with tempfile.TemporaryDirectory(prefix="refllm-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         if model is None:
-            write_tiny_model(model := Path(scratch) / "tiny-random.gguf", "llama", "Q8_0")
+            write_tiny_model(model := scratch / "tiny-random.gguf", "llama", "Q8_0")
         file = open_model(model, kv_overrides or {})
         architecture_of(file).read_config(file)  # a bad file is not the backends' fault
         formats = sorted({tensor.format.name for tensor in file.tensors.values()})

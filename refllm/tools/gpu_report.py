@@ -3,7 +3,6 @@
 It runs the conformance suite, compares whole models with `reference`, and times two well-known shapes.
 """
 
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,6 +19,7 @@ from refllm.backends.gpu import UnusableGpu, size_text
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
 from refllm.files import ModelFile, open_model
+from refllm.files.scratch import scratch_folder
 from refllm.tools.bench.measure import measure
 from refllm.tools.bench.workload import Workload
 from refllm.tools.diff import diff
@@ -54,10 +54,8 @@ def examine_gpu(seconds: float = 480) -> Iterator[Finding]:
             yield Finding(topic, "not run: out of time", healthy=False)
             continue
         try:
-            with tempfile.TemporaryDirectory(dir=machine.cache_dir("bench")) as folder:  # /tmp may be in RAM
-                yield from (
-                    replace(finding, topic=topic) for finding in step(gpu, Path(folder) / "random.gguf")
-                )
+            with scratch_folder(parent=machine.cache_dir("bench")) as folder:  # /tmp may be in RAM
+                yield from (replace(finding, topic=topic) for finding in step(gpu, folder / "random.gguf"))
         except Exception as error:  # the other steps may tell why
             yield Finding(topic, f"raised {type(error).__name__}: {error}", healthy=False)
     yield Finding("time", f"{time.monotonic() - started:.0f} s")

@@ -7,7 +7,6 @@ Counterpart: `llama_model_quantize` in llama-quant.cpp.
 import logging
 import math
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,6 +25,7 @@ from refllm.files.gguf_writer import most_overhead
 from refllm.files.imatrix import ImportanceMatrix, read_imatrix
 from refllm.files.model_file import QUANTIZATION_VERSION
 from refllm.files.opening import ModelSource, as_model_file
+from refllm.files.scratch import scratch_folder
 from refllm.machine import usable_cores
 from refllm.quant import PackedTensor, quantize
 from refllm.tools.calibration import Calibration
@@ -193,11 +193,11 @@ def _q8_0_copy(
 ) -> Iterator[Callable[[], ModelFile]]:
     """Makes it on demand. Run whole, it is twice as fast as F16, in half the memory."""
     beside = None if output is None else Path(output).parent  # the system's own folder may be in RAM
-    with tempfile.TemporaryDirectory(prefix=".refllm-", dir=beside, ignore_cleanup_errors=True) as folder:
+    with scratch_folder(".refllm-", beside) as folder:
 
         @cache
         def make() -> ModelFile:
-            path = Path(folder) / "q8_0.gguf"
+            path = folder / "q8_0.gguf"
             quantize_model(model, path, "Q8_0", threads=threads, pure=True, allow_requantize=True)
             return as_model_file(path)
 

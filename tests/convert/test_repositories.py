@@ -17,6 +17,7 @@ from refllm.files import open_model
 from refllm.files.address import HubAddress, parse_address
 from tests.convert.checkpoints import bpe_files, checkpoint_files, hf_weights, write_files
 from tests.convert.mock_hub import DATA
+from tests.outside import needs_symlinks
 
 SITE = "https://huggingface.co/me/m"
 
@@ -230,7 +231,7 @@ def test_what_is_given_to_m_by_mistake_gets_advice(tmp_path, monkeypatch, capsys
         assert printed(capsys, "tokenize", "-m", given, "-p", "hi", status=1).endswith("does not exist\n")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege on Windows")
+@needs_symlinks
 def test_remove_touches_nothing_that_is_not_ours(hub, tmp_path, capsys):
     theirs = hf_hub_download("me/m", "m-Q8_0.gguf")
     path = resolve_model(repo="me/m")

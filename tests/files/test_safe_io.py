@@ -1,11 +1,12 @@
 import errno
+import gc
 import os
 import signal
 
 import pytest
 
 from refllm.errors import InvalidInputError
-from refllm.files import atomic_write, decode_text, read_text
+from refllm.files import atomic_write, check_output, decode_text, open_model, read_text
 from tests.outside import run_python
 from tests.tiny_models import tiny_model
 
@@ -59,6 +60,16 @@ def test_an_input_is_never_replaced_under_any_name(old, tmp_path):
         with pytest.raises(InvalidInputError, match="also an input"), atomic_write(output, [old]):
             pass
     assert old.read_bytes() == b"old"
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows cannot replace a mapped file")
+def test_an_output_that_is_in_use_is_refused_before_the_work(tmp_path):
+    file = open_model(path := tiny_model(tmp_path / "m.gguf"))
+    with pytest.raises(InvalidInputError, match="it is in use"):
+        check_output(path)
+    del file
+    gc.collect()
+    check_output(path)
 
 
 def test_a_folder_or_a_missing_folder_is_refused(tmp_path):

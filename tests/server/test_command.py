@@ -8,12 +8,14 @@ import socket
 import ssl
 import subprocess
 import urllib.request
+from contextlib import ExitStack
 
 import pytest
 
 from refllm.cli.main import main
 from refllm.cli.serve import server_settings
 from refllm.errors import InvalidInputError
+from refllm.server import listener
 from tests.server.serving import (
     CHAT,
     HELLO,
@@ -75,6 +77,16 @@ def test_a_taken_port_a_missing_model_or_a_bad_default_ends_in_one_line(coder, c
             assert main(["serve", "--log-disable", *map(str, flags)]) == 1
             (line,) = capsys.readouterr().err.splitlines()
             assert cause in line
+
+
+def test_where_sockets_are_limited_one_too_many_is_closed_and_the_server_goes_on(coder, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", listener.MAX_CONNECTIONS or 20)
+    with serving(coder) as client:
+        with ExitStack() as stack:
+            for _ in range(listener.MAX_CONNECTIONS + 20):
+                last = stack.enter_context(socket.create_connection(("127.0.0.1", client.port), timeout=60))
+            assert last.recv(1) == b""
+        until(client.is_ready)
 
 
 def test_flags_set_what_a_request_leaves_out(coder):

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import jsonschema
@@ -184,6 +185,21 @@ def test_a_schema_past_a_limit_is_refused_at_once(schema, cause):
     with pytest.raises(InvalidInputError, match=cause):
         Grammar.from_json_schema(schema)
     assert time.thread_time() - started < 2
+
+
+def test_a_grammar_that_passes_its_trial_does_not_overflow_our_stack():
+    """Bisects for the longest chain of terminals that passes. Each is compiled here too."""
+    passes, fails = 512, 2048
+    while fails - passes > passes // 20:
+        depth = (passes + fails) // 2
+        chain = "".join(f"T{i}: T{i + 1}\n" for i in range(depth))
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(replies.matcher_of, f'start: T0\n{chain}T{depth}: "a"', TOKENIZER).result()
+            passes = depth
+        except InvalidInputError:
+            fails = depth
+    assert passes > 512
 
 
 def test_a_grammar_that_compiles_too_slowly_is_stopped_and_the_next_one_works(monkeypatch):

@@ -39,10 +39,10 @@ def bench(model, capsys):
 
 @pytest.fixture
 def fake_peer(tmp_path):
-    if os.name == "nt":
-        pytest.skip("the stand-in is a script")
-    (tmp_path / "llama-bench").write_text(FAKE_PEER.format(python=sys.executable))
+    (tmp_path / "llama-bench").write_text(FAKE_PEER.format(python=sys.executable), encoding="utf-8")
     (tmp_path / "llama-bench").chmod(0o755)
+    if os.name == "nt":  # which runs no script by its first line
+        (tmp_path / "llama-bench.cmd").write_text(f'@"{sys.executable}" "%~dp0llama-bench" %*', "oem")
     return tmp_path
 
 

@@ -5,7 +5,6 @@ is converted by our own converter first; `huggingface` is the oracle that does n
 """
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass, replace
@@ -20,6 +19,7 @@ from refllm.convert.resolve import resolve_source
 from refllm.errors import InvalidInputError, RefllmError
 from refllm.files import ModelFile, open_model
 from refllm.files.opening import ModelSource, as_model_file
+from refllm.files.scratch import scratch_folder
 from refllm.models import architecture_of
 from refllm.tools.diff.file_report import FileCheck, FileReport
 from refllm.tools.diff.file_text import check_text
@@ -89,9 +89,9 @@ def _open(path: Path, stack: ExitStack, like: ModelFile) -> ModelFile:
         return open_model(path)
     has_mtp = any(".nextn." in name for name in like.tensors)  # a file may do without that block
     converted = open_source(path, "auto", None, None, mtp=has_mtp)
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH, ignore_cleanup_errors=True))
-    write_converted(Path(folder) / "source.gguf", converted)
-    return open_model(Path(folder) / "source.gguf")
+    folder = stack.enter_context(scratch_folder(_SCRATCH))
+    write_converted(folder / "source.gguf", converted)
+    return open_model(folder / "source.gguf")
 
 
 def _check_metadata(file: ModelFile, truth: ModelFile) -> Iterator[FileCheck]:
