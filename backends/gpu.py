@@ -1,4 +1,7 @@
-"""The errors by which any GPU backend tells the engine what to do next."""
+"""What GPU backends have in common: the errors that tell the engine what to do next, and profiles."""
+
+from collections import Counter
+from dataclasses import dataclass, field
 
 from refllm.errors import BackendError
 
@@ -13,6 +16,15 @@ class OutOfGpuMemory(BackendError):
 
 class SelfCheckFailed(BackendError):
     """A GPU gave a wrong answer. This is always an error."""
+
+
+@dataclass
+class GpuProfile:
+    """A `KernelTimes` that counts launches too."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    nbytes: Counter[str] = field(default_factory=Counter)
+    launches: Counter[str] = field(default_factory=Counter)
 
 
 def size_text(nbytes: int) -> str:

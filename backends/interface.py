@@ -4,8 +4,9 @@ To write one, subclass `Backend`, override whatever you can do faster, and regis
 entry-point group `refllm.backends`. Counterpart: `ggml_backend`.
 """
 
-from collections.abc import Callable
-from typing import Literal, Self
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Literal, Protocol, Self
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -14,7 +15,7 @@ from refllm.backends.batch import Batch
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.ops import Matrix, Ops, Tensor, Vector
 from refllm.backends.state import LayerState, StateShapes
-from refllm.errors import InvalidInputError
+from refllm.errors import InvalidInputError, UnsupportedError
 from refllm.machine import Closing, usable_cores, usable_memory
 from refllm.quant import PackedTensor
 
@@ -22,6 +23,16 @@ Forward = Callable[[Ops, Batch], Tensor]
 Program = Callable[[Batch], np.ndarray]
 
 MAX_THREADS = 1024
+
+
+class KernelTimes(Protocol):
+    """For each kernel, under any name: its time, and the bytes of weights that it read."""
+
+    @property
+    def seconds(self) -> Mapping[str, float]: ...
+
+    @property
+    def nbytes(self) -> Mapping[str, int]: ...
 
 
 class Backend(Ops, Closing):
@@ -70,6 +81,10 @@ class Backend(Ops, Closing):
     def read_bandwidth(self) -> float | None:
         """Measure the bytes per second at which a GPU reads its memory, for `refllm bench`."""
         return None
+
+    def profile(self) -> AbstractContextManager[KernelTimes]:
+        """Time the kernels of the programs that run in a `with` block. The result is filled in at its end."""
+        raise UnsupportedError(f"the {self.name} backend cannot time its kernels")
 
     def describe(self) -> str:
         return f"{self.name}, {self.threads} {'thread' if self.threads == 1 else 'threads'}"

@@ -1,6 +1,7 @@
 """An NVIDIA GPU's kernels, memory and replay. Counterpart: ggml-cuda."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,9 @@ from refllm.backends.cuda.device import Device
 from refllm.backends.cuda.graph import GraphCache
 from refllm.backends.cuda.launch import DeviceBuffer, Launch, as_call, memory_of
 from refllm.backends.cuda.ops import CudaKernels
+from refllm.backends.cuda.profile import profiling
 from refllm.backends.cuda.weights import CudaMatrix, bytes_on_gpu, upload_weights
+from refllm.backends.gpu import GpuProfile
 from refllm.backends.interface import Program
 from refllm.backends.kernel_backend import KernelBackend
 from refllm.backends.kernel_ops import KernelOps
@@ -57,6 +60,9 @@ class CudaBackend(KernelBackend):
 
     def read_bandwidth(self) -> float:
         return read_bandwidth(self.device)
+
+    def profile(self) -> AbstractContextManager[GpuProfile]:
+        return profiling(self.device)
 
     def describe(self) -> str:
         return f"cuda, GPU {self.device.index}: {self.device.name}, sm_{self.device.arch}"

@@ -45,6 +45,7 @@ class Call:
     blocks: int
     threads: int
     argument: np.ndarray  # one struct, passed by value
+    launches: Sequence[Any] = ()  # that it was made of, for profiles
 
 
 class Device:
@@ -62,6 +63,8 @@ class Device:
         self.cuda = installation.import_cupy()
         self._lock = threading.RLock()
         self._closed = False
+        self.calls_of: weakref.WeakKeyDictionary[Handle, Sequence[Call]] = weakref.WeakKeyDictionary()
+        self.substitute: Callable[[Handle], Handle] | None = None  # a profile replays graphs of its own
         self._finalizers: dict[object, weakref.finalize] = {}
         with self._current() as runtime:
             properties = runtime.getDeviceProperties(index)
@@ -134,10 +137,12 @@ class Device:
             finally:
                 runtime.graphDestroy(template)
             self._release_with(graph, runtime.graphExecDestroy, graph.value)
+        self.calls_of[graph] = calls
         _collect_garbage()
         return graph
 
     def replay(self, graph: Handle) -> None:
+        graph = self.substitute(graph) if self.substitute else graph
         with self._current() as runtime:
             runtime.graphLaunch(graph.value, self._stream)
 

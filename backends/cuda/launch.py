@@ -75,4 +75,4 @@ def as_call(launches: Sequence[Launch], place: Callable[[Buffer], Handle] = memo
             place(value).value if isinstance(value, Buffer) else value for value in values
         )
     argument["ends"] = ends
-    return Call(kernel, int(ends[-1]), launches[0].threads, argument)
+    return Call(kernel, int(ends[-1]), launches[0].threads, argument, launches)

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(g, "-n --n-gen", "tokens to decode (default: 128)", **lists)
     flag(g, "-d --n-depth", "tokens in the KV cache before each test (default: 0)", **lists)
     flag(g, "-pg", "a prompt, then generation", type=_pair, action="append", default=[], metavar="PP,TG")
-    flag(g, "--profile", "also show each op's time and GB/s, from one more repetition", action="store_true")
+    flag(
+        g, "--profile", "also show each kernel's time and GB/s, from one more repetition", action="store_true"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

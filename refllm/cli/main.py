@@ -35,7 +35,7 @@ COMMANDS = {
     "diff": "find the first tensor where two engines disagree",
     "synth": "write a tiny model with seeded random weights",
     "doctor": "describe this machine, and check each backend",
-    "gpu-report": "check and time the cuda backend on this machine's GPU",
+    "gpu-report": "check and time this machine's GPU",
     "shims": "write launchers named like llama.cpp's programs",
 }
 

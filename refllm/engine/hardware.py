@@ -52,8 +52,8 @@ class Hardware(NamedTuple):
             choices = self.host_backend, self.threads, self.n_gpu_layers, self.tensor_split
             return Offloader(estimate, gpus.indices, *choices, required=self._gpu_named).place(build)
 
-        if self.wants_gpus and self._gpu_named:
-            return offload(self._named_gpus())
+        if self.wants_gpus and (named := self.named_gpus()):
+            return offload(named)
         if self.wants_gpus:
             failures: list[BackendError] = []
             for name in likely_gpu_backends(in_packages=self._gpu_requested):
@@ -72,8 +72,10 @@ class Hardware(NamedTuple):
             backend.close()
             raise
 
-    def _named_gpus(self) -> Gpus:
-        return Gpus.named(*parse_devices(self.devices)) if self.devices else Gpus.named(str(self.backend))
+    def named_gpus(self) -> Gpus | None:
+        if self.devices:
+            return Gpus.named(*parse_devices(self.devices))
+        return Gpus.named(self.backend) if self.backend and self._gpu_named else None
 
     def _worthwhile_gpus(self, backend: str) -> Gpus | None:
         with opening_gpus():

@@ -33,8 +33,8 @@ from refllm.tools.synthetic import write_tiny_model
 __all__ = ["Finding", "examine"]
 
 PACKAGES = ("numpy", "numba", "llvmlite", "tokenizers")
+VARIABLES = ("REFLLM_", "NUMBA_", "CUDA_VISIBLE", "WGPU_", "VK_")
 FEATURES = ("avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod", "i8mm")
-FAILURES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def describe_machine() -> Iterator[Finding]:
     folder = cache_dir("kernels")
     sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
     yield Finding("kernel cache", f"{folder}: {len(sizes)} files, {sum(sizes) / 1e6:.0f} MB")
-    names = [name for name in sorted(os.environ) if name.startswith(("REFLLM_", "NUMBA_", "CUDA_VISIBLE"))]
+    names = [name for name in sorted(os.environ) if name.startswith(VARIABLES)]
     if settings := [
         f"{name}={os.environ[name]}" for name in names if not any(s in name for s in ("KEY", "TOKEN"))
     ]:
@@ -138,4 +138,4 @@ def check_conformance(backend: Backend) -> Iterator[Finding]:
         except Exception as error:
             failures.append(str(error) if isinstance(error, Nonconforming) else f"{case} raised {error!r}")
     yield Finding("", f"{len(suite) - len(failures)} of {len(suite)} conformance cases pass", not failures)
-    yield from (Finding("", failure, healthy=False) for failure in failures[:FAILURES_SHOWN])
+    yield from (Finding("", failure, healthy=False) for failure in failures)

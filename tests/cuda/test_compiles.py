@@ -24,7 +24,7 @@ T4_SHARED_BYTES = 64 << 10
 SOURCES = defaultdict(list)  # in families that are compiled together
 SOURCES["others"] = [
     KernelSource.of(f"kernels/{name}.cu")
-    for name in ("rows", "experts", "hadamard", "interleave", "bandwidth")
+    for name in ("rows", "experts", "hadamard", "interleave", "bandwidth", "timer")
 ]
 SOURCES["others"] += [state_source(128, 4)]
 for layout in LAYOUTS.values():

@@ -13,6 +13,12 @@ __device__ __forceinline__ unsigned short to_half(float x) {
     return bits;
 }
 
+__device__ __forceinline__ unsigned long long nanoseconds() {  // the same clock on every multiprocessor
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
 // A wide load of what never changes. Written in C, it is often split into a load for each word.
 __device__ __forceinline__ uint4 load_16_bytes(const void* at) {
     uint4 v;

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
-from refllm.api.loading import LoadOptions, load_runner, open_file
+from refllm.api.loading import LoadOptions, hardware_of, load_runner, open_file
 from refllm.backends.cache_interface import CacheGroup
+from refllm.backends.gpu import GpuProfile
 from refllm.engine.runner import Runner
 from refllm.engine.stage import LocalStage
 from refllm.errors import UnsupportedError
@@ -36,6 +38,12 @@ class Speed:
     peers: list[float] = field(default_factory=list)
 
 
+class KernelTime(NamedTuple):
+    seconds: float
+    nbytes: float  # that it read
+    launches: int  # 0 if the backend does not count them
+
+
 @dataclass
 class Result:
     file: ModelFile
@@ -49,7 +57,7 @@ class Result:
     bandwidths: list[float] = field(default_factory=list)  # bytes per second, after each repetition
     peak_bytes: int = 0
     uses_gpu: bool = False
-    profile: dict[str, tuple[float, float]] = field(default_factory=dict)  # op -> seconds, bytes read
+    profile: dict[str, KernelTime] = field(default_factory=dict)
 
     @property
     def bytes_per_second(self) -> float | None:
@@ -70,6 +78,7 @@ def measure(
     bandwidth: Callable[[int | None], float] | None = None,
 ) -> Iterator[Result]:
     """Our repetitions alternate with the peer's, so that a change in the machine's load hits both."""
+    _refuse_software(options)
     gc.collect()  # or an earlier model might count towards this one's memory
     reset_peak_memory()
     options = replace(
@@ -80,19 +89,23 @@ def measure(
     )
     file = open_file(model, options)
     with load_runner(file, options) as runner:
-        backends = [stage.backend for stage in runner.stages if isinstance(stage, LocalStage)]
+        stages = [stage for stage in runner.stages if isinstance(stage, LocalStage)]
+        backends = [stage.backend for stage in stages]
         names = "+".join(backend.name for backend in backends) or "ray"
+        on_gpus = [stage for stage in stages if stage.backend.is_gpu]
+        peer_options = replace(options, backend=None, n_gpu_layers=_peers_gpu_layers(runner, options))
+        if peer and on_gpus:
+            peer.require_gpu(on_gpus[0].backend.name)
+        if profile:
+            _profile(runner, Sequences(runner, Workload()))  # so that a refusal comes before the wait
         for workload in workloads:
             log.info("%s: %s", model.name, workload)
             step_bytes = weight_bytes_per_step(file) + cache_bytes_per_step(runner.specs, workload)
             result = Result(file, options, names, workload, step_bytes)
-            result.uses_gpu = any(backend.is_gpu for backend in backends)
+            result.uses_gpu = bool(on_gpus)
             sequences = Sequences(runner, workload)
-            if warm_up:  # a GPU captures a graph for each new size of batch, so it needs the whole prompt
-                n_prompt = workload.n_prompt
-                sequences.read_prompts(n_prompt if result.uses_gpu else min(n_prompt, WARM_UP_PROMPT))
-                sequences.generate(WARM_UP_TOKENS)
-                sequences.rewind(0)
+            if warm_up:
+                _warm_up(sequences, result.uses_gpu)
             for _ in range(repetitions):
                 sequences.rewind(workload.n_depth)
                 _add_repetition(result, sequences)
@@ -101,17 +114,45 @@ def measure(
                 elif workload.n_gen and len(backends) == 1 and (rate := backends[0].read_bandwidth()):
                     result.bandwidths.append(rate)
                 if peer and peer.is_batched:
-                    prompt, generation = peer.batched_bench(model, options, workload)
+                    prompt, generation = peer.batched_bench(model, peer_options, workload, warm_up)
                     result.prompt.peers.append(prompt)
                     result.generation.peers.append(generation)
                 elif peer:
-                    result.whole.peers.append(peer.bench(model, options, workload, warm_up))
+                    result.whole.peers.append(peer.bench(model, peer_options, workload, warm_up))
             result.peak_bytes = runner.stages[0].peak_memory()
             if profile:
                 sequences.rewind(workload.n_depth)
                 result.profile = _profile(runner, sequences)
             sequences.rewind(0)
             yield result
+
+
+def _refuse_software(options: LoadOptions) -> None:
+    hardware = hardware_of(options)
+    gpus = hardware.named_gpus() if hardware.wants_gpus and not options.ray else None
+    if gpus and "software" in map(gpus.type.device_kind, gpus.indices):
+        raise UnsupportedError(
+            f"{gpus.type.name} would run on a software adapter, whose speed says nothing about a GPU's"
+        )
+
+
+def _peers_gpu_layers(runner: Runner, options: LoadOptions) -> int:
+    """The -ngl that places the same layers. llama.cpp counts the head too, and any layers that only draft."""
+    config = runner.model.config
+    local = [stage for stage in runner.stages if isinstance(stage, LocalStage)]
+    placed = sum(len(stage.layers) for stage in local if stage.backend.is_gpu)
+    if options.ray and hardware_of(options).wants_gpus:  # the nodes may have some
+        placed = config.n_layers
+    return placed and placed + 1 + config.n_draft_layers
+
+
+def _warm_up(sequences: Sequences, on_gpu: bool) -> None:
+    """A GPU loads kernels and captures graphs as it meets them, so both engines run the whole test."""
+    workload = sequences.workload
+    sequences.rewind(workload.n_depth if on_gpu else 0)
+    sequences.read_prompts(workload.n_prompt if on_gpu else min(workload.n_prompt, WARM_UP_PROMPT))
+    sequences.generate(workload.n_gen if on_gpu else WARM_UP_TOKENS)
+    sequences.rewind(workload.n_depth if on_gpu else 0)
 
 
 def _add_repetition(result: Result, sequences: Sequences) -> None:
@@ -127,18 +168,22 @@ def _add_repetition(result: Result, sequences: Sequences) -> None:
             speed.ours.append(workload.n_sequences * tokens / seconds)
 
 
-def _profile(runner: Runner, sequences: Sequences) -> dict[str, tuple[float, float]]:
-    sample: Callable | None = getattr(runner.backend, "profile", None)
-    if sample is None or len(runner.stages) > 1 or not isinstance(runner.stages[0], LocalStage):
-        raise UnsupportedError("only a model that runs wholly on the cpu backend can be profiled")
+def _profile(runner: Runner, sequences: Sequences) -> dict[str, KernelTime]:
+    if len(runner.stages) > 1 or not isinstance(runner.stages[0], LocalStage):
+        raise UnsupportedError("only a model whose layers are all on one device can be profiled")
     workload = sequences.workload
-    with sample() as profile:
+    with runner.backend.profile() as profile:
         sequences.read_prompts(workload.n_prompt)
         sequences.generate(workload.n_gen)
-    ops = {name: (seconds, float(profile.nbytes[name])) for name, seconds in profile.seconds.items()}
+    launches = profile.launches if isinstance(profile, GpuProfile) else {}
+    kernels = {
+        name: KernelTime(seconds, profile.nbytes.get(name, 0), launches.get(name, 0))
+        for name, seconds in profile.seconds.items()
+    }
     if not workload.n_prompt:  # only the caller knows how much of the cache was in use
         for name, attends in (("attend", True), ("delta_rule", False), ("selective_scan", False)):
-            if name in ops:
+            if name in kernels:
                 specs = [spec for spec in runner.specs if (spec.group is not CacheGroup.STATE) == attends]
-                ops[name] = ops[name][0], workload.n_gen * cache_bytes_per_step(specs, workload)
-    return ops
+                nbytes = workload.n_gen * cache_bytes_per_step(specs, workload)
+                kernels[name] = kernels[name]._replace(nbytes=nbytes)
+    return kernels

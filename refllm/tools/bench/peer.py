@@ -7,9 +7,11 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import cached_property
 from pathlib import Path
 
 from refllm.api import LoadOptions
+from refllm.api.loading import hardware_of
 from refllm.errors import InvalidInputError
 from refllm.machine import usable_cores
 from refllm.tools.bench.workload import WARM_UP_PROMPT, Workload
@@ -53,33 +55,67 @@ class Peer:
         elif missing := [name for key, name in FEATURES.items() if key in ours and name not in theirs]:
             log.warning("the peer was built without %s, so the ratios flatter refllm", ", ".join(missing))
 
+    def require_gpu(self, backend: str) -> None:
+        """Given -ngl, a build without a GPU backend runs on the CPU and only warns."""
+        if not any(backend != "cuda" or name.startswith("CUDA") for name in self._gpus):
+            wanted = "CUDA" if backend == "cuda" else "GPU"
+            raise InvalidInputError(
+                f"{self.program} is not a {wanted} build, or finds no device: --list-devices shows "
+                f"{', '.join(self._gpus) or 'none'}. A ratio to it would flatter refllm"
+            )
+
     def bench(self, model: Path, options: LoadOptions, workload: Workload, warm_up: bool) -> float:
-        """Tokens per second, from llama-bench."""
+        """Tokens per second, from llama-bench. `options.n_gpu_layers` is a number, as llama.cpp counts."""
+        on_gpu = bool(options.n_gpu_layers)
         sizes = ["-p", workload.n_prompt, "-n", workload.n_gen, "-d", workload.n_depth]
         if workload.n_prompt and workload.n_gen:
             sizes = ["-p", 0, "-n", 0, "-pg", f"{workload.n_prompt},{workload.n_gen}", *sizes[4:]]
-        elif warm_up and workload.n_prompt > WARM_UP_PROMPT and not workload.n_depth:
+        elif warm_up and not on_gpu and workload.n_prompt > WARM_UP_PROMPT and not workload.n_depth:
             # Its own warm-up would read the whole prompt twice. A short one first does as well.
             sizes[1] = f"{WARM_UP_PROMPT},{workload.n_prompt}"
             warm_up = False
-        arguments = [*sizes, "-r", 1, "-o", "jsonl", "-v"] + ([] if warm_up else ["--no-warmup"])
+        repetitions = 2 if warm_up and on_gpu else 1  # a whole test that does not count, as we have
+        arguments = [*sizes, "-r", repetitions, "-o", "jsonl", "-v"]
+        arguments += [] if warm_up and not on_gpu else ["--no-warmup"]
         runs = self._both_ways(model, options, arguments, ["--repack", 0])
-        return max(float(run["avg_ts"]) for run in runs)
+        return max(float(run["samples_ts"][-1] if on_gpu else run["avg_ts"]) for run in runs)
 
-    def batched_bench(self, model: Path, options: LoadOptions, workload: Workload) -> tuple[float, float]:
+    def batched_bench(
+        self, model: Path, options: LoadOptions, workload: Workload, warm_up: bool
+    ) -> tuple[float, float]:
         """Tokens per second for the prompts and for generation, from llama-batched-bench."""
-        sizes = ["-npp", workload.n_prompt, "-ntg", workload.n_gen, "-npl", workload.n_sequences]
+        n = workload.n_sequences
+        twice = warm_up and options.n_gpu_layers  # only the last line counts
+        sizes = ["-npp", workload.n_prompt, "-ntg", workload.n_gen, "-npl", f"{n},{n}" if twice else n]
         arguments = [*sizes, "-c", workload.n_ctx * workload.n_sequences, "--output-format", "jsonl", "-v"]
         runs = self._both_ways(model, options, arguments, ["--no-repack"])
         return max(float(run["speed_pp"]) for run in runs), max(float(run["speed_tg"]) for run in runs)
 
     def _both_ways(self, model: Path, options: LoadOptions, arguments: list, no_repack: list) -> list[dict]:
-        layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else 999
         common = ["-m", model, "-t", options.threads or usable_cores()]
         common += ["-ub", options.n_batch, "-b", max(options.n_batch, 2048)]
-        common += ["-ctk", options.type_k, "-ctv", options.type_v, "-ngl", layers, *arguments]
+        common += ["-ctk", options.type_k, "-ctv", options.type_v, *self._placement(options), *arguments]
         first = self._run(common)
         return [first, self._run(common + no_repack)] if self._repacked else [first]
+
+    def _placement(self, options: LoadOptions) -> list:
+        if not options.n_gpu_layers:  # with a GPU in sight, it would still send long prompts there
+            return ["-ngl", 0, *(["-dev", "none"] if self._gpus else [])]
+        flags = ["-ngl", options.n_gpu_layers]
+        separator = "," if self.is_batched else "/"
+        devices = [name.upper() for name in hardware_of(options).devices or ()]
+        if devices and set(devices) <= set(self._gpus):
+            flags += ["-dev", separator.join(devices)]
+        if options.tensor_split:
+            flags += ["-ts", separator.join(map(str, options.tensor_split))]
+        return flags
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        """Their names, as CUDA0 or MTL0."""
+        command = [str(self.program), "--list-devices"]
+        listing = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace").stdout
+        return [name for name in re.findall(r"^ +(\w+): ", listing, re.MULTILINE) if name != "BLAS"]
 
     def _run(self, arguments: list) -> dict:
         command = [str(self.program), *map(str, arguments)]

@@ -10,6 +10,7 @@ from statistics import mean, stdev
 from typing import Any
 
 from refllm import __version__
+from refllm.api.loading import hardware_of
 from refllm.tools.bench.measure import Result, Speed
 
 Record = dict[str, Any]
@@ -20,6 +21,7 @@ def bench_record(result: Result) -> Record:
     workload = result.workload
     speeds = result.whole.ours
     rate = result.bytes_per_second
+    devices = hardware_of(result.options).devices
     record = _settings(result) | {
         "test": str(workload),
         "n_prompt": workload.n_prompt,
@@ -35,6 +37,7 @@ def bench_record(result: Result) -> Record:
     }
     record |= _against_peer(result.whole, "peer_avg_ts", "ratio")
     record |= {"ngl": result.options.n_gpu_layers} if result.uses_gpu else {}
+    record |= {"devices": ",".join(devices) or "none"} if devices is not None else {}
     return record | ({"profile": _profile_records(result)} if result.profile else {})
 
 
@@ -59,6 +62,7 @@ BENCH_COLUMNS = {
     "model": "{model_type}",
     "backend": "{backends}",
     "ngl": "{ngl}",
+    "device": "{devices}",
     "threads": "{n_threads}",
     "batch": "{n_ubatch}",
     "cache": "{type_k}/{type_v}",
@@ -87,7 +91,14 @@ BATCHED_COLUMNS = {
     "llama.cpp S_TG": "{peer_speed_tg:.2f}",
     "ratio TG": "{ratio_tg:.2f}",
 }
-PROFILE_COLUMNS = {"op": "{op}", "ms": "{ms:.1f}", "share": "{share:.1%}", "GB/s": "{gb_per_s:.1f}"}
+PROFILE_COLUMNS = {
+    "op": "{op}",
+    "ms": "{ms:.1f}",
+    "share": "{share:.1%}",
+    "GB/s": "{gb_per_s:.1f}",
+    "launches": "{launches}",
+    "us each": "{us_per_launch:.1f}",
+}
 
 
 def print_all(records: Iterable[Record], output: str, columns: dict[str, str]) -> None:
@@ -108,7 +119,9 @@ def as_text(records: Sequence[Record], output: str, columns: dict[str, str]) -> 
     if output == "jsonl":
         return "\n".join(map(json.dumps, records))
     if output == "csv":
-        names = [name for name, value in records[0].items() if not isinstance(value, list)]
+        names = {
+            name: None for record in records for name, value in record.items() if not isinstance(value, list)
+        }
         writer = csv.DictWriter(text := io.StringIO(), names, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows(records)
@@ -166,8 +179,15 @@ def _against_peer(speed: Speed, name: str, ratio_name: str) -> Record:
 
 
 def _profile_records(result: Result) -> list[Record]:
-    total = sum(seconds for seconds, _ in result.profile.values())
+    total = sum(kernel.seconds for kernel in result.profile.values())
     return [
-        {"op": op, "ms": 1e3 * seconds, "share": seconds / total, "gb_per_s": nbytes / seconds / 1e9 or None}
-        for op, (seconds, nbytes) in sorted(result.profile.items(), key=lambda item: -item[1][0])
+        {
+            "op": name,
+            "ms": 1e3 * seconds,
+            "share": seconds / total,
+            "gb_per_s": nbytes / seconds / 1e9 if nbytes and seconds else None,
+            "launches": launches or None,
+            "us_per_launch": 1e6 * seconds / launches if launches else None,
+        }
+        for name, (seconds, nbytes, launches) in sorted(result.profile.items(), key=lambda item: -item[1][0])
     ]

@@ -73,6 +73,8 @@ Number __shfl_xor_sync(unsigned lanes, Number x, int flip) {
     return __builtin_bit_cast(Number, shuffle_bits(lanes, __builtin_bit_cast(unsigned, x), flip));
 }
 
+extern "C" long clock();
+inline unsigned long long nanoseconds() { return 1000ull * clock(); }
 inline uint4 load_16_bytes(const void* at) { return *(const uint4*)at; }
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
