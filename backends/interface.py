@@ -100,6 +100,10 @@ class Backend(Ops, Closing):
         """Prepare a stack of matrices [E, out, in] for `matmul_experts`. Override the two together."""
         return tensor
 
+    def loader_for_experts(self, name: str) -> "Backend":
+        """What loads the stack of this name, with its bias and scales. See `HostExperts`."""
+        return self
+
     def load_vector(self, values: np.ndarray) -> Vector:
         """Prepare a norm's weight, a bias or a convolution's kernel."""
         return np.array(values, np.float32)

@@ -13,7 +13,7 @@ from refllm.backends.batch import Batch
 from refllm.backends.interface import Backend, Forward, Program
 from refllm.backends.kernel_ops import KernelOps
 from refllm.backends.kernels import Kernels
-from refllm.backends.recording import Buffer, Size, TapeTensor, nbytes_of
+from refllm.backends.recording import Buffer, Size, TapeTensor, Workspace, nbytes_of
 from refllm.backends.tape import NotRecordable, Tape
 from refllm.errors import InvalidInputError
 
@@ -39,9 +39,11 @@ class KernelBackend(KernelOps, Backend):
     def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
         """A program that replays tapes. `record(tokens, outputs)` makes one for batches up to that size."""
 
-    def record(self, forward: Forward, max_tokens: int) -> Program:
+    def record(self, forward: Forward, max_tokens: int, workspace: Workspace | None = None) -> Program:
         try:
-            replay = self.compile(partial(Tape, self, forward), max_tokens)
+            replay = self.compile(
+                partial(Tape, self, forward, workspace=workspace or Workspace()), max_tokens
+            )
         except NotRecordable:
             log.info("this forward pass cannot be recorded, so it runs op by op, more slowly")
             return super().record(forward, max_tokens)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +12,7 @@ from refllm.backends.batch import Batch
 from refllm.errors import InvalidInputError
 
 Fill: TypeAlias = Callable[[Batch], np.ndarray]
+Block = TypeVar("Block")
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,20 @@ class TapeTensor:
 
     def __add__(self, other: "TapeTensor") -> "TapeTensor":
         return self.ops.add(self, other)
+
+
+class Workspace:
+    """Scratch memory, which programs can share if they run by turns and keep nothing there between runs."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[str, tuple[int, Any]] = {}
+
+    def at_least(self, nbytes: int, allocate: Callable[[int], Block], use: str = "temporaries") -> Block:
+        """The last block for this use, if it is large enough. A program keeps the block that it was given."""
+        if use not in self._blocks or self._blocks[use][0] < nbytes:
+            self._blocks.pop(use, None)  # freed first, unless a program has it
+            self._blocks[use] = nbytes, allocate(nbytes)
+        return self._blocks[use][1]
 
 
 def upper_bound(size: Size) -> int:

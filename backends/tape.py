@@ -21,6 +21,7 @@ from refllm.backends.recording import (
     Input,
     Size,
     TapeTensor,
+    Workspace,
     nbytes_of,
     shape_for,
     upper_bound,
@@ -37,7 +38,16 @@ class NotRecordable(Exception):
 class Tape:
     """One forward pass of a `KernelBackend`, for batches of up to so many tokens and output rows."""
 
-    def __init__(self, backend: Any, forward: Forward, max_tokens: int, max_outputs: int) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        forward: Forward,
+        max_tokens: int,
+        max_outputs: int,
+        *,
+        workspace: Workspace | None = None,
+    ) -> None:
+        self.workspace = workspace or Workspace()  # where a backend gets the memory for the temporaries
         self.launches: list[Any] = []
         self.inputs: list[Input] = []
         self.checks: dict[tuple, None] = {}  # an ordered set of (function, arguments)

@@ -78,7 +78,7 @@ class CpuBackend(KernelBackend):
     def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
         """Kernels take dynamic sizes, so one tape serves every batch."""
         tape = record(max_tokens, max_tokens)
-        executable = Executable(tape.launches, {*tape.inputs, *tape.outputs})
+        executable = Executable(tape.launches, {*tape.inputs, *tape.outputs}, tape.workspace)
 
         def execute(batch: Batch, arrays: Arrays) -> None:
             self.pool.run(executable.bind(batch, arrays), loops_at_a_time=max(1, 128 // batch.size))

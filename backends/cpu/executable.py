@@ -17,7 +17,7 @@ from refllm.backends.cpu.pool import Dispatch
 from refllm.backends.cpu.replay import FIRST_CALL, ITEMS, LAST_CALL, LOOP_WORDS, WAIT_FOR
 from refllm.backends.cpu.simd import Static
 from refllm.backends.memory import lazy_zeros
-from refllm.backends.recording import Buffer, Count, Size, TapeTensor, place_buffers
+from refllm.backends.recording import Buffer, Count, Size, TapeTensor, Workspace, place_buffers
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,12 @@ def group_phases(loops: list[ParallelLoop]) -> list[list[ParallelLoop]]:
 
 
 class Executable:
-    def __init__(self, launches: Sequence[Launch], per_batch: Collection[Buffer] = ()) -> None:
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        per_batch: Collection[Buffer] = (),
+        workspace: Workspace | None = None,
+    ) -> None:
         """The buffers in `per_batch` are arrays that each run brings."""
         loops = fuse(launches)
         phases = group_phases(loops)
@@ -94,7 +99,7 @@ class Executable:
             for phase in phases
         ]
         self._offsets, nbytes = place_buffers(temporaries)
-        self._memory = lazy_zeros((nbytes,), np.uint8)
+        self._memory = (workspace or Workspace()).at_least(nbytes, lambda size: lazy_zeros((size,), np.uint8))
 
         # One array holds the argument words of every call, and then `rows` and `needed` of every loop.
         words: list[Any] = []

@@ -5,7 +5,7 @@ to the next of them, and whatever else differs (positions, pages, lengths) is da
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -112,7 +112,8 @@ class GraphCache:
         if self._workspace is None or graph.nbytes > self._nbytes:  # as when many tokens' logits are wanted
             self._graphs = {}  # they point into the old workspace
             self._workspace = None  # freed before the new one is taken
-            self._workspace = self._device.allocate(graph.nbytes, f"a batch of {tokens} tokens (see -b)")
+            allocate = partial(self._device.allocate, purpose=f"a batch of {tokens} tokens (see -b)")
+            self._workspace = graph.tape.workspace.at_least(graph.nbytes, allocate)
             self._nbytes = graph.nbytes
         if graph.input_bytes > len(self._staging):
             self._staging = np.zeros(graph.input_bytes, np.uint8)

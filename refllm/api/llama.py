@@ -96,6 +96,8 @@ class Llama(LlamaTokens, Closing):
         image_min_tokens: int | None = None,
         image_max_tokens: int | None = None,
         swa_full: bool | None = None,
+        cpu_moe: bool = False,
+        n_cpu_moe: int = 0,
         **kwargs: Any,
     ) -> None:
         self.verbose = verbose
@@ -120,6 +122,8 @@ class Llama(LlamaTokens, Closing):
             lora=[(lora_path, lora_scale)] if lora_path else [],
             n_gpu_layers=arguments.gpu_layers(n_gpu_layers, backend, ray),
             tensor_split=() if tensor_split is None else tensor_split,
+            cpu_moe=bool(cpu_moe),
+            n_cpu_moe=n_cpu_moe,
             ray=ray,
             drafting=drafting_from(draft_model),
             mmproj=projector_path(mmproj, chat_handler),

@@ -12,6 +12,7 @@ import numpy as np
 from refllm.api.drafting import Drafting, load_drafters
 from refllm.api.images import ImageReader
 from refllm.backends import is_gpu_backend
+from refllm.backends.host_experts import EVERY_LAYER, stays_in_ram
 from refllm.cluster import check_address
 from refllm.convert import resolve_model, resolve_projector
 from refllm.convert.adapters import open_adapter
@@ -65,6 +66,8 @@ class LoadOptions:
     control_vector_layers: tuple[int, int] | None = None  # the first and last layer that they steer
     n_gpu_layers: int | str = "auto"  # as many as fit; or "all", or a number
     tensor_split: Sequence[float] = ()  # each GPU's share of them; by default, as its free memory
+    cpu_moe: bool = False  # experts stay in RAM, and run on the CPU, whichever layers go to a GPU
+    n_cpu_moe: int = 0  # the same for the model's first layers only
     device: str | Sequence[str] | None = None  # the GPUs to use, as "CUDA0,CUDA1", or "none"
     ray: str | None = None  # a Ray cluster's address, "auto" or "local"; the shares are then its nodes'
     drafting: Drafting = field(default_factory=Drafting)
@@ -76,7 +79,7 @@ class LoadOptions:
     swa_full: bool = False  # sliding-window layers keep every token, so a context shift can move their keys
 
     def __post_init__(self) -> None:
-        for name in ("n_ctx", "threads", "n_batch", "n_sequences", "yarn_orig_ctx"):
+        for name in ("n_ctx", "threads", "n_batch", "n_sequences", "yarn_orig_ctx", "n_cpu_moe"):
             if (value := getattr(self, name)) is not None or name not in ("n_ctx", "threads"):
                 check_number(name, value, whole=True, low=0)
         for name in ("image_min_tokens", "image_max_tokens"):
@@ -118,7 +121,10 @@ class LoadOptions:
 
 def hardware_of(options: LoadOptions) -> Hardware:
     devices = None if options.device is None else _device_names(options.device)
-    return Hardware(options.backend, options.threads, options.n_gpu_layers, options.tensor_split, devices)
+    n_cpu_moe = EVERY_LAYER if options.cpu_moe else min(int(options.n_cpu_moe), EVERY_LAYER)
+    return Hardware(
+        options.backend, options.threads, options.n_gpu_layers, options.tensor_split, devices, n_cpu_moe
+    )
 
 
 def _device_names(device: str | Sequence[str]) -> tuple[str, ...]:
@@ -222,6 +228,8 @@ def _load(file: ModelFile, options: LoadOptions, finish: Callable[[Runner], T]) 
         n_ctx, n_batch, options.n_sequences, options.type_k, options.type_v, options.swa_full
     )
     hardware = hardware_of(options)
+    if hardware.n_cpu_moe and not any(stays_in_ram(name, hardware.n_cpu_moe) for name in file.tensors):
+        logger.info("no expert stays in RAM: the layers that --cpu-moe or --n-cpu-moe names have none")
 
     def build(plan: Placement) -> T:
         stages = load_stages(file, plan, adapters, n_ctx)

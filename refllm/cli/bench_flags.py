@@ -42,6 +42,8 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
     flag(g, "-ctv --cache-type-v", "the same for values", **listed(_words, "TYPE"))
     flag(g, "-ngl --n-gpu-layers", "layers on the GPU (default: auto)", **listed(_layer_counts, "N"))
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3/1", **listed(_splits, "N/N"))
+    flag(g, "-cmoe --cpu-moe", "keep a MoE model's experts in RAM", action="store_true")
+    flag(g, "-ncmoe --n-cpu-moe", "the same for the first N layers", **listed(numbers, "N"))
     flag(g, "-dev --device", "the GPUs to use, as CUDA0/CUDA1, or none", **listed(_device_sets, "NAME/NAME"))
     add_device_list_argument(g)
     add_ray_argument(g)
@@ -85,6 +87,8 @@ def load_options(args: argparse.Namespace) -> list["LoadOptions"]:
         "type_v": args.cache_type_v,
         "n_gpu_layers": args.n_gpu_layers,
         "tensor_split": args.tensor_split,
+        "cpu_moe": [args.cpu_moe],
+        "n_cpu_moe": args.n_cpu_moe,
         "device": args.device,
         "ray": [args.ray],
     }

@@ -16,15 +16,16 @@ _NO_EFFECT = {
     Foreign("none"): """
         --jinja --mlock --mmap --no-mmap --direct-io -dio --no-direct-io -ndio --warmup --no-warmup --repack
         -nr --no-repack --no-host -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload
-        -cmoe --cpu-moe -kvu --kv-unified -no-kvu --no-kv-unified -cb --cont-batching -nocb
+        -kvu --kv-unified -no-kvu --no-kv-unified -cb --cont-batching -nocb
         --no-cont-batching -bs --backend-sampling --no-mmproj --no-mmproj-auto --mmproj-offload
         --no-mmproj-offload --cache-idle-slots --no-cache-idle-slots --perf --no-perf --log-prefix
-        --no-log-prefix --log-timestamps --no-log-timestamps -cmoed --no-spec-draft-backend-sampling""",
+        --no-log-prefix --log-timestamps --no-log-timestamps -cmoed --cpu-moe-draft --spec-draft-cpu-moe
+        --no-spec-draft-backend-sampling""",
     Foreign("switch"): "-fa --flash-attn -fit --fit --log-colors",
     Foreign("required"): """
         -tb --threads-batch -C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb
         --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --threads-http --numa -lm --load-mode
-        -lzm --lazy-mode -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -sm --split-mode -mg
+        -lzm --lazy-mode -ot --override-tensor -ncffn --n-cpu-ffn -sm --split-mode -mg
         --main-gpu -fitt --fit-target -fitc --fit-ctx --moe-cache-mib --moe-cache-cpu-share -mmdev
         --mmproj-device --mtmd-batch-max-tokens -dt --defrag-thold -np --parallel -cram --cache-ram -ctxcp
         --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step -sps --slot-prompt-similarity
@@ -35,7 +36,7 @@ _NO_EFFECT = {
         --spec-draft-type-v -cd --ctx-size-draft -devd --device-draft --spec-draft-device --draft-p-split
         --spec-draft-p-split --spec-draft-n-ubatch --spec-draft-sampling --spec-draft-ncmoe -tbd -otd -ncmoed
         -Cd -Crd -Cbd --spec-ngram-simple-min-hits --spec-ngram-mod-n-min --spec-ngram-map-k-min-hits
-        --spec-ngram-map-k4v-min-hits""",
+        --spec-ngram-map-k4v-min-hits --n-cpu-moe-draft --spec-draft-n-cpu-moe""",
 }
 
 # After a slash is the end of the flag's LLAMA_ARG_ variable.

@@ -45,6 +45,9 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
          "N_GPU_LAYERS", type=layer_count, default="auto", metavar="N|all|auto")  # fmt: skip
     flag(g, "-ts --tensor-split", "each GPU's share of them, as 3,1 (default: by free memory)",
          "TENSOR_SPLIT", type=shares, default=(), metavar="N,N,...")  # fmt: skip
+    flag(g, "-cmoe --cpu-moe", "keep a MoE model's experts in RAM, and run them on the CPU", "CPU_MOE",
+         action="store_true")  # fmt: skip
+    flag(g, "-ncmoe --n-cpu-moe", "the same for the first N layers", "N_CPU_MOE", type=int, default=0)
     flag(g, "-dev --device", "the GPUs to use, as CUDA0,CUDA1, or none (default: the best)", "DEVICE",
          metavar="NAME,...")  # fmt: skip
     add_device_list_argument(g)
@@ -136,6 +139,8 @@ def load_options(args: argparse.Namespace, **others: Any) -> "LoadOptions":
         "swa_full": args.swa_full or _moves_keys(args),
         "n_gpu_layers": args.gpu_layers,
         "tensor_split": args.tensor_split,
+        "cpu_moe": args.cpu_moe,
+        "n_cpu_moe": args.n_cpu_moe,
         "ray": args.ray,
         "kv_overrides": kv_overrides(args),
         "lora": lora_adapters(args),

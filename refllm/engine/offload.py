@@ -15,12 +15,14 @@ from refllm.backends import Backend, open_backend
 from refllm.backends.batch import pages_for
 from refllm.backends.cache_interface import owned_specs
 from refllm.backends.gpu import OutOfGpuMemory, SelfCheckFailed, UnusableGpu, size_text
+from refllm.backends.host_experts import HostExperts, stays_in_ram
 from refllm.engine.capacity import CacheCapacity, ContextParams
 from refllm.engine.placement import Placement, split_points_of, split_sizes, tensors_by_layer
 from refllm.errors import BackendError, InvalidInputError
 from refllm.files import ModelFile
 from refllm.models import architecture_of
 from refllm.models.config import Config
+from refllm.quant import PackedTensor
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +41,31 @@ class MemoryEstimate:
     wanted: range  # the layers to place
     gpu_type: type[Backend]
     reserved: int = 0  # beside the first layer, for what is loaded later
+    n_cpu_moe: int = 0  # the experts of the layers before this one stay in RAM
 
     @cached_property
     def config(self) -> Config:
         return architecture_of(self.file).read_config(self.file)
 
     @cached_property
+    def tensors(self) -> list[list[PackedTensor]]:
+        return tensors_by_layer(self.file)
+
+    @cached_property
     def weights(self) -> list[int]:
         """For each layer; the last has the head too."""
-        return [sum(map(self.gpu_type.weight_bytes, tensors)) for tensors in tensors_by_layer(self.file)]
+        return [
+            sum(
+                self.gpu_type.weight_bytes(one)
+                for one in tensors
+                if not stays_in_ram(one.name, self.n_cpu_moe)
+            )
+            for tensors in self.tensors
+        ]
+
+    def experts_in_ram(self, layers: range) -> int:
+        tensors = (one for layer in layers for one in self.tensors[layer])
+        return sum(one.data.nbytes for one in tensors if stays_in_ram(one.name, self.n_cpu_moe))
 
     @cached_property
     def caches(self) -> list[int]:
@@ -110,6 +128,17 @@ class MemoryEstimate:
         contexts = range(CONTEXT_STEP, self.sizes.n_ctx, CONTEXT_STEP)
         return CONTEXT_STEP * bisect_left(contexts, True, key=too_long)
 
+    def least_cpu_moe(self, count: int, free: Sequence[int], shares: Sequence[float]) -> int | None:
+        """The smallest `n_cpu_moe` above the present one with which `count` layers fit, if there is one."""
+
+        def is_enough(n_cpu_moe: int) -> bool:
+            return replace(self, n_cpu_moe=n_cpu_moe).fits(count, free, shares)
+
+        larger = range(self.n_cpu_moe + 1, self.wanted.stop + 1)
+        if not larger or not is_enough(larger[-1]):
+            return None
+        return larger[bisect_left(larger, True, key=is_enough)]
+
 
 class NotOpened(Exception):
     """A backend could open none of its GPUs, so another backend may have a try."""
@@ -164,11 +193,17 @@ class Offloader:
                     limit = self._lower_limit(count, error)
                     continue
                 if self._automatic and gpus and count < n_layers:
-                    log.info(
-                        "%d of %d layers fit on the GPU; a smaller -c makes room for more", count, n_layers
-                    )
+                    self._explain_split(count, n_layers)
                 opened.pop_all()
                 return built
+
+    def _explain_split(self, count: int, n_layers: int) -> None:
+        advice = "a smaller -c makes room for more"
+        if not self._fits(n_layers) and (
+            n := self.estimate.least_cpu_moe(n_layers, self._free, self._shares)
+        ):
+            advice = f"with --n-cpu-moe {n}, all would"
+        log.info("%d of %d layers fit on the GPU; %s", count, n_layers, advice)
 
     def _open_gpus(self, opened: ExitStack, limit: int) -> dict[int, Backend]:
         """Only those that may be needed: merely opening a GPU takes some of its memory."""
@@ -214,12 +249,21 @@ class Offloader:
         """The last `count` layers on GPUs, and the rest on the host. GPUs that get none are closed."""
         parts = self.estimate.spread(count, self._free, self._shares)
         placement = []
-        if rest := self.estimate.wanted[: len(self.estimate.wanted) - count]:
-            host = open_backend(self.host_backend, self.threads)
-            placement.append((opened.enter_context(host), rest))
+        rest = self.estimate.wanted[: len(self.estimate.wanted) - count]
+        in_ram = sum(map(self.estimate.experts_in_ram, parts))
+        if rest or in_ram:
+            host = opened.enter_context(open_backend(self.host_backend, self.threads))
+        if in_ram:
+            host.expect_weights(
+                in_ram + sum(one.data.nbytes for i in rest for one in self.estimate.tensors[i])
+            )
+        if rest:
+            placement.append((host, rest))
         for gpu, backend in gpus.items():
             if parts[gpu]:
                 self._refuse_hopeless(gpu, parts[gpu])
+                if self.estimate.experts_in_ram(parts[gpu]):
+                    backend = HostExperts(backend, host, self.estimate.n_cpu_moe)
                 placement.append((backend, parts[gpu]))
             else:
                 backend.close()
@@ -247,6 +291,8 @@ class Offloader:
             n_ctx := self.estimate.longest_context(count, self._free, self._shares)
         ):
             advice += f", or -c {n_ctx}"
+        if not self._fits(count) and (n := self.estimate.least_cpu_moe(count, self._free, self._shares)):
+            advice += f", or --n-cpu-moe {n}"
         raise OutOfGpuMemory(f"{error}; {advice}") from None
 
     def _fits(self, count: int) -> bool:

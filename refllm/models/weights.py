@@ -177,9 +177,11 @@ class Weights:
     def experts(self, name: str, n_experts: int, n_out: int, n_in: int) -> Experts:
         if not self.has(name) and self.has(f"{name.removesuffix('_exps')}.0"):
             self._stack(name, n_experts)
-        bias = self.array(name + ".bias", (n_experts, n_out)) if self.has(name, ".bias") else None
-        weight = self._load(name + ".weight", (n_experts, n_out, n_in), self.backend.load_experts)
-        scales = self.vector(name, n_experts, ".scale") if self.has(name, ".scale") else None
+        own = self.under("")
+        own.backend = self.backend.loader_for_experts(f"{self._prefix}{name}.weight")
+        bias = own.array(name + ".bias", (n_experts, n_out)) if self.has(name, ".bias") else None
+        weight = own._load(name + ".weight", (n_experts, n_out, n_in), own.backend.load_experts)
+        scales = own.vector(name, n_experts, ".scale") if self.has(name, ".scale") else None
         if self.has(name, ".scale") and self.has(name, ".bias"):
             raise UnsupportedError(f"{self._prefix}{name} has both a scale and a bias; refllm takes one")
         return Experts(weight, bias, scales, self.rotations.get(self._prefix + name + ".weight"))

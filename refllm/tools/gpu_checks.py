@@ -14,6 +14,7 @@ from refllm.api.loading import LoadOptions, load_runner
 from refllm.backends import Backend
 from refllm.backends.conformance import Case, Nonconforming, cases
 from refllm.backends.gpu import size_text
+from refllm.backends.host_experts import stays_in_ram
 from refllm.engine.gpus import Gpus, device_name
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk
@@ -87,7 +88,10 @@ def _float_model(gpus: Gpus, folder: Path, shape: Shape, n_prompt: int) -> Itera
     if can_split and len(gpus.indices) > 1:
         placements["on two GPUs"] = _options(gpus, 2, tensor_split=(1, 1))
     with _random_model(folder, shape, "F32") as path:
-        yield _compare(open_model(path), placements, "f32", FLOAT_KL, n_prompt)
+        file = open_model(path)
+        if any(stays_in_ram(name, shape.n_layers) for name in file.tensors):
+            placements["experts in RAM"] = _options(gpus, cpu_moe=True)
+        yield _compare(file, placements, "f32", FLOAT_KL, n_prompt)
 
 
 def _quantized_model(gpus: Gpus, folder: Path, shape: Shape) -> Iterator[Finding]:

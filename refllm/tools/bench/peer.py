@@ -27,6 +27,7 @@ FEATURES = {
     "dotprod": "DOTPROD",
     "i8mm": "MATMUL_INT8",
 }
+MAX_CPU_MOE = 512  # it makes a pattern for each layer, and no model has more
 _SYSTEM_INFO = """
 import ctypes, sys
 library = ctypes.CDLL(sys.argv[1])
@@ -108,6 +109,8 @@ class Peer:
             flags += ["-dev", separator.join(devices)]
         if options.tensor_split:
             flags += ["-ts", separator.join(map(str, options.tensor_split))]
+        if n_cpu_moe := hardware_of(options).n_cpu_moe:
+            flags += ["-ncmoe", min(n_cpu_moe, MAX_CPU_MOE)]
         return flags
 
     @cached_property

@@ -21,7 +21,8 @@ def bench_record(result: Result) -> Record:
     workload = result.workload
     speeds = result.whole.ours
     rate = result.bytes_per_second
-    devices = hardware_of(result.options).devices
+    hardware = hardware_of(result.options)
+    devices = hardware.devices
     record = _settings(result) | {
         "test": str(workload),
         "n_prompt": workload.n_prompt,
@@ -37,6 +38,7 @@ def bench_record(result: Result) -> Record:
     }
     record |= _against_peer(result.whole, "peer_avg_ts", "ratio")
     record |= {"ngl": result.options.n_gpu_layers} if result.uses_gpu else {}
+    record |= {"n_cpu_moe": hardware.n_cpu_moe} if result.uses_gpu and hardware.n_cpu_moe else {}
     record |= {"devices": ",".join(devices) or "none"} if devices is not None else {}
     return record | ({"profile": _profile_records(result)} if result.profile else {})
 
@@ -62,6 +64,7 @@ BENCH_COLUMNS = {
     "model": "{model_type}",
     "backend": "{backends}",
     "ngl": "{ngl}",
+    "ncmoe": "{n_cpu_moe}",
     "device": "{devices}",
     "threads": "{n_threads}",
     "batch": "{n_ubatch}",
