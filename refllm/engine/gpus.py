@@ -28,7 +28,7 @@ INTEGRATED_LEAD = 1.25
 class Gpus:
     """Some of one backend's devices, in the order in which they take layers."""
 
-    type: type[Backend]
+    backend: type[Backend]
     indices: Sequence[int]
 
     @classmethod
@@ -55,7 +55,7 @@ class Gpus:
 
     @property
     def kind(self) -> str:
-        return self.type.device_kind(self.indices[0])
+        return self.backend.device_kind(self.indices[0])
 
 
 def device_name(backend: str, index: int) -> str:
@@ -99,7 +99,7 @@ def beats_cpu(gpus: Gpus, threads: int | None) -> bool:
     """Whether decoding, which memory bandwidth limits, would be faster there."""
     if gpus.kind == "discrete":
         return True
-    gpu, cpu = _bandwidths(gpus.type, gpus.indices[0], threads or machine.usable_cores())
+    gpu, cpu = _bandwidths(gpus.backend, gpus.indices[0], threads or machine.usable_cores())
     if gpu < INTEGRATED_LEAD * cpu:
         figures = f" ({gpu / 1e9:.0f} against {cpu / 1e9:.0f} GB/s)" if gpu else ""
         log.info("the integrated GPU has no clear lead over the CPU%s; -ngl all would use it", figures)

@@ -49,7 +49,7 @@ class Hardware(NamedTuple):
         """Place these layers and return `build(placement)`, whose result must close the backends."""
 
         def offload(gpus: Gpus) -> T:
-            estimate = MemoryEstimate(file, sizes, layers, gpus.type, reserved, self.n_cpu_moe)
+            estimate = MemoryEstimate(file, sizes, layers, gpus.backend, reserved, self.n_cpu_moe)
             choices = self.host_backend, self.threads, self.n_gpu_layers, self.tensor_split
             return Offloader(estimate, gpus.indices, *choices, required=self._gpu_named).place(build)
 

@@ -84,7 +84,7 @@ def _open(name: str, threads: int | None, named: bool) -> Backend:
         raise BackendError(why_no_gpu() if name == "webgpu" else NO_GPU)
     elif not (gpus := Gpus.best_of(backend_class(name))).indices:
         raise BackendError(NO_GPU)
-    return gpus.type.open_device(gpus.indices[0], threads)
+    return gpus.backend.open_device(gpus.indices[0], threads)
 
 
 def describe_machine() -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from refllm.api.loading import LoadOptions, load_runner
-from refllm.backends import Backend
+from refllm.backends import Backend, backend_class
 from refllm.backends.conformance import Case, Nonconforming, cases
 from refllm.backends.gpu import size_text
 from refllm.backends.host_experts import stays_in_ram
@@ -41,7 +41,7 @@ THREADS = 2  # of NumPy, as several checks run at once
 
 def all_checks(gpus: Gpus, folder: Path) -> list[Check]:
     """The longest come first, so that processes end together. Model files are written in `folder`."""
-    first = gpus.type, gpus.indices[0]
+    first = gpus.backend.name, gpus.indices[0]
     checks = []
     for name, type_name in BENCHMARKS.items():
         arguments = gpus, folder, SHAPES[name], type_name
@@ -57,16 +57,16 @@ def all_checks(gpus: Gpus, folder: Path) -> list[Check]:
 
 def describe_gpu(gpus: Gpus) -> Iterator[Finding]:
     index = gpus.indices[0]
-    with gpus.type.open_device(index, checked=False) as backend:
+    with gpus.backend.open_device(index, checked=False) as backend:
         state = f"{gpus.kind}, {size_text(backend.free_bytes())} free, one of {len(gpus.indices)}"
-        yield Finding("", f"{backend.describe()}; {state} ({gpus.type.devices()[index]})")
+        yield Finding("", f"{backend.describe()}; {state} ({gpus.backend.devices()[index]})")
 
 
-def _conformance(gpu_type: type[Backend], index: int, name: str) -> Iterator[Finding]:
+def _conformance(backend: str, index: int, name: str) -> Iterator[Finding]:
     try:
-        _cases()[name].run(_unchecked_backend(gpu_type, index))
+        _cases()[name].run(_unchecked_backend(backend, index))
     except Nonconforming as error:
-        yield Finding("", str(error).removeprefix(f"{gpu_type.name} fails {name}: "), healthy=False)
+        yield Finding("", str(error).removeprefix(f"{backend} fails {name}: "), healthy=False)
 
 
 @cache
@@ -75,8 +75,8 @@ def _cases() -> dict[str, Case]:
 
 
 @cache
-def _unchecked_backend(gpu_type: type[Backend], index: int) -> Backend:
-    return gpu_type.open_device(index, checked=False)
+def _unchecked_backend(backend: str, index: int) -> Backend:
+    return backend_class(backend).open_device(index, checked=False)
 
 
 def _float_model(gpus: Gpus, folder: Path, shape: Shape, n_prompt: int) -> Iterator[Finding]:
@@ -96,7 +96,7 @@ def _float_model(gpus: Gpus, folder: Path, shape: Shape, n_prompt: int) -> Itera
 
 def _quantized_model(gpus: Gpus, folder: Path, shape: Shape) -> Iterator[Finding]:
     """Quantized weights take other kernels, which are judged op by op."""
-    with _random_model(folder, shape, "Q4_0") as path, gpus.type.open_device(gpus.indices[0]) as backend:
+    with _random_model(folder, shape, "Q4_0") as path, gpus.backend.open_device(gpus.indices[0]) as backend:
         report = diff(path, backend, tokens=range(20), threads=THREADS)
     yield Finding("", report.verdict, report.agrees)
 
@@ -124,7 +124,7 @@ def _benchmark(
 
 def _options(gpus: Gpus, count: int = 1, **changes: Any) -> LoadOptions:
     """All layers on the first so many of the GPUs."""
-    names = [device_name(gpus.type.name, index) for index in gpus.indices[:count]]
+    names = [device_name(gpus.backend.name, index) for index in gpus.indices[:count]]
     return replace(LoadOptions(device=names, n_gpu_layers="all"), **changes)
 
 

@@ -39,7 +39,7 @@ def choose_gpus(backend: str | None = None, device: str | None = None) -> Gpus:
     for name in likely_gpu_backends():
         try:
             if (gpus := Gpus.best_of(backend_class(name))).indices:
-                gpus.type.open_device(gpus.indices[0], checked=False).close()
+                gpus.backend.open_device(gpus.indices[0], checked=False).close()
                 return gpus
         except BackendError as error:
             failures.append(error)
@@ -56,7 +56,9 @@ def examine_gpu(
         steps = _steps(_chosen(all_checks(gpus, folder), only))
         yield from describe_machine()
         yield from _run_step(
-            "GPU", [Check(device_name(gpus.type.name, gpus.indices[0]), partial(describe_gpu, gpus))], limits
+            "GPU",
+            [Check(device_name(gpus.backend.name, gpus.indices[0]), partial(describe_gpu, gpus))],
+            limits,
         )
         timed = [name for name in steps if name.startswith("speed/")]
         with ThreadPoolExecutor(jobs or _default_jobs(gpus)) as pool:
@@ -111,6 +113,6 @@ def _run_step(name: str, checks: list[Check], limits: Limits) -> list[Finding]:
 
 
 def _default_jobs(gpus: Gpus) -> int:
-    with gpus.type.open_device(gpus.indices[0], checked=False) as backend:
+    with gpus.backend.open_device(gpus.indices[0], checked=False) as backend:
         room = min(backend.free_bytes(), machine.free_memory()) // (GIB_FOR_A_JOB << 30)
     return max(1, min(MAX_JOBS, machine.usable_cores(), room))

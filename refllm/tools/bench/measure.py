@@ -130,9 +130,9 @@ def measure(
 def _refuse_software(options: LoadOptions) -> None:
     hardware = hardware_of(options)
     gpus = hardware.named_gpus() if hardware.wants_gpus and not options.ray else None
-    if gpus and "software" in map(gpus.type.device_kind, gpus.indices):
+    if gpus and "software" in map(gpus.backend.device_kind, gpus.indices):
         raise UnsupportedError(
-            f"{gpus.type.name} would run on a software adapter, whose speed says nothing about a GPU's"
+            f"{gpus.backend.name} would run on a software adapter, whose speed says nothing about a GPU's"
         )
 
 
