@@ -88,7 +88,7 @@ def likely_gpu_backends(in_packages: bool = True) -> Iterator[str]:
     """
     if machine.probe_gpus()[1]:
         yield "cuda"
-    if _webgpu_may_serve() and find_spec("wgpu") and find_spec("refllm.backends.webgpu"):
+    if _webgpu_may_serve() and find_spec("wgpu"):
         yield "webgpu"
     if in_packages:
         yield from (name for name in backend_names() if name not in _BUILT_IN and is_gpu_backend(name))

@@ -91,6 +91,32 @@ def _epilogues(t: Trial, format: str) -> None:
         t.close(program(batch), unfused, TOLERANCES["matmul, rounded"], "with fused kernels")
 
 
+def _pairs(first: str, second: str) -> Cases:
+    yield Case(f"record/{first}+{second}/pairs", partial(_pair, formats=(first, second)))
+
+
+def _pair(t: Trial, formats: tuple[str, str]) -> None:
+    """Two products of one input, which a backend may fuse into one, with a GLU and without."""
+    tensors = [random_tensor(format, (40, 256), t.rng, 1 / 16) for format in formats * 2]
+    weight = t.normal(256)
+
+    def program_of(backend: Backend) -> Callable[[Batch], np.ndarray]:
+        matrices = [backend.load_matrix(tensor) for tensor in tensors]
+        norm = backend.load_vector(weight)
+
+        def forward(ops: Ops, batch: Batch) -> Tensor:
+            x = ops.rms_norm(ops.given(batch, 256), norm, 1e-5)
+            gate, up, k, v = (ops.matmul(x, matrix) for matrix in matrices)
+            return ops.concat(ops.swiglu(gate, up), ops.concat(k, v))
+
+        return backend.record(forward, 20)
+
+    ours, theirs = program_of(t.backend), program_of(t.reference)
+    for n_tokens in (1, 3, 20):
+        batch = Batch(t.batch((0, n_tokens)).spans, embeddings=3 * t.normal(n_tokens, 256))
+        t.close(ours(batch), theirs(batch), TOLERANCES["record"], f"{n_tokens} tokens")
+
+
 def _attention(group: int, spec: CacheSpec) -> Cases:
     head_dim, type_k, type_v = spec.head_dim, spec.type_k, spec.type_v
     keys_end = (group + 1) * head_dim  # a row of the input is the queries, the key and the value
@@ -140,6 +166,7 @@ def _scan(state_size: int, head_dim: int) -> Cases:
 FAMILIES: dict[str, Callable[..., Cases]] = {
     "rows": _rows,
     "products": _products,
+    "pairs": _pairs,
     "rotations": lambda: _named("hadamard/sizes"),
     "experts": lambda format: _named(
         "route/ties",

@@ -1,0 +1,164 @@
+"""One GPU's memory and queue."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+
+from refllm import machine
+from refllm.backends.gpu import OutOfGpuMemory, UnusableGpu, size_text
+from refllm.backends.recording import Buffer, round_up
+from refllm.backends.webgpu import native
+from refllm.backends.webgpu.adapters import adapters, api_of, kind_of
+from refllm.errors import BackendError
+
+MAX_BUFFER_BYTES = 2 << 30  # shaders count bytes in 32 bits
+PROBE_BYTES = 128 << 20
+SHARED_MEMORY = 2 / 3  # of RAM, which is what macOS lets its GPU have
+# WebGPU's defaults. Asking for no more keeps a kernel that would need more from running anywhere.
+LIMITS = {
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-compute-workgroup-storage-size": 16384,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroups-per-dimension": 65535,
+    "min-uniform-buffer-offset-alignment": 256,
+}
+
+
+@dataclass(eq=False)
+class DeviceBuffer(Buffer):
+    """Memory of its own on the GPU, as opposed to a temporary of a tape."""
+
+    memory: Any = None
+
+
+class Read(NamedTuple):
+    """A copy from the GPU into a contiguous array."""
+
+    into: np.ndarray
+    memory: Any
+    offset: int = 0
+
+
+@cache
+def _connect(index: int, max_bytes: int) -> Any:
+    """Backends on one adapter share a wgpu device, and so its compiled shaders."""
+    limits = LIMITS | {"max-buffer-size": max_bytes, "max-storage-buffer-binding-size": max_bytes}
+    try:
+        return adapters()[index].request_device_sync(required_limits=limits)
+    except RuntimeError as error:
+        raise UnusableGpu(f"GPU {index} cannot be opened: {_cause(error)}") from error
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        if not 0 <= index < len(adapters()):
+            raise UnusableGpu(f"the webgpu backend finds no GPU {index}; on Linux it needs a Vulkan driver")
+        self.index = index
+        self.adapter = adapters()[index]
+        limits = self.adapter.limits
+        largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], MAX_BUFFER_BYTES)
+        self.max_bytes = largest // 64 * 64  # of a buffer, so that a shader can bind all of it
+        self._gpu = _connect(index, self.max_bytes)
+        self._buffers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._placeholders: dict[bool, Any] = {}
+
+    @contextmanager
+    def use(self, purpose: str = "a step") -> Iterator[Any]:
+        """The wgpu device, with its errors turned into ours."""
+        if not self._gpu:
+            raise BackendError("the webgpu backend has been closed")
+        try:
+            yield self._gpu
+        except wgpu.GPUError as error:
+            if isinstance(error, wgpu.GPUOutOfMemoryError):
+                raise OutOfGpuMemory(f"GPU {self.index} is out of memory for {purpose}") from error
+            raise BackendError(f"GPU {self.index} failed in {purpose}: {_cause(error)}") from error
+
+    def allocate(self, nbytes: int, purpose: str = "a tensor") -> Any:
+        """A buffer of zeros."""
+        if nbytes > self.max_bytes:
+            raise OutOfGpuMemory(
+                f"GPU {self.index} takes buffers of up to {size_text(self.max_bytes)}, and {purpose} needs "
+                f"{size_text(nbytes)}"
+            )
+        with self.use(purpose) as gpu:
+            # A binding must hold at least one of its elements, the largest of which is a mat4x4f.
+            buffer = gpu.create_buffer(
+                size=round_up(nbytes or 1, 64), usage="STORAGE|UNIFORM|COPY_SRC|COPY_DST"
+            )
+        self._buffers.add(buffer)
+        return buffer
+
+    def holding(self, array: np.ndarray) -> DeviceBuffer:
+        memory = self.allocate(array.nbytes)
+        self.write(memory, array)
+        return DeviceBuffer(array.nbytes, memory=memory)
+
+    def placeholder(self, writable: bool) -> Any:
+        """For a binding that a launch does not use. No dispatch may both read and write one buffer."""
+        if writable not in self._placeholders:
+            self._placeholders[writable] = self.allocate(4096)
+        return self._placeholders[writable]
+
+    def write(self, memory: Any, array: np.ndarray, offset: int = 0) -> None:
+        """The array is copied at once, and reaches the buffer before the next submission runs."""
+        if array.size:
+            with self.use("an upload") as gpu:
+                gpu.queue.write_buffer(memory, offset, np.ascontiguousarray(array))
+
+    def move(self, memory: Any, source: int, target: int, nbytes: int) -> None:
+        """Copy within a buffer, which WebGPU allows only by way of another."""
+        between = self.allocate(nbytes, "copying a state")
+        with self.use() as gpu:
+            encoder = gpu.create_command_encoder()
+            encoder.copy_buffer_to_buffer(memory, source, between, 0, nbytes)
+            encoder.copy_buffer_to_buffer(between, 0, memory, target, nbytes)
+            gpu.queue.submit([encoder.finish()])
+
+    def run(self, dispatches: Sequence[native.Dispatch] = (), reads: Sequence[Read] = ()) -> None:
+        """One submission. It waits for the GPU only if there is something to read."""
+        reads = [read for read in reads if read.into.size]
+        with self.use() as gpu:
+            encoder = gpu.create_command_encoder()
+            if dispatches:
+                compute_pass = encoder.begin_compute_pass()
+                native.encode(compute_pass, dispatches)
+                compute_pass.end()
+            staging = [gpu.create_buffer(size=read.into.nbytes, usage="MAP_READ|COPY_DST") for read in reads]
+            for read, buffer in zip(reads, staging, strict=True):
+                encoder.copy_buffer_to_buffer(read.memory, read.offset, buffer, 0, buffer.size)
+            gpu.queue.submit([encoder.finish()])
+            for read, buffer in zip(reads, staging, strict=True):
+                buffer.map_sync("READ_NOSYNC")  # plain READ would make a submission of its own
+                read.into.reshape(-1)[:] = np.frombuffer(buffer.read_mapped(copy=False), read.into.dtype)
+                buffer.unmap()
+
+    def wait(self) -> None:
+        self.run(reads=[Read(np.empty(1, np.uint32), self.placeholder(writable=True))])
+
+    def free_bytes(self) -> int:
+        """WebGPU does not tell. Where allocations fail once the memory is full, they find it out."""
+        if kind_of(self.adapter) != "discrete" or api_of(self.adapter) == "Metal":
+            taken = sum(buffer.size for buffer in self._buffers)
+            return max(0, min(machine.free_memory(), int(SHARED_MEMORY * machine.usable_memory()) - taken))
+        probes: list[Any] = []
+        with suppress(OutOfGpuMemory):
+            while len(probes) < 2048:
+                probes.append(self.allocate(min(PROBE_BYTES, self.max_bytes)))
+        return sum(probe.size for probe in probes)
+
+    def close(self) -> None:
+        for buffer in list(self._buffers):
+            buffer.destroy()
+        self._gpu = None
+
+
+def _cause(error: Exception) -> str:
+    """wgpu's messages end with it."""
+    return str(error).strip().splitlines()[-1].strip()
