@@ -15,10 +15,12 @@ from refllm.backends.gpu import OutOfGpuMemory, UnusableGpu, size_text
 from refllm.backends.recording import Buffer, round_up
 from refllm.backends.webgpu import native
 from refllm.backends.webgpu.adapters import adapters, api_of, kind_of
+from refllm.backends.webgpu.loss import guarded
 from refllm.errors import BackendError
 
 MAX_BUFFER_BYTES = 2 << 30  # shaders count bytes in 32 bits
 PROBE_BYTES = 128 << 20
+MAX_PROBES = 2048
 SHARED_MEMORY = 2 / 3  # of RAM, which is what macOS lets its GPU have
 # WebGPU's defaults. Asking for no more keeps a kernel that would need more from running anywhere.
 LIMITS = {
@@ -76,8 +78,14 @@ class Device:
         try:
             yield self._gpu
         except wgpu.GPUError as error:
-            if isinstance(error, wgpu.GPUOutOfMemoryError):
+            if "Not enough memory" in str(error):  # wgpu reports it as a validation error
                 raise OutOfGpuMemory(f"GPU {self.index} is out of memory for {purpose}") from error
+            if "device is lost" in str(error):
+                _connect.cache_clear()  # the next backend gets a new one
+                raise OutOfGpuMemory(
+                    f"GPU {self.index} was lost, as happens when its driver runs out of memory, or of time "
+                    "for a step; a smaller -b needs less of both"
+                ) from error
             raise BackendError(f"GPU {self.index} failed in {purpose}: {_cause(error)}") from error
 
     def allocate(self, nbytes: int, purpose: str = "a tensor") -> Any:
@@ -119,7 +127,7 @@ class Device:
             encoder = gpu.create_command_encoder()
             encoder.copy_buffer_to_buffer(memory, source, between, 0, nbytes)
             encoder.copy_buffer_to_buffer(between, 0, memory, target, nbytes)
-            gpu.queue.submit([encoder.finish()])
+            _submit(gpu, encoder)
 
     def run(self, dispatches: Sequence[native.Dispatch] = (), reads: Sequence[Read] = ()) -> None:
         """One submission. It waits for the GPU only if there is something to read."""
@@ -133,11 +141,7 @@ class Device:
             staging = [gpu.create_buffer(size=read.into.nbytes, usage="MAP_READ|COPY_DST") for read in reads]
             for read, buffer in zip(reads, staging, strict=True):
                 encoder.copy_buffer_to_buffer(read.memory, read.offset, buffer, 0, buffer.size)
-            gpu.queue.submit([encoder.finish()])
-            for read, buffer in zip(reads, staging, strict=True):
-                buffer.map_sync("READ_NOSYNC")  # plain READ would make a submission of its own
-                read.into.reshape(-1)[:] = np.frombuffer(buffer.read_mapped(copy=False), read.into.dtype)
-                buffer.unmap()
+            _submit(gpu, encoder, [(buffer, read.into) for read, buffer in zip(reads, staging, strict=True)])
 
     def wait(self) -> None:
         self.run(reads=[Read(np.empty(1, np.uint32), self.placeholder(writable=True))])
@@ -147,16 +151,31 @@ class Device:
         if kind_of(self.adapter) != "discrete" or api_of(self.adapter) == "Metal":
             taken = sum(buffer.size for buffer in self._buffers)
             return max(0, min(machine.free_memory(), int(SHARED_MEMORY * machine.usable_memory()) - taken))
+        self.wait()  # buffers that were dropped are freed only then
         probes: list[Any] = []
         with suppress(OutOfGpuMemory):
-            while len(probes) < 2048:
+            while len(probes) < MAX_PROBES:
                 probes.append(self.allocate(min(PROBE_BYTES, self.max_bytes)))
+        for probe in probes:
+            probe.destroy()
+        self.wait()
         return sum(probe.size for probe in probes)
 
     def close(self) -> None:
         for buffer in list(self._buffers):
             buffer.destroy()
         self._gpu = None
+
+
+def _submit(gpu: Any, encoder: Any, results: Sequence[tuple[Any, np.ndarray]] = ()) -> None:
+    commands = encoder.finish()
+
+    def submit_and_read() -> None:
+        gpu.queue.submit([commands])
+        for buffer, into in results:
+            native.read_back(gpu, buffer, into)
+
+    guarded(submit_and_read)
 
 
 def _cause(error: Exception) -> str:

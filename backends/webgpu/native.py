@@ -1,8 +1,9 @@
-"""The two things that need wgpu's private handle on its C library. `pyproject.toml` pins its version."""
+"""What needs wgpu's private handle on its C library. `pyproject.toml` pins its version."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import _api
 
@@ -35,3 +36,23 @@ def encode(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
         set_pipeline(handle, pipeline._internal)
         set_bind_group(handle, 0, bind_group._internal, 0, no_offsets)
         dispatch(handle, workgroups, 1, 1)
+
+
+@_api.ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
+def _on_mapped(status: int, _message: Any, result: Any, _unused: Any) -> None:
+    _api.ffi.cast("int *", result)[0] = status
+
+
+def read_back(device: Any, buffer: Any, into: np.ndarray) -> None:
+    """Wait for the GPU, and copy a buffer. The public call waits in a thread that `loss.py` cannot guard."""
+    status = _api.ffi.new("int *")
+    mode = _api.lib.WGPUCallbackMode_AllowProcessEvents
+    callback = {"mode": mode, "callback": _on_mapped, "userdata1": status}
+    _api.libf.wgpuBufferMapAsync(buffer._internal, _api.lib.WGPUMapMode_Read, 0, into.nbytes, callback)
+    while not status[0]:
+        _api.libf.wgpuDevicePoll(device._internal, True, _api.ffi.NULL)
+    if status[0] != _api.lib.WGPUMapAsyncStatus_Success:
+        raise wgpu.GPUError("a result cannot be read")
+    _api.ffi.memmove(
+        into, _api.libf.wgpuBufferGetConstMappedRange(buffer._internal, 0, into.nbytes), into.nbytes
+    )
