@@ -5,6 +5,7 @@ the next of them, and whatever else differs (positions, pages, lengths) is data 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,6 @@ class Replays:
         self._record = record
         self._max_tokens = max_tokens
         self._replays: dict[tuple[int, int], Replay] = {}
-        self._workspace: dict[int, Any] = {}  # a buffer for the largest group, the second largest, and so on
         self._replay_for(max_tokens, 1)  # so that a model that does not fit fails now
         self._replay_for(1, 1)
 
@@ -104,19 +104,19 @@ class Replays:
         for launch in launches:
             if isinstance(launch, Product) and len(launch.matrices) == 2:
                 self._verify("pairs", *(matrix.layout.format.name for matrix in launch.matrices))
-        groups = share_memory(tape, launches)
-        for number, (buffer, *_) in enumerate(groups):
-            if number not in self._workspace or self._workspace[number].size < buffer.nbytes:
-                self._grow(number, buffer.nbytes, tokens)
-        memory = {buffer: self._workspace[number] for number, group in enumerate(groups) for buffer in group}
+        memory: dict[Buffer, Any] = {}
+        for number, group in enumerate(share_memory(tape, launches)):
+            allocate = partial(self._allocate, tokens=tokens)
+            memory |= dict.fromkeys(
+                group, tape.workspace.at_least(group[0].nbytes, allocate, f"group {number}")
+            )
         return Replay(self._device, tape, memory, bind(self._device, launches, memory))
 
-    def _grow(self, number: int, nbytes: int, tokens: int) -> None:
-        if self._workspace.pop(number, None):
-            self._replays = {}  # they would keep the smaller buffer alive
+    def _allocate(self, nbytes: int, tokens: int) -> Any:
+        self._replays = {}  # they would keep alive the smaller buffer that this one replaces
         try:
-            self._workspace[number] = self._device.allocate(nbytes, f"a batch of {tokens} tokens")
+            return self._device.allocate(nbytes, f"a batch of {tokens} tokens")
         except OutOfGpuMemory as error:
             fitting = min(tokens // 2, tokens * self._device.max_bytes // nbytes)
-            advice = f" (try -b {padded(fitting + 1) // 2})" if fitting else ""
+            advice = f" (try -b {1 << fitting.bit_length() - 1})" if fitting else ""
             raise OutOfGpuMemory(f"{error}{advice}") from None

@@ -283,7 +283,7 @@ class Offloader:
         """How many layers to try after `count` did not fit. Unless that is "auto", it raises, with advice."""
         # If the estimate let these layers in, it has been proved wrong, so go well below it.
         limit = count * 3 // 4 if self._fits(count) else count - 1
-        if self._automatic and count:
+        if self._automatic and count and (limit or not self.required):
             log.info("%s; trying again with fewer layers on the GPU", error)
             return limit
         advice = f"try -ngl {self.estimate.most_layers(limit, self._free, self._shares)}"

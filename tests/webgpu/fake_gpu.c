@@ -6,7 +6,7 @@
 
 enum { OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4, TYPE_WORD = 4 };
 
-int device_type = 2;  // 1 is integrated, and 2 discrete
+int device_type = 2;  // 1 is integrated, 2 discrete and 4 software
 int64_t memory_left = 1ll << 40;
 int submissions_until_lost = -1;  // the last of them is accepted, and never finishes
 
@@ -75,7 +75,7 @@ static void *device_function(void *device, const char *name) {
     return function;
 }
 
-static void *lavapipe(const char *name) { return dlsym(dlopen(LAVAPIPE, RTLD_NOW), name); }
+static void *lavapipe(const char *name) { return dlsym(dlopen("libvulkan_lvp.so", RTLD_NOW), name); }
 
 int vk_icdNegotiateLoaderICDInterfaceVersion(uint32_t *version) {
     real_instance_function = lavapipe("vk_icdGetInstanceProcAddr");

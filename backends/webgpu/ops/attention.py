@@ -10,6 +10,7 @@ from refllm.backends.cache import CacheSpec, Encoding
 from refllm.backends.kernels import VisibleKeys
 from refllm.backends.recording import TapeTensor as T
 from refllm.backends.recording import ceil_div, round_up
+from refllm.backends.self_check import PROMPT_TOKENS
 from refllm.backends.webgpu.cache import WIDEST_HEAD, WebGpuCache, row_words
 from refllm.backends.webgpu.ops.rows import RowKernels, rows_of
 from refllm.backends.webgpu.shader import Kernel, kernel
@@ -42,7 +43,8 @@ class AttentionKernels(RowKernels):
         tile = n_queries // heads if rows_of(q) >= MANY_TOKENS else 1
         # Split-KV (flash-decoding): if the queries are too few to fill the GPU, workgroups divide the pages.
         workgroups = rows_of(q) * n_heads // heads
-        n_splits = max(1, min(WORKGROUPS_TO_FILL // workgroups, cache.n_pages, MAX_SPLITS))
+        n_splits = min(WORKGROUPS_TO_FILL // workgroups, cache.n_pages, MAX_SPLITS)
+        n_splits = max(n_splits, 1) if rows_of(q) < PROMPT_TOKENS else 1
         n_parts = n_splits * len(cache.shard_pages)
         parts = self.ops.new(tokens, n_heads, n_parts, value_dim + 1) if n_parts > 1 else out
 
