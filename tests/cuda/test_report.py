@@ -3,14 +3,18 @@
 import json
 import os
 import re
+import runpy
 import sys
 from dataclasses import replace
 
 import pytest
 
 from refllm.backends.cuda import CudaBackend
+from refllm.cli import bench as bench_command
 from refllm.cli.main import main
-from refllm.tools import gpu_checks
+from refllm.cli.parser import Parser
+from refllm.engine.gpus import Gpus
+from refllm.tools import gpu_checks, gpu_report
 from refllm.tools.bench import measure
 from refllm.tools.bench.workload import Workload
 from refllm.tools.synthetic import SHAPES, TINY_SHAPES
@@ -179,3 +183,15 @@ def test_a_profile_has_the_time_launches_and_bytes_of_each_kernel(bench, emulate
     )  # less the embeddings
     assert not machine.allocations and not machine.objects
     assert "all on one device" in bench("-p 1 -n 0 -ngl 1 --profile")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the script is for Linux")
+def test_the_script_for_a_gpu_machine_names_checks_and_flags_that_exist(tmp_path):
+    script = runpy.run_path(str(ROOT / ".ci/gpu"))
+    checks = gpu_checks.all_checks(Gpus(CudaBackend, [0]), tmp_path)
+    for patterns in script["SANITIZED"].values():
+        assert 0 < len(gpu_report._chosen(checks, patterns.split(","))) < len(checks) / 5
+    assert script["GPU_MODELS"] == gpu_checks.BENCHMARKS
+    bench_command.add_arguments(parser := Parser())
+    assert parser.parse_args(script["GPU_TESTS"].split()).profile
+    assert parser.parse_args(script["CPU_TESTS"].split()).shape[0] in SHAPES
