@@ -15,7 +15,7 @@ from refllm.backends.cuda.compiler import Kernel, KernelSource
 from refllm.backends.cuda.device import Call, Device, Handle
 from refllm.backends.cuda.launch import DeviceBuffer, Launch, as_call, memory_of
 from refllm.backends.cuda.weights import Panels
-from refllm.backends.gpu import GpuProfile
+from refllm.backends.gpu import GpuProfile, kernel_label
 
 STAMP = Kernel(KernelSource.of("kernels/timer.cu"), "stamp")
 MAX_TOTALS = 4096
@@ -78,11 +78,8 @@ class _Timer:
 
 
 def _label(call: Call) -> str:
-    """A product's has its matrices, as "matvec Q4_0 3 of 4096x4096"."""
     tensors = [one.tensor for launch in call.launches for one in launch.buffers if isinstance(one, Panels)]
-    shapes = Counter("x".join(map(str, tensor.shape)) for tensor in tensors)
-    sizes = ", ".join(f"{count} of {shape}" if count > 1 else shape for shape, count in shapes.items())
-    return f"{call.kernel.name} {tensors[0].format.name} {sizes}" if tensors else call.kernel.name
+    return kernel_label(call.kernel.name, tensors)
 
 
 def _read_whole(call: Call) -> list[Panels]:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from refllm.backends import self_check
 from refllm.backends.cache import CacheSpec
+from refllm.backends.gpu import GpuProfile
 from refllm.backends.interface import Program
 from refllm.backends.kernel_backend import KernelBackend
 from refllm.backends.kernel_ops import KernelOps
@@ -19,6 +21,7 @@ from refllm.backends.webgpu.cache import WebGpuCache
 from refllm.backends.webgpu.device import Device, DeviceBuffer, Read
 from refllm.backends.webgpu.launch import Launch, bind
 from refllm.backends.webgpu.ops import WebGpuKernels
+from refllm.backends.webgpu.profile import profiling
 from refllm.backends.webgpu.replay import Replays
 from refllm.backends.webgpu.shader import THREADS, kernel
 from refllm.backends.webgpu.state import WebGpuState
@@ -73,6 +76,9 @@ class WebGpuBackend(KernelBackend):
         self.device.run(sweeps * dispatches)
         self.device.wait()
         return sweeps * sum(data.nbytes for data in buffers) / (time.perf_counter() - started)
+
+    def profile(self) -> AbstractContextManager[GpuProfile]:
+        return profiling(self.device)
 
     def describe(self) -> str:
         return f"webgpu, GPU {self.device.index}: {describe(self.device.adapter)}"

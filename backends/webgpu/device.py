@@ -1,7 +1,7 @@
 """One GPU's memory and queue."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +21,7 @@ from refllm.errors import BackendError
 MAX_BUFFER_BYTES = 2 << 30  # shaders count bytes in 32 bits
 PROBE_BYTES = 128 << 20
 MAX_PROBES = 2048
+TIMESTAMPS = "timestamp-query"  # the one feature that is asked for, if it is there; only profiles use it
 SHARED_MEMORY = 2 / 3  # of RAM, which is what macOS lets its GPU have
 # WebGPU's defaults. Asking for no more keeps a kernel that would need more from running anywhere.
 LIMITS = {
@@ -51,8 +52,9 @@ class Read(NamedTuple):
 def _connect(index: int, max_bytes: int) -> Any:
     """Backends on one adapter share a wgpu device, and so its compiled shaders."""
     limits = LIMITS | {"max-buffer-size": max_bytes, "max-storage-buffer-binding-size": max_bytes}
+    features = [TIMESTAMPS] if TIMESTAMPS in adapters()[index].features else []
     try:
-        return adapters()[index].request_device_sync(required_limits=limits)
+        return adapters()[index].request_device_sync(required_features=features, required_limits=limits)
     except RuntimeError as error:
         raise UnusableGpu(f"GPU {index} cannot be opened: {_cause(error)}") from error
 
@@ -69,6 +71,7 @@ class Device:
         self._gpu = _connect(index, self.max_bytes)
         self._buffers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._placeholders: dict[bool, Any] = {}
+        self.timed_run: Callable[[Sequence[native.Dispatch]], None] | None = None  # set by a profile
 
     @contextmanager
     def use(self, purpose: str = "a step") -> Iterator[Any]:
@@ -123,14 +126,25 @@ class Device:
     def move(self, memory: Any, source: int, target: int, nbytes: int) -> None:
         """Copy within a buffer, which WebGPU allows only by way of another."""
         between = self.allocate(nbytes, "copying a state")
-        with self.use() as gpu:
-            encoder = gpu.create_command_encoder()
+
+        def encode(encoder: Any) -> None:
             encoder.copy_buffer_to_buffer(memory, source, between, 0, nbytes)
             encoder.copy_buffer_to_buffer(between, 0, memory, target, nbytes)
+
+        self.submit(encode)
+
+    def submit(self, encode: Callable[[Any], None]) -> None:
+        """The commands that `encode` gives to an encoder."""
+        with self.use() as gpu:
+            encoder = gpu.create_command_encoder()
+            encode(encoder)
             _submit(gpu, encoder)
 
     def run(self, dispatches: Sequence[native.Dispatch] = (), reads: Sequence[Read] = ()) -> None:
         """One submission. It waits for the GPU only if there is something to read."""
+        if dispatches and self.timed_run:
+            self.timed_run(dispatches)
+            dispatches = ()
         reads = [read for read in reads if read.into.size]
         with self.use() as gpu:
             encoder = gpu.create_command_encoder()

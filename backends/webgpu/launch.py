@@ -39,7 +39,7 @@ class Launch:
 
 def bind(device: Device, launches: Iterable[Launch], temporaries: Mapping[Buffer, Any]) -> list[Dispatch]:
     """All their `Args` go into one uniform buffer."""
-    parts = [part for launch in launches for part in launch.parts()]
+    parts = {part: launch for launch in launches for part in launch.parts()}
     packed = b"".join(part.kernel.pack_args(part.fields).ljust(ARGS_BYTES, b"\0") for part in parts)
     args = device.holding(np.frombuffer(packed, np.uint8)).memory
 
@@ -58,5 +58,5 @@ def bind(device: Device, launches: Iterable[Launch], temporaries: Mapping[Buffer
         with device.use(f"the kernel {part.kernel.name}") as gpu:
             pipeline, layout = compiled(gpu, part.kernel)
             bind_group = gpu.create_bind_group(layout=layout, entries=entries)
-        dispatches.append(Dispatch(part.kernel.name, pipeline, bind_group, part.workgroups))
+        dispatches.append(Dispatch(part.kernel.name, pipeline, bind_group, part.workgroups, parts[part]))
     return dispatches

@@ -13,6 +13,7 @@ class Dispatch(NamedTuple):
     pipeline: Any
     bind_group: Any
     workgroups: int
+    launch: Any  # that it is part of, for profiles
 
 
 def unguarded_shader(device: Any, code: str) -> wgpu.GPUShaderModule:
@@ -32,10 +33,15 @@ def encode(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
     dispatch = _api.lib.wgpuComputePassEncoderDispatchWorkgroups
     handle = compute_pass._internal
     no_offsets = _api.ffi.NULL
-    for _, pipeline, bind_group, workgroups in dispatches:
+    for _, pipeline, bind_group, workgroups, _ in dispatches:
         set_pipeline(handle, pipeline._internal)
         set_bind_group(handle, 0, bind_group._internal, 0, no_offsets)
         dispatch(handle, workgroups, 1, 1)
+
+
+def timestamp_period(device: Any) -> float:
+    """Nanoseconds for each tick of a timestamp query."""
+    return _api.libf.wgpuQueueGetTimestampPeriod(device.queue._internal)
 
 
 @_api.ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")

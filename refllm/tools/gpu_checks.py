@@ -1,23 +1,23 @@
 """What `gpu-report` checks: the conformance suite, whole models against `reference`, and speed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import numpy as np
 
-from refllm.api.loading import LoadOptions, load_runner
-from refllm.backends import Backend, backend_class
+from refllm.api.loading import LoadOptions
+from refllm.backends import Backend, backend_class, open_backend
 from refllm.backends.conformance import Case, Nonconforming, cases
 from refllm.backends.gpu import size_text
-from refllm.backends.host_experts import stays_in_ram
+from refllm.backends.host_experts import EVERY_LAYER, HostExperts, stays_in_ram
 from refllm.engine.gpus import Gpus, device_name
 from refllm.engine.pages import CachedSequence
-from refllm.engine.runner import Chunk
+from refllm.engine.placement import load_stages, split_layers
+from refllm.engine.runner import Chunk, Runner
 from refllm.files import ModelFile, open_model
 from refllm.files.scratch import scratch_folder
 from refllm.tools.bench.measure import measure
@@ -37,6 +37,9 @@ PROMPT = 130  # tokens; enough for several tiles of a product, and the attention
 STEPS = 3
 FLOAT_KL = 1e-7
 THREADS = 2  # of NumPy, as several checks run at once
+
+Opener = Callable[[], Backend]
+REFERENCE: Opener = partial(open_backend, "reference", THREADS)
 
 
 def all_checks(gpus: Gpus, folder: Path) -> list[Check]:
@@ -81,16 +84,17 @@ def _unchecked_backend(backend: str, index: int) -> Backend:
 
 def _float_model(gpus: Gpus, folder: Path, shape: Shape, n_prompt: int) -> Iterator[Finding]:
     """Float weights show a small fault in the logits."""
-    placements = {"offloaded": _options(gpus)}
+    first = partial(gpus.backend.open_device, gpus.indices[0], THREADS)
+    placements: dict[str, list[Opener]] = {"offloaded": [first]}
     can_split = not shape.settings.get("embedding_length_per_layer_input")  # else every layer reads tokens
     if can_split:
-        placements["split"] = _options(gpus, backend="reference", n_gpu_layers=shape.n_layers // 2)
+        placements["split"] = [REFERENCE, first]
     if can_split and len(gpus.indices) > 1:
-        placements["on two GPUs"] = _options(gpus, 2, tensor_split=(1, 1))
+        placements["on two GPUs"] = [first, partial(gpus.backend.open_device, gpus.indices[1], THREADS)]
     with _random_model(folder, shape, "F32") as path:
         file = open_model(path)
-        if any(stays_in_ram(name, shape.n_layers) for name in file.tensors):
-            placements["experts in RAM"] = _options(gpus, cpu_moe=True)
+        if any(stays_in_ram(name, EVERY_LAYER) for name in file.tensors):
+            placements["experts in RAM"] = [lambda: HostExperts(first(), open_backend("cpu", 1), EVERY_LAYER)]
         yield _compare(file, placements, "f32", FLOAT_KL, n_prompt)
 
 
@@ -103,7 +107,8 @@ def _quantized_model(gpus: Gpus, folder: Path, shape: Shape) -> Iterator[Finding
 
 def _true_widths(gpus: Gpus, folder: Path, shape: Shape, type_name: str, n_prompt: int) -> Iterator[Finding]:
     cut = replace(shape, n_layers=FEW_LAYERS, n_vocab=min(shape.n_vocab, SMALL_VOCAB))
-    placements = {f"{FEW_LAYERS} layers of {type_name}": _options(gpus)}
+    first: Opener = partial(gpus.backend.open_device, gpus.indices[0], THREADS)
+    placements = {f"{FEW_LAYERS} layers of {type_name}": [first]}
     with _random_model(folder, cut, type_name) as path:
         yield _compare(open_model(path), placements, "f16", TOLERANCES["kl:quantized"], n_prompt)
 
@@ -111,8 +116,9 @@ def _true_widths(gpus: Gpus, folder: Path, shape: Shape, type_name: str, n_promp
 def _benchmark(
     gpus: Gpus, folder: Path, shape: Shape, type_name: str, workloads: tuple[Workload, ...]
 ) -> Iterator[Finding]:
+    options = LoadOptions(device=device_name(gpus.backend.name, gpus.indices[0]), n_gpu_layers="all")
     with _random_model(folder, shape, type_name) as path:
-        for result in measure(path, _options(gpus), workloads, repetitions=3):
+        for result in measure(path, options, workloads, repetitions=3):
             text = f"{type_name} {result.workload}: {mean(result.whole.ours):.1f} tokens/s"
             if rate := result.bytes_per_second:
                 text += f", {rate / 1e9:.0f} GB/s"
@@ -120,12 +126,6 @@ def _benchmark(
                 limit = mean(result.bandwidths)
                 text += f", {rate / limit:.0%} of the {limit / 1e9:.0f} GB/s measured"
             yield Finding("", text)
-
-
-def _options(gpus: Gpus, count: int = 1, **changes: Any) -> LoadOptions:
-    """All layers on the first so many of the GPUs."""
-    names = [device_name(gpus.backend.name, index) for index in gpus.indices[:count]]
-    return replace(LoadOptions(device=names, n_gpu_layers="all"), **changes)
 
 
 @contextmanager
@@ -136,22 +136,21 @@ def _random_model(folder: Path, shape: Shape, type_name: str) -> Iterator[Path]:
 
 
 def _compare(
-    file: ModelFile, placements: dict[str, LoadOptions], cache_type: str, limit: float, n_prompt: int
+    file: ModelFile, placements: dict[str, list[Opener]], cache_type: str, limit: float, n_prompt: int
 ) -> Finding:
     """The prompt and the decode steps run different kernels, so each has a median of its own."""
-    truth = _logits(file, LoadOptions(backend="reference"), "f32", n_prompt, steps=0)
+    truth = _logits(file, [REFERENCE], "f32", n_prompt, steps=0)
     worst = {}
-    for name, options in placements.items():
-        kl = kl_divergence(truth, _logits(file, options, cache_type, n_prompt, STEPS))
+    for name, openers in placements.items():
+        kl = kl_divergence(truth, _logits(file, openers, cache_type, n_prompt, STEPS))
         worst[name] = np.maximum(np.median(kl[:-STEPS]), np.median(kl[-STEPS:]))
     figures = ", ".join(f"{name} {kl:.1e}" for name, kl in worst.items())
     return Finding("", f"KL {figures} (limit {limit:.0e})", all(kl <= limit for kl in worst.values()))
 
 
-def _logits(file: ModelFile, options: LoadOptions, cache_type: str, n_prompt: int, steps: int) -> np.ndarray:
+def _logits(file: ModelFile, openers: list[Opener], cache_type: str, n_prompt: int, steps: int) -> np.ndarray:
     """For the same tokens every time, the last `steps` of them fed singly. An encoder gives hidden states."""
-    options = replace(options, threads=THREADS, n_ctx=n_prompt + STEPS, type_k=cache_type, type_v=cache_type)
-    with load_runner(file, options) as runner:
+    with _runner(file, openers, n_prompt + STEPS, cache_type) as runner:
         config = runner.model.config
         sequence = CachedSequence()
         tokens = np.random.default_rng(0).integers(config.n_vocab, size=n_prompt + STEPS).tolist()
@@ -160,3 +159,15 @@ def _logits(file: ModelFile, options: LoadOptions, cache_type: str, n_prompt: in
         return np.concatenate(
             [runner.step([Chunk(sequence, batch, len(batch))], not config.causal) for batch in batches]
         )
+
+
+@contextmanager
+def _runner(file: ModelFile, openers: list[Opener], n_ctx: int, cache_type: str) -> Iterator[Runner]:
+    """Each backend gets an equal share of the layers. No GPU is asked for its free memory: WebGPU finds that
+    out by taking all of it, which would fail the checks that run beside this one.
+    """
+    with ExitStack() as opened:
+        shares = zip(openers, split_layers(file, [1] * len(openers)), strict=True)
+        plan = [(opened.enter_context(open_it()), layers) for open_it, layers in shares if layers]
+        stages = load_stages(file, plan, n_ctx=n_ctx)
+        yield Runner(stages[0].model, n_ctx, type_k=cache_type, type_v=cache_type, stages=stages)

@@ -27,6 +27,7 @@ FEATURES = {
     "dotprod": "DOTPROD",
     "i8mm": "MATMUL_INT8",
 }
+ATTEMPTS = 4
 MAX_CPU_MOE = 512  # it makes a pattern for each layer, and no model has more
 _SYSTEM_INFO = """
 import ctypes, sys
@@ -89,15 +90,17 @@ class Peer:
         twice = warm_up and options.n_gpu_layers  # only the last line counts
         sizes = ["-npp", workload.n_prompt, "-ntg", workload.n_gen, "-npl", f"{n},{n}" if twice else n]
         arguments = [*sizes, "-c", workload.n_ctx * workload.n_sequences, "--output-format", "jsonl", "-v"]
-        runs = self._both_ways(model, options, arguments, ["--no-repack"])
+        runs = self._both_ways(model, options, arguments, ["--no-repack"], 2 if twice else 1)
         return max(float(run["speed_pp"]) for run in runs), max(float(run["speed_tg"]) for run in runs)
 
-    def _both_ways(self, model: Path, options: LoadOptions, arguments: list, no_repack: list) -> list[dict]:
+    def _both_ways(
+        self, model: Path, options: LoadOptions, arguments: list, no_repack: list, n_lines: int = 1
+    ) -> list[dict]:
         common = ["-m", model, "-t", options.threads or usable_cores()]
         common += ["-ub", options.n_batch, "-b", max(options.n_batch, 2048)]
         common += ["-ctk", options.type_k, "-ctv", options.type_v, *self._placement(options), *arguments]
-        first = self._run(common)
-        return [first, self._run(common + no_repack)] if self._repacked else [first]
+        first = self._run(common, n_lines)
+        return [first, self._run(common + no_repack, n_lines)] if self._repacked else [first]
 
     def _placement(self, options: LoadOptions) -> list:
         if not options.n_gpu_layers:  # with a GPU in sight, it would still send long prompts there
@@ -120,11 +123,15 @@ class Peer:
         listing = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace").stdout
         return [name for name in re.findall(r"^ +(\w+): ", listing, re.MULTILINE) if name != "BLAS"]
 
-    def _run(self, arguments: list) -> dict:
+    def _run(self, arguments: list, n_lines: int) -> dict:
+        """The last of so many results. llama-batched-bench may end before its log has printed them all."""
         command = [str(self.program), *map(str, arguments)]
-        result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-        figures = re.findall(r'^\{.*"(?:avg_ts|speed_tg)".*\}$', result.stdout, re.MULTILINE)
-        if result.returncode or not figures:
+        for _ in range(ATTEMPTS):
+            result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+            figures = re.findall(r'^\{.*"(?:avg_ts|speed_tg)".*\}$', result.stdout, re.MULTILINE)
+            if result.returncode or len(figures) >= n_lines:
+                break
+        if result.returncode or len(figures) < n_lines:
             lines = result.stderr.strip().splitlines() or ["it printed no result"]
             reason = next((line for line in lines if "error" in line.lower()), lines[-1])
             raise InvalidInputError(f"{self.program.name} failed: {reason}")
