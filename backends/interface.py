@@ -42,6 +42,7 @@ class Backend(Ops, Closing):
     batch_invariant = False  # True if a token's result is the same, bit for bit, in any batch
     window_pages = False  # True if `store` and `attend` take their pages from `batch.for_window`
     attention_variants = True  # True if they follow a `CacheSpec`'s `latent`, `chunked` and `score_cap`
+    room_for_embeddings = True  # placement clears it on a GPU that has none to spare for the embedding table
 
     def __init_subclass__(cls) -> None:
         """A class with attention of its own does not inherit what it can do; it has to say so itself."""

@@ -3,18 +3,18 @@
 import logging
 import threading
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from refllm.backends.batch import Batch
+from refllm.backends.gpu_program import GpuProgram
 from refllm.backends.interface import Backend, Forward, Program
 from refllm.backends.kernel_ops import KernelOps
 from refllm.backends.kernels import Kernels
 from refllm.backends.recording import Buffer, Size, TapeTensor, Workspace, nbytes_of
-from refllm.backends.tape import NotRecordable, Tape
+from refllm.backends.tape import NotRecordable, Record, Tape, check_size
 from refllm.errors import InvalidInputError
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class KernelBackend(KernelOps, Backend):
     def upload(self, array: np.ndarray) -> Buffer: ...
 
     @abstractmethod
-    def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
+    def compile(self, record: Record, max_tokens: int) -> Program:
         """A program that replays tapes. `record(tokens, outputs)` makes one for batches up to that size."""
 
     def record(self, forward: Forward, max_tokens: int, workspace: Workspace | None = None) -> Program:
@@ -47,11 +47,12 @@ class KernelBackend(KernelOps, Backend):
         except NotRecordable:
             log.info("this forward pass cannot be recorded, so it runs op by op, more slowly")
             return super().record(forward, max_tokens)
+        if isinstance(replay, GpuProgram):
+            return replay
         lock = threading.Lock()  # a replay has one set of temporaries
 
         def run(batch: Batch) -> np.ndarray:
-            if batch.size > max_tokens:
-                raise InvalidInputError(f"the batch has {batch.size} tokens, but the limit is {max_tokens}")
+            check_size(batch, max_tokens)
             with lock:
                 return replay(batch)
 

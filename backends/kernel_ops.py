@@ -17,7 +17,7 @@ from refllm.backends.activations import ACTIVATIONS, GATES
 from refllm.backends.batch import PAGE_SIZE, Batch, pages_for
 from refllm.backends.cache import CacheSpec, LayerCache
 from refllm.backends.hadamard import Hadamard
-from refllm.backends.kernels import Kernels, StateSlots, VisibleKeys
+from refllm.backends.kernels import InputKernels, Kernels, StateSlots, VisibleKeys
 from refllm.backends.ops import Ops, Rope, Tensor, Vector, checked_rows, head_routing
 from refllm.backends.recording import Fill, Size, TapeTensor, upper_bound
 from refllm.backends.router import Router
@@ -48,7 +48,7 @@ class KernelOps(Ops, ABC):
     def constant(self, array: np.ndarray) -> TapeTensor:
         """A tensor that is the same for every batch."""
 
-    # These four are eager here. `Recorder` defers them to each replay.
+    # These five are eager here. `Recorder` defers them to each replay.
 
     def count(self, batch: Batch, of: Callable[[Batch], int], per_token: int = 1) -> Size:
         """A size that depends on the batch, and is at most `per_token` for each of its tokens."""
@@ -60,6 +60,10 @@ class KernelOps(Ops, ABC):
         """A tensor that the host makes from the batch. See `Input`."""
         return self.constant(np.ascontiguousarray(fill(batch), dtype))
 
+    def takes_tokens(self, batch: Batch) -> bool:
+        """Whether a kernel may count on token ids, as opposed to embeddings."""
+        return batch.tokens is not None
+
     def check(self, batch: Batch, function: Callable[..., None], *arguments: int) -> None:
         """Check the batch before any kernel sees it."""
         function(batch, *arguments)
@@ -69,7 +73,12 @@ class KernelOps(Ops, ABC):
         return make()
 
     def embed(self, table: HostTable, batch: Batch) -> TapeTensor:
-        return self._read_rows(batch, table.look_up, table.shape[1])
+        kernels = self.kernels
+        if not (isinstance(kernels, InputKernels) and table.embeds_on_device and self.takes_tokens(batch)):
+            return self._read_rows(batch, table.look_up, table.shape[1])
+        self.check(batch, _check_tokens, table.shape[0])
+        tokens = self.read(batch, lambda b: np.asarray(b.tokens), self.count(batch, n_tokens))
+        return self._result((*tokens.shape, table.shape[1]), kernels.embed, table, tokens)
 
     def look_up(self, table: HostTable, batch: Batch, rows: Fill) -> TapeTensor:
         def fill(batch: Batch) -> np.ndarray:
@@ -114,7 +123,7 @@ class KernelOps(Ops, ABC):
     def rope(self, x: TapeTensor, batch: Batch, rope: Rope) -> TapeTensor:
         pairs = len(rope.frequencies)
         _expect("rope", x, self.count(batch, n_tokens), x.shape[1], max(x.shape[-1], 2 * pairs))
-        table = self.once(rope, lambda: self._read_rows(batch, lambda b: rope.cos_sin(b.positions), 2, pairs))
+        table = self.once(rope, lambda: self._cos_sin(batch, rope))
         return self._result(x.shape, self.kernels.rope, x, table, rope.neox)
 
     def columns(self, x: TapeTensor, start: int, stop: int) -> TapeTensor:
@@ -290,6 +299,16 @@ class KernelOps(Ops, ABC):
     def _read_rows(self, batch: Batch, fill: Fill, *shape: int) -> TapeTensor:
         return self.read(batch, fill, self.count(batch, n_tokens), *shape, dtype=np.float32)
 
+    def _cos_sin(self, batch: Batch, rope: Rope) -> TapeTensor:
+        pairs = len(rope.frequencies)
+        kernels = self.kernels
+        if not isinstance(kernels, InputKernels):
+            return self._read_rows(batch, lambda b: rope.cos_sin(b.positions), 2, pairs)
+        n_axes = 1 if rope.axes is None else int(rope.axes.max()) + 1
+        tokens = self.count(batch, n_tokens)
+        positions = self.read(batch, partial(_positions, n_axes=n_axes), tokens, n_axes)
+        return self._result((tokens, 2, pairs), kernels.cos_sin, positions, rope)
+
     def _visible_keys(self, batch: Batch, cache: LayerCache) -> VisibleKeys:
         tables = lru_cache(1)(partial(_key_tables, spec=cache.spec))  # once for each batch
         n_pages = self.count(batch, lambda b: len(tables(b)[1]), per_token=cache.n_pages)
@@ -324,6 +343,18 @@ def n_tokens(batch: Batch) -> int:
 
 def n_outputs(batch: Batch) -> int:
     return len(batch.outputs)
+
+
+def _check_tokens(batch: Batch, n_vocab: int) -> None:
+    assert batch.tokens is not None
+    if (last := max(batch.tokens.tolist())) >= n_vocab:  # for a few tokens, quicker than NumPy
+        raise InvalidInputError(f"token id {last} is outside the vocabulary of {n_vocab}")
+
+
+def _positions(batch: Batch, n_axes: int) -> np.ndarray:
+    """Text has one position for all axes. -> [T, axes]"""
+    axes = [0] * n_axes if len(batch.positions) == 1 else list(range(n_axes))
+    return batch.positions[axes].T
 
 
 def _check_pages(batch: Batch, window: int, n_pages: int) -> None:

@@ -4,9 +4,11 @@ The arguments have been checked, and all that comes from the batch is already a 
 states are whatever the backend's own `load_*` and `new_*` returned. `ops.py` defines the results.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Protocol
 
 from refllm.backends.batch import Batch
+from refllm.backends.ops import Rope
 from refllm.backends.recording import TapeTensor as T
 from refllm.backends.router import Router
 
@@ -55,3 +57,15 @@ class Kernels(Protocol):
         """`inputs` are x, B, C, dt, rates and skip."""
 
     def affine(self, out: T, x: T, weight: T | None, bias: T | None) -> None: ...
+
+
+class InputKernels(ABC):
+    """An optional base of a backend's `Kernels`. Without it, the host computes these and uploads them."""
+
+    @abstractmethod
+    def embed(self, out: T, table: Any, tokens: T) -> None:
+        """Only for a table that says that it `embeds_on_device`."""
+
+    @abstractmethod
+    def cos_sin(self, out: T, positions: T, rope: Rope) -> None:
+        """`Rope.cos_sin`, of positions [T, axes] that have every axis that it follows."""

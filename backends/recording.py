@@ -89,7 +89,7 @@ def upper_bound(size: Size) -> int:
 
 
 def shape_for(batch: Batch, shape: tuple[Size, ...]) -> tuple[int, ...]:
-    return tuple(size.of(batch) if isinstance(size, Count) else size for size in shape)
+    return tuple([size.of(batch) if isinstance(size, Count) else size for size in shape])
 
 
 def nbytes_of(shape: tuple[Size, ...], dtype: DTypeLike) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from refllm.backends import conformance
 from refllm.backends.batch import Batch, Span, pages_for
 from refllm.backends.cache import CacheSpec
-from refllm.backends.conformance import Case, recurrent
+from refllm.backends.conformance import Case, programs, recurrent
 from refllm.backends.conformance.case import TOLERANCES, Trial
 from refllm.backends.gpu import SelfCheckFailed
 from refllm.backends.interface import Backend
@@ -53,6 +53,7 @@ def _named(*patterns: str) -> Cases:
 
 def _rows() -> Cases:
     yield Case("record/start-up", _graph)
+    yield Case("record/candidates", partial(programs.candidates, widths=(8200,)))
     yield from _named("layer_norm/sizes", "glu/*", "activate/*", "rope/neox", "columns/sizes", "concat/*")
 
 
@@ -165,6 +166,7 @@ def _scan(state_size: int, head_dim: int) -> Cases:
 # The cases for each family of kernels. Their arguments name a variant, such as a weight format.
 FAMILIES: dict[str, Callable[..., Cases]] = {
     "rows": _rows,
+    "embeddings": lambda format: _named(f"embed/{format}/*"),
     "products": _products,
     "pairs": _pairs,
     "rotations": lambda: _named("hadamard/sizes"),

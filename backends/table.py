@@ -12,6 +12,8 @@ ROWS_BETWEEN_RELEASES = 64  # touching one row can map megabytes of the file
 class HostTable:
     """A matrix [out, in], or with `rank` 3 a stack of experts. It serves embeddings and NumPy's ops."""
 
+    embeds_on_device = False  # True if `InputKernels.embed` is to look up its rows
+
     def __init__(self, tensor: PackedTensor, rank: int = 2, releases: bool = True) -> None:
         """Unless it `releases` them, the pages that were read stay in this process's memory."""
         if len(tensor.shape) != rank or 0 in tensor.shape:

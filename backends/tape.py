@@ -4,13 +4,15 @@ A backend compiles the tape into what it can replay without Python, such as a CU
 `ggml_cgraph`, and tracing in torch.fx.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from refllm.backends.batch import Batch
+from refllm.backends.gpu_program import InputNotKnown, WithoutInput
 from refllm.backends.interface import Forward
 from refllm.backends.kernel_ops import KernelOps, R, n_outputs
 from refllm.backends.kernels import Kernels
@@ -29,14 +31,23 @@ from refllm.backends.recording import (
 from refllm.errors import InvalidInputError
 
 Arrays = dict[Buffer, np.ndarray]
+Download = Callable[[Buffer, np.ndarray], None]  # fills the array from the start of the buffer
 
 
 class NotRecordable(Exception):
     """The forward pass looks at values, in an op's NumPy default or by itself, and a recording has none."""
 
 
+class Record(Protocol):
+    def __call__(self, max_tokens: int, max_outputs: int, /, has_tokens: bool = False) -> "Tape": ...
+
+
 class Tape:
-    """One forward pass of a `KernelBackend`, for batches of up to so many tokens and output rows."""
+    """One forward pass of a `KernelBackend`, for batches of up to so many tokens and output rows.
+
+    `has_tokens` promises batches of token ids, which a kernel can then embed. If one does, the tape
+    `needs_tokens`. Any other tape takes batches of embeddings too.
+    """
 
     def __init__(
         self,
@@ -44,25 +55,25 @@ class Tape:
         forward: Forward,
         max_tokens: int,
         max_outputs: int,
+        has_tokens: bool = False,
         *,
         workspace: Workspace | None = None,
     ) -> None:
         self.workspace = workspace or Workspace()  # where a backend gets the memory for the temporaries
+        self.needs_tokens = False
         self.launches: list[Any] = []
         self.inputs: list[Input] = []
         self.checks: dict[tuple, None] = {}  # an ordered set of (function, arguments)
         self.exports: list[tuple[TapeTensor, np.ndarray]] = []
-        recorder = Recorder(self, backend, max_tokens, max_outputs)
-        self._result = forward(recorder, _SymbolicBatch())  # type: ignore[arg-type]
+        recorder = Recorder(self, backend, max_tokens, max_outputs, has_tokens)
+        self.result = forward(recorder, _SymbolicBatch())  # type: ignore[arg-type]
         vars(recorder).clear()  # tensors refer to it, and the cycle would delay freeing the weights
-        wanted = [*(x for x, _ in self.exports), self._result]
+        wanted = [*(x for x, _ in self.exports), self.result]
         self.outputs = {x.buffer: x.shape for x in wanted if not isinstance(x.buffer, Input)}
 
     def play(self, batch: Batch, execute: Callable[[Batch, Arrays], None]) -> np.ndarray:
         """`execute` runs the launches. It gets a host array for each of the `inputs` and `outputs`."""
-        for function, arguments in self.checks:
-            function(batch, *arguments)
-        arrays: Arrays = {buffer: buffer.fill(batch) for buffer in self.inputs}
+        arrays = self.read(batch)
         for buffer, shape in self.outputs.items():
             arrays[buffer] = np.empty(shape_for(batch, shape), np.float32)
         if self.launches:
@@ -70,15 +81,77 @@ class Tape:
         for x, into in self.exports:
             rows = arrays[x.buffer]
             into[: len(rows)] = rows.reshape(len(rows), *x.shape[1:])
-        rows = arrays[self._result.buffer]
-        return rows.reshape(len(rows), *self._result.shape[1:])
+        rows = arrays[self.result.buffer]
+        return rows.reshape(len(rows), *self.result.shape[1:])
+
+    # The parts of `play`, for a `GpuProgram`.
+
+    def read(self, batch: Batch) -> Arrays:
+        """Check the batch, and make an array for each of the `inputs`."""
+        return _read(batch, self.checks, self.inputs)
+
+    def read_ahead(self, batch: Batch) -> tuple[Arrays, "Unread"]:
+        """As much of `read` as needs neither tokens nor embeddings, and what is left of it."""
+        unread = Unread(batch.indices, [], [])
+        partial_batch = WithoutInput(batch)
+        arrays: Arrays = {}
+        for function, arguments in self.checks:
+            try:
+                function(partial_batch, *arguments)
+            except InputNotKnown:
+                unread.checks.append((function, arguments))
+        for buffer in self.inputs:
+            try:
+                arrays[buffer] = buffer.fill(partial_batch)
+            except InputNotKnown:
+                unread.inputs.append(buffer)
+        return arrays, unread
+
+    def download_exports(self, batch: Batch, download: Download) -> None:
+        for x, into in self.exports:
+            rows = downloaded(x, batch, download)
+            into[: len(rows)] = rows
+
+
+@dataclass
+class Unread:
+    """The checks and inputs that wait for a batch's tokens or embeddings."""
+
+    indices: np.ndarray
+    checks: list[tuple]
+    inputs: list[Input]
+
+    def belongs_to(self, batch: Batch) -> bool:
+        """A copy of the batch that has another input still shares its arrays, and no other batch does."""
+        return batch.indices is self.indices
+
+    def read(self, batch: Batch) -> Arrays:
+        return _read(batch, self.checks, self.inputs)
+
+
+def check_size(batch: Batch, max_tokens: int) -> None:
+    if batch.size > max_tokens:
+        raise InvalidInputError(f"the batch has {batch.size} tokens, but the limit is {max_tokens}")
+
+
+def downloaded(x: TapeTensor, batch: Batch, download: Download) -> np.ndarray:
+    array = np.empty(shape_for(batch, x.shape), np.float32)
+    download(x.buffer, array)
+    return array
+
+
+def _read(batch: Batch, checks: Iterable[tuple], inputs: Iterable[Input]) -> Arrays:
+    for function, arguments in checks:
+        function(batch, *arguments)
+    return {buffer: buffer.fill(batch) for buffer in inputs}
 
 
 class Recorder(KernelOps):
     """The ops that a forward pass sees while it is recorded. They add to the tape, and compute nothing."""
 
-    def __init__(self, tape: Tape, backend: Any, max_tokens: int, max_outputs: int) -> None:
+    def __init__(self, tape: Tape, backend: Any, max_tokens: int, max_outputs: int, has_tokens: bool) -> None:
         self._tape = tape
+        self._has_tokens = has_tokens
         self._backend = backend
         self._max_tokens = max_tokens
         self._results: dict[Hashable, Any] = {n_outputs: Count(n_outputs, max_outputs)}
@@ -123,6 +196,10 @@ class Recorder(KernelOps):
         buffer = Input(nbytes_of(shape, dtype), fill=checked_fill, padding=padding)
         self._tape.inputs.append(buffer)
         return TapeTensor(buffer, shape, np.dtype(dtype), self)
+
+    def takes_tokens(self, batch: Batch) -> bool:
+        self._tape.needs_tokens = self._has_tokens
+        return self._has_tokens
 
     def check(self, batch: Batch, function: Callable[..., None], *arguments: int) -> None:
         self._tape.checks[function, arguments] = None

@@ -1,6 +1,7 @@
 """Cases for `record`: a recorded forward pass must do what its ops do one by one, for every later batch."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from refllm.backends.batch import Batch, Span
 from refllm.backends.cache import CacheSpec
 from refllm.backends.conformance.case import TOLERANCES, Case, Trial
+from refllm.backends.gpu_program import DeviceRow, GpuProgram, LogitsGone
 from refllm.backends.interface import Forward
 from refllm.backends.ops import Ops, Rope, Tensor
 from refllm.backends.state import StateSpec
@@ -28,6 +30,8 @@ def cases() -> Iterator[Case]:
             yield Case(f"record/{format}/{name}", partial(check, format=format), (format,), ("f16",))
         yield Case(f"record/{format}/experts-and-state", partial(experts_and_state, format=format), (format,))
     yield Case("record/F32/numpy-in-between", numpy_in_between, ("F32",), ("f16",))
+    yield Case("record/F32/overlapped", overlapped, ("F32",), ("f16",))
+    yield Case("record/candidates", candidates)
 
 
 def hybrid_model(t: Trial, format: str, exported: np.ndarray) -> Forward:
@@ -120,6 +124,64 @@ def batch_invariant(t: Trial, format: str) -> None:
         found = program(Batch(spans, [step, *tokens[start : start + length]]))[1:]
         t.close(found, whole[start : start + length], 0.0, f"{length} tokens from {start}, with a neighbour")
         start += length
+
+
+def overlapped(t: Trial) -> None:
+    """It changes nothing to prepare a batch, rightly or wrongly, or to start a pass before the last ends."""
+    plain, program = (t.backend.record(small_model(t, "F32"), 2) for _ in range(2))
+    if not isinstance(program, GpuProgram):
+        return
+    batches = [Batch([Span(start, 1, FIRST)], [0]) for start in range(5)]
+    waits = []
+    for number, batch in enumerate(batches):
+        program.prepare(Batch([Span(0, 1, SECOND)], [0]) if number == 2 else batch)
+        batch.tokens = np.array([number + 1], np.int32)
+        waits.append(program.start(batch))
+    for number, (wait, batch) in enumerate(zip(waits, batches, strict=True)):
+        t.close(np.asarray(wait()), plain(batch), 0.0, f"pass {number}")
+    program.prepare(batches[0])
+    batches[0].tokens = np.array([N_VOCAB], np.int32)
+    t.refuses("a prepared batch with a token beyond the table", lambda: program(batches[0]))
+
+
+def candidates(t: Trial, widths: tuple[int, ...] = (300, 8200, 20001)) -> None:
+    """A `DeviceRow` has the largest logits, whatever their ties, and any that is not finite."""
+    for width in widths:
+        program = t.backend.record(partial(_wanted_inputs, width=width), 4)
+        if not isinstance(program, GpuProgram):
+            return
+        x = t.normal(4, width)
+        x[1] = np.round(x[1])
+        x[2] = np.sort(x[2]) - 10
+        x[3, [0, width // 2, -1]] = -np.inf, np.nan, np.inf
+        for outputs, wanted in (([0, 1, 2], 40), ([3], 100)):
+            rows = program.start(Batch(t.batch((0, 4)).spans, embeddings=x, outputs=outputs), wanted)()
+            for row, logits in zip(rows, x[outputs], strict=True):
+                if isinstance(row, DeviceRow):
+                    _check_candidates(t, row, logits, wanted)
+        program(Batch(t.batch((0, 1)).spans, embeddings=x[:1]))
+        with suppress(LogitsGone):
+            if isinstance(rows[0], DeviceRow):
+                t.close(_ranks(rows[0].download()), _ranks(x[3]), 0.0, "a row of an earlier pass")
+
+
+def _wanted_inputs(ops: Ops, batch: Batch, width: int) -> Tensor:
+    return ops.select(ops.given(batch, width), batch)
+
+
+def _check_candidates(t: Trial, row: DeviceRow, logits: np.ndarray, wanted: int) -> None:
+    what = f"candidates among {len(logits)}"
+    ranks = _ranks(logits)
+    largest = np.sort(ranks)[-max(wanted, len(row.ids)) :]
+    t.close(np.sort(_ranks(row.logits)), largest, 0.0, what)
+    ascending = np.unique(row.ids.clip(0, len(logits) - 1))
+    t.close(row.ids.astype(np.float32), ascending.astype(np.float32), 0.0, f"the ids of {what}")
+    t.close(_ranks(row.logits), ranks[row.ids], 0.0, f"the logits of {what}")
+    t.close(_ranks(row.download()), ranks, 0.0, f"the whole row of {what}")
+
+
+def _ranks(logits: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(logits), logits, np.float32(1e9))
 
 
 def _compare(t: Trial, recorded: Forward, eager: Forward, format: str) -> None:

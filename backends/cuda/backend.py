@@ -1,6 +1,5 @@
 """An NVIDIA GPU's kernels, memory and replay. Counterpart: ggml-cuda."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ from refllm.backends.kernel_backend import KernelBackend
 from refllm.backends.kernel_ops import KernelOps
 from refllm.backends.recording import TapeTensor
 from refllm.backends.state import StateShapes
-from refllm.backends.tape import Tape
+from refllm.backends.tape import Record
 from refllm.quant import PackedTensor
 
 
@@ -68,7 +67,7 @@ class CudaBackend(KernelBackend):
         return f"cuda, GPU {self.device.index}: {self.device.name}, sm_{self.device.arch}"
 
     def load_matrix(self, tensor: PackedTensor) -> CudaMatrix:
-        return CudaMatrix(tensor, 2)
+        return CudaMatrix(tensor, 2, self.room_for_embeddings)
 
     def load_experts(self, tensor: PackedTensor) -> CudaMatrix:
         return CudaMatrix(tensor, 3)
@@ -101,8 +100,8 @@ class CudaBackend(KernelBackend):
             upload_weights(self.device, launch.buffers)
             self.device.run([as_call([launch])])
 
-    def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
-        return GraphCache(self.device, record, max_tokens).replay
+    def compile(self, record: Record, max_tokens: int) -> Program:
+        return GraphCache(self.device, record, max_tokens)
 
     def verify(self, family: str, *variant: Any) -> None:
         """Make sure that these kernels give right answers on this GPU: see `self_check.py`."""

@@ -5,6 +5,7 @@ run all of this on an emulator, and pass the very same arguments to the real CuP
 """
 
 import contextlib
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -37,6 +38,15 @@ class Handle:
         return Handle(self.value + offset, self)
 
 
+@dataclass(eq=False)
+class Pinned:
+    """Page-locked host memory, which the GPU copies by itself. Touch it only within `Device.current`."""
+
+    address: int
+    bytes: memoryview
+    owner: "Device"
+
+
 @dataclass(frozen=True)
 class Call:
     """A launch that is ready for the driver."""
@@ -66,7 +76,7 @@ class Device:
         self.calls_of: weakref.WeakKeyDictionary[Handle, Sequence[Call]] = weakref.WeakKeyDictionary()
         self.substitute: Callable[[Handle], Handle] | None = None  # a profile replays graphs of its own
         self._finalizers: dict[object, weakref.finalize] = {}
-        with self._current() as runtime:
+        with self.current() as runtime:
             properties = runtime.getDeviceProperties(index)
             self.name = properties["name"].decode()
             self.n_processors = properties["multiProcessorCount"]
@@ -74,11 +84,11 @@ class Device:
             self._release_with(self, runtime.streamDestroy, self._stream)
 
     def free_bytes(self) -> int:
-        with self._current() as runtime:
+        with self.current() as runtime:
             return runtime.memGetInfo()[0]
 
     def allocate(self, nbytes: int, purpose: str = "a tensor") -> Handle:
-        with self._current() as runtime:
+        with self.current() as runtime:
             try:
                 memory = Handle(runtime.malloc(max(nbytes, 1)), self)
             except runtime.CUDARuntimeError as error:
@@ -91,16 +101,28 @@ class Device:
             self._release_with(memory, runtime.free, memory.value)
         return memory
 
+    def allocate_pinned(self, nbytes: int) -> Pinned:
+        with self.current() as runtime:
+            address = runtime.hostAlloc(max(nbytes, 1), runtime.hostAllocDefault)
+
+            def free(address: int) -> None:
+                runtime.deviceSynchronize()  # an interrupted step may have left a copy under way
+                runtime.freeHost(address)
+
+            pinned = Pinned(
+                address, memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B"), self
+            )
+            self._release_with(pinned, free, address)
+        return pinned
+
     def zero(self, memory: Handle, nbytes: int) -> None:
-        with self._current() as runtime:
+        with self.current() as runtime:
             runtime.memsetAsync(memory.value, 0, nbytes, self._stream)
 
-    def upload(self, memory: Handle, array: np.ndarray, wait: bool = True) -> None:
-        """Unless this waits, the array must stay as it is until something does: CUDA may read it later."""
+    def upload(self, memory: Handle, array: np.ndarray) -> None:
         assert array.flags.c_contiguous
         self._copy(memory.value, array.ctypes.data, array.nbytes, self.cuda.runtime.memcpyHostToDevice)
-        if wait:
-            self.wait()
+        self.wait()
 
     def download(self, array: np.ndarray, memory: Handle) -> None:
         """Waits for all work so far."""
@@ -112,16 +134,16 @@ class Device:
         self._copy(target.value, source.value, nbytes, self.cuda.runtime.memcpyDeviceToDevice)
 
     def wait(self) -> None:
-        with self._current() as runtime:
-            runtime.streamSynchronize(self._stream)
+        with self.current():
+            self.synchronize()
 
     def run(self, calls: Sequence[Call]) -> None:
-        with self._current():
+        with self.current():
             self._launch(calls, self._functions(calls))
 
     def capture(self, calls: Sequence[Call]) -> Handle:
         """A graph of these launches, with their arguments frozen. Nothing runs yet."""
-        with self._current() as runtime:
+        with self.current() as runtime:
             functions = self._functions(calls)  # loading a module is not allowed during a capture
             with _capturing:
                 runtime.streamBeginCapture(self._stream, runtime.streamCaptureModeRelaxed)
@@ -141,10 +163,24 @@ class Device:
         _collect_garbage()
         return graph
 
+    # The calls of a step. They are made within one `current`, as the GPU waits while the host enters it.
+
+    def start_upload(self, memory: Handle, source: Pinned, nbytes: int) -> None:
+        """The source must stay as it is until the stream has been waited for."""
+        runtime = self.cuda.runtime
+        runtime.memcpyAsync(memory.value, source.address, nbytes, runtime.memcpyHostToDevice, self._stream)
+
     def replay(self, graph: Handle) -> None:
         graph = self.substitute(graph) if self.substitute else graph
-        with self._current() as runtime:
-            runtime.graphLaunch(graph.value, self._stream)
+        self.cuda.runtime.graphLaunch(graph.value, self._stream)
+
+    def start_download(self, target: Pinned, memory: Handle, nbytes: int) -> None:
+        """The target may be read once the stream has been waited for."""
+        runtime = self.cuda.runtime
+        runtime.memcpyAsync(target.address, memory.value, nbytes, runtime.memcpyDeviceToHost, self._stream)
+
+    def synchronize(self) -> None:
+        self.cuda.runtime.streamSynchronize(self._stream)
 
     def close(self) -> None:
         with self._lock:
@@ -153,7 +189,7 @@ class Device:
                 finalizer()
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
-        with self._current() as runtime:
+        with self.current() as runtime:
             if nbytes:
                 runtime.memcpyAsync(target, source, nbytes, direction, self._stream)
 
@@ -176,8 +212,8 @@ class Device:
             )
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[Any]:
-        """Make this the calling thread's GPU, and turn CuPy's errors into ours."""
+    def current(self) -> Iterator[Any]:
+        """Make this the calling thread's GPU, keep other threads off it, and turn CuPy's errors into ours."""
         runtime = self.cuda.runtime
         with self._lock:
             if self._closed:

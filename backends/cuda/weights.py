@@ -11,6 +11,7 @@ import numpy as np
 from refllm.backends.cuda.compiler import CHUNK, PANEL, Kernel, KernelSource
 from refllm.backends.cuda.device import Device, Handle
 from refllm.backends.cuda.launch import ALIGNMENT, DeviceBuffer, Launch, as_call, memory_of
+from refllm.backends.deferred import DeferredTensor
 from refllm.backends.recording import Buffer, ceil_div, round_up
 from refllm.backends.table import HostTable
 from refllm.quant import Format, PackedTensor, dequantize, get_format, grids, quantize
@@ -69,7 +70,7 @@ class CudaLayout:
 
     @cache  # noqa: B019 (there is one layout to a format)
     def kernel(self, name: str, **macros: int) -> Kernel:
-        """`matvec` or `matmul`, with this format plugged in."""
+        """`matvec`, `matmul` or `embed`, with this format plugged in."""
         own: dict[str, int | str] = {"FORMAT": self.format.name, "BLOCK_BYTES": self.block_bytes}
         if (table := self._table()) is not None:
             words = np.ascontiguousarray(table).view("<u4").ravel()
@@ -114,17 +115,19 @@ def bytes_on_gpu(tensor: PackedTensor) -> int:
 
 @dataclass(eq=False)
 class Panels(DeviceBuffer):
-    """A matrix or a stack of them. It is uploaded when a product first needs it."""
+    """A matrix or a stack of them. It is uploaded when a kernel first needs it."""
 
     tensor: PackedTensor = field(kw_only=True)
 
 
 class CudaMatrix(HostTable):
-    """Rows are looked up on the host, so a table that serves only for that takes no GPU memory."""
+    """A table whose rows are only ever looked up on the host takes no GPU memory."""
 
-    def __init__(self, tensor: PackedTensor, rank: int) -> None:
+    def __init__(self, tensor: PackedTensor, rank: int, room_for_embeddings: bool = False) -> None:
         super().__init__(tensor, rank)
         self.layout = layout_for(tensor.format)
+        expands = self.layout.format is not tensor.format or isinstance(tensor, DeferredTensor)  # to F32
+        self.embeds_on_device = room_for_embeddings and not expands
         self.panels = Panels(self.layout.nbytes(tensor.shape), tensor=tensor)
 
 

@@ -72,8 +72,14 @@ class ReasoningBudget:
             self._n_thought = min(self._n_thought, self.budget)
         self._is_thinking = parser.is_thinking
 
+    @property
+    def is_forcing(self) -> bool:
+        """Whether it decides the next token. Otherwise it changes nothing."""
+        n_over = self._n_thought - self.budget
+        return self._is_thinking and self.budget >= 0 and 0 <= n_over < len(self._closing)
+
     def __call__(self, tokens: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        if self._is_thinking and 0 <= (n_over := self._n_thought - self.budget) < len(self._closing):
+        if self.is_forcing:
             logits[:] = -np.inf
-            logits[self._closing[n_over]] = 0
+            logits[self._closing[self._n_thought - self.budget]] = 0
         return logits

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 from refllm.api.chat import ChatPrompt
 from refllm.api.constraints import ReasoningBudget, ReplyConstraint
 from refllm.api.task import Task
+from refllm.backends.gpu_program import LogitsGone, Row, whole
 from refllm.engine.engine import Engine
 from refllm.engine.grammar import Grammar
 from refllm.engine.job import Job, Request
@@ -39,6 +41,9 @@ class GenerationOptions:
     stop_when: Callable[[np.ndarray, np.ndarray], bool] | None = None
     on_logits: Callable[[int, np.ndarray], None] | None = None  # (index of a token, logits [n, V] from it on)
     logits_from: int | None = None  # the first token that `on_logits` needs; by default the prompt's last
+    # As `on_logits`, but once, for those that the last token came from, so that the others can stay on a GPU.
+    # It is not called if the GPU has gone on meanwhile, as it may after a stop string or a cancellation.
+    on_last_logits: Callable[[int, np.ndarray], None] | None = None
     index: int = 0  # among the prompts of one call; hooks are told it
 
     def __post_init__(self) -> None:
@@ -100,14 +105,14 @@ class Generation(Task):
         self._unsettled = ""  # text that the parser may yet find to be part of a stop string
         self._n_settled = 0
 
-        processors = list(options.logits_processors)
+        self._last_logits: tuple[int, Row] | None = None
         self._budget = None
         if chat and chat.format.reasoning and (thinking := chat.format.turn.thinking):
             self._budget = ReasoningBudget(thinking, chat.format.reasoning_open, tokenizer, chat.options)
-            if self._budget.budget >= 0:
-                processors.append(self._budget)
         self._constraint = ReplyConstraint(chat, options.grammar, vocabulary) if chat else None
-        self._sampler = Sampler(options.sampling, vocabulary, None if chat else options.grammar, processors)
+        self._sampler = Sampler(
+            options.sampling, vocabulary, None if chat else options.grammar, self._processors()
+        )
         if self._constraint:
             self._sampler.matcher = self._constraint.matcher
         self.seed = self._sampler.seed
@@ -129,6 +134,7 @@ class Generation(Task):
             max_draft=options.max_draft,
             images=self._chat.images if self._chat else {},
             index=options.index,
+            needs_logits=options.stop_when is not None or options.logprobs is not None,
         )
         return self.submit(engine, request)
 
@@ -174,9 +180,13 @@ class Generation(Task):
             for token, logits in zip(self.prompt[index + 1 :], rows, strict=False):
                 self.prompt_logprobs.append(logprobs_of(token, logits, self.options.logprobs or 0))
 
-    def on_token(self, token: int, logits: np.ndarray) -> bool:
+    def on_token(self, token: int, logits: Row) -> bool:
         options = self.options
-        if options.stop_when and options.stop_when(np.array(self.prompt + self.tokens, np.intc), logits):
+        if options.on_last_logits:
+            self._last_logits = len(self.prompt) + len(self.tokens) - 1, logits
+        if options.stop_when and options.stop_when(
+            np.array(self.prompt + self.tokens, np.intc), whole(logits)
+        ):
             return True
         if token in self._ends:
             self.end_token = token
@@ -185,10 +195,11 @@ class Generation(Task):
             return True
         self.tokens.append(token)
         if options.logprobs is not None:
-            self.logprobs.append(logprobs_of(token, logits, options.logprobs))
+            self.logprobs.append(logprobs_of(token, whole(logits), options.logprobs))
         self._publish(self._stream.feed(self._bytes_of(token)))
         if self._parser and self._budget:
             self._budget.update(self._parser)
+            self._sampler.processors = self._processors()
         if self._parser and self._constraint:
             self._constraint.update(self._parser, self._stream.held)
             self._sampler.matcher = self._constraint.matcher
@@ -200,6 +211,7 @@ class Generation(Task):
         text = self._stream.finish()
         deltas = []
         try:
+            self._report_last_logits()
             deltas = self._parser.feed(text) + self._parser.finish() if self._parser else []
         except Exception as error:  # whoever is waiting must still hear of the end
             job.error = error
@@ -218,6 +230,19 @@ class Generation(Task):
         super().on_finish(job)
         if self._on_piece is not None:
             self._on_piece(last)
+
+    def _processors(self) -> list[LogitsProcessor]:
+        """Any processor takes the whole row of logits, so the budget is one only while it has work to do."""
+        forcing = [self._budget] if self._budget and self._budget.is_forcing else []
+        return [*self.options.logits_processors, *forcing]
+
+    def _report_last_logits(self) -> None:
+        last = self._last_logits
+        self._last_logits = None
+        if last and self.options.on_last_logits and not self.job.error:
+            index, logits = last
+            with suppress(LogitsGone):
+                self.options.on_last_logits(index, whole(logits)[None])
 
     def _bytes_of(self, token: int) -> bytes:
         if self.options.special or token not in self._vocabulary.control:

@@ -434,14 +434,20 @@ class Llama(LlamaTokens, Closing):
             for index, each in enumerate(prompts[:-1]):
                 generations.append(self._model.generate(each, replace(options, index=index)))
             options = replace(options, index=len(prompts) - 1)
-            if not (isinstance(last, ChatPrompt) and last.images):  # `eval` cannot go on from ids alone
+            has_images = isinstance(last, ChatPrompt) and last.images  # `eval` cannot go on from ids alone
+            if self._logits_all and not has_images:
                 options = replace(options, on_logits=scored.record, logits_from=first)
+            elif not has_images:
+                options = replace(options, on_last_logits=scored.record)
             generations.append(self._model.generate(last, options))
             yield generations
         finally:
             for generation in generations:
                 generation.cancel()
-        scored.tokens = generations[-1].context[: scored.n_scored]
+        n_evaluated = scored.n_scored
+        if options.on_last_logits and generations[-1].timings.n_generated:  # even if the logits were gone
+            n_evaluated = len(generations[-1].context) - 1
+        scored.tokens = generations[-1].context[:n_evaluated]
         with self._lock:
             self._scored = scored
         with self._log_shown():

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
+from refllm.backends.gpu_program import Rows
 from refllm.engine.job import Job
 from refllm.engine.runner import Runner
 from refllm.engine.scheduler import ScheduledChunk, Scheduler
@@ -23,7 +22,7 @@ MAX_LOSSES = 3  # of the KV cache, with no new token in between
 
 class InFlightBatch(NamedTuple):
     chunks: list[ScheduledChunk]
-    wait: Callable[[], np.ndarray]
+    wait: Callable[[], Rows]
     started: float
 
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from refllm.engine.hooks import Hook
 from refllm.engine.job import Job, Listener, Request
+from refllm.engine.overlap import OverlappedScheduler
 from refllm.engine.runner import Runner
 from refllm.engine.scheduler import Scheduler
 from refllm.engine.speculation import Drafter
@@ -31,7 +32,7 @@ class Engine:
     def __init__(self, runner: Runner, drafters: Sequence[Drafter] = ()) -> None:
         self.runner = runner
         self.drafters = drafters
-        self.scheduler = _scheduler_class(runner)(runner, drafters)
+        self.scheduler = _scheduler_class(runner, drafters)(runner, drafters)
         self._owner: int | None = None  # the thread that may touch the scheduler
         self._thread: threading.Thread | None = None
         self._dirty = False
@@ -226,9 +227,9 @@ class Engine:
             job.cancelled |= job.thread != me
 
 
-def _scheduler_class(runner: Runner) -> type[Scheduler]:
+def _scheduler_class(runner: Runner, drafters: Sequence[Drafter]) -> type[Scheduler]:
     if runner.depth == 1 and all(isinstance(stage, LocalStage) for stage in runner.stages):
-        return Scheduler
+        return OverlappedScheduler if not drafters and runner.gpu_programs else Scheduler
     from refllm.cluster.scheduler import PipelinedScheduler
 
     return PipelinedScheduler

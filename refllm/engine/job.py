@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refllm.backends import PAGE_SIZE
+from refllm.backends.gpu_program import DeviceRow, Row, Rows
 from refllm.engine.images import Image, ImageRuns
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
@@ -40,6 +41,7 @@ class Request:
     max_draft: int | None = None  # a lower limit than the drafters' own on a draft's length; 0 drafts nothing
     images: Mapping[int, Image] = field(default_factory=dict)  # by the index of their first token
     index: int = 0  # among the prompts of one call; hooks are told it
+    needs_logits: bool = True  # unless `on_token` reads them, they may stay on a GPU
 
 
 class Listener:
@@ -51,8 +53,8 @@ class Listener:
     def on_rows(self, index: int, rows: np.ndarray) -> None:
         """The output [n, V] for the tokens from `index` on. Copy what you keep."""
 
-    def on_token(self, token: int, logits: np.ndarray) -> bool:
-        """A token was sampled from these logits [V]. Return True to stop."""
+    def on_token(self, token: int, logits: Row) -> bool:
+        """A token was sampled from these logits [V], which are an array if `needs_logits`. True stops."""
         return False
 
     def on_finish(self, job: "Job") -> None:
@@ -118,6 +120,7 @@ class Job:
         self.cancelled = False
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
+        self._early_token: int | None = None
         self._clock = time.perf_counter()
 
     @property
@@ -159,6 +162,20 @@ class Job:
             room = min(room, request.max_tokens - self.timings.n_generated - 1)
         return room if request.max_draft is None else min(room, request.max_draft)
 
+    @property
+    def n_candidates(self) -> int:
+        """How many of the largest logits it should need for a token, or 0 for all."""
+        request = self.request
+        if request.sampler is None or request.needs_logits or request.rows_from is not None:
+            return 0
+        return request.sampler.n_candidates
+
+    @property
+    def has_room_to_go_on(self) -> bool:
+        """Whether the next token leaves it short of its limits."""
+        is_last = self.timings.n_generated + 1 == self.request.max_tokens
+        return not is_last and len(self.tokens) + 1 < self._n_ctx
+
     def reusable_prefix(self) -> list[int]:
         return self.cache_keys[: self.next_row] if self.request.cache_prompt else []
 
@@ -189,7 +206,20 @@ class Job:
         chunk = Chunk(self.sequence, tokens, n_outputs, checkpoints, index=self.request.index)
         return self.images.complete(chunk, self._width) if self.request.images else chunk
 
-    def advance(self, n_done: int, rows: np.ndarray, draft: Sequence[int] = ()) -> str | None:
+    def chunk_ahead(self) -> Chunk:
+        """For the token that is yet to be sampled, with 0 in its place."""
+        chunk = Chunk(self.sequence, [0], index=self.request.index)
+        return self.images.complete(chunk, self._width) if self.request.images else chunk
+
+    def sample_early(self, logits: Row) -> int:
+        """Choose the next token now, so that a pass can start on it. `advance` must follow, and adds it."""
+        _check_finite(logits, len(self.tokens))
+        before_s = self.timings.sampling_s
+        self._early_token = self._choose(logits)
+        self.debt_s += self.timings.sampling_s - before_s
+        return self._early_token
+
+    def advance(self, n_done: int, rows: Rows, draft: Sequence[int] = ()) -> str | None:
         """Use the output of a chunk that ended at `n_done`, and of its draft. Returns the reason if finished.
 
         Every token is sampled exactly as it would be without a draft. Where the draft guessed it, the logits
@@ -232,34 +262,49 @@ class Job:
         self._clock = time.perf_counter()
         return self._clock - before
 
-    def _report(self, n_done: int, rows: np.ndarray) -> None:
-        if not np.isfinite(rows).all():
-            raise NonFiniteOutput(
-                f"the model gave non-finite logits (NaN or infinity) within {n_done} tokens; "
-                "its weights may be damaged"
-            )
+    def _report(self, n_done: int, rows: Rows) -> None:
+        for logits in rows if isinstance(rows, list) else [rows]:
+            _check_finite(logits, n_done)
         if len(rows):
             self.next_row = n_done
             if self.request.rows_from is not None:
+                assert isinstance(rows, np.ndarray)
                 self.listener.on_rows(n_done - len(rows), rows)
 
-    def _sample(self, logits: np.ndarray) -> str | None:
+    def _sample(self, logits: Row) -> str | None:
         request = self.request
         timings = self.timings
         if request.sampler is None or request.max_tokens == 0:
             return "length"
-        timings.generation_s += self.lap()
-        token = request.sampler.sample(logits, self.tokens)
+        token = self._choose(logits) if self._early_token is None else self._early_token
+        self._early_token = None
         self.tokens.append(token)
         self.cache_keys.append(token)
-        seconds = self.lap()
         timings.n_generated += 1
-        timings.sampling_s += seconds
-        timings.generation_s += seconds
+        timings.generation_s += self.lap()
         if self.listener.on_token(token, logits) or token in request.stop_tokens:
             return "stop"
         full = self.keep is None and len(self.tokens) >= self._n_ctx
         return "length" if full or timings.n_generated == request.max_tokens else None
+
+    def _choose(self, logits: Row) -> int:
+        assert self.request.sampler
+        started = time.perf_counter()
+        token = self.request.sampler.sample(logits, self.tokens)
+        self.timings.sampling_s += time.perf_counter() - started
+        return token
+
+
+def _check_finite(logits: Row, n_done: int) -> None:
+    if isinstance(logits, DeviceRow):
+        finite = math.isfinite(sum(logits.logits.tolist()))  # for so few, quicker than NumPy
+    else:
+        finite = bool(np.isfinite(logits).all())
+    if not finite:
+        raise NonFiniteOutput(
+            f"the model gave non-finite logits (NaN or infinity) within {n_done} tokens; "
+            "its weights may be damaged"
+        )
 
 
 def _fit(request: Request, runner: Runner) -> tuple[list[int], int | None]:

@@ -1,6 +1,6 @@
 """GPU offloading: choose the layers that go to GPUs, or say what would fit. Counterpart: `llama_params_fit`.
 
-The last layers go, with the head; the embedding table is always read on the host.
+The last layers go, with the head. The embedding table joins the first layer only in room that is left over.
 """
 
 import logging
@@ -22,6 +22,7 @@ from refllm.errors import BackendError, InvalidInputError
 from refllm.files import ModelFile
 from refllm.models import architecture_of
 from refllm.models.config import Config
+from refllm.models.rotations import EMBEDDINGS
 from refllm.quant import PackedTensor
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,15 @@ class MemoryEstimate:
         reserved = self.reserved if layers.start == 0 else 0
         return self.resident(layers) + 4 * n_tokens * per_token + MARGIN + reserved
 
+    def has_room_for_table(self, layers: range, free: int) -> bool:
+        """Whether a GPU with these layers should embed tokens. A tied table is only where the head is."""
+        table = self.file.tensors.get(EMBEDDINGS)
+        if layers.start or table is None:
+            return False
+        if self.config.causal and "output.weight" not in self.file.tensors:
+            return layers.stop == self.config.n_layers
+        return self.total(layers) + self.gpu_type.weight_bytes(table) <= free
+
     def spread(self, count: int, free: Sequence[int], shares: Sequence[float]) -> list[range]:
         """A range of the last `count` layers for each GPU: by `shares`, or else by their free memory."""
         if not count:
@@ -174,6 +184,7 @@ class Offloader:
         self._automatic = self.n_gpu_layers == "auto"
         self._free: list[int] = []  # bytes, on each GPU
         self._shares: list[float] = []  # `tensor_split`, with an entry for each GPU
+        self._tries_table = True  # until memory runs out with the embedding table on a GPU
 
     def place(self, build: Callable[[Placement], T]) -> T:
         """Open the backends and return `build(placement)`, whose result must close them.
@@ -190,7 +201,10 @@ class Offloader:
                 try:
                     built = build(self._placement(opened, gpus, count))
                 except OutOfGpuMemory as error:
-                    limit = self._lower_limit(count, error)
+                    if self._has_table:
+                        self._tries_table = False
+                    else:
+                        limit = self._lower_limit(count, error)
                     continue
                 if self._automatic and gpus and count < n_layers:
                     self._explain_split(count, n_layers)
@@ -249,6 +263,7 @@ class Offloader:
         """The last `count` layers on GPUs, and the rest on the host. GPUs that get none are closed."""
         parts = self.estimate.spread(count, self._free, self._shares)
         placement = []
+        self._has_table = False
         rest = self.estimate.wanted[: len(self.estimate.wanted) - count]
         in_ram = sum(map(self.estimate.experts_in_ram, parts))
         if rest or in_ram:
@@ -262,6 +277,9 @@ class Offloader:
         for gpu, backend in gpus.items():
             if parts[gpu]:
                 self._refuse_hopeless(gpu, parts[gpu])
+                room = self._tries_table and self.estimate.has_room_for_table(parts[gpu], self._free[gpu])
+                backend.room_for_embeddings = room
+                self._has_table |= room
                 if self.estimate.experts_in_ram(parts[gpu]):
                     backend = HostExperts(backend, host, self.estimate.n_cpu_moe)
                 placement.append((backend, parts[gpu]))

@@ -80,7 +80,7 @@ def split_sizes(sizes: Sequence[int], shares: Sequence[float], points: Collectio
 
 
 def tensors_by_layer(file: ModelFile) -> list[list[PackedTensor]]:
-    """The head's tensors count as the last layer's. The embedding table is left out: it stays in the file."""
+    """The head's tensors count as the last layer's. The embedding table is left out: it is optional."""
     n_layers = architecture_of(file).read_config(file).n_layers
     layers: list[list[PackedTensor]] = [[] for _ in range(n_layers)]
     for name, tensor in tensors_of(file).items():

@@ -9,6 +9,7 @@ import numpy as np
 
 from refllm.backends import Batch, Span
 from refllm.backends.cache_interface import CacheGroup, Spec, owned_specs
+from refllm.backends.gpu_program import GpuProgram
 from refllm.backends.memory import lazy_zeros
 from refllm.engine.capacity import CacheCapacity, ContextParams, state_bytes
 from refllm.engine.hooks import Hook
@@ -92,9 +93,12 @@ class Runner(Closing):
         for stage in self.stages:
             stage.allocate(self.capacity)
 
-    def start(self, chunks: Sequence[Chunk], hidden: bool = False) -> Callable[[], np.ndarray]:
+    def start(
+        self, chunks: Sequence[Chunk], hidden: bool = False, n_candidates: int = 0
+    ) -> Callable[[], Any]:
         """Add the chunks to their sequences in one forward pass. The function returned waits for its result.
 
+        With `n_candidates`, a GPU may keep the logits, and give `DeviceRow`s with the largest so many.
         On an error nothing is added, and a recurrent sequence, whose state is then half written, goes back
         to a checkpoint.
         """
@@ -103,7 +107,8 @@ class Runner(Closing):
             for chunk in chunks:
                 self._check_length(len(chunk.sequence.tokens) + len(chunk.tokens))
                 self.page_manager.grow(chunk.sequence, len(chunk.sequence.tokens) + len(chunk.tokens))
-            work = ForwardPass(self._batch(chunks), hidden, hooks, [chunk.index for chunk in chunks])
+            batch = self.batch_of(chunks, self._advance_states(chunks))
+            work = ForwardPass(batch, hidden, hooks, [chunk.index for chunk in chunks], n_candidates)
             x = None
             self.in_forward_pass = True
             for stage in self.stages:
@@ -124,6 +129,12 @@ class Runner(Closing):
     def step(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
         """The wanted logits [outputs, V] in order, or with `hidden` the final hidden states [outputs, D]."""
         return self.start(chunks, hidden)()
+
+    @property
+    def gpu_programs(self) -> list[GpuProgram]:
+        """That of each stage, if all have one."""
+        programs = [program for stage in self.stages if (program := stage.gpu_program)]
+        return programs if len(programs) == len(self.stages) else []
 
     @property
     def max_running(self) -> int:
@@ -228,7 +239,13 @@ class Runner(Closing):
         if n_tokens > self.n_ctx:
             raise ContextOverflowError(f"{n_tokens} tokens do not fit a context of {self.n_ctx}")
 
-    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
+    def _advance_states(self, chunks: Sequence[Chunk]) -> list[tuple[int, list[int]]]:
+        if not self.page_manager.recurrent:
+            return []
+        return [self.page_manager.advance_state(c.sequence, len(c.tokens), c.checkpoints) for c in chunks]
+
+    def batch_of(self, chunks: Sequence[Chunk], slots: Sequence[tuple[int, list[int]]]) -> Batch:
+        """For a recurrent model, `slots` has each chunk's state slots, as `advance_state` gives them."""
         spans = [chunk.sequence.span(len(chunk.sequence.tokens), len(chunk.tokens)) for chunk in chunks]
         tokens: list[int] = []
         outputs: list[int] = []
@@ -240,10 +257,7 @@ class Runner(Closing):
             given = {"embeddings": np.concatenate([chunk.embeddings for chunk in chunks])}
         if any(chunk.positions is not None for chunk in chunks):
             given["positions"] = _positions(chunks, spans)
-        if self.page_manager.recurrent:
-            slots = [
-                self.page_manager.advance_state(c.sequence, len(c.tokens), c.checkpoints) for c in chunks
-            ]
+        if slots:
             given["state_in"] = [source for source, _ in slots]
             given["state_out"] = [target for _, targets in slots for target in targets]
         if chunks[0].mask is not Mask.CAUSAL:

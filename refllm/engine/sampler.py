@@ -4,10 +4,12 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from refllm.backends.gpu_program import DeviceRow, Row, whole
 from refllm.engine import samplers
 from refllm.engine.dry import Breakers, dry_bias, find_breakers
 from refllm.engine.grammar import Grammar, matcher_for
@@ -20,6 +22,8 @@ LogitsProcessor = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (tokens so f
 
 RANDOM_SEEDS = (None, -1, 2**32 - 1)
 _TRUNCATIONS = {"top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc"}
+SPARE_CANDIDATES = 8  # beyond top-k's own, so that a tie for its last place seldom needs the whole row
+MAX_LOWERED = 64  # and so many more at most, for tokens that a bias or a penalty may push out
 _last_breakers: WeakKeyDictionary[TokenBytes, tuple[tuple[str, ...], Breakers]] = WeakKeyDictionary()
 
 
@@ -66,22 +70,33 @@ class Sampler:
         skip_truncation = settings.mirostat or (
             greedy and keeps_best and "temperature" in settings.samplers[-1:]
         )
-        self._stages = [name for name in settings.samplers if not (skip_truncation and name in _TRUNCATIONS)]
+        self._stages = [
+            name
+            for name in settings.samplers
+            if self._is_on(name) and not (skip_truncation and name in _TRUNCATIONS)
+        ]
+        self._n_lowering = len(list(takewhile(self._only_lowers, self._stages)))
+        self._n_kept = self._first_cut(greedy)
+        self._n_candidates = self._n_kept and self._n_kept + SPARE_CANDIDATES + self._n_lowered()
 
-    def sample(self, logits: np.ndarray, tokens: list[int]) -> int:
+    @property
+    def n_candidates(self) -> int:
+        """How many of the largest logits nearly always decide a token. 0 if it takes all of them."""
+        return 0 if self.processors else self._n_candidates
+
+    def sample(self, logits: Row, tokens: list[int]) -> int:
         """Choose the token that follows `tokens`, given the model's logits [V], and remember the choice."""
-        for processor in self.processors:
-            logits = np.asarray(processor(np.array(tokens, np.intc), logits.copy()), np.float32)
-            if logits.shape != (self.n_vocab,) or not logits.max() < np.inf:
-                raise InvalidInputError(
-                    f"a logits processor must return {self.n_vocab} numbers below infinity"
-                )
-        everything = Candidates(all_ids(self.n_vocab), logits)
-        token, probability = self._choose(everything, tokens)
+        everything = None
+        c = self._narrow_candidates(logits, tokens) if isinstance(logits, DeviceRow) else None
+        if c is None:
+            everything = self._processed(logits, tokens)
+            c = self.narrow(everything, tokens)
+        token, probability = self._draw(c)
         if self.matcher is not None:
             # As in llama.cpp, the costly mask of all tokens is made only if the first choice is rejected.
             if not self.matcher.allows(token):
-                token, probability = self._choose(everything.take(self.matcher.allowed()), tokens)
+                allowed = (everything or self._processed(logits, tokens)).take(self.matcher.allowed())
+                token, probability = self._draw(self.narrow(allowed, tokens))
             self.matcher.accept(token)
         if self._adapts:
             self._mean_probability += (1 - self.settings.adaptive_decay) * (
@@ -100,58 +115,128 @@ class Sampler:
             # Testing one logit first avoids a pass over all of them in the usual case.
             if not len(c.ids) or c.logits[-1] == -np.inf == c.logits.max():
                 raise InvalidInputError("no token is left: the grammar, biases and processors rule out all")
-            for name in self._stages:
-                c = self._apply(name, c, tokens)
-            if self.settings.mirostat == 1:
-                return samplers.mirostat_1(c, self._mu, self.n_vocab)
-            return samplers.mirostat_2(c, self._mu) if self.settings.mirostat == 2 else c
+            return self._chain(self._stages, c, tokens)
 
     def adapted(self, c: Candidates) -> Candidates:
         """Adaptive-p, which always comes last. It aims as far past its target as recent tokens fell short."""
         target = 2 * self.settings.adaptive_target - self._mean_probability
         return samplers.adaptive_p(c, min(max(target, 0.0), 1.0))
 
-    def _choose(self, c: Candidates, tokens: list[int]) -> tuple[int, float]:
-        c = self.narrow(c, tokens)
+    def _processed(self, row: Row, tokens: list[int]) -> Candidates:
+        """Every token, with its logit after the logits processors."""
+        logits = whole(row)
+        for processor in self.processors:
+            logits = np.asarray(processor(np.array(tokens, np.intc), logits.copy()), np.float32)
+            if logits.shape != (self.n_vocab,) or not logits.max() < np.inf:
+                raise InvalidInputError(
+                    f"a logits processor must return {self.n_vocab} numbers below infinity"
+                )
+        return Candidates(all_ids(self.n_vocab), logits)
+
+    def _narrow_candidates(self, row: DeviceRow, tokens: list[int]) -> Candidates | None:
+        """Just what `narrow` would make of the whole row, or None if its largest logits do not settle that.
+
+        The tokens that stayed on the GPU are at or below the smallest candidate, and can only be lowered.
+        So if all that top-k keeps are above it, none of those could have been kept.
+        """
+        if not self.n_candidates or len(row.ids) < self._n_kept:
+            return None
+        with np.errstate(all="ignore"):
+            c = Candidates(row.ids, row.logits)
+            if self._bias:
+                c = samplers.add_bias(c, self._bias)
+            for name in self._stages[: self._n_lowering]:
+                c = self._apply(name, c, tokens)
+            c = samplers.top_k(c, self._n_kept)
+            if c.logits[-1] <= row.logits[row.logits.argmin()]:
+                return None
+            return self._chain(self._stages[self._n_lowering + 1 :], c, tokens)
+
+    def _chain(self, stages: Sequence[str], c: Candidates, tokens: list[int]) -> Candidates:
+        for name in stages:
+            c = self._apply(name, c, tokens)
+        if self.settings.mirostat == 1:
+            return samplers.mirostat_1(c, self._mu, self.n_vocab)
+        return samplers.mirostat_2(c, self._mu) if self.settings.mirostat == 2 else c
+
+    def _draw(self, c: Candidates) -> tuple[int, float]:
+        uniform = self._random.random()
+        if len(c.ids) == 1:
+            return int(c.ids[0]), 1.0
         probabilities = c.probabilities()
         weights = self.adapted(c).probabilities() if self._adapts else probabilities
-        index = samplers.draw(weights, self._random.random())
+        index = samplers.draw(weights, uniform)
         return int(c.ids[index]), float(probabilities[index])
 
     def _apply(self, name: str, c: Candidates, tokens: list[int]) -> Candidates:
-        """One stage, if its setting turns it on."""
         s = self.settings
         min_keep = max(1, s.min_keep)
         match name:
-            case "penalties" if s.repeat_penalty != 1 or s.frequency_penalty or s.presence_penalty:
+            case "penalties":
                 recent = self._recent(tokens, s.repeat_last_n)
                 strengths = (s.repeat_penalty, s.frequency_penalty, s.presence_penalty)
                 return samplers.penalties(c, recent, *strengths)
-            case "dry" if s.dry_multiplier and s.dry_base >= 1:
+            case "dry":
                 recent = self._recent(tokens, s.dry_penalty_last_n)
                 bias = dry_bias(recent, s.dry_multiplier, s.dry_base, s.dry_allowed_length, self._breakers)
                 return samplers.add_bias(c, {token: max(value, -1e30) for token, value in bias.items()})
-            case "top_n_sigma" if s.top_n_sigma > 0:
+            case "top_n_sigma":
                 return samplers.top_n_sigma(c, s.top_n_sigma)
-            case "top_k" if s.top_k > 0:
+            case "top_k":
                 return samplers.top_k(c, s.top_k)
-            case "tfs_z" if s.tfs_z < 1:
+            case "tfs_z":
                 return samplers.tail_free(c, s.tfs_z, min_keep)
-            case "typ_p" if s.typical_p < 1:
+            case "typ_p":
                 return samplers.typical(c, s.typical_p, min_keep)
-            case "top_p" if s.top_p < 1:
+            case "top_p":
                 return samplers.top_p(c, s.top_p, min_keep)
-            case "min_p" if s.min_p > 0:
+            case "min_p":
                 return samplers.min_p(c, s.min_p, min_keep)
-            case "xtc" if s.xtc_probability > 0 and self._random.random() < s.xtc_probability:
+            case "xtc" if self._random.random() < s.xtc_probability:
                 return samplers.exclude_top_choices(c, s.xtc_threshold, min_keep)
-            case "infill" if self._vocabulary.ends:
+            case "infill":
                 return samplers.infill(c, self._vocabulary)
             case "temperature" if s.dynatemp_range > 0:
                 return samplers.dynamic_temperature(c, s.temperature, s.dynatemp_range, s.dynatemp_exponent)
             case "temperature":
                 return samplers.temperature(c, s.temperature)
         return c
+
+    def _is_on(self, name: str) -> bool:
+        s = self.settings
+        return {
+            "penalties": s.repeat_penalty != 1 or s.frequency_penalty != 0 or s.presence_penalty != 0,
+            "dry": s.dry_multiplier > 0 and s.dry_base >= 1,
+            "top_n_sigma": s.top_n_sigma > 0,
+            "top_k": s.top_k > 0,
+            "tfs_z": s.tfs_z < 1,
+            "typ_p": s.typical_p < 1,
+            "top_p": s.top_p < 1,
+            "min_p": s.min_p > 0,
+            "xtc": s.xtc_probability > 0,
+            "infill": bool(self._vocabulary.ends),
+            "temperature": True,
+            "adaptive_p": False,  # see `adapted`
+        }[name]
+
+    def _only_lowers(self, name: str) -> bool:
+        s = self.settings
+        penalizes = s.repeat_penalty >= 1 and s.frequency_penalty >= 0 and s.presence_penalty >= 0
+        return name == "dry" or (name == "penalties" and penalizes)
+
+    def _first_cut(self, greedy: bool) -> int:
+        """k, if the chain starts by keeping the k best once it has lowered some logits. Otherwise 0."""
+        if any(bias > 0 for bias in self._bias.values()):
+            return 0
+        match self._stages[self._n_lowering :]:
+            case ["top_k", *_]:
+                return self.settings.top_k
+            case ["temperature", *_] if greedy:
+                return 1
+        return 0
+
+    def _n_lowered(self) -> int:
+        return MAX_LOWERED if self._n_lowering else min(len(self._bias), MAX_LOWERED)
 
     def _recent(self, tokens: list[int], last_n: int) -> list[int]:
         n = len(tokens) if last_n < 0 else last_n

@@ -1,6 +1,7 @@
 """The samplers (temperature, top-k, top-p and others), each a function from candidates to candidates.
 
-`sampler.py` chains them. Counterpart: llama.cpp's `llama-sampler.cpp`.
+`sampler.py` chains them. Counterpart: llama.cpp's `llama-sampler.cpp`. A GPU waits for the default ones.
+Their arrays are so short that NumPy's overhead is the cost: hence `np.add.reduce` for `sum`, and the like.
 """
 
 import math
@@ -12,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from refllm.engine.vocabulary import TokenBytes
+
+FEW_CANDIDATES = 512  # up to here, a Python loop is quicker than setting up `np.isin`
 
 
 class Candidates(NamedTuple):
@@ -26,12 +29,17 @@ class Candidates(NamedTuple):
     def best_first(self) -> "Candidates":
         return self.take((-self.logits).argsort(kind="stable"))
 
+    def best_logit(self) -> np.floating:
+        return self.logits[self.logits.argmax()]  # for a few candidates, `max` takes five times as long
+
     def probabilities(self) -> np.ndarray:
-        weights = np.exp(self.logits - self.logits.max(), dtype=np.float64)
-        return weights / weights.sum()
+        weights = np.exp((self.logits - self.best_logit()).astype(np.float64))
+        return weights / np.add.reduce(weights)
 
     def find(self, tokens: Sequence[int]) -> np.ndarray:
         """The indices of those of these tokens that are still candidates."""
+        if len(self.ids) <= FEW_CANDIDATES:
+            return np.fromiter(map(set(tokens).__contains__, self.ids.tolist()), bool).nonzero()[0]
         wanted = np.array(tokens, np.int64)
         if len(wanted) and wanted.max() < len(self.ids) and (self.ids[wanted] == wanted).all():
             return wanted  # nothing is truncated or sorted yet, so a token's id is its index
@@ -66,7 +74,7 @@ def top_n_sigma(c: Candidates, n: float) -> Candidates:
 
 def top_k(c: Candidates, k: int) -> Candidates:
     """Top-k: keep the k likeliest tokens, best first."""
-    if (n := len(c.ids)) > k + 64:
+    if (n := len(c.ids)) > k + 128:
         # Avoid sorting the vocabulary. Split the logits into groups and take each group's maximum. At least
         # k logits reach the kth largest maximum, and seldom many more, so only those need sorting.
         group_size = min(64, n // (8 * k)) or 1
@@ -97,13 +105,14 @@ def top_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
     """Top-p (nucleus) sampling: keep the fewest tokens whose probabilities add up to p."""
     probabilities = c.probabilities()
     # Those below this bound add up to less than 1 - p, so they need no sorting.
-    ranked = np.sort(probabilities[probabilities >= (1 - p) / len(probabilities)])[::-1]
-    return top_k(c, max(min_keep, int(ranked.cumsum().searchsorted(p)) + 1))
+    likely = probabilities[probabilities >= (1 - p) / len(probabilities)]
+    likely.sort()
+    return top_k(c, max(min_keep, int(np.add.accumulate(likely[::-1]).searchsorted(p)) + 1))
 
 
 def min_p(c: Candidates, p: float, min_keep: int = 1) -> Candidates:
     """Min-p: keep the tokens that are at least p times as likely as the best."""
-    kept = c.take(c.logits >= c.logits.max() + math.log(p))
+    kept = c.take(c.logits >= c.best_logit() + math.log(p))
     return kept if len(kept.ids) >= min_keep else top_k(c, min_keep)
 
 
@@ -118,7 +127,7 @@ def temperature(c: Candidates, t: float) -> Candidates:
     """Divide the logits by t. Below 1 favours the likely tokens, and 0 is greedy decoding."""
     if t <= 0:
         return c.take(np.array([c.logits.argmax()]))
-    return Candidates(c.ids, (c.logits - c.logits.max()) / np.float64(t))
+    return Candidates(c.ids, (c.logits - c.best_logit()).astype(np.float64) / t)
 
 
 def dynamic_temperature(c: Candidates, t: float, spread: float, exponent: float) -> Candidates:
@@ -177,7 +186,7 @@ def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
 
 def draw(probabilities: np.ndarray, uniform: float) -> int:
     """Inverse transform sampling: the first index whose cumulative probability exceeds `uniform`."""
-    cumulative = probabilities.cumsum()
+    cumulative = np.add.accumulate(probabilities)
     return int(cumulative.searchsorted(uniform * cumulative[-1], "right"))
 
 

@@ -11,10 +11,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from refllm.backends import PAGE_SIZE
 from refllm.backends.batch import pages_for
+from refllm.backends.gpu_program import Rows
 from refllm.engine import fairness
 from refllm.engine.diagnosis import with_cause
 from refllm.engine.job import Job, Listener, Request
@@ -237,13 +236,13 @@ class Scheduler:
             if wait := self._start(batch):
                 self._process_outputs(batch, wait(), time.perf_counter() - started)
 
-    def _start(self, batch: list[ScheduledChunk]) -> Callable[[], np.ndarray] | None:
+    def _start(self, batch: list[ScheduledChunk]) -> Callable[[], Rows] | None:
         """Find pages for a batch and run the model on it. The function returned gives the logits."""
         chunks = [each.chunk for each in batch]
         jobs = self.computing = [each.job for each in batch]
         try:
             self.cache.make_room(chunks)
-            return self.runner.start(chunks, jobs[0].request.hidden)
+            return self.runner.start(chunks, jobs[0].request.hidden, n_candidates_for(batch))
         except Exception as error:
             for chunk in chunks:  # a failed pass may rewind into a shared page, which must be copied
                 self.cache.rewind(chunk.sequence, len(chunk.sequence.tokens))
@@ -252,7 +251,7 @@ class Scheduler:
         finally:
             self.computing = []
 
-    def _process_outputs(self, batch: list[ScheduledChunk], logits: np.ndarray, seconds: float) -> None:
+    def _process_outputs(self, batch: list[ScheduledChunk], logits: Rows, seconds: float) -> None:
         self.n_steps += 1
         self.n_chunks += len(batch)
         fairness.repay(self.running, seconds)
@@ -269,7 +268,7 @@ class Scheduler:
             except Exception as error:
                 self._fail([each.job], error)
 
-    def _advance(self, scheduled: ScheduledChunk, logits: np.ndarray) -> None:
+    def _advance(self, scheduled: ScheduledChunk, logits: Rows) -> None:
         """Let a job sample its next token. Then it may be finished, or its context may be full."""
         job = scheduled.job
         n_accepted = job.timings.n_accepted
@@ -300,6 +299,12 @@ class Scheduler:
         for job in jobs:
             if not job.finish_reason and not isinstance(error, Cancelled):
                 self.finish(job, "error", error)
+
+
+def n_candidates_for(batch: list[ScheduledChunk]) -> int:
+    """How many of each row's largest logits serve all the jobs, or 0 if one needs whole rows."""
+    wanted = [each.job.n_candidates for each in batch if each.chunk.n_outputs]
+    return max(wanted) if wanted and all(wanted) else 0
 
 
 def _priority(job: Job) -> int:

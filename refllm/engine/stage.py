@@ -15,6 +15,7 @@ import numpy as np
 
 from refllm.backends import Batch, Ops
 from refllm.backends.cache_interface import Cache, CacheGroup, CacheOf, LayerSpecs, Spec
+from refllm.backends.gpu_program import GpuProgram, Rows
 from refllm.backends.interface import Program
 from refllm.backends.ops import Tensor
 from refllm.engine.capacity import CacheCapacity
@@ -36,6 +37,7 @@ class ForwardPass:
     hidden: bool = False  # the last stage gives final hidden states, not logits
     hooks: Sequence[Hook] = ()
     sequences: Sequence[int] = ()  # the number by which hooks know each span
+    n_candidates: int = 0  # if the head is on a GPU, so many of each row's largest logits will do
 
 
 class Stage(ABC):
@@ -88,6 +90,11 @@ class Stage(ABC):
         """Why it cannot run at present, if it cannot. Safe from any thread."""
         return None
 
+    @property
+    def gpu_program(self) -> GpuProgram | None:
+        """What `run` does with a plain batch, if that is one program on a GPU of this process."""
+        return None
+
     def peak_memory(self) -> int:
         """Of the process that holds it, or of the largest."""
         return peak_memory()
@@ -126,7 +133,7 @@ class LocalStage(Stage):
         for layers in (self.layers, *self._parts):  # compiles now, not in the first request
             self._program(not self.model.config.causal, layers)
 
-    def run(self, work: ForwardPass, x: np.ndarray | None) -> np.ndarray:
+    def run(self, work: ForwardPass, x: np.ndarray | None) -> Rows:
         batch = work.batch if x is None else with_embeddings(work.batch, x)
         width = self.model.config.width
         deepstack = 0
@@ -138,7 +145,15 @@ class LocalStage(Stage):
                 return run_hooked(self.model, work.hooks, forward, batch, work.sequences)
             if self._parts and batch.causal and len(batch.outputs) < batch.size:
                 return self._run_in_parts(batch, work.hidden)
-            return self._program(work.hidden, self.layers, deepstack)(batch)
+            program = self._program(work.hidden, self.layers, deepstack)
+            if isinstance(program, GpuProgram) and self.layers.stop == self.model.config.n_layers:
+                return program.start(batch, work.n_candidates)()
+            return program(batch)
+
+    @property
+    def gpu_program(self) -> GpuProgram | None:
+        program = self._program(not self.model.config.causal)
+        return program if isinstance(program, GpuProgram) else None
 
     def copy(self, group: CacheGroup, source: np.ndarray, target: np.ndarray) -> None:
         for _, cache in self.owned:

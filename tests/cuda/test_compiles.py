@@ -12,6 +12,7 @@ from refllm.backends.cuda.compiler import KernelSource
 from refllm.backends.cuda.ops.attention import cache_source
 from refllm.backends.cuda.ops.products import TOKENS_AT_ONCE
 from refllm.backends.cuda.ops.recurrent import state_source
+from refllm.backends.cuda.top_k import TOP_K
 from refllm.backends.cuda.weights import INTERLEAVE, LAYOUTS
 from refllm.errors import BackendError
 from refllm.quant import FORMATS
@@ -24,11 +25,11 @@ T4_SHARED_BYTES = 64 << 10
 SOURCES = defaultdict(list)  # in families that are compiled together
 SOURCES["others"] = [
     KernelSource.of(f"kernels/{name}.cu")
-    for name in ("rows", "experts", "hadamard", "interleave", "bandwidth", "timer")
+    for name in ("rows", "experts", "hadamard", "interleave", "bandwidth", "timer", "angles")
 ]
-SOURCES["others"] += [state_source(128, 4)]
+SOURCES["others"] += [state_source(128, 4), TOP_K.source]
 for layout in LAYOUTS.values():
-    SOURCES[layout.file] += [layout.kernel("matmul").source]
+    SOURCES[layout.file] += [layout.kernel("matmul").source, layout.kernel("embed").source]
     SOURCES[layout.file] += [layout.kernel("matvec", TOKENS=tokens).source for tokens in (1, TOKENS_AT_ONCE)]
 for kind, (head_dim, tokens, heads) in zip(
     [*CACHE_TYPES, "f16", "f16"],

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -55,16 +54,6 @@ def test_cupy_takes_the_arguments_of_every_call(cuda, emulate, unchecked, tiny):
         for index in range(len(arguments)):  # it does look at each
             with pytest.raises(TypeError):
                 function(*arguments[:index], object(), *arguments[index + 1 :])
-
-
-def test_host_memory_is_held_until_a_copy_has_been_waited_for(emulate, unchecked, tiny):
-    """CUDA does not promise that an asynchronous copy is done with pageable memory when it returns."""
-    calls = emulate().listen()
-    with load_runner(open_model(tiny("Q4_0")), LoadOptions(n_ctx=64)) as runner:
-        runner.logits([1, 2])
-    work = [(name, arguments) for name, arguments, _ in calls if name != "setDevice"]
-    following = [after for (name, _), (after, _) in pairwise(work) if name == "memcpyAsync"]
-    assert set(following) == {"streamSynchronize", "graphLaunch"}  # a graph's inputs belong to its tape
 
 
 def test_the_statuses_that_we_tell_apart(cuda):

@@ -18,6 +18,7 @@ CASES = {  # that run each file's kernels
     "matvec.cu": ["matmul/Q4_0/bias", "record/Q4_0/epilogues"],
     "norm.cuh": ["layer_norm/sizes"],
     "matmul.cu": ["matmul/Q4_0/bias"],
+    "top_k.cu": ["record/candidates"],
     "hadamard.cu": ["hadamard/sizes"],
     "rows.cu": ["layer_norm/sizes", "columns/sizes"],
     "experts.cu": ["route/sizes", "route_by/groups", "matmul_experts/Q4_0/token-counts"],
@@ -104,9 +105,12 @@ def test_the_tensor_cores_twin_minds_the_fragment_layout(emulate, sabotage):
         ),
         ("llama", "atomicInc(counter, n_parts - 1)", "atomicInc(counter, n_parts)", "epilogues"),
         ("llama", "panel, glu && first)", "panel, false)", "epilogues"),
+        ("llama", "(code - Format::ZERO)", "code", "embed/Q4_0"),
+        ("llama", "(is_sine << 62)", "(is_sine << 61)", "rope"),
+        ("llama", "bits >> 31 ? ~bits", "bits >> 31 ? bits ^ 1u << 31", "candidates"),
         ("qwen35", "S[c] = times(S[c], decay);", "", "delta_rule"),
     ],
-    ids=["rows", "products", "attention", "counter", "glu", "recurrence"],
+    ids=["rows", "products", "attention", "counter", "glu", "embedding", "angles", "top-k", "recurrence"],
 )
 def test_a_wrong_kernel_fails_the_self_check_even_under_auto(emulate, sabotage, tiny, like, old, new, case):
     sabotage(old, new)
@@ -125,7 +129,7 @@ def test_the_self_check_covers_only_what_a_model_needs_and_runs_once(emulate, ti
         )
     for _ in range(2):
         load_runner(open_model(tiny("Q4_0", like="qwen3moe")), LoadOptions(n_ctx=64)).close()
-    products = [("products", "Q4_0"), ("products", "F32"), ("experts", "Q4_0")]
+    products = [("products", "Q4_0"), ("products", "F32"), ("experts", "Q4_0"), ("embeddings", "Q4_0")]
     assert sorted(asked) == sorted([("rows",), ("attention", 4, CacheSpec(1, 32, "f16", "f16")), *products])
 
 

@@ -110,13 +110,15 @@ def launches_for_one_token(machine, path):
 
 def test_a_llama_layer_is_six_launches(emulate, tiny):
     layer = ["matvec", "store", "attend", "matvec", "matvec", "matvec"]
-    expected = ["normalize", *layer, *layer, "gather", "normalize", "matvec"]
+    expected = ["embed", "cos_sin", "normalize", *layer, *layer, "gather", "normalize", "matvec"]
     assert launches_for_one_token(emulate(), tiny("Q4_0", n_layers=2)) == expected
 
 
 def test_a_delta_net_layer_is_seven_launches(emulate, tiny):
     layer = ["matvec", "convolve", "delta_rule", "normalize", "matvec", "matvec", "matvec"]
-    assert launches_for_one_token(emulate(), tiny("Q4_0", like="qwen35"))[:15] == [
+    assert launches_for_one_token(emulate(), tiny("Q4_0", like="qwen35"))[:17] == [
+        "embed",
+        "cos_sin",
         "normalize",
         *layer,
         *layer,

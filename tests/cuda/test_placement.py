@@ -13,6 +13,7 @@ from refllm.api.drafting import Drafting
 from refllm.api.loading import LoadOptions, load_engine, load_runner
 from refllm.backends.cuda import CudaBackend, OutOfGpuMemory
 from refllm.backends.cuda.device import Device
+from refllm.backends.cuda.weights import bytes_on_gpu
 from refllm.cli.main import main
 from refllm.engine import offload
 from refllm.engine.capacity import ContextParams
@@ -186,7 +187,8 @@ def test_the_estimate_is_close_to_what_is_taken(emulate, file):
     with load_runner(file, LoadOptions(**BASE)) as runner:
         runner.logits(range(8))
         held, total = estimate.resident(range(N_LAYERS)), estimate.total(range(N_LAYERS)) - MARGIN
-        assert held <= machine.used() <= total < 1.1 * held
+        table = bytes_on_gpu(file.tensors["token_embd.weight"])
+        assert held <= machine.used() - table <= total < 1.1 * held
 
 
 @slow

@@ -5,16 +5,18 @@ import random
 import zlib
 from collections import deque
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 
 from refllm.backends import PAGE_SIZE, CacheSpec
 from refllm.backends.batch import cache_slots
 from refllm.backends.cache_interface import CacheGroup
+from refllm.backends.gpu_program import GpuProgram
 from refllm.backends.state import StateSpec
 from refllm.cluster.scheduler import PipelinedScheduler
 from refllm.engine.job import Listener, Request
+from refllm.engine.overlap import OverlappedScheduler
 from refllm.engine.runner import Runner
 from refllm.engine.scheduler import Scheduler
 from refllm.engine.speculation import Drafter
@@ -134,6 +136,20 @@ class MockStage(Stage):
     def close(self): ...
 
 
+class MockGpuStage(MockStage, GpuProgram):
+    """Its own program. As with a queue of work, nothing asked of it later can overtake a pass."""
+
+    tensors = MappingProxyType({})
+
+    @property
+    def gpu_program(self):
+        return self
+
+    def start(self, batch, n_candidates=0):
+        rows = self._compute(batch)
+        return lambda: rows
+
+
 def mock_runner(
     n_ctx=256,
     n_batch=32,
@@ -144,6 +160,7 @@ def mock_runner(
     causal=True,
     rope=True,
     window=0,
+    gpu=False,
     **options,
 ):
     config = SimpleNamespace(
@@ -157,15 +174,20 @@ def mock_runner(
     model = SimpleNamespace(
         config=config, weights=SimpleNamespace(backend=None), cache_specs=lambda *_: specs
     )
-    return Runner(model, n_ctx, n_batch, n_sequences, stages=[MockStage(bool(state_bytes), depth)], **options)
+    stage = (MockGpuStage if gpu else MockStage)(bool(state_bytes), depth)
+    return Runner(model, n_ctx, n_batch, n_sequences, stages=[stage], **options)
 
 
 def mock_scheduler(*args, drafters=(), **options):
     runner = mock_runner(*args, **options)
+    if runner.gpu_programs:
+        return OverlappedScheduler(runner)
     return (Scheduler if runner.depth == 1 else PipelinedScheduler)(runner, drafters)
 
 
 class Greedy:
+    n_candidates = 0
+
     def sample(self, logits, tokens):
         return int(logits.argmax())
 

@@ -10,6 +10,7 @@ import pytest
 from refllm.api.task import Task
 from refllm.engine.engine import Engine
 from refllm.engine.job import Request
+from refllm.engine.overlap import OverlappedScheduler
 from refllm.engine.scheduler import Scheduler
 from tests.engine.mock import Greedy, assert_all_freed, continuation, mock_runner, text
 
@@ -19,9 +20,18 @@ def answer(engine, prompt, n=2):
 
 
 @pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
-@pytest.mark.parametrize("options", [{"window": 20}, {"state_bytes": 1024}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 20},
+        {"state_bytes": 1024},
+        pytest.param({"state_bytes": 1024, "gpu": True}, marks=pytest.mark.slow),
+    ],
+)
 def test_an_exception_at_any_call_or_return_harms_no_later_request(error, options, monkeypatch):
-    monkeypatch.setattr("refllm.engine.engine._scheduler_class", lambda _: Scheduler)
+    on_gpu = "gpu" in options
+    scheduler = OverlappedScheduler if on_gpu else Scheduler
+    monkeypatch.setattr("refllm.engine.engine._scheduler_class", lambda *_: scheduler)
     monkeypatch.setattr("refllm.engine.scheduler.logger.disabled", True)
     first, second = text(100), text(70) + text(20, 2)
     expected = [continuation(prompt, 2, "state_bytes" in options) for prompt in (first, second)]
@@ -37,7 +47,7 @@ def test_an_exception_at_any_call_or_return_harms_no_later_request(error, option
 
         with suppress(error):
             sys.setprofile(interrupt)
-            answer(engine, second, 1)
+            answer(engine, second, 3 if on_gpu else 1)
         sys.setprofile(None)
         if next(events) <= at:
             break

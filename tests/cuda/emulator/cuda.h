@@ -17,6 +17,7 @@ struct alignas(16) uint4 {
 extern "C" {
 float expf(float), log1pf(float), erff(float), tanhf(float), sqrtf(float), roundf(float), rintf(float);
 float fabsf(float), fmaxf(float, float), fmaf(float, float, float);
+double cos(double);
 }
 
 inline int min(int a, int b) { return a < b ? a : b; }
@@ -24,6 +25,7 @@ inline int max(int a, int b) { return a > b ? a : b; }
 inline unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
 inline float max(float a, float b) { return fmaxf(a, b); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float cospif(float x) { return cos(3.14159265358979323846 * x); }
 inline float __expf(float x) { return expf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

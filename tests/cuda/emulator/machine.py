@@ -4,7 +4,7 @@ import ctypes
 import inspect
 import itertools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -32,6 +32,24 @@ class Entry(ctypes.Structure):
 class Stream:
     gpu: int
     captured: list | None = None
+    copies: list = field(default_factory=list)  # to or from the host, and not yet waited for
+
+
+@dataclass
+class HostCopy:
+    """Until the stream is waited for, the host's side must hold `expected`. A download then arrives."""
+
+    address: int
+    expected: bytes
+    arriving: bytes = b""
+
+    def overlaps(self, address, nbytes):
+        return address < self.address + len(self.expected) and self.address < address + nbytes
+
+    def finish(self):
+        unchanged = ctypes.string_at(self.address, len(self.expected)) == self.expected
+        assert unchanged, "host memory was written while a copy was under way"
+        ctypes.memmove(self.address, self.arriving, len(self.arriving))
 
 
 class Listener:
@@ -54,6 +72,7 @@ class Machine:
     CUDARuntimeError = CUDADriverError = CudaError
     memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
     streamNonBlocking, streamCaptureModeRelaxed = 1, 2
+    hostAllocDefault = 0
 
     def __init__(self, archs=(90,), memory=(8 << 30,), backwards=False, processors=132):
         self.archs, self.backwards, self.processors = list(archs), backwards, processors
@@ -61,6 +80,7 @@ class Machine:
         self.runtime = self.driver = self
         self.nvrtc = toolchain.Nvrtc()
         self.allocations, self.objects, self.functions = {}, {}, {}
+        self.pinned = {}
         self.opened = set()  # the GPUs that have a context, which takes hundreds of MB
         self._numbers, self._thread = itertools.count(1), threading.local()
 
@@ -115,13 +135,40 @@ class Machine:
         self._not_capturing()
         assert self.allocations.pop(ptr).gpu == self.getDevice()
 
+    def hostAlloc(self, size, flags):
+        self._not_capturing()
+        assert size > 0 and flags == self.hostAllocDefault
+        allocation = Allocation(size, self.getDevice())
+        self.pinned[allocation.address] = self.objects[allocation.address] = allocation
+        return allocation.address
+
+    def freeHost(self, ptr):
+        self._not_capturing()
+        allocation = self.pinned[ptr]
+        copies = [copy for stream in self._streams() for copy in stream.copies]
+        assert not any(copy.overlaps(ptr, allocation.nbytes) for copy in copies), "a copy is under way"
+        assert allocation.intact()
+        del self.pinned[ptr], self.objects[ptr]
+
+    def is_pinned(self, address, nbytes):
+        return any(one.holds(address, nbytes) for one in list(self.pinned.values()))
+
     def memcpyAsync(self, dst, src, size, kind, stream):
+        """Kernels run at once, but the host's side of a copy is in use until the stream is waited for."""
         assert self._own(stream).captured is None, "a graph would keep the host's address"
         for address, on_device in (
             (dst, kind != self.memcpyDeviceToHost),
             (src, kind != self.memcpyHostToDevice),
         ):
             assert bool(self._allocation(address, size)) == on_device
+        copies = self.objects[stream].copies
+        if kind == self.memcpyDeviceToHost:
+            assert not any(copy.overlaps(dst, size) for copy in copies), "another copy is under way there"
+            ctypes.memset(dst, 0xFF, size)  # NaN, for whoever reads it too soon
+            copies.append(HostCopy(dst, b"\xff" * size, ctypes.string_at(src, size)))
+            return
+        if kind == self.memcpyHostToDevice:
+            copies.append(HostCopy(src, ctypes.string_at(src, size)))
         ctypes.memmove(dst, src, size)
 
     def memsetAsync(self, ptr, value, size, stream):
@@ -137,6 +184,13 @@ class Machine:
 
     def streamSynchronize(self, stream):
         assert self._own(stream).captured is None
+        self._finish_copies(self.objects[stream])
+
+    def deviceSynchronize(self):
+        self._not_capturing()
+        for stream in self._streams():
+            if stream.gpu == self.getDevice():
+                self._finish_copies(stream)
 
     def streamBeginCapture(self, stream, mode):
         assert self._own(stream).captured is None
@@ -228,6 +282,12 @@ class Machine:
         self.objects[number] = thing
         return number
 
+    def _streams(self):
+        return [thing for thing in list(self.objects.values()) if isinstance(thing, Stream)]
+
+    def _finish_copies(self, stream):
+        while stream.copies:
+            stream.copies.pop(0).finish()
+
     def _not_capturing(self):
-        streams = [thing for thing in list(self.objects.values()) if isinstance(thing, Stream)]
-        assert all(stream.captured is None for stream in streams), "not allowed during a capture"
+        assert all(stream.captured is None for stream in self._streams()), "not allowed during a capture"
