@@ -92,7 +92,7 @@ def describe_machine() -> Iterator[Finding]:
 
     yield Finding("refllm", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
     distributions = metadata.packages_distributions()
-    gpu_packages = [name for module in ("cupy", "wgpu") for name in distributions.get(module, [])]
+    gpu_packages = sorted({name for module in ("cupy", "wgpu") for name in distributions.get(module, [])})
     yield Finding(
         "packages", ", ".join(f"{name} {metadata.version(name)}" for name in (*PACKAGES, *gpu_packages))
     )
