@@ -63,18 +63,17 @@ class WebGpuBackend(KernelBackend):
     def free_bytes(self) -> int:
         return self.device.free_bytes()
 
-    def read_bandwidth(self, loads: int = 16, sweeps: int = 8) -> float:
+    def read_bandwidth(self, loads: int = 16, sweeps: int = 4) -> float:
         """Over half a gigabyte, in several buffers, which is more than any cache holds."""
         workgroup_bytes = 16 * THREADS * loads
         workgroups = min(self.device.max_bytes, 128 << 20) // workgroup_bytes
         sweep = kernel("sweep", "kernels/sweep", LOADS=loads)
         buffers = [self.allocate(workgroups * workgroup_bytes) for _ in range(4)]
-        dispatches = bind(self.device, [Launch(sweep, workgroups, data=data) for data in buffers], {})
-        self.device.run(dispatches)  # the first use fills them with zeros
-        self.device.wait()
-        started = time.perf_counter()
-        self.device.run(sweeps * dispatches)
-        self.device.wait()
+        work = bind(self.device, [Launch(sweep, workgroups, data=data) for data in buffers * sweeps], {})
+        for _ in range(2):  # the first use fills the buffers with zeros
+            started = time.perf_counter()
+            self.device.run(work)
+            self.device.wait()
         return sweeps * sum(data.nbytes for data in buffers) / (time.perf_counter() - started)
 
     def profile(self) -> AbstractContextManager[GpuProfile]:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,24 @@ class Read(NamedTuple):
     into: np.ndarray
     memory: Any
     offset: int = 0
+
+
+class ComputePass:
+    """Dispatches, and perhaps the commands for their next run."""
+
+    def __init__(self, dispatches: list[native.Dispatch]) -> None:
+        self.dispatches = dispatches
+        self._encoded: list[Any] = []
+
+    def encode(self, gpu: Any) -> None:
+        encoder = gpu.create_command_encoder()
+        native.encode(encoder.begin_compute_pass(), self.dispatches)
+        self._encoded.append(encoder.finish())
+
+    def take(self, gpu: Any) -> Any:
+        if not self._encoded:
+            self.encode(gpu)
+        return self._encoded.pop()
 
 
 @cache
@@ -126,36 +144,40 @@ class Device:
     def move(self, memory: Any, source: int, target: int, nbytes: int) -> None:
         """Copy within a buffer, which WebGPU allows only by way of another."""
         between = self.allocate(nbytes, "copying a state")
-
-        def encode(encoder: Any) -> None:
+        with self.commands() as encoder:
             encoder.copy_buffer_to_buffer(memory, source, between, 0, nbytes)
             encoder.copy_buffer_to_buffer(between, 0, memory, target, nbytes)
 
-        self.submit(encode)
-
-    def submit(self, encode: Callable[[Any], None]) -> None:
-        """The commands that `encode` gives to an encoder."""
+    @contextmanager
+    def commands(self) -> Iterator[Any]:
+        """An encoder, whose commands are submitted at the end."""
         with self.use() as gpu:
             encoder = gpu.create_command_encoder()
-            encode(encoder)
-            _submit(gpu, encoder)
+            yield encoder
+            guarded(partial(gpu.queue.submit, [encoder.finish()]))
 
-    def run(self, dispatches: Sequence[native.Dispatch] = (), reads: Sequence[Read] = ()) -> None:
-        """One submission. It waits for the GPU only if there is something to read."""
-        if dispatches and self.timed_run:
-            self.timed_run(dispatches)
-            dispatches = ()
-        reads = [read for read in reads if read.into.size]
+    def run(self, work: ComputePass | None = None, reads: Sequence[Read] = (), again: bool = False) -> None:
+        """One submission. It waits for the GPU only if there is something to read.
+
+        WebGPU cannot replay commands. Work that will run `again` is encoded anew while the GPU is busy.
+        """
+        if work and self.timed_run:
+            self.timed_run(work.dispatches)
+            work = None
         with self.use() as gpu:
-            encoder = gpu.create_command_encoder()
-            if dispatches:
-                compute_pass = encoder.begin_compute_pass()
-                native.encode(compute_pass, dispatches)
-                compute_pass.end()
-            staging = [gpu.create_buffer(size=read.into.nbytes, usage="MAP_READ|COPY_DST") for read in reads]
-            for read, buffer in zip(reads, staging, strict=True):
-                encoder.copy_buffer_to_buffer(read.memory, read.offset, buffer, 0, buffer.size)
-            _submit(gpu, encoder, [(buffer, read.into) for read, buffer in zip(reads, staging, strict=True)])
+            commands = [work.take(gpu)] if work else []
+            copies = gpu.create_command_encoder()
+            results = [(_staged(gpu, copies, read), read.into) for read in reads if read.into.size]
+            commands.append(copies.finish())
+
+            def submit_and_read() -> None:
+                gpu.queue.submit(commands)
+                if work and again:
+                    work.encode(gpu)
+                for buffer, into in results:
+                    native.read_back(gpu, buffer, into)
+
+            guarded(submit_and_read)
 
     def wait(self) -> None:
         self.run(reads=[Read(np.empty(1, np.uint32), self.placeholder(writable=True))])
@@ -181,15 +203,13 @@ class Device:
         self._gpu = None
 
 
-def _submit(gpu: Any, encoder: Any, results: Sequence[tuple[Any, np.ndarray]] = ()) -> None:
-    commands = encoder.finish()
-
-    def submit_and_read() -> None:
-        gpu.queue.submit([commands])
-        for buffer, into in results:
-            native.read_back(gpu, buffer, into)
-
-    guarded(submit_and_read)
+def _staged(gpu: Any, encoder: Any, read: Read) -> Any:
+    """The host can map only a buffer that serves for nothing else."""
+    buffer = gpu.create_buffer(
+        size=read.into.nbytes, usage=wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+    )
+    encoder.copy_buffer_to_buffer(read.memory, read.offset, buffer, 0, buffer.size)
+    return buffer
 
 
 def _cause(error: Exception) -> str:

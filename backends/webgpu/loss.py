@@ -10,32 +10,44 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from queue import SimpleQueue
 
 import wgpu
 
 _this_thread = threading.local()
+_idle: list[SimpleQueue] = []  # the inboxes of threads that wait for a call
 
 
 def guarded(call: Callable[[], None]) -> None:
-    outcome: Future[None] = Future()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=[inbox], name="refllm-webgpu", daemon=True).start()
+    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+    inbox.put((call, outcome))
+    if error := outcome.get():
+        raise error
+    _idle.append(inbox)
 
-    def work() -> None:
-        _this_thread.outcome = outcome
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
 
-    threading.Thread(target=work, name="refllm-webgpu", daemon=True).start()
-    outcome.result()
+def _serve(inbox: SimpleQueue) -> None:
+    """It ends with the first call that fails."""
+    try:
+        while True:
+            call, _this_thread.outcome = inbox.get()
+            call()
+            del call  # it holds buffers
+            _this_thread.outcome.put(None)
+    except Exception as error:
+        _this_thread.outcome.put(error)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_abort(_: int) -> None:
     """For any other thread it returns, and the abort goes on."""
     if outcome := getattr(_this_thread, "outcome", None):
-        outcome.set_exception(wgpu.GPUError("device is lost"))
+        outcome.put(wgpu.GPUError("device is lost"))
         threading.Event().wait()
 
 

@@ -27,16 +27,20 @@ def unguarded_shader(device: Any, code: str) -> wgpu.GPUShaderModule:
 
 
 def encode(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
-    """WebGPU cannot replay commands, so this runs for every token. The public calls take 3 times as long."""
+    """Fill a pass and end it. This runs for every token, and the public calls take 3 times as long."""
     set_pipeline = _api.lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = _api.lib.wgpuComputePassEncoderSetBindGroup
     dispatch = _api.lib.wgpuComputePassEncoderDispatchWorkgroups
     handle = compute_pass._internal
     no_offsets = _api.ffi.NULL
+    current = None
     for _, pipeline, bind_group, workgroups, _ in dispatches:
-        set_pipeline(handle, pipeline._internal)
+        if pipeline is not current:
+            set_pipeline(handle, pipeline._internal)
+            current = pipeline
         set_bind_group(handle, 0, bind_group._internal, 0, no_offsets)
         dispatch(handle, workgroups, 1, 1)
+    compute_pass.end()
 
 
 def timestamp_period(device: Any) -> float:

@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -56,25 +55,18 @@ class _Timer:
             self.profile.nbytes[_label(dispatch)] += sum(one.layout.nbytes(one.shape) for one in whole)
 
     def _stamps(self, dispatches: Sequence[native.Dispatch]) -> np.ndarray:
-        def encode(encoder: Any) -> None:
+        with self._device.commands() as encoder:
             for number, dispatch in enumerate(dispatches):
                 places = {
                     "beginning_of_pass_write_index": 2 * number,
                     "end_of_pass_write_index": 2 * number + 1,
                 }
-                compute_pass = encoder.begin_compute_pass(
-                    timestamp_writes={"query_set": self._queries, **places}
-                )
-                native.encode(compute_pass, [dispatch])
-                compute_pass.end()
-
-        def resolve(encoder: Any) -> None:
-            encoder.resolve_query_set(self._queries, 0, 2 * len(dispatches), self._resolved, 0)
-
-        stamps = np.empty((len(dispatches), 2), np.uint64)
-        self._device.submit(encode)
+                stamped = encoder.begin_compute_pass(timestamp_writes={"query_set": self._queries, **places})
+                native.encode(stamped, [dispatch])
         self._device.wait()  # Metal may otherwise resolve a stamp before it is written
-        self._device.submit(resolve)
+        with self._device.commands() as encoder:
+            encoder.resolve_query_set(self._queries, 0, 2 * len(dispatches), self._resolved, 0)
+        stamps = np.empty((len(dispatches), 2), np.uint64)
         self._device.run(reads=[Read(stamps, self._resolved)])
         return stamps
 

@@ -5,6 +5,7 @@ the next of them, and whatever else differs (positions, pages, lengths) is data 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,9 @@ from refllm.backends.batch import Batch
 from refllm.backends.gpu import OutOfGpuMemory
 from refllm.backends.recording import Buffer, round_up
 from refllm.backends.tape import Arrays, Tape
-from refllm.backends.webgpu.device import Device, DeviceBuffer, Read
+from refllm.backends.webgpu.device import ComputePass, Device, DeviceBuffer, Read
 from refllm.backends.webgpu.fusion import Fuser
 from refllm.backends.webgpu.launch import Launch, bind
-from refllm.backends.webgpu.native import Dispatch
 from refllm.backends.webgpu.ops.products import TILE, Product
 from refllm.errors import InvalidInputError
 
@@ -49,16 +49,14 @@ def share_memory(tape: Tape, launches: list[Launch]) -> list[list[Buffer]]:
     return sorted(groups, key=lambda group: -group[0].nbytes)
 
 
+@dataclass
 class Replay:
     """The dispatches for one size of batch."""
 
-    def __init__(
-        self, device: Device, tape: Tape, memory: dict[Buffer, Any], dispatches: list[Dispatch]
-    ) -> None:
-        self._device = device
-        self._memory = memory
-        self.tape = tape
-        self.dispatches = dispatches
+    device: Device
+    tape: Tape
+    memory: dict[Buffer, Any]  # for each temporary
+    work: ComputePass
 
     def execute(self, _: Batch, arrays: Arrays) -> None:
         for buffer in self.tape.inputs:
@@ -67,9 +65,9 @@ class Replay:
                 raise InvalidInputError("a sequence of this batch lists more pages than the cache has")
             if buffer.padding is not None and (missing := buffer.nbytes // values.itemsize - len(values)):
                 values = np.concatenate([values, np.full(missing, buffer.padding, values.dtype)])
-            self._device.write(self._memory[buffer], values)
-        reads = [Read(arrays[buffer], self._memory[buffer]) for buffer in self.tape.outputs]
-        self._device.run(self.dispatches, reads)
+            self.device.write(self.memory[buffer], values)
+        reads = [Read(arrays[buffer], self.memory[buffer]) for buffer in self.tape.outputs]
+        self.device.run(self.work, reads, again=True)
 
 
 class Replays:

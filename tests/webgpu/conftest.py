@@ -31,9 +31,9 @@ def submissions(monkeypatch):
     seen = []
     run = Device.run
 
-    def listening(device, dispatches=(), reads=()):
-        seen.append([dispatch.name for dispatch in dispatches])
-        run(device, dispatches, reads)
+    def listening(device, work=None, *arguments, **options):
+        seen.append([dispatch.name for dispatch in work.dispatches] if work else [])
+        run(device, work, *arguments, **options)
 
     monkeypatch.setattr(Device, "run", listening)
     return seen

@@ -26,7 +26,7 @@ fn clip(x: f32, low: f32, high: f32) -> f32 { return select(clamp(x, low, high),
 // WGSL leaves overflow undefined, so these keep their arguments in range.
 fn sigmoid(x: f32) -> f32 { return 1 / (1 + exp(clip(-x, -80, 80))); }
 
-fn safe_tanh(x: f32) -> f32 { return tanh(clip(x, -15, 15)); }
+fn safe_tanh(x: f32) -> f32 { return select(tanh(clamp(x, -15, 15)), x, is_nan(x)); }
 
 fn gelu(x: f32) -> f32 { return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)); }
 
