@@ -29,7 +29,9 @@ def test_experts_in_ram_take_one_submission_for_each_layer_and_one_workspace(tmp
         assert kl_divergence(expected, runner.logits(range(11))).max() < 1e-9
         device, submissions = runner.backend.gpu.device, []
         run = device.run
-        monkeypatch.setattr(device, "run", lambda *given: submissions.append(given) or run(*given))
+        monkeypatch.setattr(
+            device, "run", lambda *given, **options: submissions.append(given) or run(*given, **options)
+        )
         runner.logits([1])
     assert len(submissions) == 5
     results = [reads[0].memory for _, reads in submissions[1:4]]  # of the layers that are alike
