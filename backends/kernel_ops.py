@@ -97,6 +97,9 @@ class KernelOps(Ops, ABC):
     def scale(self, x: TapeTensor, factor: float) -> TapeTensor:
         return self._result(x.shape, self.kernels.scale, x, float(factor))
 
+    def clamp(self, x: TapeTensor, low: float, high: float) -> TapeTensor:
+        return self._result(x.shape, self.kernels.clamp, x, float(low), float(high))
+
     def multiply(self, x: TapeTensor, y: TapeTensor) -> TapeTensor:
         shape = x.shape
         if y.shape != shape:

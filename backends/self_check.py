@@ -55,6 +55,7 @@ def _rows() -> Cases:
     yield Case("record/start-up", _graph)
     yield Case("record/candidates", partial(programs.candidates, widths=(8200,)))
     yield from _named("layer_norm/sizes", "glu/*", "activate/*", "rope/neox", "columns/sizes", "concat/*")
+    yield from _named("clamp/sizes")
 
 
 def _graph(t: Trial) -> None:

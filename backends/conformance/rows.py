@@ -74,6 +74,7 @@ def clamp(t: Trial) -> None:
     for shape in SHAPES:
         t.op_agrees("clamp", [t.normal(*shape)], -0.5, 1.25)
     t.op_agrees("clamp", [t.normal(3, 17)], -np.inf, 0.0)
+    t.op_agrees("clamp", _with_nan(t, 1), -0.5, 1.25)
 
 
 def affine(t: Trial) -> None:

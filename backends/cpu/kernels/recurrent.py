@@ -24,6 +24,12 @@ def copy(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @inline
+def clear(state: np.ndarray) -> None:
+    for i in range(len(state)):
+        copy(state[i][:0], state[i])
+
+
+@inline
 def softplus(x: float) -> float:
     return max(x, 0) + np.log1p(np.exp(-abs(x)))
 
@@ -88,15 +94,13 @@ def delta_rule(
     width = v.shape[2]
     change = all_rows[thread, 0]
     answer = all_rows[thread, 1]
-    old = all_states[thread]
-    if span[2] >= 0:
-        old = memory[span[2], head]
-    else:
-        for i in range(width):
-            copy(change[:0], old[i])
+    old = memory[span[2], head] if span[2] >= 0 else all_states[thread]
+    if span[2] < 0:
+        clear(old)
 
     for token in range(span[0], span[1]):
         new = memory[state_out[token], head] if state_out[token] >= 0 else all_states[thread]
+        from_memory = token == span[0]  # later, a prefetch would take the next thread's scratch from it
         query = q[token, head % k.shape[1]]
         key = k[token, head % k.shape[1]]
         key_scale = 1 / np.sqrt(sum_of_squares(key) + eps)
@@ -109,7 +113,8 @@ def delta_rule(
             store(answer, j, zeros(1))
         for i in range(width):
             for j in range(0, width, LANES):
-                prefetch(old[i], j + PREFETCH_DISTANCE, VECTOR_BYTES)
+                if from_memory:
+                    prefetch(old[i], j + PREFETCH_DISTANCE, VECTOR_BYTES)
                 store(change, j, fma(load_part(old[i], j), key[i], load(change, j)))
         for j in range(0, width, LANES):
             error = load_part(v[token, head], j) - load(change, j) * (decay * key_scale)
@@ -145,16 +150,13 @@ def selective_scan(
     head = item // len(spans)
     _, n_heads, state_size, width = memory.shape
     group = head // (n_heads // B.shape[1])
-    old = all_states[thread]
-    if span[2] >= 0:
-        old = memory[span[2], head]
-    else:
-        for i in range(state_size):
-            copy(rates[:0], old[i])
+    old = memory[span[2], head] if span[2] >= 0 else all_states[thread]
+    if span[2] < 0:
+        clear(old)
 
     for token in range(span[0], span[1]):
         new = memory[state_out[token], head] if state_out[token] >= 0 else all_states[thread]
-        from_memory = token == span[0]  # later, a prefetch would take the next thread's scratch from it
+        from_memory = token == span[0]
         key = B[token, group]
         query = C[token, group]
         step = softplus(dt[token, head])

@@ -60,6 +60,11 @@ def gated(kind: str, gate: Vec, up: Vec) -> Vec:
 
 
 @simd
+def clipped(x: Vec, low: float, high: float) -> Vec:
+    return minimum(maximum(x, low), high)
+
+
+@simd
 def lane_sum(x: Vec) -> Vec:
     return x.sum()
 
@@ -99,6 +104,12 @@ def layer_norm(
         factor = 1 / np.sqrt(sum_of_squares(result) / len(row) + eps)
         for i in range(0, len(row), LANES):
             store_part(result, i, load_part(result, i) * factor * load_part(weight, i) + load_part(bias, i))
+
+
+@kernel(writes=["out"], per_token=True)
+def clamp(token: int, thread: int, x: np.ndarray, low: float, high: float, out: np.ndarray) -> None:
+    for i in range(0, x.shape[1], LANES):
+        store_part(out[token], i, clipped(load_part(x[token], i), low, high))
 
 
 @kernel(writes=["out"], per_token=True)

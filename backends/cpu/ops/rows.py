@@ -17,6 +17,9 @@ class RowKernels(CpuLauncher):
     def scale(self, out: TapeTensor, x: TapeTensor, factor: float) -> None:
         self.by_token(rows.scale, flat(x), factor, flat(out))
 
+    def clamp(self, out: TapeTensor, x: TapeTensor, low: float, high: float) -> None:
+        self.by_token(rows.clamp, flat(x), low, high, flat(out))
+
     def multiply(self, out: TapeTensor, x: TapeTensor, y: TapeTensor) -> None:
         self.by_token(rows.multiply, in_parts(x), in_parts(y), in_parts(out))
 

@@ -34,6 +34,19 @@ KERNEL(scale_rows, RowScaling, 256) {
     if (i < args.size) args.out[i] = args.x[row / args.repeats * args.width + i % args.width] * args.factors[row];
 }
 
+struct Clamp {
+    const float* x;
+    float* out;
+    int size;
+    float low;
+    float high;
+};
+
+KERNEL(clamp, Clamp, 256) {
+    int i = block * blockDim.x + threadIdx.x;
+    if (i < args.size) args.out[i] = clip(args.x[i], args.low, args.high);
+}
+
 struct Affine {
     const float* x;
     const float* weight;  // [width], or null

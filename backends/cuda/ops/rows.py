@@ -12,6 +12,7 @@ POINTWISE, NORMALIZE, ROPE, GATHER = (
 )
 SCALE_ROWS = Kernel(KernelSource.of("kernels/rows.cu"), "scale_rows")
 CONCAT = Kernel(KernelSource.of("kernels/rows.cu"), "concat")
+CLAMP = Kernel(KernelSource.of("kernels/rows.cu"), "clamp")
 AFFINE = Kernel(KernelSource.of("kernels/rows.cu"), "affine")
 HADAMARD = Kernel(KernelSource.of("kernels/hadamard.cu"), "hadamard")
 
@@ -32,6 +33,9 @@ class RowKernels(CudaLauncher):
 
     def scale(self, out: TapeTensor, x: TapeTensor, factor: float) -> None:
         self.pointwise("multiply", x, constant=factor, out=out)
+
+    def clamp(self, out: TapeTensor, x: TapeTensor, low: float, high: float) -> None:
+        self.by_value(CLAMP, out, x=x, low=low, high=high)
 
     def multiply(self, out: TapeTensor, x: TapeTensor, y: TapeTensor) -> None:
         if x.shape == y.shape:

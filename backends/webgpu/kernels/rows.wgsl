@@ -8,6 +8,8 @@ struct Args {
     repeats: u32,  // how many rows of `out` share a row of x
     function: u32,
     factor: f32,
+    low: f32,
+    high: f32,
     eps: f32,
     pairs: u32,
     neox: u32,
@@ -36,6 +38,12 @@ fn pointwise(@builtin(global_invocation_id) id: vec3u) {
 fn scale(@builtin(global_invocation_id) id: vec3u) {
     let i = thread_number(id);
     if i < args.size { out[i] = x[i] * args.factor; }
+}
+
+@compute @workgroup_size(THREADS)
+fn clip_values(@builtin(global_invocation_id) id: vec3u) {
+    let i = thread_number(id);
+    if i < args.size { out[i] = clip(x[i], args.low, args.high); }
 }
 
 // y has one factor for each row.

@@ -38,6 +38,9 @@ class RowKernels:
     def scale(self, out: T, x: T, factor: float) -> None:
         self.by_value(row_kernel("scale"), out, x=x, factor=factor)
 
+    def clamp(self, out: T, x: T, low: float, high: float) -> None:
+        self.by_value(row_kernel("clip_values"), out, x=x, low=low, high=high)
+
     def multiply(self, out: T, x: T, y: T) -> None:
         if x.shape == y.shape:
             self._pointwise("multiply", out, x, y)
