@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from refllm import Llama
+from refllm.api import GenerationOptions, Sampling, TextModel
+from refllm.api.drafting import Drafting
 from refllm.api.loading import LoadOptions, load_runner
 from refllm.backends import partition
 from refllm.backends.cuda import CudaBackend, OutOfGpuMemory
@@ -25,6 +27,7 @@ from refllm.errors import InvalidInputError
 from refllm.files import open_model
 from refllm.tools.divergence import kl_divergence
 from tests.cuda.emulator.idle import IdleMachine
+from tests.engine.mtp_files import mtp_model
 
 slow = pytest.mark.slow
 BASE = {"threads": 1, "n_ctx": 64, "n_batch": 8, "type_k": "f32", "type_v": "f32"}
@@ -188,3 +191,19 @@ def test_the_commands_and_llama_take_it(file, tiny, monkeypatch, capsys):
     assert "no expert stays in RAM" in capsys.readouterr().err
     with pytest.raises(InvalidInputError, match="n_cpu_moe"):
         LoadOptions(n_cpu_moe=-1)
+
+
+@pytest.mark.peer
+def test_an_mtp_layer_drafts_with_its_experts_in_ram(emulate, tmp_path, caplog):
+    emulate(processors=4)
+    path = mtp_model(tmp_path, "glm4moe")
+    greedy = GenerationOptions(max_tokens=6, sampling=Sampling(temperature=0, ignore_eos=True))
+    texts = []
+    caplog.set_level(logging.INFO)
+    for options in (
+        {"backend": "reference"},
+        {"cpu_moe": True, "drafting": Drafting(mtp=True, min_tokens=2)},
+    ):
+        with TextModel(path, LoadOptions(**BASE | options)) as model:
+            texts.append([piece.text for piece in model.generate([5, 6, 7], greedy)])
+    assert "".join(texts[0]) == "".join(texts[1]) != "" and "op by op" not in caplog.text
