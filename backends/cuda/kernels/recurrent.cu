@@ -63,6 +63,52 @@ KERNEL(convolve, Convolution, 256) {
     }
 }
 
+// A team's share of a head's matrix S [HEAD_DIM, width]. Its columns do not affect each other, so the team keeps
+// COLUMNS of them in registers for a whole span. `Args` is `Delta` or `Scan`.
+template <class Args>
+struct Columns {
+    const Args& args;
+    int width, head, first, first_span;
+
+    INLINE Columns(const Args& args, int block, int width) : args(args), width(width) {
+        int warp = warp_number(block), warps_per_head = ceil_div(width, COLUMNS * TEAMS);
+        head = warp / warps_per_head % args.n_heads;
+        first = (warp % warps_per_head * TEAMS + team()) * COLUMNS;
+        first_span = warp / warps_per_head / args.n_heads;
+    }
+
+    INLINE int column(int c) const { return min(first + c, width - 1); }
+
+    // Where a column is among those of all tokens, or of all slots.
+    INLINE size_t place(size_t row, int c) const { return (row * args.n_heads + head) * width + column(c); }
+
+    // Calls run(span, S) for each of this warp's spans, with the state that it starts from.
+    template <class Run>
+    INLINE void for_each_span(Run run) const {
+        if (first_span >= args.spans_at_once) return;
+        for (int number = first_span; number < args.n_spans; number += args.spans_at_once) {
+            Span span = args.spans[number];
+            if (span.first == span.stop) return;
+            Floats S[COLUMNS] = {};
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++)
+                if (span.slot >= 0 && first + c < width)
+                    S[c] = load(args.memory + place(span.slot, c) * HEAD_DIM, first_dim(), HEAD_DIM);
+            run(span, S);
+        }
+    }
+
+    // Token t's outputs, and the state after it unless `slot` is -1.
+    INLINE void write(int t, const float* y, int slot, const Floats* S) const {
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++) {
+            if (first + c >= width) continue;
+            if (first_dim() == 0) args.out[place(t, c)] = y[c];
+            if (slot >= 0) save(args.memory + place(slot, c) * HEAD_DIM, first_dim(), HEAD_DIM, S[c]);
+        }
+    }
+};
+
 struct Delta {
     const float* q;  // [T, Hk, Dh]
     const float* k;
@@ -88,44 +134,28 @@ struct Delta {
     float eps;
 };
 
-// The columns of S do not affect each other. A team keeps COLUMNS of them in registers for a whole span.
 KERNEL(delta_rule, Delta, WARPS * WARP, 1) {
-    constexpr int WARPS_PER_HEAD = (HEAD_DIM + COLUMNS * TEAMS - 1) / (COLUMNS * TEAMS);
-    int warp = warp_number(block), head = warp / WARPS_PER_HEAD % args.n_heads;
-    int first_column = (warp % WARPS_PER_HEAD * TEAMS + team()) * COLUMNS;
-    int first_span = warp / WARPS_PER_HEAD / args.n_heads;
-    if (first_span >= args.spans_at_once) return;
-
-    auto column = [&](int c) { return min(first_column + c, HEAD_DIM - 1); };
-    auto memory = [&](size_t slot, int c) {
-        return args.memory + ((slot * args.n_heads + head) * HEAD_DIM + column(c)) * HEAD_DIM;
-    };
+    Columns<Delta> mine(args, block, HEAD_DIM);
+    int head = mine.head;
     struct Token {
         Floats q, k;
         float v[COLUMNS], alpha, beta;
         int state_out;
     };
     auto fetch = [&](size_t t) {
-        size_t mine = t * args.n_heads + head, shared = head % args.n_key_heads * HEAD_DIM;
+        size_t gate = t * args.n_heads + head, shared = head % args.n_key_heads * HEAD_DIM;
         const float* q = args.q + t * args.q_stride + args.q_first + shared;
         const float* k = args.k + t * args.k_stride + args.k_first + shared;
         const float* v = args.v + t * args.v_stride + args.v_first + head * HEAD_DIM;
         Token token = {load(q, first_dim(), HEAD_DIM), load(k, first_dim(), HEAD_DIM)};
 #pragma unroll
-        for (int c = 0; c < COLUMNS; c++) token.v[c] = v[column(c)];
-        token.alpha = args.alpha[mine], token.beta = args.beta[mine], token.state_out = args.state_out[t];
+        for (int c = 0; c < COLUMNS; c++) token.v[c] = v[mine.column(c)];
+        token.alpha = args.alpha[gate], token.beta = args.beta[gate], token.state_out = args.state_out[t];
         return token;
     };
 
     float rate = args.rates[head];
-    for (int number = first_span; number < args.n_spans; number += args.spans_at_once) {
-        Span span = args.spans[number];
-        if (span.first == span.stop) return;
-        Floats S[COLUMNS] = {};
-#pragma unroll
-        for (int c = 0; c < COLUMNS; c++)
-            if (span.slot >= 0 && first_column + c < HEAD_DIM) S[c] = load(memory(span.slot, c), first_dim(), HEAD_DIM);
-
+    mine.for_each_span([&](Span span, Floats* S) {
         Token next = fetch(span.first);
 #pragma unroll 1
         for (int t = span.first; t < span.stop; t++) {
@@ -140,14 +170,9 @@ KERNEL(delta_rule, Delta, WARPS * WARP, 1) {
                 add_times(S[c], k, step * (token.v[c] - team_dot(k, S[c])));
                 y[c] = team_dot(q, S[c]);
             }
-#pragma unroll
-            for (int c = 0; c < COLUMNS; c++) {
-                if (first_column + c >= HEAD_DIM) continue;
-                if (first_dim() == 0) args.out[((size_t)t * args.n_heads + head) * HEAD_DIM + column(c)] = y[c];
-                if (token.state_out >= 0) save(memory(token.state_out, c), first_dim(), HEAD_DIM, S[c]);
-            }
+            mine.write(t, y, token.state_out, S);
         }
-    }
+    });
 }
 
 struct Scan {
@@ -168,29 +193,12 @@ struct Scan {
     int width;
 };
 
-// As in the delta rule, a team keeps COLUMNS of S in registers for a whole span. HEAD_DIM is the state size.
+// HEAD_DIM is the state size.
 KERNEL(selective_scan, Scan, WARPS * WARP, 1) {
-    int warps_per_head = (args.width + COLUMNS * TEAMS - 1) / (COLUMNS * TEAMS);
-    int warp = warp_number(block), head = warp / warps_per_head % args.n_heads;
-    int first_column = (warp % warps_per_head * TEAMS + team()) * COLUMNS;
-    int first_span = warp / warps_per_head / args.n_heads;
-    if (first_span >= args.spans_at_once) return;
-
-    // Where a column is among those of all tokens, or of all slots.
-    auto column = [&](size_t row, int c) {
-        return (row * args.n_heads + head) * args.width + min(first_column + c, args.width - 1);
-    };
-    auto memory = [&](int slot, int c) { return args.memory + column(slot, c) * HEAD_DIM; };
-    int group = head / (args.n_heads / args.n_groups);
+    Columns<Scan> mine(args, block, args.width);
+    int head = mine.head, group = head / (args.n_heads / args.n_groups);
     float rate = args.rates[head], skip = args.skip[head];
-    for (int number = first_span; number < args.n_spans; number += args.spans_at_once) {
-        Span span = args.spans[number];
-        if (span.first == span.stop) return;
-        Floats S[COLUMNS] = {};
-#pragma unroll
-        for (int c = 0; c < COLUMNS; c++)
-            if (span.slot >= 0 && first_column + c < args.width) S[c] = load(memory(span.slot, c), first_dim(), HEAD_DIM);
-
+    mine.for_each_span([&](Span span, Floats* S) {
 #pragma unroll 1
         for (int t = span.first; t < span.stop; t++) {
             size_t shared = ((size_t)t * args.n_groups + group) * HEAD_DIM;
@@ -199,18 +207,13 @@ KERNEL(selective_scan, Scan, WARPS * WARP, 1) {
             int slot = args.state_out[t];
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++) {
-                float x = args.x[column(t, c)];
+                float x = args.x[mine.place(t, c)];
                 Floats decayed = times(S[c], decay);
                 add_times(decayed, B, step * x);
                 S[c] = decayed;
                 y[c] = team_dot(C, S[c]) + skip * x;
             }
-#pragma unroll
-            for (int c = 0; c < COLUMNS; c++) {
-                if (first_column + c >= args.width) continue;
-                if (first_dim() == 0) args.out[column(t, c)] = y[c];
-                if (slot >= 0) save(memory(slot, c), first_dim(), HEAD_DIM, S[c]);
-            }
+            mine.write(t, y, slot, S);
         }
-    }
+    });
 }
