@@ -105,7 +105,7 @@ class Generation(Task):
         self._unsettled = ""  # text that the parser may yet find to be part of a stop string
         self._n_settled = 0
 
-        self._last_logits: tuple[int, Row] | None = None
+        self._last_logits: Row | None = None
         self._budget = None
         if chat and chat.format.reasoning and (thinking := chat.format.turn.thinking):
             self._budget = ReasoningBudget(thinking, chat.format.reasoning_open, tokenizer, chat.options)
@@ -183,7 +183,7 @@ class Generation(Task):
     def on_token(self, token: int, logits: Row) -> bool:
         options = self.options
         if options.on_last_logits:
-            self._last_logits = len(self.prompt) + len(self.tokens) - 1, logits
+            self._last_logits = logits
         if options.stop_when and options.stop_when(
             np.array(self.prompt + self.tokens, np.intc), whole(logits)
         ):
@@ -237,12 +237,11 @@ class Generation(Task):
         return [*self.options.logits_processors, *forcing]
 
     def _report_last_logits(self) -> None:
-        last = self._last_logits
+        logits = self._last_logits
         self._last_logits = None
-        if last and self.options.on_last_logits and not self.job.error:
-            index, logits = last
+        if logits is not None and self.options.on_last_logits and not self.job.error:
             with suppress(LogitsGone):
-                self.options.on_last_logits(index, whole(logits)[None])
+                self.options.on_last_logits(len(self.job.tokens) - 2, whole(logits)[None])
 
     def _bytes_of(self, token: int) -> bytes:
         if self.options.special or token not in self._vocabulary.control:

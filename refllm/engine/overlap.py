@@ -16,7 +16,7 @@ from refllm.backends.gpu_program import Rows
 from refllm.engine import fairness
 from refllm.engine.diagnosis import with_cause
 from refllm.engine.job import Job
-from refllm.engine.runner import Runner
+from refllm.engine.runner import Chunk, Runner
 from refllm.engine.scheduler import ScheduledChunk, Scheduler, n_candidates_for
 from refllm.engine.speculation import Drafter
 from refllm.engine.stage import with_embeddings
@@ -30,30 +30,33 @@ class InFlight(NamedTuple):
 
 
 class PreparedStep:
-    """A pass over one more token of each sequence. Nothing is added to them unless it is launched."""
+    """A pass over one more token of sequences that have some already. Only `launch` adds to them."""
 
-    def __init__(self, runner: Runner, scheduled: list[ScheduledChunk]) -> None:
-        self._scheduled = scheduled
+    def __init__(self, runner: Runner, chunks: Sequence[Chunk], n_candidates: int = 0) -> None:
+        """Each chunk has a placeholder for its token."""
+        self._sequences = [chunk.sequence for chunk in chunks]
         self._page_manager = runner.page_manager
         self._programs = runner.gpu_programs
-        self._n_candidates = n_candidates_for(scheduled)
-        sequences = [each.chunk.sequence for each in scheduled]
-        states = [sequence.states[len(sequence.tokens)] for sequence in sequences if sequence.states]
-        self._batch = runner.batch_of([each.chunk for each in scheduled], [(slot, [slot]) for slot in states])
+        self._n_candidates = n_candidates
+        for sequence in self._sequences:
+            runner.page_manager.grow(sequence, len(sequence.tokens) + 1)
+        states = [sequence.states[len(sequence.tokens)] for sequence in self._sequences if sequence.states]
+        self._batch = runner.batch_of(chunks, [(slot, [slot]) for slot in states])
         for program in self._programs:
             program.prepare(self._batch)
 
-    def launch(self, tokens: list[int]) -> InFlight:
+    def launch(self, tokens: list[int]) -> Callable[[], Rows]:
+        """The function returned waits for the logits."""
         batch = self._batch
         batch.tokens = np.array(tokens, np.int32)
         for program in self._programs[:-1]:
             batch = with_embeddings(batch, program(batch))
         wait = self._programs[-1].start(batch, self._n_candidates)
-        for each, token in zip(self._scheduled, tokens, strict=True):
+        for sequence, token in zip(self._sequences, tokens, strict=True):
             if self._page_manager.recurrent:
-                self._page_manager.advance_state(each.chunk.sequence, 1, ())
-            each.chunk.sequence.tokens.append(token)
-        return InFlight(self._scheduled, wait, time.perf_counter())
+                self._page_manager.advance_state(sequence, 1, ())
+            sequence.tokens.append(token)
+        return wait
 
 
 class OverlappedScheduler(Scheduler):
@@ -80,7 +83,8 @@ class OverlappedScheduler(Scheduler):
         if len(batches) == 1 and self._only_decodes(batch := batches[0]):
             try:
                 with self._files.unchanged():
-                    self._in_flight = self._prepare(batch).launch([each.job.tokens[-1] for each in batch])
+                    wait = self._prepare(batch).launch([each.job.tokens[-1] for each in batch])
+                    self._in_flight = InFlight(batch, wait, time.perf_counter())
             except Exception as error:
                 self._give_up([each.job for each in batch], error)
         else:
@@ -96,28 +100,30 @@ class OverlappedScheduler(Scheduler):
         jobs = [each.job for each in flight.batch]
         try:
             with self._files.unchanged():
-                step = self._prepare_after(jobs) if go_on else None
+                batch = self._batch_after(jobs) if go_on else []
+                step = self._prepare(batch) if batch else None
                 self.runner.in_forward_pass = True
                 logits = flight.wait()
                 self.runner.in_forward_pass = False
                 if step and (tokens := self._sample_early(jobs, logits)):
-                    self._in_flight = step.launch(tokens)
+                    self._in_flight = InFlight(batch, step.launch(tokens), time.perf_counter())
         except Exception as error:
             self._give_up(jobs, error)
         else:
             self._process_outputs(flight.batch, logits, time.perf_counter() - flight.started)
 
-    def _prepare_after(self, jobs: list[Job]) -> PreparedStep | None:
-        """The pass after the one in flight, unless a job is to join, leave or sit out."""
+    def _batch_after(self, jobs: list[Job]) -> list[ScheduledChunk]:
+        """What follows the pass in flight, unless a job is to join, leave or sit out."""
         unchanged = set(jobs) == set(self.running) and len(fairness.within_share(jobs)) == len(jobs)
         if not (unchanged and all(job.has_room_to_go_on for job in jobs)):
-            return None
+            return []
         batch = [ScheduledChunk(job, job.chunk_ahead(), len(job.tokens) + 1, ()) for job in jobs]
-        return self._prepare(batch) if self._only_decodes(batch) else None
+        return batch if self._only_decodes(batch) else []
 
     def _prepare(self, batch: list[ScheduledChunk]) -> PreparedStep:
-        self.cache.make_room([each.chunk for each in batch])
-        return PreparedStep(self.runner, batch)
+        chunks = [each.chunk for each in batch]
+        self.cache.make_room(chunks)
+        return PreparedStep(self.runner, chunks, n_candidates_for(batch))
 
     def _sample_early(self, jobs: list[Job], logits: Rows) -> list[int] | None:
         """The next token of each job, unless one of them ends here."""

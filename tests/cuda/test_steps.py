@@ -16,9 +16,11 @@ from refllm.backends.cuda.weights import bytes_on_gpu
 from refllm.cli.main import main
 from refllm.engine.grammar import Grammar
 from refllm.engine.offload import MemoryEstimate
+from refllm.engine.runner import Chunk
 from refllm.errors import BackendError, NumericalError
 from refllm.files import open_model
 from refllm.quant import dequantize
+from refllm.tools.bench.workload import Sequences, Workload
 from tests.cuda.emulator.machine import CudaError, Stream
 from tests.server.serving import serving
 
@@ -266,6 +268,18 @@ def test_the_emulator_delivers_a_download_late_and_guards_its_memory(emulate):
         with pytest.raises(AssertionError, match="a copy is under way"):
             machine.freeHost(pinned.address)
     device.close()
+
+
+@pytest.mark.parametrize("like", ["llama", "qwen35"])
+def test_the_benchmarks_prepared_passes_compute_every_token(emulate, tiny, like):
+    emulate()
+    with load_runner(open_model(tiny(like=like)), EXACT) as runner:
+        sequences = Sequences(runner, Workload(n_gen=3))
+        sequences.generate(3)
+        (sequence,) = sequences.cached
+        found = runner.step([Chunk(sequence, [1])])
+        assert len(sequence.tokens) == 4
+        np.testing.assert_allclose(found, runner.logits(sequence.tokens, 1), atol=1e-3)
 
 
 def embeds_on_gpu(machine, runner):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refllm.backends.cache_interface import CacheGroup, Spec
+from refllm.engine.overlap import PreparedStep
 from refllm.engine.pages import CachedSequence
 from refllm.engine.runner import Chunk, Runner
 from refllm.files import ModelFile
@@ -60,9 +61,24 @@ class Sequences:
     def generate(self, n_tokens: int) -> float:
         tokens = self._tokens(n_tokens)
         started = time.perf_counter()
-        for token in tokens:
-            self.runner.step([Chunk(sequence, [token]) for sequence in self.cached])
+        if tokens and self.runner.gpu_programs:
+            self._generate_on_gpus(tokens)
+        else:
+            for token in tokens:
+                self.runner.step(self._chunks(token))
         return time.perf_counter() - started
+
+    def _generate_on_gpus(self, tokens: list[int]) -> None:
+        """Each pass is prepared during the last, as in the engine. All logits return, as in llama-bench."""
+        wait = self.runner.start(self._chunks(tokens[0]))
+        for token in tokens[1:]:
+            step = PreparedStep(self.runner, self._chunks(0))
+            wait()
+            wait = step.launch([token] * len(self.cached))
+        wait()
+
+    def _chunks(self, token: int) -> list[Chunk]:
+        return [Chunk(sequence, [token]) for sequence in self.cached]
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.integers(self.runner.model.config.n_vocab, size=count).tolist()
