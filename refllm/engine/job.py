@@ -163,14 +163,6 @@ class Job:
         return room if request.max_draft is None else min(room, request.max_draft)
 
     @property
-    def n_candidates(self) -> int:
-        """How many of the largest logits it should need for a token, or 0 for all."""
-        request = self.request
-        if request.sampler is None or request.needs_logits or request.rows_from is not None:
-            return 0
-        return request.sampler.n_candidates
-
-    @property
     def has_room_to_go_on(self) -> bool:
         """Whether the next token leaves it short of its limits."""
         is_last = self.timings.n_generated + 1 == self.request.max_tokens
@@ -203,13 +195,11 @@ class Job:
         n_outputs = max(0, stop - max(start, self.next_row)) + len(draft)
         checkpoints = range(stop, stop + len(draft)) if draft else self.checkpoints
         tokens = [*self.cache_keys[start:stop], *draft]
-        chunk = Chunk(self.sequence, tokens, n_outputs, checkpoints, index=self.request.index)
-        return self.images.complete(chunk, self._width) if self.request.images else chunk
+        return self._completed(Chunk(self.sequence, tokens, n_outputs, checkpoints))
 
     def chunk_ahead(self) -> Chunk:
         """For the token that is yet to be sampled, with 0 in its place."""
-        chunk = Chunk(self.sequence, [0], index=self.request.index)
-        return self.images.complete(chunk, self._width) if self.request.images else chunk
+        return self._completed(Chunk(self.sequence, [0]))
 
     def sample_early(self, logits: Row) -> int:
         """Choose the next token now, so that a pass can start on it. `advance` must follow, and adds it."""
@@ -261,6 +251,13 @@ class Job:
         before = self._clock
         self._clock = time.perf_counter()
         return self._clock - before
+
+    def _completed(self, chunk: Chunk) -> Chunk:
+        request = self.request
+        chunk.index = request.index
+        if request.sampler and not request.needs_logits and request.rows_from is None:
+            chunk.n_candidates = request.sampler.n_candidates
+        return self.images.complete(chunk, self._width) if request.images else chunk
 
     def _report(self, n_done: int, rows: Rows) -> None:
         for logits in rows if isinstance(rows, list) else [rows]:

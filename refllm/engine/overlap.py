@@ -16,8 +16,8 @@ from refllm.backends.gpu_program import Rows
 from refllm.engine import fairness
 from refllm.engine.diagnosis import with_cause
 from refllm.engine.job import Job
-from refllm.engine.runner import Chunk, Runner
-from refllm.engine.scheduler import ScheduledChunk, Scheduler, n_candidates_for
+from refllm.engine.runner import Chunk, Runner, n_candidates_for
+from refllm.engine.scheduler import ScheduledChunk, Scheduler
 from refllm.engine.speculation import Drafter
 from refllm.engine.stage import with_embeddings
 from refllm.files.file_guard import FileGuard
@@ -32,12 +32,12 @@ class InFlight(NamedTuple):
 class PreparedStep:
     """A pass over one more token of sequences that have some already. Only `launch` adds to them."""
 
-    def __init__(self, runner: Runner, chunks: Sequence[Chunk], n_candidates: int = 0) -> None:
+    def __init__(self, runner: Runner, chunks: Sequence[Chunk]) -> None:
         """Each chunk has a placeholder for its token."""
         self._sequences = [chunk.sequence for chunk in chunks]
         self._page_manager = runner.page_manager
         self._programs = runner.gpu_programs
-        self._n_candidates = n_candidates
+        self._n_candidates = n_candidates_for(chunks)
         for sequence in self._sequences:
             runner.page_manager.grow(sequence, len(sequence.tokens) + 1)
         states = [sequence.states[len(sequence.tokens)] for sequence in self._sequences if sequence.states]
@@ -123,7 +123,7 @@ class OverlappedScheduler(Scheduler):
     def _prepare(self, batch: list[ScheduledChunk]) -> PreparedStep:
         chunks = [each.chunk for each in batch]
         self.cache.make_room(chunks)
-        return PreparedStep(self.runner, chunks, n_candidates_for(batch))
+        return PreparedStep(self.runner, chunks)
 
     def _sample_early(self, jobs: list[Job], logits: Rows) -> list[int] | None:
         """The next token of each job, unless one of them ends here."""

@@ -37,6 +37,7 @@ class Chunk:
     positions: np.ndarray | None = None  # [axes, T], if they are not the tokens' indices
     index: int = 0  # by which hooks know the sequence
     mask: Mask = Mask.CAUSAL  # a chunk with another is an image, and is alone in its batch
+    n_candidates: int = 0  # if set, a GPU may keep the logits, and give `DeviceRow`s with the largest so many
 
 
 class Runner(Closing):
@@ -93,12 +94,9 @@ class Runner(Closing):
         for stage in self.stages:
             stage.allocate(self.capacity)
 
-    def start(
-        self, chunks: Sequence[Chunk], hidden: bool = False, n_candidates: int = 0
-    ) -> Callable[[], Any]:
+    def start(self, chunks: Sequence[Chunk], hidden: bool = False) -> Callable[[], Any]:
         """Add the chunks to their sequences in one forward pass. The function returned waits for its result.
 
-        With `n_candidates`, a GPU may keep the logits, and give `DeviceRow`s with the largest so many.
         On an error nothing is added, and a recurrent sequence, whose state is then half written, goes back
         to a checkpoint.
         """
@@ -108,7 +106,8 @@ class Runner(Closing):
                 self._check_length(len(chunk.sequence.tokens) + len(chunk.tokens))
                 self.page_manager.grow(chunk.sequence, len(chunk.sequence.tokens) + len(chunk.tokens))
             batch = self.batch_of(chunks, self._advance_states(chunks))
-            work = ForwardPass(batch, hidden, hooks, [chunk.index for chunk in chunks], n_candidates)
+            indices = [chunk.index for chunk in chunks]
+            work = ForwardPass(batch, hidden, hooks, indices, n_candidates_for(chunks))
             x = None
             self.in_forward_pass = True
             for stage in self.stages:
@@ -263,6 +262,12 @@ class Runner(Closing):
         if chunks[0].mask is not Mask.CAUSAL:
             return IMAGE_BATCHES[chunks[0].mask](spans, outputs=outputs, causal=False, **given)
         return Batch(spans, outputs=outputs, causal=self.model.config.causal, **given)
+
+
+def n_candidates_for(chunks: Sequence[Chunk]) -> int:
+    """How many of each row's largest logits serve all the chunks, or 0 if one needs whole rows."""
+    wanted = [chunk.n_candidates for chunk in chunks if chunk.n_outputs]
+    return max(wanted) if wanted and all(wanted) else 0
 
 
 def _positions(chunks: Sequence[Chunk], spans: Sequence[Span]) -> np.ndarray:

@@ -6,7 +6,7 @@ Their arrays are so short that NumPy's overhead is the cost: hence `np.add.reduc
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import permutations
 from typing import NamedTuple
 
@@ -36,11 +36,11 @@ class Candidates(NamedTuple):
         weights = np.exp((self.logits - self.best_logit()).astype(np.float64))
         return weights / np.add.reduce(weights)
 
-    def find(self, tokens: Sequence[int]) -> np.ndarray:
+    def find(self, tokens: Set[int]) -> np.ndarray:
         """The indices of those of these tokens that are still candidates."""
         if len(self.ids) <= FEW_CANDIDATES:
-            return np.fromiter(map(set(tokens).__contains__, self.ids.tolist()), bool).nonzero()[0]
-        wanted = np.array(tokens, np.int64)
+            return np.array([at for at, token in enumerate(self.ids.tolist()) if token in tokens], np.intp)
+        wanted = np.array(list(tokens), np.int64)
         if len(wanted) and wanted.max() < len(self.ids) and (self.ids[wanted] == wanted).all():
             return wanted  # nothing is truncated or sorted yet, so a token's id is its index
         return np.flatnonzero(np.isin(self.ids, wanted))
@@ -48,7 +48,7 @@ class Candidates(NamedTuple):
 
 def add_bias(c: Candidates, bias: Mapping[int, float]) -> Candidates:
     logits = c.logits.copy()
-    at = c.find(list(bias))
+    at = c.find(bias.keys())
     logits[at] += [bias[token] for token in c.ids[at].tolist()]
     return Candidates(c.ids, logits)
 
@@ -57,13 +57,15 @@ def penalties(
     c: Candidates, recent: Sequence[int], repeat: float, frequency: float, presence: float
 ) -> Candidates:
     """Repetition, frequency and presence penalties: make recently used tokens less likely."""
-    counts = Counter(recent)
     logits = c.logits.copy()
-    at = c.find(list(counts))
+    at = c.find(set(recent))
     seen = logits[at]
-    times = np.array([counts[token] for token in c.ids[at].tolist()])
-    # Dividing a negative logit would make the token more likely.
-    logits[at] = np.where(seen > 0, seen / repeat, seen * repeat) - times * frequency - presence
+    seen = np.where(seen > 0, seen / repeat, seen * repeat)  # dividing a negative logit would raise it
+    if frequency or presence:
+        counts = Counter(recent)
+        times = np.array([counts[token] for token in c.ids[at].tolist()])
+        seen = seen - times * frequency - presence
+    logits[at] = seen
     return Candidates(c.ids, logits)
 
 

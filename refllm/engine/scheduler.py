@@ -242,7 +242,7 @@ class Scheduler:
         jobs = self.computing = [each.job for each in batch]
         try:
             self.cache.make_room(chunks)
-            return self.runner.start(chunks, jobs[0].request.hidden, n_candidates_for(batch))
+            return self.runner.start(chunks, jobs[0].request.hidden)
         except Exception as error:
             for chunk in chunks:  # a failed pass may rewind into a shared page, which must be copied
                 self.cache.rewind(chunk.sequence, len(chunk.sequence.tokens))
@@ -299,12 +299,6 @@ class Scheduler:
         for job in jobs:
             if not job.finish_reason and not isinstance(error, Cancelled):
                 self.finish(job, "error", error)
-
-
-def n_candidates_for(batch: list[ScheduledChunk]) -> int:
-    """How many of each row's largest logits serve all the jobs, or 0 if one needs whole rows."""
-    wanted = [each.job.n_candidates for each in batch if each.chunk.n_outputs]
-    return max(wanted) if wanted and all(wanted) else 0
 
 
 def _priority(job: Job) -> int:

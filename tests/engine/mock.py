@@ -186,8 +186,6 @@ def mock_scheduler(*args, drafters=(), **options):
 
 
 class Greedy:
-    n_candidates = 0
-
     def sample(self, logits, tokens):
         return int(logits.argmax())
 
