@@ -294,7 +294,8 @@ class Job:
 
 def _check_finite(logits: Row, n_done: int) -> None:
     if isinstance(logits, DeviceRow):
-        finite = math.isfinite(sum(logits.logits.tolist()))  # for so few, quicker than NumPy
+        few = logits.logits  # for so few, these two are the quickest, and both find a NaN
+        finite = math.isfinite(few[few.argmax()]) and math.isfinite(few[few.argmin()])
     else:
         finite = bool(np.isfinite(logits).all())
     if not finite:
