@@ -2,11 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from refllm.errors import BackendError
+from refllm.backends.gpu_program import DeviceRow
+from refllm.errors import BackendError, NumericalError
 from tests.engine.mock import (
     Greedy,
     Picture,
@@ -89,6 +91,13 @@ def test_a_new_request_waits_for_one_pass_at_most():
 def test_positions_follow_a_context_shift_and_an_image(options):
     texts = [complete(mock_scheduler(64, gpu=gpu), text(40), 60, **options).listener for gpu in (False, True)]
     assert texts[0].logits == texts[1].logits
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_candidate_that_is_not_finite_is_an_error(value):
+    job = submit(mock_scheduler(gpu=True), text(10))
+    with pytest.raises(NumericalError):
+        job.sample_early(DeviceRow(np.arange(3), np.float32([1, value, 2]), None))
 
 
 def test_a_failing_sampler_harms_no_other_job():
