@@ -14,7 +14,7 @@ from refllm.backends.cpu.ops import CpuKernels
 from refllm.backends.cpu.pool import ThreadPool
 from refllm.backends.cpu.profile import Profile
 from refllm.backends.cpu.simd import TIER
-from refllm.backends.cpu.weights import CpuMatrix, Slabs
+from refllm.backends.cpu.weights import CpuMatrix, RepackQueue, Slabs
 from refllm.backends.interface import Program
 from refllm.backends.kernel_backend import KernelBackend
 from refllm.backends.kernel_ops import KernelOps
@@ -38,6 +38,7 @@ class CpuBackend(KernelBackend):
         super().__init__(threads)
         self.pool = ThreadPool(self.threads)
         self._slabs = Slabs()
+        self._to_repack = RepackQueue(self.pool)
         self.streams_weights = False
 
     def describe(self) -> str:
@@ -49,10 +50,10 @@ class CpuBackend(KernelBackend):
             self.streams_weights = True
 
     def load_matrix(self, tensor: PackedTensor) -> CpuMatrix:
-        return CpuMatrix(tensor, 2, self.pool, self._slabs, self.streams_weights)
+        return CpuMatrix(tensor, 2, self._to_repack, self._slabs, self.streams_weights)
 
     def load_experts(self, tensor: PackedTensor) -> CpuMatrix:
-        return CpuMatrix(tensor, 3, self.pool, self._slabs, self.streams_weights)
+        return CpuMatrix(tensor, 3, self._to_repack, self._slabs, self.streams_weights)
 
     def new_cache(self, spec: CacheSpec, n_pages: int) -> CpuCache:
         return CpuCache(spec, n_pages)
@@ -73,11 +74,13 @@ class CpuBackend(KernelBackend):
         return np.ndarray(x.shape, x.dtype, x.buffer.array)
 
     def launch(self, *launches: Launch) -> None:
+        self._to_repack.flush()
         self.pool.run(Executable(launches).bind())
 
     def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
         """Kernels take dynamic sizes, so one tape serves every batch."""
         tape = record(max_tokens, max_tokens)
+        self._to_repack.flush()
         executable = Executable(tape.launches, {*tape.inputs, *tape.outputs}, tape.workspace)
 
         def execute(batch: Batch, arrays: Arrays) -> None:
@@ -93,4 +96,5 @@ class CpuBackend(KernelBackend):
 
     def close(self) -> None:
         self.pool.close()
+        self._to_repack.launches.clear()
         self._slabs = Slabs()

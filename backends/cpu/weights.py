@@ -4,6 +4,7 @@ import ctypes
 import logging
 import math
 import mmap
+import threading
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 SLICE_BYTES = 4 << 20  # of a matrix, which one thread repacks and then releases
 HUGE_PAGE = 2 << 20  # reading one byte of a file may map this much of it
 SLAB_BYTES = 256 << 20
+MATRICES_AT_ONCE = 32  # Ctrl+C is noticed between such groups
 
 
 class Slabs:
@@ -44,6 +46,22 @@ class Slabs:
         return taken.reshape(shape)
 
 
+class RepackQueue:
+    """Matrices wait here to be repacked together: a small one alone would keep only one thread busy."""
+
+    def __init__(self, pool: ThreadPool) -> None:
+        self.launches: list[Launch] = []
+        self._pool = pool
+        self._lock = threading.Lock()
+
+    def flush(self) -> None:
+        """A launch leaves the queue only when it has run, so an interrupted flush can be repeated."""
+        with self._lock:
+            while launches := self.launches[:MATRICES_AT_ONCE]:
+                self._pool.run(Executable(launches).bind())
+                del self.launches[: len(launches)]
+
+
 @dataclass(eq=False)
 class Addresses(Buffer):
     """A table of the addresses of some arrays, which it keeps alive."""
@@ -54,17 +72,17 @@ class Addresses(Buffer):
 class CpuMatrix(HostTable):
     """A matrix, or a stack of experts.
 
-    A matrix is repacked into panels when a product is first recorded, and an expert when a token first
-    chooses it. If `streamed`, they stay in the mapped file, and each product makes its panels as it goes.
+    A matrix joins the queue for repacking when a product is first recorded. An expert is repacked when a
+    token first chooses it. If `streamed`, they stay in the mapped file, and products make their own panels.
     """
 
     def __init__(
-        self, tensor: PackedTensor, rank: int, pool: ThreadPool, slabs: Slabs, streamed: bool
+        self, tensor: PackedTensor, rank: int, queue: RepackQueue, slabs: Slabs, streamed: bool
     ) -> None:
         super().__init__(tensor, rank, releases=not streamed)
         self.streamed = streamed
         self.n_panels = ceil_div(self.shape[-2], LANES)  # in each matrix
-        self._pool = pool
+        self._queue = queue
         self._slabs = slabs
 
     @cached_property
@@ -97,11 +115,10 @@ class CpuMatrix(HostTable):
 
     @cached_property
     def panels(self) -> TapeTensor:
-        """[matrices, panels, bytes]. Those of experts take no memory until `repacking` has filled them."""
+        """[matrices, panels, bytes]. They take no memory until `repacking` has filled them."""
         panels = TapeTensor.holding(self._slabs.take(len(self._matrices), self.n_panels, self.panel_bytes))
         if len(self.shape) == 2:
-            one_gemm = TapeTensor.holding(np.array([[0, 0, 1]], np.int32))
-            self._pool.run(Executable([self.repacking(one_gemm, panels)]).bind())
+            self._queue.launches.append(self.repacking(_ONE_GEMM, panels))
         return panels
 
     def repacking(self, gemms: TapeTensor, panels: TapeTensor) -> Launch:
@@ -124,18 +141,25 @@ class CpuMatrix(HostTable):
     def _releasing(self) -> tuple[int, int, TapeTensor]:
         """The last arguments of `repack`. Each slice releases the pages that reading it may have mapped."""
         n_slices = self._done.shape[1]
-        bounds = self.n_panels * np.arange(n_slices + 1) // n_slices * self.panel_bytes
         ranges = np.zeros((len(self._matrices), n_slices, 2), np.int64)
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for matrix, own in zip(self._matrices, ranges, strict=True):
-                start = matrix.ctypes.data + bounds[:-1] - HUGE_PAGE
-                stop = matrix.ctypes.data + bounds[1:] + HUGE_PAGE
-                start, stop = np.clip([start - start % mmap.PAGESIZE, stop], *_file_mapping_around(matrix))
-                own[:] = np.stack([start, stop - start], axis=1)
-        if not ranges.any():
+        if not hasattr(mmap, "MADV_DONTNEED"):
             return 0, 0, TapeTensor.holding(ranges)
-        madvise = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
-        return madvise, mmap.MADV_DONTNEED, TapeTensor.holding(ranges)
+        bounds = self.n_panels * np.arange(n_slices + 1) // n_slices * self.panel_bytes
+        for matrix, own in zip(self._matrices, ranges, strict=True):
+            first, last = _file_mapping_around(matrix)
+            addresses = matrix.ctypes.data + bounds
+            start = addresses[:-1] - HUGE_PAGE
+            own[:, 0] = np.minimum(np.maximum(start - start % mmap.PAGESIZE, first), last)
+            own[:, 1] = np.minimum(addresses[1:] + HUGE_PAGE, last) - own[:, 0]
+        return _madvise_address() if ranges.any() else 0, mmap.MADV_DONTNEED, TapeTensor.holding(ranges)
+
+
+_ONE_GEMM = TapeTensor.holding(np.array([[0, 0, 1]], np.int32))
+
+
+@cache
+def _madvise_address() -> int:
+    return ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
 
 
 def _file_mapping_around(array: np.ndarray) -> tuple[int, int]:
