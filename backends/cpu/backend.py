@@ -1,6 +1,7 @@
 """The CPU's kernels, memory and replay. Counterpart: ggml-cpu."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -27,6 +28,7 @@ from refllm.quant import PackedTensor
 log = logging.getLogger(__name__)
 
 RESIDENT_SHARE = 0.85  # of memory; a larger model runs from its mapping
+WIDENING_SHARE = 1 / 3  # a larger one stays packed, as widening may add two thirds to it
 
 
 class CpuBackend(KernelBackend):
@@ -40,20 +42,23 @@ class CpuBackend(KernelBackend):
         self._slabs = Slabs()
         self._to_repack = RepackQueue(self.pool)
         self.streams_weights = False
+        self.widens_weights = os.environ.get("REFLLM_CPU_WIDEN") != "0"
 
     def describe(self) -> str:
         return f"{super().describe()}, {TIER.name}"
 
     def expect_weights(self, nbytes: int) -> None:
+        if nbytes > WIDENING_SHARE * usable_memory():
+            self.widens_weights = False
         if nbytes > RESIDENT_SHARE * usable_memory():
             log.warning("the model is too large for memory, so it runs from its file, more slowly")
             self.streams_weights = True
 
     def load_matrix(self, tensor: PackedTensor) -> CpuMatrix:
-        return CpuMatrix(tensor, 2, self._to_repack, self._slabs, self.streams_weights)
+        return CpuMatrix(tensor, 2, self._to_repack, self._slabs, self.streams_weights, self.widens_weights)
 
     def load_experts(self, tensor: PackedTensor) -> CpuMatrix:
-        return CpuMatrix(tensor, 3, self._to_repack, self._slabs, self.streams_weights)
+        return CpuMatrix(tensor, 3, self._to_repack, self._slabs, self.streams_weights, self.widens_weights)
 
     def new_cache(self, spec: CacheSpec, n_pages: int) -> CpuCache:
         return CpuCache(spec, n_pages)

@@ -12,6 +12,7 @@ import numpy as np
 
 from refllm.backends.cpu.executable import Executable, Launch
 from refllm.backends.cpu.formats import layout_for
+from refllm.backends.cpu.formats.converted import CONVERTED
 from refllm.backends.cpu.formats.described import transcode
 from refllm.backends.cpu.formats.layout import CpuLayout
 from refllm.backends.cpu.kernels.matmul import repack
@@ -77,11 +78,12 @@ class CpuMatrix(HostTable):
     """
 
     def __init__(
-        self, tensor: PackedTensor, rank: int, queue: RepackQueue, slabs: Slabs, streamed: bool
+        self, tensor: PackedTensor, rank: int, queue: RepackQueue, slabs: Slabs, streamed: bool, widens: bool
     ) -> None:
         super().__init__(tensor, rank, releases=not streamed)
         self.streamed = streamed
         self.n_panels = ceil_div(self.shape[-2], LANES)  # in each matrix
+        self._widens = widens
         self._queue = queue
         self._slabs = slabs
 
@@ -99,11 +101,18 @@ class CpuMatrix(HostTable):
     def layout(self) -> CpuLayout:
         layout = layout_for(self.source.format, self.shape[-1])
         assert layout
-        return layout
+        converted = CONVERTED.get(self.source.format)
+        if not converted or self.streamed or (converted.uses_tables and len(self.shape) > 2):
+            return layout
+        if converted.block_bytes > layout.block_bytes:
+            if not self._widens:
+                return layout
+            _note_widening(layout.name, converted.block_bytes / layout.block_bytes)
+        return converted
 
     @property
     def panel_bytes(self) -> int:
-        return LANES * self.source.format.nbytes(self.shape[-1:])
+        return self.shape[-1] // self.layout.block_size * self.layout.block_bytes
 
     @cached_property
     def sources(self) -> TapeTensor:
@@ -144,7 +153,8 @@ class CpuMatrix(HostTable):
         ranges = np.zeros((len(self._matrices), n_slices, 2), np.int64)
         if not hasattr(mmap, "MADV_DONTNEED"):
             return 0, 0, TapeTensor.holding(ranges)
-        bounds = self.n_panels * np.arange(n_slices + 1) // n_slices * self.panel_bytes
+        first_rows = LANES * (self.n_panels * np.arange(n_slices + 1) // n_slices)
+        bounds = first_rows * self.source.format.nbytes(self.shape[-1:])
         for matrix, own in zip(self._matrices, ranges, strict=True):
             first, last = _file_mapping_around(matrix)
             addresses = matrix.ctypes.data + bounds
@@ -175,3 +185,10 @@ def _file_mapping_around(array: np.ndarray) -> tuple[int, int]:
 @cache
 def _note_expansion(format_name: str) -> None:
     log.warning("the cpu backend has no kernel for %s, so it keeps those weights as F32", format_name)
+
+
+@cache
+def _note_widening(format_name: str, growth: float) -> None:
+    log.info(
+        "for speed, %s takes %.1f times its size; REFLLM_CPU_WIDEN=0 keeps it packed", format_name, growth
+    )

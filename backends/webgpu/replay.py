@@ -36,7 +36,7 @@ def share_memory(tape: Tape, launches: list[Launch]) -> list[list[Buffer]]:
 
     Each group takes a whole buffer, since WebGPU lets no dispatch both read and write one.
     """
-    uses = [list(tape.inputs), *(launch.buffers for launch in launches), list(tape.outputs)]
+    uses: list[list[Buffer]] = [[*tape.inputs], *(launch.buffers for launch in launches), [*tape.outputs]]
     first_use = {buffer: number for number, buffers in reversed(list(enumerate(uses))) for buffer in buffers}
     last_use = {buffer: number for number, buffers in enumerate(uses) for buffer in buffers}
     groups: list[list[Buffer]] = []

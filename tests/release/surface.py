@@ -16,6 +16,7 @@ from importlib import import_module
 from pathlib import Path
 
 import refllm
+from refllm.backends.cpu.simd import LANES
 from refllm.cli.foreign_flags import FOREIGN
 from refllm.cli.main import COMMANDS
 from refllm.cli.parser import Parser
@@ -40,6 +41,8 @@ def parameters(function):
     described = []
     for parameter in signature.parameters.values():
         default = [] if parameter.default is parameter.empty else [_shown(parameter.default)]
+        if parameter.name == "lanes" and parameter.default == LANES:
+            default = ["32"]  # as with AVX-512, on any processor
         described.append([parameter.name, parameter.kind.name, *default])
     return described
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, dot_class, dot_zero, from_half, load, stack
+from refllm.backends.cpu.simd.dot import wants_magnitudes
 from refllm.quant import Format, get_format
 
 GROUP = 32  # activations that share a scale when they are quantized to int8
@@ -27,7 +28,7 @@ HAS_32_REGISTERS = TIER.registers == 32
 class Group:
     """A sub-block of 32 or 16 weights in each row: weight = scale * (code - zero_point) + offset."""
 
-    codes: Vec  # [8 or 4, LANES], four unsigned bytes in a lane
+    codes: "Vec | WordField"  # [8 or 4, LANES], four unsigned bytes in a lane
     scale: Vec
     offset: Vec | None = None
 
@@ -46,6 +47,10 @@ class CpuLayout:
     group_size: int = GROUP  # weights that share a scale
     has_offset: bool = False  # whether a group has a minimum too, as in Q4_1
     slow_to_unpack: bool = False
+    # A layout that is converted at load has the file's layout, and a routine: see `converted.py`.
+    source: "CpuLayout | None" = None
+    convert: Callable[[Any], dict[str, Vec]] | None = None
+    uses_tables: bool = False  # whether few tokens go to `kernels/lookup.py`
 
     def __repr__(self) -> str:
         return f"{self.name}_{self.block_size}"
@@ -57,6 +62,15 @@ class CpuLayout:
     @property
     def is_float(self) -> bool:
         return self.max_code == 0
+
+    @property
+    def in_file(self) -> "CpuLayout":
+        return self.source or self
+
+    @property
+    def splits_signs(self) -> bool:
+        """Whether products use `dot_magnitudes`, whose correction takes the place of an offset's."""
+        return wants_magnitudes(self.max_code) and not self.has_offset
 
     @property
     def dot_zero(self) -> int:
@@ -71,7 +85,9 @@ class CpuLayout:
     @property
     def tile(self) -> int:
         """The register tile: the most tokens whose sums fit. A quantized product has int and float sums."""
-        return (12 if HAS_32_REGISTERS else 6) if self.is_float else (6 if HAS_32_REGISTERS else 3)
+        if self.is_float:
+            return 12 if HAS_32_REGISTERS else 6
+        return 6 if HAS_32_REGISTERS else 3
 
     @property
     def small_tile(self) -> int:
@@ -81,14 +97,19 @@ class CpuLayout:
     @property
     def max_tokens_packed(self) -> int:
         """Up to this many tokens, unpacking again for each tile is cheaper than making `expanded`."""
-        return self.small_tile * (2 if self.slow_to_unpack or self.is_float else 8 if HAS_32_REGISTERS else 4)
+        if self.slow_to_unpack or self.is_float:
+            return 2 * self.small_tile
+        return 32 if HAS_32_REGISTERS else 8 if self.splits_signs else 4
+
+    def unit(self, kind: np.dtype) -> np.dtype:
+        """The piece of a field that interleaving moves as a whole."""
+        return np.dtype(f"u{kind.base.itemsize if self.is_float else min(kind.itemsize, 4)}")
 
     def units(self) -> Iterator[tuple[int, np.dtype]]:
-        """The offset and type of each piece of a block that interleaving moves as a whole."""
+        """The offset and type of each such piece of a block."""
         for kind, offset, *_ in self.fields.values():
-            size = kind.base.itemsize if self.is_float else min(kind.itemsize, 4)
-            for start in range(offset, offset + kind.itemsize, size):
-                yield start, np.dtype(f"u{size}")
+            unit = self.unit(kind)
+            yield from ((start, unit) for start in range(offset, offset + kind.itemsize, unit.itemsize))
 
     @cached_property
     def expanded(self) -> "CpuLayout":
@@ -103,7 +124,7 @@ class CpuLayout:
             words = self.group_size // 4
             for part in range(parts):
                 offset = block.scales[parts + part].view(np.float32) if self.has_offset else None
-                codes = block.codes[part * words : (part + 1) * words]
+                codes = block.codes.part(part * words, words)
                 yield Group(codes, block.scales[part].view(np.float32), offset)
 
         name = f"expanded_{dot_class(self.max_code)}_{self.group_size}_{self.has_offset}"
@@ -118,24 +139,39 @@ class Block:
         self._data = data
 
     def __getattr__(self, name: str) -> Any:
-        kind, offset, *_ = self._layout.fields[name]
+        kind = self._layout.fields[name][0]
+        words = self.raw(name)
         if self._layout.is_float or kind.itemsize >= 4:
-            unit = np.dtype(f"u{kind.base.itemsize if self._layout.is_float else 4}")
-            return WordField(self._data.view(unit, LANES * offset), kind.itemsize // unit.itemsize)
-        small = load(self._data.view(np.dtype(f"u{kind.itemsize}"), LANES * offset), 0)
-        return from_half(small) if kind.kind == "f" else small.astype(np.uint32)
+            return words
+        return from_half(words[0]) if kind.kind == "f" else words[0].astype(np.uint32)
+
+    def raw(self, name: str) -> "WordField":
+        data = self.memory(name)
+        count = self._layout.fields[name][0].itemsize // data.dtype.itemsize
+        return WordField(lambda index: load(data, LANES * index), count)
+
+    def memory(self, name: str) -> Array:
+        kind, offset, *_ = self._layout.fields[name]
+        return self._data.view(self._layout.unit(kind), LANES * offset)
 
 
 class WordField:
     """A field of 32-bit words. They are loaded when indexed, so that few registers are in use at a time."""
 
-    def __init__(self, data: Array, count: int) -> None:
-        self.data = data
+    def __init__(self, word: Callable[[int], Vec], count: int) -> None:
+        self._word = word
         self.count = count
 
     def __getitem__(self, index: int | slice) -> Vec:
         chosen = range(self.count)[index]
-        return stack([load(self.data, LANES * i) for i in ([chosen] if isinstance(chosen, int) else chosen)])
+        return stack([self._word(i) for i in ([chosen] if isinstance(chosen, int) else chosen)])
+
+    def __len__(self) -> int:
+        return self.count
+
+    def part(self, start: int, count: int) -> "WordField":
+        """Like a slice, but still loaded word by word: a tile of many tokens has no registers to spare."""
+        return WordField(lambda index: self._word(start + index), count)
 
     def bits(self, start: int, count: int) -> Vec:
         """An unsigned number that starts at this bit of the field, and lies within one word."""

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from refllm.backends.cpu.formats.converted import converts
 from refllm.backends.cpu.formats.k_quants import in_runs
 from refllm.backends.cpu.formats.layout import Block, Group, unpack_codes, unpacks
-from refllm.backends.cpu.simd import Vec, stack
+from refllm.backends.cpu.simd import LANES, Vec, stack
+from refllm.backends.cpu.simd.tables import HAS_SUM_TABLES
+from refllm.quant.bits import HALF
+
+BY_BYTE = np.arange(4 * LANES).reshape(LANES, 4).T.ravel()  # the first byte of each lane, the second, ...
 
 
 @unpacks("Q1_0", zero_point=1, max_code=2, stride=8)
@@ -14,6 +19,20 @@ def q1_0(block: Block) -> Iterator[Group]:
     d = block.d
     for word in block.qs:
         yield Group(unpack_codes(word, 1, to=1), d)
+
+
+def unpack_by_byte(block: Block) -> Iterator[Group]:
+    d = block.d
+    for by_byte in block.qs:
+        word = by_byte.view(np.uint8).take(np.argsort(BY_BYTE).tolist()).view(np.uint32)
+        yield Group(unpack_codes(word, 1, to=1), d)
+
+
+if HAS_SUM_TABLES:
+
+    @converts("Q1_0", unpack_by_byte, {"d": HALF, "qs": 16}, uses_tables=True)
+    def q1_0_by_byte(block: Block) -> dict[str, Vec]:
+        return {"qs": block.qs[:].view(np.uint8).take(BY_BYTE.tolist()).view(np.uint32)}
 
 
 @unpacks("Q2_0", "Q2_0_G128", "PQ2_0", zero_point=1, max_code=3, stride=4)
@@ -34,9 +53,8 @@ def trits(words: Vec, count: int) -> Iterator[Vec]:
     """The base-3 digits of each byte's fraction: which third it lies in, and then the same for the rest."""
     fraction = words.view(np.int8) ^ -128  # less a half, since AVX2 compares signed bytes only
     for _ in range(count):
-        yield ((fraction > 85 - 128).astype(np.uint8) + (fraction > 170 - 128).astype(np.uint8)).view(
-            np.uint32
-        )
+        thirds = (fraction > 85 - 128).astype(np.uint8) + (fraction > 170 - 128).astype(np.uint8)
+        yield thirds.view(np.uint32)
         fraction = fraction * 3
 
 
@@ -48,3 +66,11 @@ def tq1_0(block: Block) -> Iterator[Group]:
     rest = stack([*trits(block.qs[8:], 5), *trits(block.qh[:], 4)])
     for start in range(0, 24, 8):
         yield Group(rest[start : start + 8], d)
+
+
+@converts("TQ1_0", tq2_0, {"qs": 64, "d": HALF})
+def tq1_0_as_tq2_0(block: Block) -> dict[str, Vec]:
+    codes = [group.codes for group in tq1_0(block)]
+    return {
+        "qs": stack([codes[g] | codes[g + 1] << 2 | codes[g + 2] << 4 | codes[g + 3] << 6 for g in (0, 4)])
+    }

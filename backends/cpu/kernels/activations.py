@@ -12,16 +12,12 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.formats.layout import GROUP
+from refllm.backends.cpu.formats.layout import GROUP, CpuLayout
 from refllm.backends.cpu.simd import Array, Vec, largest_magnitude, load, maximum, round_to_int, simd, store
 
 # Offsets in an int8 block, in 32-bit words.
 SCALE = 8
 SUMS = 9
-
-
-def int8_block_words(group_size: int) -> int:
-    return SUMS + GROUP // group_size
 
 
 @dataclass(frozen=True)
@@ -31,21 +27,38 @@ class Int8Format:
     stride: int
     group_size: int
     has_offset: bool
+    splits_signs: bool  # the values are magnitudes, and words of flips follow: see `dot_magnitudes`
+
+    @classmethod
+    def of(cls, layout: CpuLayout) -> "Int8Format":
+        return cls(layout.stride, layout.group_size, layout.has_offset, layout.splits_signs)
+
+    @property
+    def flips(self) -> int:
+        return SUMS + GROUP // self.group_size
+
+    @property
+    def block_words(self) -> int:
+        return self.flips + (GROUP // 4 if self.splits_signs else 0)
 
 
 @simd
 def quantize_group(form: Int8Format, zero: Vec, x: Array, group: Vec, out: Array) -> None:
     values = load(x, GROUP * group, GROUP)
-    block = out.view(np.int32, int8_block_words(form.group_size) * group)
+    block = out.view(np.int32, form.block_words * group)
     peak = largest_magnitude(values)
     codes = round_to_int(values * (127.0 / maximum(peak, 1e-30)))
     scale = peak * (1 / 127)
     order = np.arange(GROUP).reshape(-1, 4, form.stride).transpose(0, 2, 1).ravel().tolist()
-    store(block, 0, codes.astype(np.int8).take(order))
+    store(block, 0, (maximum(codes, -codes) if form.splits_signs else codes).astype(np.int8).take(order))
     store(block, SCALE, scale)
+    terms = codes if form.has_offset else codes * -zero
+    if form.splits_signs:  # a weight's code becomes w, or for a negative activation -w - 1
+        store(block, form.flips, (codes >> 31 ^ 0x80).astype(np.int8).take(order))
+        terms += maximum(-codes, 0)
     for index, start in enumerate(range(0, GROUP, form.group_size)):
-        total = codes.take(range(start, start + form.group_size)).sum()
-        store(block, SUMS + index, scale * total if form.has_offset else total * -zero)
+        total = terms.take(range(start, start + form.group_size)).sum()
+        store(block, SUMS + index, scale * total if form.has_offset else total)
 
 
 @kernel(writes=["out"], per_token=True)

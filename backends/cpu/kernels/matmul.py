@@ -18,7 +18,7 @@ import numpy as np
 
 from refllm.backends.cpu.calls import bytes_at, ceil_div, kernel
 from refllm.backends.cpu.formats.layout import GROUP, Block, CpuLayout
-from refllm.backends.cpu.kernels.activations import SCALE, SUMS, int8_block_words
+from refllm.backends.cpu.kernels.activations import SCALE, SUMS, Int8Format
 from refllm.backends.cpu.simd import (
     CACHE_LINE,
     LANES,
@@ -39,6 +39,7 @@ from refllm.backends.cpu.simd import (
     zeros,
 )
 from refllm.backends.cpu.simd.atomics import call_address
+from refllm.backends.cpu.simd.dot import dot_magnitudes
 from refllm.backends.cpu.simd.vector import Operand
 from refllm.jit import inline
 
@@ -69,11 +70,12 @@ def add_block(
 
     It also prefetches a block's worth of the panel from byte `prefetch_at` on, unless that is False.
     """
+    form = Int8Format.of(layout)
     if layout.is_float:
         n_groups = x_words = layout.block_size  # each weight is a group of its own
     else:
         n_groups = layout.block_size // layout.group_size
-        x_words = layout.block_size // GROUP * int8_block_words(layout.group_size)
+        x_words = layout.block_size // GROUP * form.block_words
     tokens = [x.view(x.dtype, offset).view(x.dtype, index * x_words) for offset in x_offsets]
     lines = math.ceil(layout.block_bytes / CACHE_LINE)
 
@@ -89,13 +91,17 @@ def add_block(
             sums = fma(group, x_word(number), sums)
             continue
         x_block, position = divmod(number * layout.group_size, GROUP)
-        start = x_block * int8_block_words(layout.group_size)
+        start = x_block * form.block_words
         activations = words_for_dot(tokens, start + position // 4, len(group.codes))
         # The group's activations were summed in advance, for the zero point's or the offset's term.
         correction = x_word(start + SUMS + position // layout.group_size)
         total = full(len(sums), 0 if layout.has_offset else correction, np.int32)
-        product = dot(total, group.codes, activations, layout.max_code).astype(np.float32) * group.scale
-        sums = fma(product, x_word(start + SCALE).view(np.float32), sums)
+        if form.splits_signs:
+            flips = words_for_dot(tokens, start + form.flips + position // 4, len(group.codes))
+            total = dot_magnitudes(total, group.codes, activations, flips)
+        else:
+            total = dot(total, group.codes, activations, layout.max_code)
+        sums = fma(total.astype(np.float32) * group.scale, x_word(start + SCALE).view(np.float32), sums)
         if group.offset is not None:
             sums = fma(group.offset, correction.view(np.float32), sums)
         sums = pin(sums)  # a compiler barrier: with all prefetches issued at once, Q4_K is 1.6 times slower
@@ -121,10 +127,10 @@ def expand_block(layout: CpuLayout, panel: Array, index: Vec, out: Array) -> Non
     for number, group in enumerate(layout.unpack(Block(layout, data))):
         block = Block(layout.expanded, blocks.view(np.uint8, number // parts * layout.expanded.block_bytes))
         part = number % parts
-        store(block.codes.data, LANES * part * len(group.codes), group.codes)
-        store(block.scales.data, LANES * part, group.scale)
+        store(block.memory("codes"), LANES * part * len(group.codes), group.codes)
+        store(block.memory("scales"), LANES * part, group.scale)
         if group.offset is not None:
-            store(block.scales.data, LANES * (parts + part), group.offset)
+            store(block.memory("scales"), LANES * (parts + part), group.offset)
 
 
 @simd
@@ -133,6 +139,18 @@ def copy_block(layout: CpuLayout, row: Array, index: Operand, panel: Array, lane
     for offset, unit in layout.units():
         piece = row.view(unit, index * layout.block.itemsize + offset).scalar(0)
         store(panel.view(unit, index * layout.block_bytes + LANES * offset), lane, piece)
+
+
+@simd
+def convert_block(layout: CpuLayout, panel: Array, index: Vec) -> None:
+    """From the file's layout, in place: all of the block is read before any of it is written."""
+    if layout.convert:
+        old = Block(layout.in_file, panel.view(np.uint8, index * layout.in_file.block_bytes))
+        new = Block(layout, panel.view(np.uint8, index * layout.block_bytes))
+        fields = layout.convert(old)
+        fields |= {name: old.raw(name)[:] for name in layout.fields if name not in fields}
+        for name, words in fields.items():
+            store(new.memory(name), 0, words)
 
 
 @inline
@@ -191,8 +209,14 @@ def repack(
     if gemms[gemm, FIRST] == gemms[gemm, STOP] or done[matrix, part]:
         return
     n_panels = panels.shape[1]
+    n_blocks = panels.shape[2] // layout.block_bytes
     for number in range(n_panels * part // done.shape[1], n_panels * (part + 1) // done.shape[1]):
-        fill_panel(layout, sources[matrix], n_out, number, panels[matrix, number])
+        panel = panels[matrix, number]
+        fill_panel(
+            layout.in_file, sources[matrix], n_out, number, panel[: n_blocks * layout.in_file.block_bytes]
+        )
+        for index in range(n_blocks - 1, -1, -1):  # from the end, since blocks may grow
+            convert_block(layout, panel, index)
     done[matrix, part] = 1
     if madvise:
         call_address(madvise, releases[matrix, part, 0], releases[matrix, part, 1], advice)

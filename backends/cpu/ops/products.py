@@ -8,8 +8,8 @@ import numpy as np
 
 from refllm.backends.cpu.executable import Launch
 from refllm.backends.cpu.formats.layout import GROUP, CpuLayout
-from refllm.backends.cpu.kernels import experts, matmul, rows
-from refllm.backends.cpu.kernels.activations import Int8Format, int8_block_words, quantize
+from refllm.backends.cpu.kernels import experts, lookup, matmul, rows
+from refllm.backends.cpu.kernels.activations import Int8Format, quantize
 from refllm.backends.cpu.ops.base import CpuLauncher, in_parts
 from refllm.backends.cpu.simd import CACHE_LINE, LANES
 from refllm.backends.cpu.weights import CpuMatrix
@@ -105,16 +105,26 @@ class ProductKernels(CpuLauncher):
         # 2. The product for a few tokens. For many, this only expands a quantized panel into scratch memory.
         n_groups = 0 if layout.is_float else weight.shape[-1] // GROUP
         expanded = self._scratch(n_groups * layout.expanded.block_bytes)
-        arguments: tuple = layout, panels, weight.streamed, expanded, *operands
-        chain.append(launch(matmul.multiply, arguments, chained=weight.streamed))
+        if layout.uses_tables:
+            tables = self.ops.once((x.buffer, "tables"), partial(self._tabulate, x, layout, n_groups))
+            chain.append(launch(lookup.multiply, (layout, panels, tables, expanded, *operands)))
+        else:
+            arguments: tuple = layout, panels, weight.streamed, expanded, *operands
+            chain.append(launch(matmul.multiply, arguments, chained=weight.streamed))
 
         # 3. The product for many tokens, which is skipped if the whole batch has too few.
-        min_tokens = layout.max_tokens_packed + 1
+        min_tokens = 1 if layout.uses_tables else layout.max_tokens_packed + 1
+        min_batch = lookup.MAX_TOKENS + 1 if layout.uses_tables else min_tokens
         unpacked, in_scratch = (panels, weight.streamed) if layout.is_float else (expanded, True)
         arguments = layout.expanded, unpacked, in_scratch, panels, min_tokens, *operands
-        needed = self.derive(row_map.shape[0], operator.floordiv, min_tokens)
+        needed = self.derive(row_map.shape[0], operator.floordiv, min_batch)
         last = launch(matmul.multiply_many, arguments, chained=True, needed=needed, item_bytes=panel_bytes)
         self.ops.launch(*chain, last)
+
+    def _tabulate(self, x: TapeTensor, layout: CpuLayout, n_groups: int) -> TapeTensor:
+        tables = self.ops.new(lookup.MAX_TOKENS, n_groups * lookup.TABLE_BYTES, dtype=np.int8)
+        self.ops.launch(Launch(lookup.tabulate, (Int8Format.of(layout), x, tables), x.shape[0]))
+        return tables
 
     def _scratch(self, nbytes: int) -> TapeTensor:
         """A panel for each thread."""
@@ -127,17 +137,18 @@ class ProductKernels(CpuLauncher):
         """
         x = in_parts(x)
         tokens, parts, width = x.shape
-        form = None if layout.is_float else Int8Format(layout.stride, layout.group_size, layout.has_offset)
+        form = None if layout.is_float else Int8Format.of(layout)
 
         def make() -> TapeTensor:
             if form is None:
                 out = self.ops.new(tokens, parts, width + LANES)
                 self.by_token(rows.columns, x, 0, out)
             else:
-                words = width // GROUP * int8_block_words(form.group_size)
+                words = width // GROUP * form.block_words
                 out = self.ops.new(tokens, parts, words + CACHE_LINE // 4, dtype=np.int32)
                 self.ops.launch(Launch(quantize, (form, layout.dot_zero, x, out), tokens))
-            return replace(out, shape=(self.derive(tokens, operator.mul, parts), out.shape[-1]))
+            n_rows = self.derive(tokens, operator.mul, parts) if parts > 1 else tokens
+            return replace(out, shape=(n_rows, out.shape[-1]))
 
         return self.ops.once((x.buffer, width, form, layout.dot_zero), make)
 

@@ -11,7 +11,7 @@ from llvmlite import binding
 from refllm.backends.cpu.simd.array import Array
 from refllm.backends.cpu.simd.memory import load, pin
 from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES, TIER
-from refllm.backends.cpu.simd.vector import BUILDER, Vec, broadcast, instruction, shuffle, stack, where
+from refllm.backends.cpu.simd.vector import BUILDER, Vec, broadcast, full, instruction, shuffle, stack, where
 
 HAS_VNNI = "vnni" in TIER.name
 HAS_SDOT = "dotprod" in TIER.features
@@ -25,7 +25,7 @@ def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
     activations that go with them, one word per token. See `dot_zero` for codes above 127.
     """
     signed = top > 127 and not HAS_VNNI
-    codes = codes ^ 0x80808080 if signed else codes
+    codes = codes[:] ^ 0x80808080 if signed else codes
     if HAS_SMMLA and len(total) % 2 == len(codes) % 2 == 0:
         return _smmla(total, codes, list(x))
     steps = (broadcast(code, word) for code, word in zip(codes, x, strict=True))
@@ -34,10 +34,40 @@ def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
     if HAS_SDOT:
         return reduce(lambda total, step: _on_arm("sdot", total, *step), steps, total)
     per_int16 = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
-    while pair_sums := [_pair_products(a, b, signed) for a, b in itertools.islice(steps, per_int16)]:
-        total += _widen_pairs(reduce(operator.add, pair_sums))
-        if per_int16 < 4:  # or the compiler puts the additions off, and runs out of registers
-            total = pin(total)
+    while some := list(itertools.islice(steps, per_int16)):
+        if per_int16 >= 4:
+            total += _widen_pairs(reduce(operator.add, (_pair_products(a, b, signed) for a, b in some)))
+        else:
+            total = _add_in_turn(total, some, signed)
+    return total
+
+
+def _add_in_turn(total: Vec, steps: list[list[Vec]], signed: bool) -> Vec:
+    """Token by token. Left to itself, the compiler puts the additions off and runs out of registers."""
+    sums = []
+    for token, earlier in enumerate(total):
+        pairs = reduce(operator.add, (_pair_products(a[token], b[token], signed) for a, b in steps))
+        sums.append(pin(earlier + _widen_pairs(pairs)))
+    return stack(sums)
+
+
+def wants_magnitudes(top: int) -> bool:
+    """Whether `dot_magnitudes` is the faster for such codes."""
+    return top > 127 and HAS_AVX2 and not HAS_VNNI
+
+
+def dot_magnitudes(total: Vec, codes: Vec, magnitudes: Iterable[Vec], flips: Iterable[Vec]) -> Vec:
+    """total + the sum of (code ^ flip) * magnitude, where the first factor is a signed byte.
+
+    Without VNNI, x86 multiplies only unsigned by signed bytes. `dot` moves each code's sign to its
+    activation, which takes the multiplier's ports. Flipping the codes' bits instead is 1.3 times as fast.
+    """
+    for code, magnitude, flip in zip(codes, magnitudes, flips, strict=True):
+        sums = []
+        for token, earlier in enumerate(total):
+            pairs = _pair_products(full(1, magnitude[token], np.uint32), code ^ flip[token], signed=False)
+            sums.append(pin(earlier + _widen_pairs(pairs)))
+        total = stack(sums)
     return total
 
 

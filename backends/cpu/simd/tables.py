@@ -16,9 +16,32 @@ from refllm.backends.cpu.simd.vector import (
     full,
     instruction,
     llvm_type,
+    shuffle,
     stack,
     where,
 )
+
+HAS_SUM_TABLES = HAS_AVX2 and not HAS_AVX512  # a byte shuffle then serves all of a panel's 16 rows
+DIGIT = 32  # a table has each sum as two bytes, low + DIGIT * high, which are small enough to add up
+
+
+def look_up_sums(tables: Vec, bits: Vec) -> Vec:
+    """For each of 16 rows, add up the entries that its eight nibbles pick: int32, the even rows first.
+
+    `bits` has the first byte of each row, then the second, and so on. `tables` has a table of 16 bytes for
+    each of those four, in four rows: low digits for low and high nibbles, and then the high digits.
+    """
+    nibbles = (stack([bits, bits >> 4] * 2) & 0x0F0F0F0F).view(np.uint8)
+    found = instruction("llvm.x86.avx2.pshuf.b", np.int8, tables, nibbles)
+    both = stack([found[0] + found[1], found[2] + found[3]])
+    low, high = (both.take(range(32)) + both.take(range(32, 64))).rows  # each is [2 bytes, 16 rows]
+    places = np.arange(32).reshape(2, 2, 8).transpose(1, 0, 2).ravel()  # as x86 interleaves two registers
+    digits = Vec([shuffle(low, high, np.stack([places, places + 32], axis=1).ravel().tolist())], np.int8)
+    weights = constant(np.resize(np.array([1, DIGIT], np.uint8), 64))
+    sums = instruction("llvm.x86.avx2.pmadd.ub.sw", np.int16, weights, digits)
+    first, second = np.argsort(places).reshape(2, 16).tolist()
+    pairs = (sums.take(first) + sums.take(second)).view(np.int32)
+    return Vec([shuffle((pairs << 16 >> 16).rows[0], (pairs >> 16).rows[0], range(16))], np.int32)
 
 
 def look_up_bytes(table: np.ndarray, indices: Vec) -> Vec:
