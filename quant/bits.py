@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 HALF = "<f2"
+_TINY = np.finfo(np.float32).tiny
 
 
 def layout(**fields: Any) -> np.dtype:
@@ -41,11 +42,19 @@ def unpack(data: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
 
 def pack(codes: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
     """The inverse of `unpack`. Only the lowest `bits` bits of each code are stored."""
-    planes = (codes.astype(np.uint8, copy=False) & (2**bits - 1)).reshape(len(codes), -1, 8 // bits, run)
-    data = planes[:, :, 0].copy()
+    low = np.bitwise_and(codes.astype(np.uint8, copy=False), 2**bits - 1, order="C")
+    if (bits, run) == (1, 1):
+        return np.packbits(low, axis=1, bitorder="little")
+    planes = transpose_runs(low.reshape(-1, 8 // bits * run), run)
+    data = planes[0]
     for plane in range(1, 8 // bits):
-        data |= planes[:, :, plane] << (plane * bits)
+        data |= planes[plane] * np.uint8(1 << plane * bits)  # NumPy has no SIMD left shift of bytes
     return data.reshape(len(codes), -1)
+
+
+def transpose_runs(data: np.ndarray, run: int) -> np.ndarray:
+    """Bytes [A, B * run] -> [B, A * run]. NumPy computes fast only on long rows."""
+    return data.view(f"V{run}").T.copy().view(np.uint8)
 
 
 def bit_fields(words: np.ndarray, bits: int, count: int) -> np.ndarray:
@@ -76,7 +85,7 @@ def per_group(values: np.ndarray, scales: np.ndarray, mins: np.ndarray | None = 
 
 def weight_at(weights: np.ndarray, index: np.ndarray) -> np.ndarray:
     """Weight `index[n]` of each block n: [N, 1]."""
-    return np.take_along_axis(weights, index[:, None], axis=1)
+    return weights.take(index + np.arange(0, weights.size, weights.shape[1]))[:, None]
 
 
 def signed_absmax(weights: np.ndarray) -> np.ndarray:
@@ -86,11 +95,13 @@ def signed_absmax(weights: np.ndarray) -> np.ndarray:
 
 def reciprocal(scales: np.ndarray) -> np.ndarray:
     """1 / scale, or 0 for a zero scale. llama.cpp multiplies by this; dividing would round differently."""
-    usable = np.abs(scales) >= np.finfo(np.float32).tiny
-    return np.divide(np.float32(1), scales, out=np.zeros_like(scales), where=usable)
+    with np.errstate(divide="ignore", over="ignore"):
+        return np.where(np.abs(scales) >= _TINY, np.float32(1) / scales, np.float32(0))
 
 
 def round_half_away(values: np.ndarray) -> np.ndarray:
     """C's `roundf`, as int8. NumPy's own rounding would send halves to the even side."""
     just_under_half = np.nextafter(np.float32(0.5), np.float32(0))
-    return (values + np.copysign(just_under_half, values)).astype(np.int8)
+    nudged = np.copysign(just_under_half, values)
+    nudged += values
+    return nudged.astype(np.int8)

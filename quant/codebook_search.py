@@ -49,6 +49,11 @@ def _codebooks(name: str) -> np.ndarray:
 
 
 @cache
+def _magnitudes(name: str) -> np.ndarray:
+    return np.unique(np.abs(_codebooks(name))).astype(np.float32)
+
+
+@cache
 def _neighbours(name: str) -> _Neighbours:
     books = _codebooks(name)
     levels = np.unique(grid(name)).astype(np.float32) * (8 if name.startswith("IQ1") else 1)
@@ -87,7 +92,8 @@ def fit_codebook(
         importance = importance + (importance * np.float32(0.06 / group_size)).sum(axis=1, keepdims=True)
     costs = error_costs(x, importance)
     negative = np.zeros(x.shape, bool)
-    if books.min() > 0:  # it holds magnitudes
+    holds_magnitudes = not name.startswith("IQ1")
+    if holds_magnitudes:
         negative = _even(x, costs) if even_signs else x < 0
         x = np.where(negative, -x, x)
 
@@ -101,11 +107,11 @@ def fit_codebook(
 
     typical = np.sqrt(np.square(x).mean(axis=1) / np.square(books).mean())
     # The largest weight on each top level, so that weights that are already quantized stay as they are.
-    exact = np.ones(len(x)) / np.unique(np.abs(books))[-3:, None]
+    exact = np.ones(len(x)) / _magnitudes(name)[-3:, None]
     ideal, _, _ = best(np.vstack([typical * _SPREAD, exact]), refit=True)
 
     # Equal magnitudes fit only the first entry, which is all of the lowest level, and far from typical.
-    is_flat = (np.ptp(x, axis=1) == 0) & (books.min() > 0)
+    is_flat = np.ptp(x, axis=1) == 0 if holds_magnitudes else np.zeros(len(x), bool)
     ideal = np.where(is_flat, magnitude / books[0, 0, 0], ideal.ravel()).reshape(ideal.shape)
 
     largest = ideal.max(axis=1, keepdims=True)

@@ -13,6 +13,8 @@ from refllm.quant.registry import get_format
 
 _CHUNK = 2**17  # weights encoded or decoded at a time
 _NO_SCALE_OVERFLOWS_BELOW = 256  # so smaller weights skip the overflow check
+_HAVE_FAST_ROUNDING = [get_format(name) for name in ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")]
+_WORTH_COMPILING = 2**18  # weights; fewer are rounded without loading Numba
 
 
 def quantize(
@@ -36,6 +38,8 @@ def quantize(
         importance = _checked_importance(importance, weights.shape, label)
     if not weights.size:
         return packed
+    if (importance is None or format.encode_weighted is None) and _rounded_fast(packed, weights):
+        return packed
 
     step = max(1, _CHUNK // weights.shape[-1])
     weights = np.atleast_2d(weights)
@@ -58,6 +62,19 @@ def dequantize(packed: PackedTensor) -> np.ndarray:
         for start in range(0, len(blocks), step):
             weights[start : start + step] = format.decode(blocks[start : start + step])
     return weights.reshape(packed.shape)
+
+
+def _rounded_fast(packed: PackedTensor, weights: np.ndarray) -> bool:
+    """Whether a compiled encoder has filled `packed`. Weights that might overflow are left to `_encode`."""
+    if (
+        packed.format not in _HAVE_FAST_ROUNDING
+        or weights.size < _WORTH_COMPILING
+        or weights.dtype != np.float32
+    ):
+        return False
+    from refllm.quant.fast_rounding import round_into  # loads Numba
+
+    return round_into(packed, weights) <= _NO_SCALE_OVERFLOWS_BELOW
 
 
 def _encode(format: Format, rows: np.ndarray, importance: np.ndarray | None, label: str) -> np.ndarray:

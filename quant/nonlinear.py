@@ -92,6 +92,8 @@ IQ4_XS = Format(
 #   e   the scale is a power of two, so a byte is enough
 #   qs  4-bit codes in runs of 16
 
+_FP4_MIDPOINTS = (FP4_VALUES[:7] + FP4_VALUES[1:8]) / np.float32(2)
+
 
 def _power_of_two(e: np.ndarray) -> np.ndarray:
     return np.ldexp(np.float32(1), e.astype(np.int32) - 128)
@@ -111,9 +113,9 @@ def _encode_mxfp4(weights: np.ndarray) -> np.ndarray:
 def _fp4_codes(scaled: np.ndarray) -> np.ndarray:
     magnitudes = np.abs(scaled)
     codes = np.zeros(scaled.shape, np.uint8)
-    for midpoint in (FP4_VALUES[:7] + FP4_VALUES[1:8]) / np.float32(2):
-        codes += magnitudes > midpoint
-    return codes | ((scaled < 0) & (codes > 0)).astype(np.uint8) << 3
+    for midpoint in _FP4_MIDPOINTS:
+        codes += (magnitudes > midpoint).view(np.uint8)
+    return codes | ((scaled < 0) & (codes > 0)).view(np.uint8) * np.uint8(8)
 
 
 def _set_mxfp4_scale(blocks: np.ndarray, scales: np.ndarray) -> None:

@@ -10,13 +10,15 @@ better, because the other weights happen to fall nearer their levels. So:
 Counterpart: `make_qx_quants` and `make_qkx2_quants` in ggml-quants.c.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from refllm.quant.bits import reciprocal, signed_absmax
-from refllm.quant.grids import IQ4_NL_MIDPOINTS, IQ4_NL_VALUES
+from refllm.quant.grids import IQ4_NL_VALUES
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,6 @@ class Levels:
     lowest: int
     highest: int
     iq4: bool = False
-
-    def codes(self, scaled: np.ndarray) -> np.ndarray:
-        """The number of the nearest level, counting from 0."""
-        if not self.iq4:
-            nearest = np.rint(scaled.clip(self.lowest, self.highest))
-            return (nearest - np.float32(self.lowest)).astype(np.uint8)
-        codes = np.zeros(scaled.shape, np.uint8)
-        for midpoint in IQ4_NL_MIDPOINTS:
-            codes += scaled > midpoint
-        return codes
 
 
 IQ4_LEVELS = Levels(-127, 113, iq4=True)
@@ -95,12 +87,15 @@ def to_half(values: np.ndarray) -> np.ndarray:
 def error_costs(groups: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
     """What a unit of squared error costs at each weight. Axis 1 runs along a group."""
     # Errors in large weights cost a little more. With 0.1 for the 2, SmolLM2's KL in IQ4_XS is 15% worse.
-    squares = np.square(groups)
-    costs = np.sqrt(squares + 2 * squares.mean(axis=1, keepdims=True))
+    costs = np.square(groups)
+    costs += 2 * costs.mean(axis=1, keepdims=True)
+    np.sqrt(costs, out=costs)
     if importance is not None:
         relative = importance * reciprocal(importance.max(axis=1, keepdims=True))
         # Keep every cost above zero: the calibration text may just not have activated that input.
-        costs *= relative + np.float32(0.02) * relative.mean(axis=1, keepdims=True) + np.float32(1e-6)
+        relative += np.float32(0.02) * relative.mean(axis=1, keepdims=True)
+        relative += np.float32(1e-6)
+        costs *= relative
     return costs
 
 
@@ -113,13 +108,15 @@ class _Groups:
         self.trials = trials
         self.levels = levels
         self.has_offset = levels.lowest == 0
-        self.weights = weights.reshape(len(weights), -1, size)
-        self.shape = self.weights.shape[:2]
-        tiles = self._tiled(weights.reshape(-1, size))
-        self.low, self.high = tiles.min(axis=1), tiles.max(axis=1)
+        self.limits = np.float32(levels.lowest), np.float32(levels.highest), levels.iq4
+        self.shape = len(weights), weights.shape[1] // size
+        self.groups = weights.reshape(-1, size)
+        self.tiles = self._tiled(self.groups)
+        self.low, self.high = self.tiles.min(axis=1), self.tiles.max(axis=1)
         # Each group is searched at magnitude 1, where squares can neither overflow nor vanish.
         self.magnitude = np.maximum(self.high, -self.low)
-        self.tiles = tiles * reciprocal(self.magnitude)[:, None]
+        self.shrink = reciprocal(self.magnitude)
+        self.tiles *= self.shrink[:, None]
         self.costs = error_costs(
             self.tiles, None if importance is None else self._tiled(importance.reshape(-1, size))
         )
@@ -139,21 +136,20 @@ class _Groups:
         self, scales: np.ndarray, offsets: np.ndarray, offset_limit: float | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best of the candidates [..., N, groups]. With `offset_limit`, each is first refitted."""
-        shrink = reciprocal(self.magnitude)
-        scales, offsets = (self._lanes(values) * shrink for values in np.broadcast_arrays(scales, offsets))
-        best = np.full((3, *shrink.shape), np.inf, np.float32)
-        lowest, highest, limit = np.array(
-            [self.levels.lowest, self.levels.highest, offset_limit or 0], np.float32
-        )
-        refit = offset_limit is not None
-        self.trials.best_candidates(
-            self.tiles, self.costs, scales, offsets, lowest, highest, self.levels.iq4, refit, limit, best
-        )
+        pairs = _pairs(scales.shape[:-2], offsets.shape[:-2])
+        tiles, costs = (each.reshape(len(each), -1) for each in (self.tiles, self.costs))
+        candidates = self.shrink, self._lanes(scales), self._lanes(offsets), pairs
+        refitting = offset_limit is not None, np.float32(offset_limit or 0)
+        best = np.empty((2, *self.shrink.shape), np.float32)
+        self.trials.best_candidates(tiles, costs, *candidates, *self.limits, *refitting, best)
         return self._untiled(best[0] * self.magnitude), self._untiled(best[1] * self.magnitude)
 
     def codes(self, scales: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        scaled = (self.weights - offsets[:, :, None]) * reciprocal(scales)[:, :, None]
-        return self.levels.codes(scaled).reshape(len(scaled), -1)
+        codes = np.empty(self.groups.shape, np.uint8)
+        self.trials.nearest_codes(
+            self.groups, reciprocal(scales).ravel(), offsets.ravel(), *self.limits, codes
+        )
+        return codes.reshape(self.shape[0], -1)
 
     def _lanes(self, values: np.ndarray) -> np.ndarray:
         """[..., N, groups] -> [candidates, tiles, LANES], padded with zeros."""
@@ -163,13 +159,23 @@ class _Groups:
         return flat.reshape(len(flat), -1, self.trials.LANES)
 
     def _tiled(self, groups: np.ndarray) -> np.ndarray:
-        """[N * groups, size] -> [tiles, size, LANES]."""
-        return np.ascontiguousarray(self._lanes(groups.T).swapaxes(0, 1))
+        lanes = self.trials.LANES
+        tiles = np.empty((math.ceil(len(groups) / lanes), groups.shape[1], lanes), np.float32)
+        self.trials.fill_tiles(groups, tiles)
+        return tiles
 
     def _untiled(self, lanes: np.ndarray) -> np.ndarray:
         return lanes.reshape(-1)[: self.shape[0] * self.shape[1]].reshape(self.shape)
 
 
+@cache
+def _pairs(*shapes: tuple[int, ...]) -> np.ndarray:
+    """The flat indices of the entries that meet when arrays of two shapes are broadcast: [pairs, 2]."""
+    indices = [np.arange(math.prod(shape)).reshape(shape) for shape in shapes]
+    return np.stack(np.broadcast_arrays(*indices), axis=-1).reshape(-1, 2)
+
+
+@cache
 def _absmax_levels(levels: Levels) -> np.ndarray:
     """Where a group's largest weight might land: near either end, since a scale may be negative.
 
@@ -188,6 +194,7 @@ def _absmax_levels(levels: Levels) -> np.ndarray:
     return places.astype(np.float32)[:, None, None]
 
 
+@cache
 def _end_levels(levels: Levels) -> tuple[np.ndarray, np.ndarray]:
     """Where a group's smallest and largest weights might land, as pairs."""
     first, last = np.meshgrid([0, -0.3, 0.3, -0.6], levels.highest + np.array([0, -1, 1, 2, -2, -3, -6]) / 3)

@@ -4,6 +4,8 @@ They store such weights exactly. An ordinary model quantized to them produces no
 Counterpart: the Q1_0, Q2_0, TQ1_0 and TQ2_0 routines of ggml-quants.c.
 """
 
+from functools import reduce
+
 import numpy as np
 
 from refllm.quant.bits import (
@@ -13,9 +15,9 @@ from refllm.quant.bits import (
     make_blocks,
     pack,
     reciprocal,
-    round_half_away,
     signed,
     signed_absmax,
+    transpose_runs,
     unpack,
 )
 from refllm.quant.format import Format
@@ -29,8 +31,8 @@ def _decode_q1_0(blocks: np.ndarray) -> np.ndarray:
 
 
 def _encode_q1_0(weights: np.ndarray) -> np.ndarray:
-    # The mean magnitude is the scale of least squared error. `cumsum` adds in llama.cpp's order.
-    d = np.abs(weights).cumsum(axis=1)[:, -1] / np.float32(128)
+    # The mean magnitude is the scale of least squared error. It is added up in llama.cpp's order.
+    d = reduce(np.add, np.abs(weights).T) / np.float32(128)
     return make_blocks(Q1_0.block, d=d, qs=pack(weights >= 0, 1))
 
 
@@ -49,7 +51,8 @@ Q1_0 = Format(
 def _round_to_trits(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each block's largest magnitude, and codes 0, 1 and 2 for -1, 0 and 1 times that."""
     d = np.abs(signed_absmax(weights))
-    return d, (round_half_away(weights * reciprocal(d)) + 1).astype(np.uint8)
+    scaled = weights * reciprocal(d)
+    return d, (scaled > -0.5).view(np.uint8) + (scaled >= 0.5).view(np.uint8)
 
 
 def _two_bit_format(
@@ -86,6 +89,8 @@ TQ2_0 = _two_bit_format("TQ2_0", 35, layout(qs=64, d=HALF), run=32)
 #   qs  160 weights in runs of 32, then 80 in runs of 16
 #   qh  the last 16 weights in runs of 4, only four to a byte
 
+_PLACES = np.array([81, 27, 9, 3, 1], np.uint8)
+
 
 def _unpack_trits(data: np.ndarray, digits: int) -> np.ndarray:
     planes = []
@@ -97,9 +102,10 @@ def _unpack_trits(data: np.ndarray, digits: int) -> np.ndarray:
 
 
 def _pack_trits(codes: np.ndarray, digits: int) -> np.ndarray:
-    planes = np.split(codes.astype(np.uint16), digits, axis=1)
-    in_243rds = np.sum([plane * 3 ** (4 - place) for place, plane in enumerate(planes)], axis=0)
-    return (in_243rds * 256 + 242) // 243
+    planes = transpose_runs(codes, codes.shape[1] // digits)
+    planes *= _PLACES[:digits, None]
+    in_243rds = planes.sum(axis=0, dtype=np.uint8).astype(np.uint16)
+    return ((in_243rds * 256 + 242) // 243).reshape(len(codes), -1)
 
 
 def _decode_tq1_0(blocks: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
+import numpy as np
 from numba.core import serialize
 from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
@@ -59,9 +60,22 @@ def jit(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any) -> Any:
-        return compile_function(function, tuple(numba.typeof(arg) for arg in args))(*args)
+        return compile_function(function, tuple(map(_type_of, args)))(*args)
 
     return cast(Function, call)
+
+
+_ARRAY_TYPES: dict[tuple[np.dtype, int, int], Any] = {}
+
+
+def _type_of(value: Any) -> Any:
+    """`numba.typeof` takes microseconds for an array, which shows beside a short loop."""
+    if type(value) is not np.ndarray:
+        return numba.typeof(value)
+    key = value.dtype, value.ndim, value.flags.num
+    if key not in _ARRAY_TYPES:
+        _ARRAY_TYPES[key] = numba.typeof(value)
+    return _ARRAY_TYPES[key]
 
 
 @cache

@@ -187,7 +187,7 @@ def test_grids_are_small_integers():
         grid("Q4_K")
 
 
-def test_decoding_and_rounding_load_nothing_heavy():
+def test_decoding_and_rounding_a_small_tensor_load_nothing_heavy():
     code = (
         "import sys; from refllm.quant import *; dequantize(quantize([1.0] * 32, 'Q4_0'));"
         "print({'numba', 'gguf', 'hypothesis'} & set(sys.modules))"
