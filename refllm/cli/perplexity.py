@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from refllm.tools.multiple_choice import Accuracy
     from refllm.tools.perplexity import Perplexity
 
+_CHUNK_LENGTH = 512
 _TASK_SETS = {"hellaswag": 400, "winogrande": 0, "multiple-choice": 0}  # and how many tasks by default
 
 
@@ -34,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_corpus_arguments(parser: argparse.ArgumentParser, text_required: bool) -> None:
     add_load_arguments(parser)
-    parser.set_defaults(ctx_size=512)
-    parser.epilog = "Here -c is the length of a chunk, and its default is 512."
+    parser.set_defaults(ctx_size=_CHUNK_LENGTH)
+    parser.epilog = f"Here -c is the length of a chunk, and its default is {_CHUNK_LENGTH}."
     flag(parser, "-f --file", "a text file", required=text_required, metavar="TEXT")
     flag(parser, "--chunks", "stop after this many (default: -1, all)", type=int, default=-1)
 
@@ -66,6 +67,8 @@ def run(args: argparse.Namespace) -> None:
                 raise InvalidInputError("--kl-divergence needs --kl-divergence-base FILE, and no --against")
             if args.file:
                 print(f"{args.file} is not read: {saved} holds the text", file=sys.stderr)
+            if args.ctx_size != _CHUNK_LENGTH:
+                print(f"-c is not used: {saved} sets the length of a chunk", file=sys.stderr)
             chunks = None if args.chunks == -1 else args.chunks
             options = load_options(args)
             print(
@@ -104,7 +107,7 @@ def _accuracy(args: argparse.Namespace, task_set: str) -> "Accuracy":
         raise InvalidInputError("name the file of tasks with -f")
     count = getattr(args, task_set + "_tasks")
     read = getattr(task_sets, "read_" + task_set)
-    tasks = read(path) if count is None else read(path, count)
+    tasks = read(path, _TASK_SETS[task_set.replace("_", "-")] if count is None else count)
 
     def show(result: "Accuracy") -> None:
         print(f"{len(result.right)}\t{100 * result.value:.4f}", file=sys.stderr)

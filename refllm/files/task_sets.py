@@ -1,4 +1,7 @@
-"""Read multiple-choice tasks in the three forms that llama-perplexity takes, and pick the ones it picks."""
+"""Read multiple-choice tasks in the three forms that llama-perplexity takes, and pick the ones it picks.
+
+A `limit` of 0 gives all.
+"""
 
 import csv
 import os
@@ -25,7 +28,7 @@ class Task(NamedTuple):
     after: str | None = None  # only in Winogrande, which scores this and not the choice
 
 
-def read_hellaswag(path: str | os.PathLike[str], limit: int = 400) -> list[Task]:
+def read_hellaswag(path: str | os.PathLike[str], limit: int = 0) -> list[Task]:
     """Six lines for a task: the context, the index of the right ending, and four endings."""
     lines = _lines(path)
     if not lines or len(lines) % 6:
