@@ -1,64 +1,109 @@
 """KL divergence of calibrated files against llama-quantize's, with an imatrix of the same calibration text.
 
-    python benchmarks/calibration.py f16.gguf --types Q4_0 Q3_K_M --texts prose.txt code.txt chat.txt
+    python benchmarks/calibration.py f16.gguf FOLDER --types Q4_0 Q3_K_M --texts prose.txt benchmarks/chat.txt
 
-llama-perplexity runs every file. `chosen:TYPE` is `--target-size` at the size of llama-quantize's TYPE.
+Run it in the checkout, after .ci/peer. `chosen:TYPE` is `--target-size` at the size of llama-quantize's TYPE.
+llama.cpp runs every file, and every token is scored. What is already in FOLDER is not made again, so a run
+can be resumed, or extended with more types or chunks. chat.txt was written by a language model.
 """
 
 import argparse
 import json
-import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(1, str(Path(__file__).parent.parent))
 
 from quantize import measure
 
 from refllm.files import open_model
 from refllm.text import Tokenizer
 from refllm.tools.calibration.text import calibration_text
+from refllm.tools.corpus import text_chunks
+from refllm.tools.divergence import kl_divergence
 from refllm.tools.quantize import quantize_model
+from tests.logits import peer_logits
+from tests.outside import peer_path
+
+LABELS = {
+    "peer": "llama-quantize --imatrix",
+    "calibrated": "refllm quantize --calibrate",
+    "chosen": "refllm quantize --target-size",
+}
 
 
-class Peer:
-    def __init__(self, folder: Path, threads: int, chunks: int) -> None:
-        self.folder = folder
-        self.threads = threads
-        self.chunks = chunks
-
-    def run(self, program: str, *arguments: object) -> str:
-        command = [self.folder / f"llama-{program}", *map(str, arguments)]
-        return subprocess.run(command, check=True, capture_output=True, errors="replace").stdout
-
-    def perplexity(self, model: Path, logits: Path, *arguments: object) -> str:
-        common = ("-t", self.threads, "-c", 512, "-b", 512, "--chunks", self.chunks)
-        return self.run("perplexity", "-m", model, "--kl-divergence-base", logits, *common, *arguments)
-
-    def mean_kl(self, model: Path, logits: Path) -> float:
-        """From the row for the last chunk; the summary after it is sometimes lost at exit."""
-        printed = self.perplexity(model, logits, "--kl-divergence")
-        return float(re.findall(r"^ *\d+ .*±.*", printed, re.M)[-1].split()[7])
+def run(*command: object) -> None:
+    seconds, memory = measure(list(map(str, command)))
+    print(*command, f"took {seconds:.0f} s and {memory:.0f} MB", flush=True)
 
 
-def write_calibration_text(model: Path, path: Path, threads: int) -> None:
-    """What `--calibrate` samples: it is seeded, and comes from a Q8_0 copy."""
-    copy = path.with_suffix(".gguf")
-    quantize_model(model, copy, "Q8_0", pure=True)
-    tokenizer = Tokenizer(open_model(model))
-    sequences = calibration_text(copy, threads=threads)
-    texts = [b"".join(tokenizer.piece(token, special=True) for token in tokens) for tokens in sequences]
-    path.write_text(b"\n".join(texts).decode(errors="ignore"), "utf-8")
+def write_imatrix(model: Path, imatrix: Path, threads: int) -> None:
+    """Of the text that `--calibrate` samples, which is seeded and comes from a Q4_0 copy."""
+    with tempfile.TemporaryDirectory(dir=imatrix.parent) as folder:
+        copy, text = Path(folder) / "copy.gguf", Path(folder) / "text.txt"
+        quantize_model(model, copy, "Q4_0", threads=threads)
+        tokenizer = Tokenizer(open_model(model))
+        sequences = calibration_text(copy, threads=threads)
+        texts = [b"".join(tokenizer.piece(token, special=True) for token in tokens) for tokens in sequences]
+        text.write_text(b"\n".join(texts).decode(errors="ignore"), "utf-8")
+        flags = ("-t", threads, "-c", 512, "--parse-special", "--no-ppl")
+        run(peer_path("build/bin/llama-imatrix"), "-m", model, "-f", text, "-o", imatrix, *flags)
 
 
-def plot(rows: list[dict], path: Path) -> None:
+def make_files(model: Path, folder: Path, case: str, threads: int) -> tuple[Path, Path]:
+    """llama-quantize's file and ours."""
+    is_chosen, _, recipe = case.rpartition(":")
+    imatrix = folder / "imatrix.gguf"
+    theirs = folder / f"peer-{recipe}.gguf"
+    ours = folder / f"{'chosen' if is_chosen else 'calibrated'}-{recipe}.gguf"
+    if not imatrix.exists():
+        write_imatrix(model, imatrix, threads)
+    if not theirs.exists():
+        partial = folder / "partial.gguf"
+        run(peer_path("build/bin/llama-quantize"), "--imatrix", imatrix, model, partial, recipe, threads)
+        partial.replace(theirs)
+    if not ours.exists():
+        command = (sys.executable, "-m", "refllm", "quantize")
+        if is_chosen:
+            run(*command, "--target-size", theirs.stat().st_size, model, ours, threads)
+        else:
+            run(*command, "--calibrate", model, ours, recipe, threads)
+    return theirs, ours
+
+
+def chunk_kl(model: Path, file: Path, chunk: str, tokens: list[int]) -> float:
+    saved = file.with_suffix(".json")
+    found = json.loads(saved.read_text()) if saved.exists() else {}
+    if chunk not in found:
+        truth = file.with_name(f"{chunk}.npy")
+        if not truth.exists():
+            np.save(truth, peer_logits(model, tokens))
+        found[chunk] = kl_divergence(np.load(truth), peer_logits(file, tokens)).mean()
+        saved.write_text(json.dumps(found))
+    return found[chunk]
+
+
+def plot(kl: dict[Path, np.ndarray], path: Path) -> None:
     from matplotlib import pyplot
+    from matplotlib.ticker import LogLocator
 
     figure, axes = pyplot.subplots(figsize=(6, 3.6), layout="constrained")
-    for maker in dict.fromkeys(row["maker"] for row in rows):
-        points = sorted((row["mb"], sum(row["kl"]) / len(row["kl"])) for row in rows if row["maker"] == maker)
-        axes.semilogy(*zip(*points, strict=True), marker="o", label=maker)
+    for maker, label in LABELS.items():
+        files = [file for file in kl if file.stem.startswith(maker)]
+        points = sorted((file.stat().st_size / 1e6, kl[file].mean(), file.stem) for file in files)
+        if points:
+            sizes, means, _ = zip(*points, strict=True)
+            axes.semilogy(sizes, means, marker="o", label=label)
+        for size, mean, name in points if maker == "peer" else ():
+            axes.annotate(name.removeprefix("peer-"), (size, mean), (4, 4), textcoords="offset points")
+    axes.margins(0.12)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set(major_formatter="{x:g}", minor_formatter="")
     axes.set(xlabel="File size, MB", ylabel="Mean KL divergence from F16")
+    axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
 
@@ -66,45 +111,35 @@ def plot(rows: list[dict], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path, help="an F16 file")
+    parser.add_argument("folder", type=Path, help="for this model's files, logits and results")
     parser.add_argument("--types", nargs="+", default=["Q4_0"])
     parser.add_argument("--texts", nargs="+", type=Path, required=True, help="that the calibration never saw")
-    parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens, of which 255 are scored")
-    parser.add_argument("--peer", type=Path, default=Path.home() / ".cache/refllm-peer/build/bin")
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, from each text")
+    parser.add_argument("--threads", type=int, default=2, help="for quantizing")
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     args = parser.parse_args()
 
-    peer = Peer(args.peer, args.threads, args.chunks)
-    rows = []
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        text, imatrix, theirs, ours = (folder / f for f in ("text.txt", "imatrix.gguf", "a.gguf", "b.gguf"))
-        write_calibration_text(args.model, text, args.threads)
-        flags = ("-t", args.threads, "-c", 512, "--parse-special", "--no-ppl")
-        peer.run("imatrix", "-m", args.model, "-f", text, "-o", imatrix, *flags)
-        bases = [folder / f"{index}.kld" for index in range(len(args.texts))]
-        for held_out, base in zip(args.texts, bases, strict=True):
-            peer.perplexity(args.model, base, "-f", held_out)
+    model = open_model(args.model)
+    texts = {}
+    for text in args.texts:
+        texts[text.stem] = text_chunks(model, text.read_text("utf-8"), 512, args.chunks, parse_special=True)
+        if len(texts[text.stem]) < args.chunks:
+            sys.exit(f"{text} has only {len(texts[text.stem])} chunks")
+    args.folder.mkdir(exist_ok=True)
+    pairs = [make_files(args.model, args.folder, case, args.threads) for case in args.types]
+    kl = {file: np.empty((len(texts), args.chunks)) for pair in pairs for file in pair}
+    for index in range(args.chunks):
+        for file in kl:
+            for row, (name, chunks) in enumerate(texts.items()):
+                kl[file][row, index] = chunk_kl(args.model, file, f"{name}-{index}", chunks[index])
 
-        def add(maker: str, case: str, path: Path, **more: float) -> None:
-            kl = [peer.mean_kl(path, base) for base in bases]
-            rows.append({"maker": maker, "type": case, "mb": path.stat().st_size / 1e6, "kl": kl, **more})
-            print(json.dumps(rows[-1]), flush=True)
-
-        for case in args.types:
-            is_chosen, _, recipe = case.rpartition(":")
-            peer.run("quantize", "--imatrix", imatrix, args.model, theirs, recipe, args.threads)
-            if recipe not in [row["type"] for row in rows]:
-                add("llama-quantize --imatrix", recipe, theirs)
-            files = [str(args.model), str(ours)]
-            if is_chosen:
-                flags = ("--target-size", str(theirs.stat().st_size), *files)
-            else:
-                flags = ("--calibrate", *files, recipe)
-            seconds, memory = measure([sys.executable, "-m", "refllm", "quantize", *flags, str(args.threads)])
-            add(f"refllm quantize {flags[0]}", case, ours, seconds=round(seconds), memory_mb=round(memory))
+    print("| File | MB |", " | ".join(texts), "| All |")
+    for theirs, ours in pairs:
+        peer, found = ([*kl[file].mean(axis=1), kl[file].mean()] for file in (theirs, ours))
+        cells = [f"{a:.4f} / {b:.4f} = {a / b:.2f}" for a, b in zip(found, peer, strict=True)]
+        print(f"| {ours.stem} | {ours.stat().st_size / 1e6:.1f} |", " | ".join(cells), "|")
     if args.plot:
-        plot(rows, args.plot)
+        plot(kl, args.plot)
 
 
 if __name__ == "__main__":

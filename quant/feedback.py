@@ -4,12 +4,18 @@ What matters is not the weights' error E, but the outputs': E @ x. Its mean squa
 the mean of x @ x.T over real inputs. An imatrix is H's diagonal. The rest of H says which inputs rise and
 fall together, and then an error in one column can be cancelled in another.
 
-Write H = R @ R.T with R upper triangular. Entry i of E @ R then involves only columns 0 to i, so rounding
-column i can bring it near zero, whatever the errors before it were. The scales stay those that the format's
-own encoder chose, and only the codes change. llama.cpp has no counterpart, and reads the result as any file.
+Write H = C.T @ C with C lower triangular. Entry i of C @ e, for a row e of E, then involves only columns 0 to
+i, so rounding column i can bring it near zero, whatever the errors before it were.
+
+Neighbouring columns share scales, so the matrix is taken in strips of whole blocks. The format's own encoder
+chooses a strip's scales, for weights that already make up for the earlier strips. Then, if its codes can be
+chosen one by one (not so in IQ1 to IQ3), they are chosen again, to make up for errors within the strip too.
+llama.cpp has no counterpart, and reads the result as any file.
 """
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +27,19 @@ from refllm.quant.registry import get_format
 
 __all__ = ["ErrorFeedback", "takes_feedback"]
 
-PANEL = 32  # columns that are rounded in one call; the errors of earlier panels arrive by a matrix product
+STRIP = 256  # columns
+_PANEL = 32  # columns that are rounded in one call; the errors of earlier panels arrive by a matrix product
 
 
 def takes_feedback(format: Format) -> bool:
-    return bool(format.codes and format.codes.store)
+    return format.encode_weighted is not None or bool(format.codes and format.codes.store)
+
+
+class Strip(NamedTuple):
+    columns: slice
+    from_earlier: np.ndarray  # [earlier columns, n]: the share of their errors that each column makes up for
+    order: np.ndarray  # [n]: in which its columns are rounded
+    factor: np.ndarray  # [n, n]: its own corner of C, in that order
 
 
 class ErrorFeedback:
@@ -39,33 +53,83 @@ class ErrorFeedback:
         if hessian.ndim != 2 or hessian.shape[0] != hessian.shape[1] or not np.isfinite(hessian).all():
             raise InvalidInputError(f"a Hessian must be square and finite; its shape is {hessian.shape}")
         self.importance = hessian.diagonal().astype(np.float32)
-        # The columns with the largest inputs go first, while there are many others left to correct them.
-        self.order = np.argsort(-self.importance, kind="stable")
-
-        backwards = self.order[::-1]  # Cholesky gives a lower triangle, and reversed that is an upper one
-        damped = hessian[np.ix_(backwards, backwards)].astype(np.float32, copy=False)
         floor = 0.01 * self.importance.mean() or 1  # for inputs that were never active
-        np.fill_diagonal(damped, damped.diagonal() * (1 + damping) + floor)
-        factor = np.linalg.cholesky(damped)[::-1, ::-1]  # R
-        # carry[i, j] is the share of column j's error that column i makes up for.
-        self.carry = np.ascontiguousarray((factor / factor.diagonal()).T)
+        self._diagonal = self.importance * (1 + damping) + floor
+        self._hessian = hessian
+        self._strips: dict[int, list[Strip]] = {}
 
     def quantize(self, weights: np.ndarray, format: str | Format, name: str = "") -> PackedTensor:
-        """As `refllm.quant.quantize` for weights [out, in]. Without `Codes.store`, only the imatrix acts."""
+        """As `refllm.quant.quantize`, for weights [out, in]."""
         format = get_format(format)
-        packed = quantize(weights, format, self.importance, name)
-        if format.codes is None or format.codes.store is None:
-            return packed
-        scales, offsets = _scales_and_offsets(packed)
-        columns, scales, offsets = map(self._in_order, (weights, scales, offsets))
-        codes = np.empty(weights.shape[::-1], np.uint8)
-        codes[self.order] = _round_columns(columns, scales, offsets, self.carry, format.codes.levels)
-        format.codes.store(packed.blocks.reshape(-1), codes.T.reshape(-1, format.block_size))
+        weights = np.asarray(weights, np.float32)
+        if weights.ndim != 2 or weights.shape[1] != len(self.importance):
+            raise InvalidInputError(
+                f"{name or 'the tensor'} has shape {weights.shape}; this Hessian is for a matrix with "
+                f"{len(self.importance)} columns"
+            )
+        if not takes_feedback(format):
+            return quantize(weights, format, name=name)
+        packed = PackedTensor(format, weights.shape, np.empty(format.nbytes(weights.shape), np.uint8), name)
+        errors = np.empty_like(weights)  # of the strips, in the order in which they are rounded
+        for strip in self.strips(format):
+            done = len(strip.from_earlier)
+            original = weights[:, strip.columns]
+            part = _round_strip(original + errors[:, :done] @ strip.from_earlier, strip, format, name)
+            errors[:, done : done + len(strip.order)] = original - dequantize(part)
+            first = strip.columns.start // format.block_size
+            packed.blocks[:, first : first + part.blocks.shape[1]] = part.blocks
         return packed
 
-    def _in_order(self, array: np.ndarray) -> np.ndarray:
-        """[out, in] -> [in, out], so that each column is contiguous."""
-        return np.ascontiguousarray(array.T[self.order], np.float32)
+    def strips(self, format: Format) -> list[Strip]:
+        """In the order of rounding. They are made once: to share this object between threads, ask first."""
+        width = math.lcm(STRIP, format.block_size)
+        if width not in self._strips:
+            self._strips[width] = _make_strips(self._hessian, self._diagonal, width)
+        return self._strips[width]
+
+
+def _make_strips(hessian: np.ndarray, diagonal: np.ndarray, width: int) -> list[Strip]:
+    # The columns with the largest inputs go first, while there are many others left to correct them.
+    spans = [slice(start, start + width) for start in range(0, len(diagonal), width)]
+    spans.sort(key=lambda span: -diagonal[span].mean())
+    orders = [np.argsort(-diagonal[span], kind="stable") for span in spans]
+
+    # Cholesky's method, a strip at a time from the last. `np.linalg.cholesky` on the whole would hold three
+    # copies in float64, each of 0.5 GB for 8,192 inputs.
+    columns = np.concatenate([np.arange(len(diagonal))[span] for span in spans])
+    factor = np.zeros(hessian.shape, np.float32)  # C below the corners; a strip's columns are as stored
+    strips = []
+    stop = len(columns)
+    for span, order in zip(spans[::-1], orders[::-1], strict=True):
+        start = stop - len(order)
+        own = slice(start, stop)
+        rows = hessian[span].take(columns[:stop], axis=1).astype(np.float32, copy=False)
+        np.fill_diagonal(rows[:, own], diagonal[span])
+        rows -= factor[stop:, own].T @ factor[stop:, :stop]  # what the later strips account for
+        backwards = start + order[::-1]  # NumPy factors into L @ L.T, and we need C.T @ C
+        corner = np.flip(np.linalg.cholesky(rows[np.ix_(order[::-1], backwards)])).T.copy()
+        inverse = np.linalg.inv(corner)[np.argsort(order)]
+        factor[own, :start] = inverse.T @ rows[:, :start]
+        strips.append(Strip(span, (inverse @ factor[own, :start]).T, order, corner))
+        stop = start
+    return strips[::-1]
+
+
+def _round_strip(targets: np.ndarray, strip: Strip, format: Format, name: str) -> PackedTensor:
+    costs = np.empty(len(strip.order), np.float32)  # of the errors that no later column can make up for
+    if format.codes is None or format.codes.store is None:
+        costs[strip.order] = np.square(strip.factor).sum(axis=0)
+        return quantize(targets, format, costs, name)
+    diagonal = strip.factor.diagonal()
+    costs[strip.order] = np.square(diagonal)
+    packed = quantize(targets, format, costs, name)
+    # [out, n] -> [n, out], so that each column is contiguous.
+    columns, scales, offsets = (each.T[strip.order] for each in (targets, *_scales_and_offsets(packed)))
+    codes = np.empty(columns.shape, np.uint8)
+    carry = strip.factor / diagonal[:, None]  # [i, j]: the share of column j's error that i makes up for
+    codes[strip.order] = _round_columns(columns, scales, offsets, carry, format.codes.levels)
+    format.codes.store(packed.blocks.reshape(-1), codes.T.reshape(-1, format.block_size))
+    return packed
 
 
 def _scales_and_offsets(packed: PackedTensor) -> tuple[np.ndarray, np.ndarray]:
@@ -92,8 +156,8 @@ def _round_columns(
 
     codes = np.empty(weights.shape, np.uint8)
     errors = np.empty_like(weights)
-    for start in range(0, len(weights), PANEL):
-        panel = slice(start, start + PANEL)
+    for start in range(0, len(weights), _PANEL):
+        panel = slice(start, start + _PANEL)
         targets = weights[panel] + carry[panel, :start] @ errors[:start]
         within = np.ascontiguousarray(carry[panel, panel])
         grid = scales[panel], offsets[panel], values, nearest

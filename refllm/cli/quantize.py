@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from refllm.cli.model_source import add_override_argument, kv_overrides
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
-from refllm.files import open_model, read_text
+from refllm.files import check_output, open_model, read_text
 from refllm.tools.quantize import Calibration, quantize_model
 from refllm.tools.recipes import recipe_names
 
@@ -77,11 +77,14 @@ def run(args: argparse.Namespace) -> None:
 def _calibration(
     args: argparse.Namespace, has_target: bool, progress: Callable[[str, int, int], None]
 ) -> Calibration | None:
-    if not (args.calibrate or args.calibration_file or has_target):
+    path = args.calibration_file
+    if not (args.calibrate or path is not None or has_target):
         if args.calibration_tokens is not None:
             raise InvalidInputError("--calibration-tokens needs --calibrate")
         return None
-    text = read_text(args.calibration_file) if args.calibration_file else None
+    text = None if path is None else read_text(path)
+    if path is not None and args.output is not None:
+        check_output(args.output, [path])
     return Calibration(text=text, n_tokens=args.calibration_tokens, progress=progress)
 
 

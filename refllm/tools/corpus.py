@@ -21,7 +21,12 @@ def open_causal_model(source: ModelSource, options: LoadOptions) -> ModelFile:
 
 
 def text_chunks(
-    file: ModelFile, text: str, n_ctx: int, limit: int | None = None, parse_special: bool = False
+    file: ModelFile,
+    text: str,
+    n_ctx: int,
+    limit: int | None = None,
+    parse_special: bool = False,
+    remedy: str = "give more text or a smaller -c",
 ) -> list[list[int]]:
     """Up to `limit` chunks of exactly `n_ctx` tokens. If the model adds BOS, each starts with it instead."""
     if n_ctx < MIN_CONTEXT:
@@ -31,9 +36,7 @@ def text_chunks(
     tokenizer = Tokenizer(file)
     tokens = tokenizer.encode(text, add_special=True, parse_special=parse_special)
     if len(tokens) < n_ctx:
-        raise InvalidInputError(
-            f"the text has {len(tokens)} tokens, and one chunk needs {n_ctx}; give more text or a smaller -c"
-        )
+        raise InvalidInputError(f"the text has {len(tokens)} tokens, and one chunk needs {n_ctx}; {remedy}")
     return with_bos(tokenizer, np.reshape(tokens[: len(tokens) - len(tokens) % n_ctx], (-1, n_ctx))[:limit])
 
 

@@ -9,13 +9,14 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from refllm.backends.interface import MAX_THREADS
 from refllm.engine.sampling import check_number
@@ -111,8 +112,10 @@ def quantize_model(
     and takes the recipe's place: `type_name` is then None.
     """
     has_target = target_size is not None or target_bpw is not None
-    if [type_name, target_size, target_bpw].count(None) != 2 or (pure and has_target):
+    if [type_name, target_size, target_bpw].count(None) != 2:
         raise InvalidInputError("give one of a type, a target size and target bits per weight")
+    if pure and has_target:
+        raise InvalidInputError("a target mixes formats, so leave out --pure")
     calibration = calibration or (Calibration() if has_target else None)
     if calibration and imatrix is not None:
         raise InvalidInputError("calibration measures its own importance matrix; leave out --imatrix")
@@ -153,7 +156,7 @@ def quantize_model(
 
         budget = _budget(model, choices, target_size, target_bpw)
         calibrator = Calibrator(model, calibration, threads)
-        with _q8_0_copy(model, output, threads) as runnable:
+        with _fast_copy(model, output, threads) as runnable:
             choices = calibrator.prepare(choices, budget, runnable)
         encoders = calibrator.encoder
         recipe = _label(choices) if has_target else recipe
@@ -162,7 +165,8 @@ def quantize_model(
         kept = {key: value for key, value in model.metadata.items() if not _is_outdated(key, recipe)}
         metadata = kept | _new_metadata(recipe, matrix if importance else None)
         types = {key: kind for key, kind in model.metadata_types.items() if key in kept}
-        with converted_tensors(model, choices, encoders, threads, progress) as tensors:
+        one_blas_thread = threadpool_limits(1) if calibration else nullcontext()  # in each of our threads
+        with one_blas_thread, converted_tensors(model, choices, encoders, threads, progress) as tensors:
             write_gguf(output, metadata, tensors, types, inputs=inputs)
     return report
 
@@ -188,17 +192,17 @@ def _budget(model: ModelFile, choices: list[Choice], size: int | None, bpw: floa
 
 
 @contextmanager
-def _q8_0_copy(
+def _fast_copy(
     model: ModelFile, output: str | os.PathLike[str] | None, threads: int
 ) -> Iterator[Callable[[], ModelFile]]:
-    """Makes it on demand. Run whole, it is twice as fast as F16, in half the memory."""
+    """Makes it on demand. Run whole, it is twice as fast as F16, in under a third of the memory."""
     beside = None if output is None else Path(output).parent  # the system's own folder may be in RAM
     with scratch_folder(".refllm-", beside) as folder:
 
         @cache
         def make() -> ModelFile:
-            path = folder / "q8_0.gguf"
-            quantize_model(model, path, "Q8_0", threads=threads, pure=True, allow_requantize=True)
+            path = folder / "q4_0.gguf"
+            quantize_model(model, path, "Q4_0", threads=threads, allow_requantize=True)
             return as_model_file(path)
 
         yield make

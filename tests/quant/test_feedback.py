@@ -5,51 +5,68 @@ from refllm.errors import InvalidInputError
 from refllm.quant import FORMATS, dequantize, quantize
 from refllm.quant.feedback import ErrorFeedback, takes_feedback
 
-WITH_FEEDBACK = [name for name, format in FORMATS.items() if takes_feedback(format)]
+BY_COLUMN = [name for name, format in FORMATS.items() if format.codes and format.codes.store]
+BY_BLOCK = [name for name, format in FORMATS.items() if takes_feedback(format) and name not in BY_COLUMN]
 
 
-def correlated(n_tokens, seed):
+def correlated(n_tokens, seed, width=256):
     """Inputs that mostly lie in 24 directions, with columns of unequal size."""
     fixed, rng = np.random.default_rng(0), np.random.default_rng(seed)
-    x = rng.standard_normal((n_tokens, 24)) @ fixed.standard_normal((24, 256))
-    return ((x + 2 * rng.standard_normal(x.shape)) * fixed.lognormal(0, 0.5, 256)).astype(np.float32)
+    x = rng.standard_normal((n_tokens, 24)) @ fixed.standard_normal((24, width))
+    return ((x + 2 * rng.standard_normal(x.shape)) * fixed.lognormal(0, 0.5, width)).astype(np.float32)
 
 
 def hessian(x):
     return x.T @ x / len(x)
 
 
+def costs_of(feedback, name):
+    (strip,) = feedback.strips(FORMATS[name])
+    return np.square(strip.factor.diagonal())[np.argsort(strip.order)]
+
+
 WEIGHTS = np.random.default_rng(3).normal(0, 0.1, (48, 256)).astype(np.float32)
 
 
-@pytest.mark.parametrize("name", WITH_FEEDBACK)
+@pytest.mark.parametrize("name", BY_COLUMN)
 def test_feedback_cuts_the_error_on_inputs_that_it_has_not_seen(name):
     feedback, unseen = ErrorFeedback(hessian(correlated(2048, 1)), damping=0.1), correlated(512, 2)
     plain, fed = quantize(WEIGHTS, name, feedback.importance), feedback.quantize(WEIGHTS, name)
     before, after = (np.square(unseen @ (dequantize(each) - WEIGHTS).T).mean() for each in (plain, fed))
     assert after < 0.5 * before
+    own_scales = quantize(WEIGHTS, name, costs_of(feedback, name))
     for field in set(plain.format.block.names) - {"qs", "qh", "ql", "hmask"}:
-        assert np.array_equal(plain.blocks[field], fed.blocks[field]), "the scales stay as they were"
+        assert np.array_equal(own_scales.blocks[field], fed.blocks[field]), "the encoder's scales stay"
 
 
-@pytest.mark.parametrize("name", WITH_FEEDBACK)
+@pytest.mark.parametrize("name", BY_COLUMN)
 def test_with_independent_inputs_it_is_plain_rounding(name):
     feedback = ErrorFeedback(np.diag(np.linspace(1, 5, 256)))
-    plain, fed = quantize(WEIGHTS, name, feedback.importance), feedback.quantize(WEIGHTS, name)
+    plain, fed = quantize(WEIGHTS, name, costs_of(feedback, name)), feedback.quantize(WEIGHTS, name)
     assert np.abs(dequantize(fed) - WEIGHTS) == pytest.approx(np.abs(dequantize(plain) - WEIGHTS), abs=1e-6)
 
 
+@pytest.mark.parametrize("name", BY_BLOCK)
+def test_codebook_formats_get_feedback_from_block_to_block(name):
+    weights = WEIGHTS.reshape(-1, 1024)
+    feedback, unseen = ErrorFeedback(hessian(correlated(2048, 1, 1024))), correlated(256, 2, 1024)
+    plain, fed = quantize(weights, name, feedback.importance), feedback.quantize(weights, name)
+    before, after = (np.square(unseen @ (dequantize(each) - weights).T).mean() for each in (plain, fed))
+    assert after < 0.7 * before
+
+
 def test_it_equals_the_textbook_form_that_inverts_the_hessian():
-    h = hessian(correlated(2048, 1)).astype(np.float64)
-    feedback = ErrorFeedback(h, damping=0.2)
-    scales = quantize(WEIGHTS, "Q4_0", feedback.importance).blocks["d"].astype(float).repeat(32, axis=1)
+    """In three strips, one of them short, with the scales that it chose."""
+    h = hessian(correlated(2048, 1, 608)).astype(np.float64)
+    feedback, weights = ErrorFeedback(h, damping=0.2), np.random.default_rng(3).normal(0, 0.1, (24, 608))
+    packed = feedback.quantize(weights, "Q4_0")
+    scales = packed.blocks["d"].astype(float).repeat(32, axis=1)
     inverse = np.linalg.inv(h + np.diag(0.2 * h.diagonal() + 0.01 * h.diagonal().mean()))
-    weights = WEIGHTS.astype(np.float64)
-    for i in np.argsort(-h.diagonal()):
+    for i in np.concatenate([strip.columns.start + strip.order for strip in feedback.strips(packed.format)]):
         rounded = np.rint(weights[:, i] / scales[:, i]).clip(-8, 7) * scales[:, i]
         weights -= np.outer(weights[:, i] - rounded, inverse[i] / inverse[i, i])
         inverse -= np.outer(inverse[i], inverse[i] / inverse[i, i])
-    rows_alike = np.isclose(dequantize(feedback.quantize(WEIGHTS, "Q4_0")), weights, atol=1e-5).all(axis=1)
+    rows_alike = np.isclose(dequantize(packed), weights, atol=1e-5).all(axis=1)
     assert rows_alike.mean() > 0.9  # one near tie changes the rest of its row
 
 
@@ -62,3 +79,5 @@ def test_zero_blocks_and_inputs_that_were_never_active_do_no_harm():
         assert (decoded - weights).std() < 0.02
     with pytest.raises(InvalidInputError, match="square and finite"):
         ErrorFeedback(np.full((2, 2), np.nan))
+    with pytest.raises(InvalidInputError, match="with 64 columns"):
+        ErrorFeedback(np.eye(64)).quantize(WEIGHTS, "Q4_0")

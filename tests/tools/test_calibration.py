@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -5,6 +8,7 @@ from refllm.cli.main import main
 from refllm.files import open_model
 from refllm.quant import get_format
 from refllm.text import Tokenizer
+from refllm.tools.calibration import sensitivity
 from refllm.tools.calibration.budget import Option, spend
 from refllm.tools.calibration.hessians import hessians_by_layer
 from refllm.tools.calibration.text import calibration_text
@@ -88,6 +92,25 @@ def test_sampled_text_has_plain_openings_and_chats(source):
     assert b"Explain something surprising" in texts[2]
 
 
+def test_only_one_layers_hessians_are_in_memory(source):
+    gc.disable()  # large arrays do not prompt a collection
+    try:
+        earlier = []
+        for layer in hessians_by_layer(open_model(source), [list(range(16))], 1):
+            assert all(hessian() is None for hessian in earlier)
+            earlier += [weakref.ref(experts[0]) for experts in layer.values()]
+    finally:
+        gc.enable()
+    assert earlier
+
+
+def test_a_text_shorter_than_wanted_is_pointed_out(source, caplog):
+    assert len(calibration_text(source, Calibration(text=SEEN, n_tokens=1024))) == 2
+    assert not caplog.text
+    assert len(calibration_text(source, Calibration(text=SEEN[:1000]))) == 1
+    assert "only 512 tokens of the 8192 wanted" in caplog.text
+
+
 def test_bytes_go_where_they_save_most():
     small, middle, large = map(get_format, ("Q2_K", "Q4_K", "Q8_0"))
     options = {
@@ -98,6 +121,23 @@ def test_bytes_go_where_they_save_most():
     assert spend(30, options) == {"touchy": middle, "dull": small}
     assert spend(40, options) == {"touchy": middle, "dull": middle}
     assert spend(50, options) == {"touchy": large, "dull": small}
+
+
+@slow
+@pytest.mark.parametrize("like", ["llama", "gemma4-ple"])
+def test_trials_from_the_damaged_layer_on_equal_trials_of_the_whole_model(tmp_path, monkeypatch, like):
+    file = open_model(tiny_model(tmp_path / "m.gguf", "Q4_0", like=like))
+    names = [name for name in file.tensors if name.endswith(("ffn_down.weight", "token_embd.weight"))]
+    sequences = [tokens[:64] for tokens in calibration_text(file, Calibration(text=SEEN, n_tokens=512))]
+
+    def measured():
+        return {name: value for name, value, _ in sensitivity.sensitivities(names, file, sequences, 1)}
+
+    found = measured()
+    assert sorted(found) == sorted(names)
+    assert min(found.values()) > 0
+    monkeypatch.setattr(sensitivity, "layers_run_alone", lambda file, n_layers: False)
+    assert found == pytest.approx(measured(), rel=1e-4)
 
 
 @slow
@@ -132,7 +172,10 @@ def test_target_bits_respect_row_lengths_and_overrides(tmp_path):
         ("--calibrate --imatrix IN IN OUT Q4_0", "leave out --imatrix"),
         ("--calibration-tokens 999 IN OUT Q4_0", "needs --calibrate"),
         ("--calibrate --calibration-tokens 5 IN OUT Q4_0", "calibration tokens"),
-        ("--calibration-file SHORT IN OUT Q4_0", "one chunk needs"),
+        ("--calibration-file SHORT IN OUT Q4_0", "one chunk needs 512; give more text\n"),
+        ("--calibration-file SHORT IN SHORT Q4_0", "also an input"),
+        ("--calibration-file= IN OUT Q4_0", "cannot read"),
+        ("--target-bpw 4 --pure IN OUT", "leave out --pure"),
         ("--target-bpw 1 IN OUT", "target is too small"),
         ("--target-bpw nan IN OUT", "bits per weight"),
         ("--target-size 1kB IN OUT", "target is too small"),

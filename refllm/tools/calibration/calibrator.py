@@ -14,13 +14,14 @@ from refllm.quant import PackedTensor, quantize
 from refllm.quant.feedback import takes_feedback
 from refllm.tools.calibration import Calibration
 from refllm.tools.calibration.budget import choose_within, smallest_size
-from refllm.tools.calibration.hessians import LayerHessians, hessians_by_layer, layer_of
+from refllm.tools.calibration.hessians import LayerHessians, hessians_by_layer
+from refllm.tools.calibration.layers import layer_of
 from refllm.tools.calibration.text import calibration_text
 from refllm.tools.converting import Encoder
 from refllm.tools.corpus import open_causal_model
 from refllm.tools.recipes import Choice
 
-_ROWS = 256  # at a time; with fewer, the time goes into reading the Cholesky factor
+_ROWS = 512  # at a time; with fewer, the time goes into the Python around each strip
 
 
 class Calibrator:
@@ -72,18 +73,19 @@ class Calibrator:
                 self._hessians = next(self._layers)
                 self._layer += 1
             hessians = self._hessians.pop(choice.name, {})
-            is_dense = len(choice.shape) == 2
-            has_feedback = takes_feedback(choice.format)
-            dense = hessians[0].shared_feedback if hessians and is_dense and has_feedback else None
+            if not hessians or not takes_feedback(choice.format):  # an embedding table has no Hessian
+                return Encoder(lambda rows, _: quantize(rows, choice.format, name=choice.name))
+            if len(choice.shape) == 2:
+                feedback = hessians[0].shared_feedback
+                feedback.strips(choice.format)  # now, with all threads
+                return Encoder(lambda rows, _: feedback.quantize(rows, choice.format, choice.name), _ROWS)
 
-        def encode(rows: np.ndarray, expert: int) -> PackedTensor:
-            if expert not in hessians:  # an embedding table, or an expert that no token chose
+        def encode_expert(rows: np.ndarray, expert: int) -> PackedTensor:
+            if expert not in hessians:  # no token chose it
                 return quantize(rows, choice.format, name=choice.name)
-            if not has_feedback:
-                return quantize(rows, choice.format, hessians[expert].importance(), choice.name)
-            return (dense or hessians[expert].feedback()).quantize(rows, choice.format, choice.name)
+            return hessians[expert].feedback().quantize(rows, choice.format, choice.name)
 
-        return Encoder(encode, min_rows=_ROWS if is_dense else choice.shape[-2])
+        return Encoder(encode_expert, min_rows=choice.shape[-2])
 
 
 def _is_free(choice: Choice) -> bool:
@@ -92,8 +94,7 @@ def _is_free(choice: Choice) -> bool:
 
 
 def _uses_text(choice: Choice) -> bool:
-    can_use = takes_feedback(choice.format) or choice.format.encode_weighted is not None
-    return can_use and choice.format is not choice.source
+    return takes_feedback(choice.format) and choice.format is not choice.source
 
 
 def _check_budget(budget: int, smallest: int, choices: list[Choice]) -> None:

@@ -8,15 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from refllm.backends import open_backend
-from refllm.engine.pages import CachedSequence
-from refllm.engine.runner import Chunk, Runner
-from refllm.errors import UnsupportedError
 from refllm.files import ModelFile
-from refllm.models import architecture_of, load_model
+from refllm.models import architecture_of
 from refllm.quant.feedback import ErrorFeedback
+from refllm.tools.calibration.layers import layer_of, layers_run_alone, load_layers, run_alone
 from refllm.tools.matmul_inputs import matmul_inputs_hook
-from refllm.tools.recipes import layer_index
+
+_MIN_BATCH = 2048  # tokens that are added at once: BLAS's threads spin after each product, and hold up ours
 
 
 class Hessian:
@@ -31,18 +29,13 @@ class Hessian:
     def add(self, inputs: np.ndarray) -> None:
         self._waiting.append(inputs.reshape(-1, self.width))
         self.n_tokens += len(self._waiting[-1])
-        if sum(map(len, self._waiting)) >= self.width:
+        if sum(map(len, self._waiting)) >= max(self.width, _MIN_BATCH):
             self._sum = self._total()
             self._waiting = []
 
-    def importance(self) -> np.ndarray:
-        """The diagonal of the mean, which is the imatrix."""
-        squares = np.zeros(self.width) if self._sum is None else self._sum.diagonal()
-        return sum((np.square(inputs).sum(axis=0) for inputs in self._waiting), squares) / self.n_tokens
-
     def feedback(self) -> ErrorFeedback:
         # The fewer tokens there are for each input, the more of the correlations are chance.
-        damping = 0.1 + 2 * self.width / self.n_tokens
+        damping = 0.3 + 2 * self.width / self.n_tokens
         return ErrorFeedback(self._total() / self.n_tokens, damping)
 
     @cached_property
@@ -63,38 +56,29 @@ class Hessian:
 LayerHessians = dict[str, dict[int, Hessian]]  # by tensor, then by expert; a dense matrix is expert 0
 
 
-def layer_of(name: str, n_layers: int) -> int:
-    """The layer with which a tensor's inputs are collected. The head goes with the last."""
-    index = layer_index(name)
-    return index if index >= 0 else n_layers - 1
-
-
 def hessians_by_layer(
     file: ModelFile, sequences: Sequence[Sequence[int]], threads: int | None
 ) -> Iterator[LayerHessians]:
     n_layers = architecture_of(file).read_config(file).n_layers
     n_ctx = max(map(len, sequences))
-    one_by_one = _layers_run_alone(file, n_layers)
+    one_by_one = layers_run_alone(file, n_layers)
     hidden: list[np.ndarray | None] = [None] * len(sequences)
     for layer in range(n_layers):
         is_last = layer == n_layers - 1
-        collector = _Collector(layer, n_layers)
-        with _runner(file, range(layer, layer + 1) if one_by_one else None, n_ctx, threads) as runner:
-            runner.hooks.append(matmul_inputs_hook(collector.add))
+        hessians: LayerHessians = {}
+        with load_layers(file, range(layer, layer + 1) if one_by_one else None, n_ctx, threads) as runner:
+            runner.hooks.append(matmul_inputs_hook(_Collector(hessians, layer, n_layers).add))
             for index, tokens in enumerate(sequences):
-                sequence = CachedSequence()
-                n_outputs = len(tokens) if is_last else 1
-                output = runner.step([Chunk(sequence, tokens, n_outputs, embeddings=hidden[index])])
-                hidden[index] = np.array(output) if one_by_one and not is_last else None
-                runner.page_manager.truncate(sequence, 0)
+                output = run_alone(runner, tokens, hidden[index], n_outputs=len(tokens) if is_last else 1)
+                hidden[index] = output if one_by_one and not is_last else None
         del runner  # and with it the layer's weights
-        yield collector.hessians
-        collector.hessians.clear()
+        yield hessians
+        hessians.clear()
 
 
 class _Collector:
-    def __init__(self, layer: int, n_layers: int) -> None:
-        self.hessians: LayerHessians = {}
+    def __init__(self, hessians: LayerHessians, layer: int, n_layers: int) -> None:
+        self._hessians = hessians
         self._layer = layer
         self._n_layers = n_layers
         self._last: tuple[np.ndarray | None, Hessian | None] = None, None
@@ -106,7 +90,7 @@ class _Collector:
             for head in range(inputs.shape[1]):
                 self.add(name, inputs[:, head], head, inputs.shape[1])
             return
-        by_expert = self.hessians.setdefault(name, {})
+        by_expert = self._hessians.setdefault(name, {})
         last_inputs, last_hessian = self._last
         if inputs is last_inputs and last_hessian:  # counted already, for another matrix
             by_expert[expert] = last_hessian
@@ -114,21 +98,3 @@ class _Collector:
         hessian = by_expert.setdefault(expert, Hessian(inputs.shape[-1]))
         hessian.add(inputs)
         self._last = inputs, hessian
-
-
-def _runner(file: ModelFile, layers: range | None, n_ctx: int, threads: int | None) -> Runner:
-    backend = open_backend(None, threads)
-    try:
-        return Runner(load_model(file, backend, layers, n_ctx), n_ctx, n_batch=n_ctx)
-    except BaseException:
-        backend.close()
-        raise
-
-
-def _layers_run_alone(file: ModelFile, n_layers: int) -> bool:
-    """Not if they share a KV cache or read the tokens. The whole model then runs again for each layer."""
-    try:
-        _runner(file, range(n_layers - 1, n_layers), 1, 1).close()
-    except UnsupportedError:
-        return False
-    return True

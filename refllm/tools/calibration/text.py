@@ -1,6 +1,8 @@
 """Calibration text: the caller's, or text that the model writes itself, which needs no corpus."""
 
 import itertools
+import logging
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -18,7 +20,10 @@ from refllm.tools.corpus import open_causal_model, text_chunks
 
 __all__ = ["calibration_text"]
 
+log = logging.getLogger(__name__)
+
 _LENGTH = 256  # of a sampled sequence; with `_AT_ONCE`, it bounds the KV cache
+_SHORTEST = 64
 _AT_ONCE = 16
 _FILE_CHUNK = 512
 
@@ -47,12 +52,14 @@ def calibration_text(
     calibration = calibration or Calibration()
     file = open_causal_model(model, LoadOptions())
     widest = max(tensor.shape[-1] for tensor in file.tensors.values())
-    n_tokens = calibration.n_tokens or int(np.clip(16 * widest, 8192, 32768))
+    n_tokens = calibration.n_tokens or int(np.clip(widest, 8192, 32768))
     longest = architecture_of(file).read_config(file).n_ctx_train or _FILE_CHUNK
     if calibration.text is None:
         return _sample(file.path, n_tokens, min(_LENGTH, longest), threads, calibration.progress)
     length = min(_FILE_CHUNK, longest)
-    chunks = text_chunks(file, calibration.text, length, parse_special=True)
+    chunks = text_chunks(file, calibration.text, length, parse_special=True, remedy="give more text")
+    if len(chunks) < n_tokens // length:
+        log.warning("calibrating on only %d tokens of the %d wanted", len(chunks) * length, n_tokens)
     # Evenly spread, since a long file often holds one kind of text after another.
     chosen = np.linspace(0, len(chunks) - 1, min(len(chunks), n_tokens // length)).round()
     return [chunks[int(index)] for index in chosen]
@@ -63,19 +70,22 @@ def _sample(
 ) -> list[list[int]]:
     sequences: list[list[int]] = []
     done = 0
+    progress("sampling text", 0, n_tokens)
     options = LoadOptions(threads=threads, n_ctx=length, n_sequences=_AT_ONCE)
     with TextModel(path, options) as model:
         prompts = enumerate(_prompts(model))
         while done < n_tokens:
-            n_more = min(_AT_ONCE, -(-(n_tokens - done) // length))
+            # The last few tokens come from shorter sequences, not from fewer: a full batch is far faster.
+            each = min(length, max(_SHORTEST, math.ceil((n_tokens - done) / _AT_ONCE)))
+            n_more = min(_AT_ONCE, math.ceil((n_tokens - done) / each))
             running = [
-                model.generate(prompt, _sampling(seed, is_chat=isinstance(prompt, ChatPrompt)))
+                model.generate(prompt, _sampling(seed, each, is_chat=isinstance(prompt, ChatPrompt)))
                 for seed, prompt in itertools.islice(prompts, n_more)
             ]
             for generation in running:
                 generation.wait()
                 ending = [] if generation.end_token is None else [generation.end_token]
-                sequences.append([*generation.prompt, *generation.tokens, *ending][:length])
+                sequences.append([*generation.prompt, *generation.tokens, *ending][:each])
                 done += len(sequences[-1])
             progress("sampling text", min(done, n_tokens), n_tokens)
     return sequences
@@ -93,7 +103,7 @@ def _prompts(model: TextModel) -> Iterator[str | ChatPrompt]:
         yield from itertools.islice(questions, 1)
 
 
-def _sampling(seed: int, is_chat: bool) -> GenerationOptions:
+def _sampling(seed: int, max_tokens: int, is_chat: bool) -> GenerationOptions:
     # Little truncation, for variety. A chat model would end most plain texts after a line.
     sampling = Sampling(temperature=1, top_k=200, top_p=1, min_p=0, ignore_eos=not is_chat, seed=seed)
-    return GenerationOptions(sampling=sampling)
+    return GenerationOptions(sampling=sampling, max_tokens=max_tokens)
