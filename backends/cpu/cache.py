@@ -1,9 +1,12 @@
-"""The paged KV cache in the layout that attention reads, with keys transposed.
+"""The paged KV cache in the layout that attention reads. A latent cache has only the keys.
 
-Each page and head has keys [units, PAGE_SIZE] and values [PAGE_SIZE, units]. A unit is a float32, or else
-16 bits of the encoded row. A latent cache has only the keys.
+In float, each page and head has keys [Dh, PAGE_SIZE] and values [PAGE_SIZE, Dh]. Quantized, it has for each
+block of 32 columns the scales [PAGE_SIZE] and then the bytes of signed codes. Those are in fours along the
+axis that is summed over, as `dot16` takes them: keys are [bytes / 4, PAGE_SIZE, 4], and values
+[2, 8, bytes, 4] with token 32 i + j + 8 k at [i, j, :, k]. No two tokens share a byte.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from refllm.backends.cpu.simd import LANES
 from refllm.backends.memory import NEEDS_COMMIT, CommittedRows, reserve_zeros
 from refllm.backends.recording import TapeTensor, round_up
 from refllm.backends.state import LayerState
+
+SIGN_BITS = {"Q8_0": 0, "Q4_0": 0x88}  # flipping them turns a byte's codes into two's complement
 
 
 class CpuCache(LayerCache):
@@ -29,10 +34,11 @@ class CpuCache(LayerCache):
         k = self.spec.keys
         v = self.spec.values
         value_units = 0 if self.spec.latent else padded_units(v)
+        value_page = (value_units, PAGE_SIZE) if is_quantized(v) else (PAGE_SIZE, value_units)
         pages = (self.n_pages, self.spec.n_kv_heads)
         return (
             reserve_zeros((*pages, n_units(k), PAGE_SIZE), unit(k)),
-            reserve_zeros((*pages, PAGE_SIZE, value_units), unit(v)),
+            reserve_zeros((*pages, *value_page), unit(v)),
         )
 
     def commit_for(self, batch: Batch) -> None:
@@ -41,17 +47,75 @@ class CpuCache(LayerCache):
     def read_bytes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         page, place = np.divmod(slots, PAGE_SIZE)
         self._committed.include(page)
-        k = self.keys[page, :, :, place]
-        v = self.values[page, :, place, : n_units(self.spec.values)]
-        return np.ascontiguousarray(k).view(np.uint8), np.ascontiguousarray(v).view(np.uint8)
+        k = _read(self.keys, self.spec.keys, page, place, transposed=True)
+        if self.spec.latent:
+            return k, k[..., :0].copy()
+        return k, _read(self.values, self.spec.values, page, place, transposed=False)
 
     def write_bytes(self, slots: np.ndarray, k: np.ndarray, v: np.ndarray) -> None:
         page, place = np.divmod(slots, PAGE_SIZE)
         self._committed.include(page)
-        k = np.ascontiguousarray(k).view(self.keys.dtype)
-        v = np.ascontiguousarray(v).view(self.values.dtype)
-        self.keys[page, :, :, place] = k
-        self.values[page, :, place, : n_units(self.spec.values)] = v
+        _write(self.keys, self.spec.keys, page, place, np.ascontiguousarray(k), transposed=True)
+        if not self.spec.latent:
+            _write(self.values, self.spec.values, page, place, np.ascontiguousarray(v), transposed=False)
+
+
+def _read(
+    pages: np.ndarray, encoding: Encoding, page: np.ndarray, place: np.ndarray, transposed: bool
+) -> np.ndarray:
+    rows = np.empty((len(page), pages.shape[1], encoding.row_bytes), np.uint8)
+    for plain, cached, index in _fields(rows, pages, encoding, page, place, transposed):
+        plain[...] = cached[index]
+    return _flip_signs(rows, encoding)
+
+
+def _write(
+    pages: np.ndarray,
+    encoding: Encoding,
+    page: np.ndarray,
+    place: np.ndarray,
+    rows: np.ndarray,
+    transposed: bool,
+) -> None:
+    for plain, cached, index in _fields(
+        _flip_signs(rows, encoding), pages, encoding, page, place, transposed
+    ):
+        cached[index] = plain
+
+
+def _flip_signs(rows: np.ndarray, encoding: Encoding) -> np.ndarray:
+    if not (bits := SIGN_BITS.get(encoding.format.name)):
+        return rows
+    block = [0, 0] + [bits] * (encoding.format.block.itemsize - 2)
+    return rows ^ np.resize(np.array(block, np.uint8), encoding.row_bytes)
+
+
+def _fields(
+    rows: np.ndarray,
+    pages: np.ndarray,
+    encoding: Encoding,
+    page: np.ndarray,
+    place: np.ndarray,
+    transposed: bool,
+) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
+    """Each is a view of the plain rows, a view of the pages, and the index in it that has those rows."""
+    if not is_quantized(encoding):
+        index = np.s_[page, :, :, place] if transposed else np.s_[page, :, place, : encoding.width]
+        yield rows.view(pages.dtype), pages, index
+        return
+    n_blocks = encoding.width // encoding.format.block_size
+    block_units = n_units(encoding) // n_blocks
+    plain = rows.view(np.uint16).reshape(*rows.shape[:2], n_blocks, block_units)
+    blocks = pages.reshape(*pages.shape[:2], n_blocks, block_units * PAGE_SIZE)
+    yield plain[..., 0], blocks, np.s_[page, :, :, place]
+    codes = blocks[..., PAGE_SIZE:]
+    if transposed:
+        words = codes.view(np.uint32).reshape(*blocks.shape[:3], -1, PAGE_SIZE)
+        yield plain[..., 1:].view(np.uint32), words, np.s_[page, ..., place]
+    else:
+        fours = codes.view(np.uint8).reshape(*blocks.shape[:3], PAGE_SIZE // 32, 8, -1, 4)
+        i, k, j = np.unravel_index(place, (PAGE_SIZE // 32, 4, 8))
+        yield plain[..., 1:].view(np.uint8), fours, np.s_[page, :, :, i, j, :, k]
 
 
 class CpuState(LayerState):
@@ -83,6 +147,10 @@ class CpuState(LayerState):
         super().copy(source, target)
 
 
+def is_quantized(encoding: Encoding) -> bool:
+    return encoding.format.block_size > 1
+
+
 def unit(encoding: Encoding) -> np.dtype:
     return np.dtype(np.float32 if encoding.format.name == "F32" else np.uint16)  # Numba has no float16
 
@@ -93,4 +161,4 @@ def n_units(encoding: Encoding) -> int:
 
 def padded_units(encoding: Encoding) -> int:
     """A row of floats is read and written in whole vectors."""
-    return n_units(encoding) if encoding.format.block_size > 1 else round_up(encoding.width, LANES)
+    return n_units(encoding) if is_quantized(encoding) else round_up(encoding.width, LANES)

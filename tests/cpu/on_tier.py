@@ -1,6 +1,6 @@
 """Check the kernels in a process of their own, since a process has one tier.
 
-python -m tests.cpu.on_tier TIER [FORMAT...] [--model]
+python -m tests.cpu.on_tier TIER [FORMAT...] [--model] [--cache]
 """
 
 import argparse
@@ -29,11 +29,15 @@ if __name__ == "__main__":
     parser.add_argument("tier")
     parser.add_argument("formats", nargs="*")
     parser.add_argument("--model", action="store_true", help="also run a tiny model in the first format")
+    parser.add_argument("--cache", action="store_true", help="also attend over quantized caches")
     args = parser.parse_args()
     assert TIER.name == args.tier, TIER.name
     with open_backend("cpu", 2) as backend:
-        for name in args.formats:
-            cases = conformance.cases(match=f"matmul/{name}/*")
+        patterns = [f"matmul/{name}/*" for name in args.formats]
+        if args.cache:
+            patterns += ["attend/q8_0/page-edges", "attend/q4_0/several-sequences"]
+        for pattern in patterns:
+            cases = conformance.cases(match=pattern)
             assert cases
             for case in cases:
                 case.run(backend)

@@ -26,7 +26,7 @@ print(TIER.name, *kernel.inspect_asm().values())
 @pytest.mark.slow
 @pytest.mark.parametrize("tier", [tier.name for tier in available_tiers() if tier != TIER])
 def test_lower_tiers_give_right_answers(tier):
-    more = [*FORMATS, "--model"] if tier in ("avx2", "portable") else FORMATS[:2]
+    more = [*FORMATS, "--model", "--cache"] if tier in ("avx2", "portable") else FORMATS[:2]
     result = run_python("-m", "tests.cpu.on_tier", tier, *more, env={"REFLLM_CPU_TIER": tier})
     assert result.returncode == 0, result.stderr
 
@@ -54,10 +54,10 @@ def test_a_tier_that_the_processor_lacks_is_refused():
     ("processor", "tier", "checks"),
     [
         ("max,pauth=off", "neon-i8mm", ["Q4_0", "Q2_K"]),
-        pytest.param("max,pauth=off", "neon-i8mm", ["IQ4_NL", "--model"], marks=pytest.mark.peer),
+        pytest.param("max,pauth=off", "neon-i8mm", ["IQ4_NL", "--model", "--cache"], marks=pytest.mark.peer),
         ("neoverse-n1", "neon-sdot", ["Q8_0"]),
         ("cortex-a72", "neon", ["Q4_0"]),
-        pytest.param("cortex-a72", "neon", ["Q8_0"], marks=pytest.mark.peer),
+        pytest.param("cortex-a72", "neon", ["Q8_0", "--cache"], marks=pytest.mark.peer),
     ],
 )
 def test_arm_processors_choose_their_tier_and_give_right_answers(processor, tier, checks):

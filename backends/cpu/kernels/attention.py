@@ -8,9 +8,8 @@ depend on the other rows of its tile.
 Segments are merged from first to last. One thread may take them all, or each thread one (split-KV), and the
 bits are the same.
 
-A page keeps keys as [Dh, PAGE_SIZE] and values as [PAGE_SIZE, Dh]. Both products then have one output per
-lane, as in `matmul`. A latent cache (MLA) has only keys, and its values are transposed out of them a page
-at a time. Counterpart: `ggml_flash_attn_ext`.
+`page_products` has the two products. A latent cache (MLA) has only keys, and its values are transposed out of
+them a page at a time. Counterpart: `ggml_flash_attn_ext`.
 """
 
 from typing import Any
@@ -19,65 +18,35 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cpu.calls import ceil_div, kernel
-from refllm.backends.cpu.kernels.pages import CacheType, as_floats, as_values
+from refllm.backends.cpu.kernels.page_products import MANY_ROWS, OUTPUT, add_values, round_query, score_page
+from refllm.backends.cpu.kernels.pages import BLOCK, as_floats, as_values
 from refllm.backends.cpu.kernels.rows import activated
 from refllm.backends.cpu.simd import (
     LANES,
-    TIER,
     Array,
     Vec,
     exp,
     fma,
-    from_half,
     load,
     load_part,
     maximum,
-    prefetch,
     simd,
-    stack,
     store,
     store_part,
     zeros,
 )
-from refllm.jit import inline, splice
+from refllm.jit import inline
 
 TILE_TOKENS = 16
 SEGMENT_PAGES = 4
-FEW_ROWS = 4
-MANY_ROWS = 8 if TIER.registers == 32 else 6
 NO_SCORE = -1e38  # its weight is zero, but it is finite so that differences are not NaN
 
 # A partial softmax is one array: these words, and from OUTPUT on the weighted sum of values.
 MAX_SCORE = 0
 SUM_EXP = 1
-OUTPUT = 16
 
 # A row of `pieces`. The result for its token i goes to `results[RESULT + i * STRIDE]`.
 TOKEN, N_TOKENS, FIRST_SEGMENT, STOP_SEGMENT, RESULT, STRIDE, PIECE_WORDS = range(7)
-
-
-@simd
-def add_outer(sums: Vec, left: Array, k: Vec, right: Array, column: Vec) -> Vec:
-    """sums[r, c] += left[r, k] * right[k, column + c]"""
-    row = load(right[k], column)
-    factors = stack([left[r].scalar(k) for r in range(len(sums))])
-    return fma(factors, from_half(row) if right.dtype == np.uint16 else row, sums)
-
-
-@simd
-def prefetch_vector(cache_type: CacheType, page: Array, number: Vec) -> None:
-    prefetch(page.view(np.uint8), number * cache_type.vector_bytes, cache_type.vector_bytes)
-
-
-@simd
-def store_rows(array: Array, column: Vec, tile: Vec) -> None:
-    for row, values in enumerate(tile):
-        store(array[row], column, values)
-
-
-@simd
-def load_rows(array: Array, column: Vec, like: Vec) -> Vec:
-    return stack([load(array[row], column) for row in range(len(like))])
 
 
 @simd
@@ -148,36 +117,13 @@ def merge(partial: np.ndarray, later: np.ndarray) -> None:
         store(partial, i, fma(load(partial, i), old, load(later, i) * new))
 
 
-@splice
-def score_page(
-    zero_tile: Vec, queries: np.ndarray, keys: np.ndarray, count: int, scores: np.ndarray, ahead: Any
-) -> None:
-    """scores = queries @ keys, for the rows of a tile. Meanwhile it prefetches the page `ahead`."""
-    for part in range(ceil_div(count, LANES)):
-        sums = zero_tile
-        for i in range(len(keys)):
-            prefetch_vector(ahead[0], ahead[1], part * len(keys) + i)
-            sums = add_outer(sums, queries, i, keys, part * LANES)
-        store_rows(scores, part * LANES, sums)
-
-
-@splice
-def add_values(
-    zero_tile: Vec, weights: np.ndarray, values: np.ndarray, count: int, partial: np.ndarray, ahead: Any
-) -> None:
-    """partial += weights @ values. Slots from `count` on hold leftovers, and 0 * NaN would be NaN."""
-    for part in range((partial.shape[1] - OUTPUT) // LANES):
-        sums = load_rows(partial, OUTPUT + part * LANES, zero_tile)
-        for i in range(count):
-            prefetch_vector(ahead[0], ahead[1], part * PAGE_SIZE + i)
-            sums = add_outer(sums, weights, i, values, part * LANES)
-        store_rows(partial, OUTPUT + part * LANES, sums)
-
-
 @kernel(
     writes=[
         "results",
-        *(f"all_{name}" for name in ("queries", "partial", "visible", "scores", "keys", "values", "latents")),
+        *(
+            f"all_{name}"
+            for name in ("queries", "partial", "visible", "scores", "rounded", "keys", "latents")
+        ),
     ]
 )
 def attend(
@@ -199,8 +145,8 @@ def attend(
     all_partial: np.ndarray,
     all_visible: np.ndarray,
     all_scores: np.ndarray,
+    all_rounded: np.ndarray,
     all_keys: np.ndarray,
-    all_values: np.ndarray,
     all_latents: np.ndarray,
 ) -> None:
     """`key_ranges` and `pages` are the `VisibleKeys`. The arrays named `all_` are scratch, by thread."""
@@ -217,6 +163,8 @@ def attend(
         token = piece[TOKEN] + min(row, rows - 1) // group
         for i in range(0, q.shape[2], LANES):
             store(queries[row], i, load_part(q[token, head * group + row % group], i) * scale)
+        for block in range(q.shape[2] // BLOCK):
+            round_query(k_type, queries[row], block)
         visible[row, 0] = key_ranges[token, 0]
         visible[row, 1] = key_ranges[token, 1]
     stop_key = visible[rows - 1, 1]
@@ -228,15 +176,10 @@ def attend(
         stop = min((segment + 1) * SEGMENT_PAGES, stop_page)
         scores = all_scores[thread][: max(stop - start, 0)]
         for number in range(start, stop):
-            page_keys = as_floats(k_type, keys[pages[base + number], head], all_keys[thread])
+            page_keys = keys[pages[base + number], head]
             count = min(PAGE_SIZE, stop_key - number * PAGE_SIZE)
-            out = scores[number - start]
             values_ahead = v_type, values[pages[base + number], head]
-            for row in range(0, rows, MANY_ROWS):
-                if rows - row > FEW_ROWS:
-                    score_page(zeros(MANY_ROWS), queries[row:], page_keys, count, out[row:], values_ahead)
-                else:
-                    score_page(zeros(FEW_ROWS), queries[row:], page_keys, count, out[row:], values_ahead)
+            score_page(k_type, queries[:rows], page_keys, count, scores[number - start], values_ahead)
         for row in range(rows + MANY_ROWS - 1):
             clear(partial[row])
         for row in range(rows):
@@ -245,16 +188,12 @@ def attend(
             before = start * PAGE_SIZE
             partial_softmax(scores, row, visible[row, 0] - before, visible[row, 1] - before, partial[row])
         for number in range(start, stop):
-            decoded = as_floats(v_type, values[pages[base + number], head], all_values[thread])
+            decoded = as_floats(v_type, values[pages[base + number], head], all_keys[thread])
             page_values = as_values(v_type, decoded, value_dim, all_latents[thread])
             count = min(PAGE_SIZE, stop_key - number * PAGE_SIZE)
-            weights = scores[number - start]
+            weights = scores[number - start][:rows]
             keys_ahead = k_type, keys[pages[base + min(number + SEGMENT_PAGES, stop_page - 1)], head]
-            for row in range(0, rows, MANY_ROWS):
-                if rows - row > FEW_ROWS:
-                    add_values(zeros(MANY_ROWS), weights[row:], page_values, count, partial[row:], keys_ahead)
-                else:
-                    add_values(zeros(FEW_ROWS), weights[row:], page_values, count, partial[row:], keys_ahead)
+            add_values(v_type, weights, page_values, count, partial, keys_ahead, all_rounded[thread])
         for row in range(rows):
             result = results[piece[RESULT] + row // group * piece[STRIDE], head * group + row % group]
             if segment == piece[FIRST_SEGMENT]:

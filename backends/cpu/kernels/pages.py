@@ -1,5 +1,9 @@
-"""Writing and reading the KV cache: the Hadamard rotation, quantizing a head, and decoding a page."""
+"""Writing and reading the KV cache: the Hadamard rotation, quantizing a head, and finding a page's codes.
 
+`cpu/cache.py` gives the layout of a page.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +12,7 @@ from numba.extending import overload
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CACHE_TYPES, LARGEST_HALF
+from refllm.backends.cpu.cache import SIGN_BITS
 from refllm.backends.cpu.calls import ceil_div, kernel
 from refllm.backends.cpu.simd import (
     LANES,
@@ -28,8 +33,11 @@ from refllm.backends.cpu.simd import (
     transposed,
     where,
 )
+from refllm.backends.cpu.simd.dot16 import STEPS
+from refllm.backends.cpu.simd.vector import Operand, full
 
 BLOCK = 32  # values that share a scale
+BLOCK_BITS = 5
 SQUARE = LANES // 2  # the side of a tile that is transposed: a row is one register
 
 
@@ -52,6 +60,16 @@ class CacheType:
     @property
     def block_units(self) -> int:
         return CACHE_TYPES[self.name].block.itemsize // 2
+
+    @property
+    def code_bytes(self) -> int:
+        """Of a block, which also has a 16-bit scale."""
+        return 2 * (self.block_units - 1)
+
+    @property
+    def bits(self) -> int:
+        """Of a code."""
+        return 8 * self.code_bytes // BLOCK
 
     @property
     def vector_bytes(self) -> int:
@@ -119,54 +137,89 @@ def encode(token: int, thread: int, cache_type: Any, x: np.ndarray, out: np.ndar
             encode_run(cache_type, x[token, head], index, out[token, head])
 
 
-@kernel(writes=["keys", "values"], per_token=True)
-def put(
-    token: int,
-    thread: int,
-    k: np.ndarray,
-    v: np.ndarray,
-    slots: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
+@kernel(writes=["pages"], per_token=True)
+def put_floats(
+    token: int, thread: int, transposed: int, x: np.ndarray, slots: np.ndarray, pages: np.ndarray
 ) -> None:
     page, place = divmod(slots[token], PAGE_SIZE)
-    for head in range(k.shape[1]):
-        for i in range(keys.shape[2]):
-            keys[page, head, i, place] = k[token, head, i]
-        for i in range(values.shape[3]):
-            values[page, head, place, i] = v[token, head, i]
-
-
-@simd
-def decode_keys(cache_type: CacheType, page: Array, block: Vec, column: Vec, out: Array) -> None:
-    """One block of LANES keys. Each lane holds a unit of another token."""
-    first = block * cache_type.block_units
-    d = from_half(load(page[first], column))
-    for number in range(cache_type.block_units - 1):
-        unit = load(page[first + 1 + number], column).astype(np.int32)
-        if cache_type.name == "q8_0":
-            codes = {0: unit << 24 >> 24, 1: unit << 16 >> 24}
+    for head in range(x.shape[1]):
+        if transposed:
+            for i in range(pages.shape[2]):
+                pages[page, head, i, place] = x[token, head, i]
         else:
-            codes = {n // 2 + 16 * (n % 2): (unit >> 4 * n & 15) - 8 for n in range(4)}
-        for offset, code in codes.items():
-            store(out[block * BLOCK + 2 * number + offset], column, d * code)
+            for i in range(x.shape[2]):
+                pages[page, head, place, i] = x[token, head, i]
+
+
+@kernel(writes=["pages"], per_token=True)
+def put_blocks(
+    token: int, thread: int, cache_type: Any, x: np.ndarray, slots: np.ndarray, pages: np.ndarray
+) -> None:
+    page, place = divmod(slots[token], PAGE_SIZE)
+    for head in range(x.shape[1]):
+        for block in range(x.shape[2] // cache_type.block_units):
+            put_block(cache_type, x[token, head], block, pages[page, head], place)
 
 
 @simd
-def decode_values(cache_type: CacheType, row: Array, block: Vec, out: Array) -> None:
+def put_block(cache_type: CacheType, row: Array, block: Vec, page: Array, place: Vec) -> None:
     first = block * cache_type.block_units
-    d = from_half(row.scalar(first))
-    data = row.view(np.int8, first + 1)
-    if cache_type.name == "q8_0":
-        store(out, block * BLOCK, d * load(data, 0, BLOCK).astype(np.float32))
+    store(page[first], place, row.scalar(first))
+    words = _words(cache_type, page, block)
+    codes = load(row.view(np.uint8, first + 1), 0, cache_type.code_bytes) ^ SIGN_BITS[cache_type.name.upper()]
+    if cache_type.transposed:
+        for i in range(cache_type.code_bytes // 4):
+            store(words[i], place, codes.view(np.uint32).take([i]))
     else:
-        pairs = load(data, 0, BLOCK // 2).astype(np.int32)
-        for half in range(2):
-            store(out, block * BLOCK + 16 * half, d * ((pairs >> 4 * half & 15) - 8).astype(np.float32))
+        step = (place >> BLOCK_BITS) * STEPS + (place & STEPS - 1)
+        byte = (place & BLOCK - 1) >> 3
+        for i in range(cache_type.code_bytes):
+            store(words[step].view(np.uint8, i), byte, codes.take([i]))
+
+
+def scales(cache_type: CacheType, page: Array, block: Vec, place: Operand, lanes: int) -> Vec:
+    """Of one block, for some tokens from `place` on."""
+    return from_half(load(page[block * cache_type.block_units], place, lanes))
+
+
+def key_codes(cache_type: CacheType, page: Array, block: Vec, place: Vec) -> Iterator[Vec]:
+    """A block of LANES keys, for `dot16`. Each step has the next four columns of each key."""
+    words = _words(cache_type, page, block)
+    for step in range(STEPS):
+        high_nibbles, row = divmod(step, cache_type.code_bytes // 4)
+        codes = load(words[row], place).view(np.uint16)
+        yield codes if high_nibbles else codes << 8 - cache_type.bits
+
+
+def value_codes(cache_type: CacheType, page: Array, run: Vec, column: Vec) -> Iterator[Vec]:
+    """LANES columns of a run of BLOCK values, for `dot16`."""
+    words = _words(cache_type, page, column >> BLOCK_BITS)
+    width = min(LANES, cache_type.code_bytes)
+    # In q4_0, a block's columns i and i + 16 are the low and the high nibble of one byte.
+    shifts = where((lane_numbers() + column & 16).equals(0), full(1, 8 - cache_type.bits, np.int32), 0)
+    for step in range(STEPS):
+        codes = load(words[run * STEPS + step], column & cache_type.code_bytes - 1, width)
+        yield codes.take([lane % width for lane in range(LANES)]) << shifts
+
+
+def _words(cache_type: CacheType, page: Array, block: Vec) -> Array:
+    """The codes of a block, which follow its scales."""
+    n_bytes = cache_type.code_bytes
+    shape = (n_bytes // 4, PAGE_SIZE) if cache_type.transposed else (PAGE_SIZE // 4, n_bytes)
+    return Array(page[block * cache_type.block_units + 1].data, shape, np.dtype(np.uint32))
+
+
+@simd
+def decode_keys(cache_type: CacheType, page: Array, block: Vec, place: Vec, out: Array) -> None:
+    d = scales(cache_type, page, block, place, LANES)
+    for i, codes in enumerate(key_codes(cache_type, page, block, place)):
+        for byte in range(4):
+            code = codes.view(np.int32) << 24 - 8 * byte >> 32 - cache_type.bits
+            store(out[block * BLOCK + 4 * i + byte], place, d * code)
 
 
 def as_floats(cache_type: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
-    """The page if it holds floats, or else `scratch` with the page decoded into it. For compiled code."""
+    """The page, unless it has quantized keys: then `scratch`, with them decoded. For compiled code."""
     raise NotImplementedError
 
 
@@ -178,15 +231,8 @@ def _as_floats_for(cache_type: Any, page: Any, scratch: Any) -> Any:
                 decode_keys(cache_type, page, block, column, scratch)
         return scratch
 
-    def values(cache_type: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
-        for place in range(PAGE_SIZE):
-            for block in range(scratch.shape[1] // BLOCK):
-                decode_values(cache_type, page[place], block, scratch[place])
-        return scratch
-
-    if not cache_type.value.is_quantized:
-        return lambda cache_type, page, scratch: page
-    return keys if cache_type.value.transposed else values
+    decodes = cache_type.value.is_quantized and cache_type.value.transposed
+    return keys if decodes else lambda cache_type, page, scratch: page
 
 
 @simd

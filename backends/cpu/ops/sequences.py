@@ -9,7 +9,7 @@ from refllm.backends.batch import PAGE_SIZE, Batch
 from refllm.backends.cache import Encoding
 from refllm.backends.cpu.cache import CpuCache, padded_units, unit
 from refllm.backends.cpu.executable import Launch
-from refllm.backends.cpu.kernels import attention, pages, recurrent
+from refllm.backends.cpu.kernels import attention, page_products, pages, recurrent
 from refllm.backends.cpu.ops.base import CpuLauncher, flat
 from refllm.backends.cpu.ops.pieces import EXTRA_RESULTS, split_attention, tokens_in_a_tile
 from refllm.backends.cpu.simd import LANES
@@ -22,9 +22,9 @@ PIECES_PER_THREAD = 8
 
 class SequenceKernels(CpuLauncher):
     def store(self, cache: CpuCache, k: TapeTensor, v: TapeTensor | None, slots: TapeTensor) -> None:
-        keys = self._encoded(k, cache.spec.keys)
-        values = keys if v is None else self._encoded(v, cache.spec.values)  # a latent cache copies none
-        self.by_token(pages.put, keys, values, slots, cache.key_tensor, cache.value_tensor)
+        self._put(k, cache.spec.keys, slots, cache.key_tensor, transposed=True)
+        if v is not None:  # a latent cache has none
+            self._put(v, cache.spec.values, slots, cache.value_tensor, transposed=False)
 
     def attend(
         self,
@@ -55,15 +55,15 @@ class SequenceKernels(CpuLauncher):
 
         pieces, result_starts = self.ops.once(("pieces", spec.window, wanted, tile), read_split)
         width = round_up(spec.values.width, LANES)
-        results = new(self.derive(tokens, operator.add, EXTRA_RESULTS), n_heads, attention.OUTPUT + width)
-        height = tile * group + 2 * attention.MANY_ROWS
+        results = new(self.derive(tokens, operator.add, EXTRA_RESULTS), n_heads, page_products.OUTPUT + width)
+        height = tile * group + 2 * page_products.MANY_ROWS
         scratch = (
             new(self.threads, height, round_up(head_dim, LANES)),
-            new(self.threads, height, attention.OUTPUT + width),
+            new(self.threads, height, page_products.OUTPUT + width),
             new(self.threads, height, 2, dtype=np.int32),
             new(self.threads, attention.SEGMENT_PAGES, height, PAGE_SIZE),
-            new(self.threads, head_dim, PAGE_SIZE),
-            new(self.threads, *((head_dim, PAGE_SIZE) if spec.latent else (PAGE_SIZE, spec.values.width))),
+            new(self.threads, page_products.FEW_ROWS, PAGE_SIZE),
+            new(self.threads, head_dim if spec.latent else 1, PAGE_SIZE),
             new(self.threads, PAGE_SIZE if spec.latent else 1, width + LANES),  # padded, for L1's sets
         )
         cached_k = _cache_type(spec.keys, transposed=True), cache.key_tensor
@@ -111,11 +111,19 @@ class SequenceKernels(CpuLauncher):
         arguments = *inputs, slots.spans, slots.state_out, TapeTensor.holding(state.memory), out, states
         self.ops.launch(Launch(recurrent.selective_scan, arguments, slots.spans.shape[0], n_heads))
 
-    def _encoded(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
-        out = self.ops.new(*x.shape[:2], padded_units(encoding), dtype=unit(encoding))
-        arguments = _cache_type(encoding), self._rotated(x, encoding), out
-        self.ops.launch(Launch(pages.encode, arguments, x.shape[0]))
-        return out
+    def _put(
+        self, x: TapeTensor, encoding: Encoding, slots: TapeTensor, cached: TapeTensor, transposed: bool
+    ) -> None:
+        tokens = x.shape[0]
+        rows = self.ops.new(*x.shape[:2], padded_units(encoding), dtype=unit(encoding))
+        self.ops.launch(
+            Launch(pages.encode, (_cache_type(encoding), self._rotated(x, encoding), rows), tokens)
+        )
+        cache_type = _cache_type(encoding, transposed)
+        if cache_type.is_quantized:
+            self.ops.launch(Launch(pages.put_blocks, (cache_type, rows, slots, cached), tokens))
+        else:
+            self.ops.launch(Launch(pages.put_floats, (transposed, rows, slots, cached), tokens))
 
     def _rotated(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
         """With the Hadamard rotation of a quantized cache."""
