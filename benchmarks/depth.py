@@ -1,10 +1,11 @@
-"""How the time per token grows with the context: python benchmarks/depth.py [MODEL.gguf]
+"""Decode at depth with each type of cache: python benchmarks/depth.py [MODEL.gguf] [-d 4096,32768] [-t 2]
 
-The cache is filled with random values, since reading 30,000 tokens would take far longer than the test.
+The cache is filled with random values, since reading 32,768 tokens would take far longer than the test.
+Figures are medians of alternating rounds, and a ratio is the median of the rounds' own.
 """
 
-import sys
-from statistics import median
+import argparse
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from refllm.backends.cache_interface import CacheGroup
 from refllm.convert import resolve_model
 from refllm.tools.bench.workload import Sequences, Workload
 
-DEPTHS = [3000, 12000, 21000, 30000]
+CACHE_TYPES = ["f16", "q8_0", "q4_0"]
+N_TOKENS = 8  # in a round
 
 
 def invent(sequences, n_tokens):
@@ -42,15 +44,40 @@ def random_page(spec, rng):
     return [part.encode(rng.normal(size=(*shape, part.width))) for part in (spec.keys, spec.values)]
 
 
-if __name__ == "__main__":
-    options = LoadOptions(n_ctx=DEPTHS[-1] + 64, n_gpu_layers=0)
-    times = []
-    with load_runner(open_file(resolve_model(*sys.argv[1:2]), options), options) as runner:
-        for depth in DEPTHS:
-            sequences = Sequences(runner, Workload())
+def speeds(model, depth, threads, n_rounds):
+    """Tokens per second, [rounds, cache types]."""
+    with ExitStack() as stack:
+        filled = []
+        for name in CACHE_TYPES:
+            n_ctx = depth + N_TOKENS * n_rounds + 1
+            options = LoadOptions(n_ctx=n_ctx, n_gpu_layers=0, threads=threads, type_k=name, type_v=name)
+            sequences = Sequences(
+                stack.enter_context(load_runner(open_file(model, options), options)), Workload()
+            )
             invent(sequences, depth)
-            times.append(1e3 * median(sequences.generate(1) for _ in range(24)))
-            sequences.rewind(0)
-    line = np.polyfit(DEPTHS, times, 1)
-    for depth, time in zip(DEPTHS, times, strict=True):
-        print(f"depth {depth}: {time:.1f} ms a token; a straight line gives {np.polyval(line, depth):.1f}")
+            sequences.generate(1)
+            filled.append(sequences)
+        # The median token, since the last model's threads spin for a moment into the first.
+        return 1 / np.array(
+            [
+                [np.median([one.generate(1) for _ in range(N_TOKENS)]) for one in filled]
+                for _ in range(n_rounds)
+            ]
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?")
+    parser.add_argument("-d", "--depths", default="4096,32768")
+    parser.add_argument("-t", "--threads", type=int)
+    parser.add_argument("-r", "--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print("| Depth | Cache | Decode t/s | Ratio to `f16` |\n| ---: | --- | ---: | ---: |")
+    for depth in map(int, args.depths.split(",")):
+        rounds = speeds(resolve_model(args.model), depth, args.threads, args.rounds)
+        for name, own in zip(CACHE_TYPES, rounds.T, strict=True):
+            print(
+                f"| {depth:,} | `{name}` | {np.median(own):.1f} | {np.median(own / rounds[:, 0]):.2f} |",
+                flush=True,
+            )
