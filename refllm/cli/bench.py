@@ -35,17 +35,17 @@ def run(args: argparse.Namespace) -> None:
     # Measuring the bandwidth takes a gigabyte, which must not count as the model's memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
 
-        def bandwidth(threads: int | None) -> float:
-            return other_process.submit(_read_bandwidth, threads).result()
+        def bandwidth(threads: int | None, nbytes: int) -> float:
+            return other_process.submit(_read_bandwidth, threads, nbytes).result()
 
         results = measure_all(args, workloads, "llama-bench", profile=args.profile, bandwidth=bandwidth)
         print_all(map(bench_record, results), args.output, BENCH_COLUMNS)
 
 
-def _read_bandwidth(threads: int | None) -> float:
+def _read_bandwidth(threads: int | None, nbytes: int) -> float:
     from refllm.backends.cpu.bandwidth import read_bandwidth
 
-    return read_bandwidth(threads)
+    return read_bandwidth(threads, nbytes=nbytes)
 
 
 def _pair(text: str) -> tuple[int, ...]:

@@ -51,7 +51,9 @@ def add_common_arguments(parser: argparse.ArgumentParser, peer_program: str, rep
     g = parser.add_argument_group("measuring")
     flag(g, "-r --repetitions", f"default: {repetitions}", type=_count, default=repetitions, metavar="N")
     flag(g, "--no-warmup", "time the first run too", action="store_true")
-    flag(g, "--peer", f"take turns with this {peer_program}, and show ratios", metavar="PATH")
+    flag(
+        g, "--peer", f"take turns with this {peer_program}, and show ratios", action="append", metavar="PATH"
+    )
     flag(
         g, "-o --output --output-format", "default: md", choices=("md", "json", "jsonl", "csv"), default="md"
     )
@@ -100,11 +102,13 @@ def measure_all(
     args: argparse.Namespace, workloads: list["Workload"], peer_program: str, **more: Any
 ) -> Iterator["Result"]:
     """Each workload, on each model, with each combination of settings. `more` goes to `measure`."""
+    from refllm.tools.bench.ik_peer import open_peer
     from refllm.tools.bench.measure import measure
-    from refllm.tools.bench.peer import Peer
 
-    peer = None if args.peer is None else Peer(args.peer, peer_program)
-    if peer:
+    peers = [open_peer(path, peer_program) for path in args.peer or ()]
+    if len({peer.name for peer in peers}) < len(peers):
+        raise InvalidInputError("--peer may be given once for llama.cpp and once for ik_llama.cpp")
+    for peer in peers:
         from refllm.backends.cpu.simd import TIER
 
         peer.warn_if_handicapped(TIER.features)
@@ -113,7 +117,7 @@ def measure_all(
     for model in models(args):
         for options in settings:
             yield from measure(
-                model, options, workloads, args.repetitions, warm_up=warm_up, peer=peer, **more
+                model, options, workloads, args.repetitions, warm_up=warm_up, peers=peers, **more
             )
 
 

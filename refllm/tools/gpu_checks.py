@@ -123,7 +123,7 @@ def _benchmark(
             if rate := result.bytes_per_second:
                 text += f", {rate / 1e9:.0f} GB/s"
             if rate and result.bandwidths:
-                limit = mean(result.bandwidths)
+                limit = max(result.bandwidths)
                 text += f", {rate / limit:.0%} of the {limit / 1e9:.0f} GB/s measured"
             yield Finding("", text)
 

@@ -5,7 +5,10 @@ import sys
 
 import pytest
 
+from refllm.api import LoadOptions
 from refllm.cli.main import main
+from refllm.tools.bench.ik_peer import open_peer
+from refllm.tools.bench.workload import Workload
 from tests.outside import peer_path
 from tests.tiny_models import tiny_model
 
@@ -15,6 +18,18 @@ if "39" in sys.argv:
     sys.exit("error: out of luck")
 print("CPU_REPACK model buffer", file=sys.stderr)
 print('{{"avg_ts": %d}}' % (250 if "--repack" in sys.argv else 100))
+"""
+FAKE_IK = """#!{python}
+import pathlib, sys
+if "--help" in sys.argv:
+    sys.exit(print("  -rtr, --run-time-repack <0|1>"))
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if "-d" in flags or flags["-o"] != "json":
+    sys.exit("error: invalid parameter")
+with pathlib.Path(sys.argv[0]).with_name("log").open("a") as log:
+    print(flags["-rtr"] + flags["-fa"], flags.get("-gp"), file=log)
+speed = {{"11": 380, "10": 100, "01": 400, "00": 200}}[flags["-rtr"] + flags["-fa"]]
+print('[\\n==== a remark\\n  {{\\n "avg_ts": 1\\n  }},\\n  {{\\n "avg_ts": %d\\n  }}\\n]' % speed)
 """
 
 
@@ -37,13 +52,23 @@ def bench(model, capsys):
     return run
 
 
+def fake_program(folder, source):
+    folder.mkdir()
+    (folder / "llama-bench").write_text(source.format(python=sys.executable), encoding="utf-8")
+    (folder / "llama-bench").chmod(0o755)
+    if os.name == "nt":  # which runs no script by its first line
+        (folder / "llama-bench.cmd").write_text(f'@"{sys.executable}" "%~dp0llama-bench" %*', "oem")
+    return folder
+
+
 @pytest.fixture
 def fake_peer(tmp_path):
-    (tmp_path / "llama-bench").write_text(FAKE_PEER.format(python=sys.executable), encoding="utf-8")
-    (tmp_path / "llama-bench").chmod(0o755)
-    if os.name == "nt":  # which runs no script by its first line
-        (tmp_path / "llama-bench.cmd").write_text(f'@"{sys.executable}" "%~dp0llama-bench" %*', "oem")
-    return tmp_path
+    return fake_program(tmp_path / "peer", FAKE_PEER)
+
+
+@pytest.fixture
+def fake_ik(tmp_path):
+    return fake_program(tmp_path / "ik", FAKE_IK)
 
 
 def test_every_combination_of_the_lists_is_measured(bench):
@@ -86,6 +111,28 @@ def test_the_ratio_is_to_the_peers_better_way_and_a_failure_keeps_earlier_rows(b
     (record,) = json.loads(bench("-p 8,39 -n 0 -o json --peer", fake_peer, status=1))
     assert record["peer_avg_ts"] == 250
     assert record["ratio"] == pytest.approx(record["avg_ts"] / 250)
+
+
+def test_both_peers_take_turns_and_ik_gets_its_best_settings(bench, fake_peer, fake_ik):
+    flags = "-p 8 -n 0 -d 0,5 -o json"
+    shallow, deep = json.loads(bench(flags, "--peer", fake_ik, "--peer", fake_peer))
+    assert (shallow["peer_samples_ts"], shallow["ik_samples_ts"]) == ([250, 250], [400, 400])
+    assert shallow["ik_ratio"] == pytest.approx(shallow["avg_ts"] / 400)
+    assert "ratio" in deep and "ik_ratio" not in deep  # it cannot time a prompt at a depth
+    assert (fake_ik / "log").read_text().split()[::2] == ["11", "10", "01", "00", "11", "01"]
+
+
+def test_ik_decodes_at_a_depth_after_a_prompt_that_is_not_timed(model, fake_ik):
+    options = LoadOptions(type_k="q8_0", type_v="q8_0")
+    assert open_peer(fake_ik, "llama-bench").bench(model, options, Workload(0, 4, 70), True) == 400
+    assert (fake_ik / "log").read_text().splitlines() == ["11 70,4", "01 70,4"]
+
+
+def test_what_ik_lacks_is_named(bench, fake_ik, tmp_path, capsys):
+    ternary = tiny_model(tmp_path / "ternary.gguf", "TQ1_0")
+    assert main(["bench", "-m", str(ternary), "--peer", str(fake_ik)]) == 1
+    assert "ik_llama.cpp has no TQ1_0" in capsys.readouterr().err
+    assert "once for ik_llama.cpp" in bench("--peer", fake_ik, "--peer", fake_ik, status=1)
 
 
 def test_a_peer_without_our_vector_instructions_gets_a_warning(fake_peer, monkeypatch, caplog):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,7 +36,7 @@ class Speed:
     """Tokens per second in each repetition."""
 
     ours: list[float] = field(default_factory=list)
-    peers: list[float] = field(default_factory=list)
+    peers: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by prefix
 
 
 class KernelTime(NamedTuple):
@@ -74,10 +75,10 @@ def measure(
     *,
     warm_up: bool = True,
     profile: bool = False,
-    peer: Peer | None = None,
-    bandwidth: Callable[[int | None], float] | None = None,
+    peers: Sequence[Peer] = (),
+    bandwidth: Callable[[int | None, int], float] | None = None,
 ) -> Iterator[Result]:
-    """Our repetitions alternate with the peer's, so that a change in the machine's load hits both."""
+    """Our repetitions alternate with the peers', so that a change in the machine's load hits all."""
     _refuse_software(options)
     gc.collect()  # or an earlier model might count towards this one's memory
     reset_peak_memory()
@@ -88,13 +89,15 @@ def measure(
         n_sequences=max(workload.n_sequences for workload in workloads),
     )
     file = open_file(model, options)
+    for peer in peers:
+        peer.require_formats(file)
     with load_runner(file, options) as runner:
         stages = [stage for stage in runner.stages if isinstance(stage, LocalStage)]
         backends = [stage.backend for stage in stages]
         names = "+".join(backend.name for backend in backends) or "ray"
         on_gpus = [stage for stage in stages if stage.backend.is_gpu]
         peer_options = replace(options, backend=None, n_gpu_layers=_peers_gpu_layers(runner, options))
-        if peer and on_gpus:
+        for peer in peers if on_gpus else ():
             peer.require_gpu(on_gpus[0].backend.name)
         if profile:
             _profile(runner, Sequences(runner, Workload()))  # so that a refusal comes before the wait
@@ -106,19 +109,18 @@ def measure(
             sequences = Sequences(runner, workload)
             if warm_up:
                 _warm_up(sequences, result.uses_gpu)
+            for peer in peers:
+                if not peer.can_time(workload):
+                    log.warning("%s cannot time %s", peer.name, workload)
             for _ in range(repetitions):
                 sequences.rewind(workload.n_depth)
                 _add_repetition(result, sequences)
                 if bandwidth and workload.n_gen and result.backend == "cpu":
-                    result.bandwidths.append(bandwidth(options.threads))
+                    result.bandwidths.append(bandwidth(options.threads, int(step_bytes)))
                 elif workload.n_gen and len(backends) == 1 and (rate := backends[0].read_bandwidth()):
                     result.bandwidths.append(rate)
-                if peer and peer.is_batched:
-                    prompt, generation = peer.batched_bench(model, peer_options, workload, warm_up)
-                    result.prompt.peers.append(prompt)
-                    result.generation.peers.append(generation)
-                elif peer:
-                    result.whole.peers.append(peer.bench(model, peer_options, workload, warm_up))
+                for peer in peers:
+                    _add_peers_repetition(result, peer, model, peer_options, warm_up)
             result.peak_bytes = runner.stages[0].peak_memory()
             if profile:
                 sequences.rewind(workload.n_depth)
@@ -166,6 +168,17 @@ def _add_repetition(result: Result, sequences: Sequences) -> None:
     ):
         if tokens:
             speed.ours.append(workload.n_sequences * tokens / seconds)
+
+
+def _add_peers_repetition(
+    result: Result, peer: Peer, model: Path, options: LoadOptions, warm_up: bool
+) -> None:
+    if peer.is_batched:
+        prompt, generation = peer.batched_bench(model, options, result.workload, warm_up)
+        result.prompt.peers[peer.prefix].append(prompt)
+        result.generation.peers[peer.prefix].append(generation)
+    elif peer.can_time(result.workload):
+        result.whole.peers[peer.prefix].append(peer.bench(model, options, result.workload, warm_up))
 
 
 def _profile(runner: Runner, sequences: Sequences) -> dict[str, KernelTime]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from refllm.api import LoadOptions
 from refllm.api.loading import hardware_of
 from refllm.errors import InvalidInputError
+from refllm.files import ModelFile
 from refllm.machine import usable_cores
 from refllm.tools.bench.workload import WARM_UP_PROMPT, Workload
 
@@ -41,6 +42,9 @@ print(library.llama_print_system_info().decode())
 class Peer:
     """Each figure is the better of llama.cpp's two ways to hold weights: repacked, and as in the file."""
 
+    name = "llama.cpp"
+    prefix = "peer"  # of its fields in a record
+
     def __init__(self, path: str | os.PathLike[str], program: str) -> None:
         found = shutil.which(program, path=path) if Path(path).is_dir() else shutil.which(path)
         if not found:
@@ -53,9 +57,17 @@ class Peer:
         """A build without this machine's vector instructions can be ten times slower than a native one."""
         theirs = self._features()
         if theirs is None:
-            log.warning("cannot tell whether the peer was built for this processor")
+            log.warning("cannot tell whether %s was built for this processor", self.name)
         elif missing := [name for key, name in FEATURES.items() if key in ours and name not in theirs]:
-            log.warning("the peer was built without %s, so the ratios flatter refllm", ", ".join(missing))
+            log.warning(
+                "%s was built without %s, so the ratios flatter refllm", self.name, ", ".join(missing)
+            )
+
+    def require_formats(self, file: ModelFile) -> None:
+        """llama.cpp names one that it lacks when it loads the file."""
+
+    def can_time(self, workload: Workload) -> bool:
+        return True
 
     def require_gpu(self, backend: str) -> None:
         """Given -ngl, a build without a GPU backend runs on the CPU and only warns."""
@@ -93,14 +105,26 @@ class Peer:
         runs = self._both_ways(model, options, arguments, ["--no-repack"], 2 if twice else 1)
         return max(float(run["speed_pp"]) for run in runs), max(float(run["speed_tg"]) for run in runs)
 
+    def common_flags(self, model: Path, options: LoadOptions) -> list:
+        flags = ["-m", model, "-t", options.threads or usable_cores()]
+        flags += ["-ub", options.n_batch, "-b", max(options.n_batch, 2048)]
+        return [*flags, "-ctk", options.type_k, "-ctv", options.type_v]
+
+    def run(self, arguments: list) -> "subprocess.CompletedProcess[str]":
+        command = [str(self.program), *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+
+    def failure(self, result: "subprocess.CompletedProcess[str]") -> InvalidInputError:
+        lines = result.stderr.strip().splitlines() or ["it printed no result"]
+        reason = next((line for line in lines if "error" in line.lower()), lines[-1])
+        return InvalidInputError(f"{self.name}'s {self.program.name} failed: {reason}")
+
     def _both_ways(
         self, model: Path, options: LoadOptions, arguments: list, no_repack: list, n_lines: int = 1
     ) -> list[dict]:
-        common = ["-m", model, "-t", options.threads or usable_cores()]
-        common += ["-ub", options.n_batch, "-b", max(options.n_batch, 2048)]
-        common += ["-ctk", options.type_k, "-ctv", options.type_v, *self._placement(options), *arguments]
-        first = self._run(common, n_lines)
-        return [first, self._run(common + no_repack, n_lines)] if self._repacked else [first]
+        common = [*self.common_flags(model, options), *self._placement(options), *arguments]
+        first = self._last_result(common, n_lines)
+        return [first, self._last_result(common + no_repack, n_lines)] if self._repacked else [first]
 
     def _placement(self, options: LoadOptions) -> list:
         if not options.n_gpu_layers:  # with a GPU in sight, it would still send long prompts there
@@ -119,35 +143,30 @@ class Peer:
     @cached_property
     def _gpus(self) -> list[str]:
         """Their names, as CUDA0 or MTL0."""
-        command = [str(self.program), "--list-devices"]
-        listing = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace").stdout
+        listing = self.run(["--list-devices"]).stdout
         return [name for name in re.findall(r"^ +(\w+): ", listing, re.MULTILINE) if name != "BLAS"]
 
-    def _run(self, arguments: list, n_lines: int) -> dict:
+    def _last_result(self, arguments: list, n_lines: int) -> dict:
         """The last of so many results. llama-batched-bench may end before its log has printed them all."""
-        command = [str(self.program), *map(str, arguments)]
         for _ in range(ATTEMPTS):
-            result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+            result = self.run(arguments)
             figures = re.findall(r'^\{.*"(?:avg_ts|speed_tg)".*\}$', result.stdout, re.MULTILINE)
             if result.returncode or len(figures) >= n_lines:
                 break
         if result.returncode or len(figures) < n_lines:
-            lines = result.stderr.strip().splitlines() or ["it printed no result"]
-            reason = next((line for line in lines if "error" in line.lower()), lines[-1])
-            raise InvalidInputError(f"{self.program.name} failed: {reason}")
+            raise self.failure(result)
         self._repacked = bool(re.search(r"(REPACK|AMX|KLEIDIAI) model buffer", result.stderr))
         return dict(json.loads(figures[-1]))
 
     def _features(self) -> set[str] | None:
         """The benchmarks do not print them, so ask the library that lies beside them."""
         folder = self.program.resolve().parent
-        libraries = [
-            path for place in (folder, folder.parent / "lib") for path in sorted(place.glob("*llama.*"))
-        ]
+        places = folder, folder.parent / "lib", folder.parent / "src"
+        libraries = [path for place in places for path in sorted(place.glob("*llama.*"))]
         for library in libraries:  # in another process, since it may not even load on this processor
             result = subprocess.run(
                 [sys.executable, "-c", _SYSTEM_INFO, library], capture_output=True, text=True
             )
-            if "CPU :" in result.stdout:
+            if "CPU :" in result.stdout or "AVX2 = " in result.stdout:
                 return set(re.findall(r"(\w+) = 1", result.stdout))
         return None

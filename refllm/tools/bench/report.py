@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,11 +14,13 @@ from refllm import __version__
 from refllm.api.loading import hardware_of
 from refllm.tools.bench.measure import Result, Speed
 
+log = logging.getLogger(__name__)
+
 Record = dict[str, Any]
 
 
 def bench_record(result: Result) -> Record:
-    bandwidth = mean(result.bandwidths) if result.bandwidths else None
+    bandwidth = max(result.bandwidths, default=None)  # a ceiling: noise only ever lowers it
     workload = result.workload
     speeds = result.whole.ours
     rate = result.bytes_per_second
@@ -33,10 +36,10 @@ def bench_record(result: Result) -> Record:
         "samples_ts": speeds,
         "gb_per_s": rate and rate / 1e9,
         "read_bandwidth_gb_per_s": bandwidth and bandwidth / 1e9,
-        "bandwidth_share": rate and bandwidth and rate / bandwidth,
+        "bandwidth_share": _share(rate, bandwidth),
         "peak_memory_mb": result.peak_bytes / 1e6,
     }
-    record |= _against_peer(result.whole, "peer_avg_ts", "ratio")
+    record |= _against_peers(result.whole, "avg_ts", "")
     record |= {"ngl": result.options.n_gpu_layers} if result.uses_gpu else {}
     record |= {"n_cpu_moe": hardware.n_cpu_moe} if result.uses_gpu and hardware.n_cpu_moe else {}
     record |= {"devices": ",".join(devices) or "none"} if devices is not None else {}
@@ -55,7 +58,8 @@ def batched_record(result: Result) -> Record:
         ("", pp + tg, result.whole),
     ):
         record |= {f"t{suffix}": pl * tokens / mean(speed.ours), f"speed{suffix}": mean(speed.ours)}
-        record |= _against_peer(speed, f"peer_speed{suffix}", f"ratio{suffix}")
+        record[f"samples_ts{suffix}"] = speed.ours
+        record |= _against_peers(speed, f"speed{suffix}", suffix)
     return record
 
 
@@ -73,6 +77,8 @@ BENCH_COLUMNS = {
     "t/s": "{avg_ts:.2f} ± {stddev_ts:.2f}",
     "llama.cpp": "{peer_avg_ts:.2f}",
     "ratio": "{ratio:.2f}",
+    "ik_llama.cpp": "{ik_avg_ts:.2f}",
+    "ratio to ik": "{ik_ratio:.2f}",
     "GB/s": "{gb_per_s:.1f}",
     "of bandwidth": "{bandwidth_share:.0%}",
     "peak MB": "{peak_memory_mb:.0f}",
@@ -177,8 +183,21 @@ def _settings(result: Result) -> Record:
     }
 
 
-def _against_peer(speed: Speed, name: str, ratio_name: str) -> Record:
-    return {name: mean(speed.peers), ratio_name: mean(speed.ours) / mean(speed.peers)} if speed.peers else {}
+def _share(rate: float | None, bandwidth: float | None) -> float | None:
+    if rate and bandwidth and rate > bandwidth:
+        log.warning("decoding read faster than the bandwidth that was measured, so that is no ceiling")
+        return None
+    return rate and bandwidth and rate / bandwidth
+
+
+def _against_peers(speed: Speed, name: str, suffix: str) -> Record:
+    """As peer_avg_ts and ratio for llama.cpp, and ik_avg_ts and ik_ratio for ik_llama.cpp."""
+    record: Record = {}
+    for prefix, samples in speed.peers.items():
+        record[f"{prefix}_{name}"] = mean(samples)
+        record[f"{prefix}_samples_ts{suffix}"] = samples
+        record[f"{prefix}_ratio{suffix}".removeprefix("peer_")] = mean(speed.ours) / mean(samples)
+    return record
 
 
 def _profile_records(result: Result) -> list[Record]:
