@@ -5,6 +5,8 @@ of the file's list of merges. llama.cpp's counterpart is `llm_tokenizer_bpe`.
 """
 
 import json
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from refllm.errors import ModelFileError
@@ -17,6 +19,8 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {b: chr(256 + i) for i, b in enumerate(_OTHERS)}
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 _LONG_TEXT = 2**14  # characters
+_NARROW_BYTES = 2048  # of text in all; they take less than half as long as building the whole tokenizer
+_BYTES_PER_BUILD = 100  # what building a narrow tokenizer counts for
 
 
 def bytes_of_letters(token_text: str) -> bytes:
@@ -24,6 +28,12 @@ def bytes_of_letters(token_text: str) -> bytes:
 
 
 class BpeEncoder:
+    """Building the tokenizer takes 0.2 s for 50,000 tokens, and seconds for the largest vocabularies.
+
+    So the first short texts, such as a first prompt, each get a tokenizer of just the tokens that they spell.
+    It gives the same result, since a merge can only make a part of the text.
+    """
+
     def __init__(
         self,
         ids: dict[str, int],
@@ -33,26 +43,58 @@ class BpeEncoder:
         unknown: str | None = None,
     ) -> None:
         self._n_vocab = n_vocab
-        self._normalize = rule.normalize
+        self._merges = merges
+        self._rule = rule
+        self._unknown = unknown
+        self._alphabet = list((BYTE_LETTERS if rule.byte_level else BYTE_NAMES).values())
         # Some vocabularies lack a few bytes. They get ids past the end, so that they still keep
         # their neighbours apart, and are dropped afterwards, as llama.cpp drops them.
-        missing = [
-            byte for byte in (BYTE_LETTERS if rule.byte_level else BYTE_NAMES).values() if byte not in ids
-        ]
-        ids = ids | {letter: n_vocab + i for i, letter in enumerate(missing)}
-        try:
-            self._tokenizer = _build(ids, _usable_merges(merges, ids), rule, unknown)
-        except Exception as error:  # the package raises nothing more specific
-            raise ModelFileError(f"the BPE vocabulary is damaged: {error}") from error
+        missing = [byte for byte in self._alphabet if byte not in ids]
+        self._ids = ids | {letter: n_vocab + i for i, letter in enumerate(missing)}
+        self._narrow_bytes_left = _NARROW_BYTES
 
     def __call__(self, text: str) -> list[int]:
-        text = self._normalize(text) if self._normalize else text
-        if len(text) > _LONG_TEXT and hasattr(self._tokenizer, "encode_batch_fast"):
+        text = self._rule.normalize(text) if self._rule.normalize else text
+        if self._takes_narrow_path(text):
+            tokens = self._encode_narrowly(text)
+        elif len(text) > _LONG_TEXT and hasattr(self._whole, "encode_batch_fast"):
             # Only this form releases the GIL, without which every other thread would stand still.
-            tokens = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            tokens = self._whole.encode_batch_fast([text], add_special_tokens=False)[0].ids
         else:
-            tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+            tokens = self._whole.encode(text, add_special_tokens=False).ids
         return [token for token in tokens if token < self._n_vocab]
+
+    @cached_property
+    def _whole(self) -> Any:
+        return _build(self._ids, self._merges, self._rule, self._unknown)
+
+    def _takes_narrow_path(self, text: str) -> bool:
+        """Not once the allowance is spent, nor with byte fallback, whose tokens the text does not spell."""
+        if self._narrow_bytes_left > 0:
+            self._narrow_bytes_left -= len(text.encode()) + _BYTES_PER_BUILD
+        return self._narrow_bytes_left > 0 and (self._rule.byte_level or self._ids.keys() >= set(text))
+
+    def _encode_narrowly(self, text: str) -> list[int]:
+        letters = "".join(BYTE_LETTERS[byte] for byte in text.encode()) if self._rule.byte_level else text
+        parts = (
+            letters[start:stop]
+            for start in range(len(letters))
+            for stop in range(start + 1, min(start + self._longest, len(letters)) + 1)
+        )
+        names = list(self._ids.keys() & chain(parts, self._alphabet, [self._unknown]))
+        splits = (f"{name[:cut]} {name[cut:]}" for name in names for cut in range(1, len(name)))
+        merges = sorted(filter(self._ranks.__contains__, splits), key=self._ranks.__getitem__)
+        tokenizer = _build({name: i for i, name in enumerate(names)}, merges, self._rule, self._unknown)
+        return [self._ids[names[i]] for i in tokenizer.encode(text, add_special_tokens=False).ids]
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        """Filled backwards, so that a repeated merge keeps its first rank."""
+        return dict(zip(reversed(self._merges), reversed(range(len(self._merges))), strict=True))
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._ids))
 
 
 def _usable_merges(merges: list[str], ids: dict[str, int]) -> list[str]:
@@ -84,7 +126,10 @@ def _build(ids: dict[str, int], merges: list[str], rule: PreTokenizer, unknown: 
         "version": "1.0",
         "added_tokens": [],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": model | {"vocab": ids, "merges": merges},
+        "model": model | {"vocab": ids, "merges": _usable_merges(merges, ids)},
     }
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # the package raises nothing more specific
+        raise ModelFileError(f"the BPE vocabulary is damaged: {error}") from error

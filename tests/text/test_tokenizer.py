@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from refllm.errors import InvalidInputError, ModelFileError, UnsupportedError
 from refllm.files import open_model
 from refllm.text import Tokenizer
-from refllm.text.bpe import BpeEncoder
+from refllm.text.bpe import BYTE_LETTERS, BpeEncoder
 from refllm.text.split_patterns import PRE_TOKENIZERS, name_split_rule
 from refllm.text.vocabulary import TokenType
 from tests.outside import shared_file
@@ -238,3 +238,23 @@ def test_rarer_rules_cut_where_llama_cpp_cuts(name, text, words):
     rule = replace(PRE_TOKENIZERS[name], ignore_merges=True, byte_level=False)
     ids = {word: token for token, word in enumerate(dict.fromkeys(words.split("|")))}
     assert BpeEncoder(ids, len(ids), [], rule)(text) == [ids[word] for word in words.split("|")]
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "gemma4"])
+@given(
+    merges=st.lists(st.tuples(*[st.text("abc", min_size=1, max_size=2)] * 2).map(" ".join), max_size=30),
+    text=st.text("abcé ", min_size=1, max_size=30),
+)
+def test_a_tokenizer_of_only_the_spelled_tokens_gives_the_same_ids(name, merges, text):
+    names = [*BYTE_LETTERS.values(), *(merge.replace(" ", "") for merge in merges[1:]), "abca"]
+    ids = {name: token for token, name in enumerate(dict.fromkeys(names))}
+    encoder = BpeEncoder(ids, len(ids), merges, PRE_TOKENIZERS[name])
+    first = encoder(text)
+    encoder("a" * 3000)  # from here on, the whole vocabulary is used
+    assert encoder(text) == first
+
+
+def test_a_first_prompt_does_not_build_the_whole_tokenizer():
+    tokenizer = tokenizer_of(bpe_metadata())
+    assert tokenizer.encode("Hello world")
+    assert "_whole" not in vars(tokenizer._encode_fragment)
