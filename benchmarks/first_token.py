@@ -1,24 +1,107 @@
-"""Seconds from the start of a process to its first token: `python benchmarks/first_token.py [FLAGS]`."""
+"""Seconds from the start of a process to its first token: python benchmarks/first_token.py [-m FILE]
 
-import statistics
+Engines take turns in each round, and figures are medians. A cold start has no compiled kernels.
+"""
+
+import argparse
+import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-COMMANDS = {"completion": ["completion", "--no-display-prompt"], "cli": ["cli", "--single-turn"]}
+from refllm.convert import resolve_model
+from refllm.machine import usable_cores
+from refllm.tools.bench.report import markdown
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+PROMPT = "The capital of France is"
+# llama.cpp would size its cache for the training context, and refllm needs no memory for one that is unused.
+FLAGS = ["-p", PROMPT, "-c", "512", "--temp", "0", "-ngl", "0", "--no-display-prompt", "--ignore-eos"]
+COLUMNS = {
+    "Start": "{start}",
+    "Engine": "{engine}",
+    "Seconds": "{seconds:.2f}",
+    "Fastest": "{fastest:.2f}",
+    "refllm's time over its": "{ratio:.2f}",
+}
 
 
-def first_token(arguments: list[str]) -> float:
-    command = [sys.executable, "-m", "refllm", *arguments, "-p", "The capital of France is", "-n", "1"]
-    started = time.perf_counter()
-    with subprocess.Popen([*command, "--temp", "0", "--log-disable"], stdout=subprocess.PIPE) as process:
-        assert process.stdout and process.stdout.read(1), "no token came"
-        seconds = time.perf_counter() - started
-        process.stdout.read()
+class Engine(NamedTuple):
+    name: str
+    command: list[str]
+    folder: Path | None = None  # `python -m` finds refllm there
+
+
+def first_token(engine: Engine, flags: list[str], cache: Path) -> float:
+    command = [*engine.command, *flags]
+    env = os.environ | {"REFLLM_CACHE": str(cache)}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        with subprocess.Popen(command, cwd=engine.folder, env=env, stderr=log, **pipes) as process:
+            first_byte = process.stdout.read(1)
+            seconds = time.perf_counter() - started
+            process.stdout.read()
+        if process.returncode or not first_byte:
+            log.seek(0)
+            sys.exit(f"{engine.name} gave no token:\n{log.read()[-1000:].decode(errors='replace')}")
     return seconds
 
 
+def compare(start: str, engines: list[Engine], flags: list[str], rounds: int, caches: Path) -> list[dict]:
+    """The first engine is the one that the others are compared with."""
+    times = {engine.name: [] for engine in engines}
+    for _ in range(rounds):
+        for engine in engines:
+            cache = Path(tempfile.mkdtemp(dir=caches)) if start == "cold" else caches
+            times[engine.name].append(first_token(engine, flags, cache))
+    print(f"{start}:", {name: [round(s, 2) for s in own] for name, own in times.items()}, file=sys.stderr)
+    ours = times[engines[0].name]
+    return [
+        {
+            "start": start,
+            "engine": name,
+            "seconds": median(own),
+            "fastest": min(own),
+            "ratio": None if own is ours else median(a / b for a, b in zip(ours, own, strict=True)),
+        }
+        for name, own in times.items()
+    ]
+
+
 if __name__ == "__main__":
-    for name, arguments in COMMANDS.items():
-        first, *later = (first_token([*arguments, *sys.argv[1:]]) for _ in range(4))
-        print(f"{name}: {statistics.median(later):.2f} s (the first run, which may compile: {first:.2f} s)")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-m", "--model", help="default: SmolLM2-135M")
+    parser.add_argument("--release", type=Path, help="the source folder of another version of refllm")
+    parser.add_argument("--peer", type=Path, help="the folder that `.ci/peer` filled")
+    parser.add_argument("--chat", action="store_true", help="go through the chat template")
+    parser.add_argument("-t", "--threads", type=int, default=usable_cores())
+    parser.add_argument("-r", "--rounds", type=int, default=5)
+    parser.add_argument("--cold-rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    flags = [*FLAGS, "-m", str(resolve_model(args.model).absolute()), "-t", str(args.threads), "-n", "1"]
+    flags += ["-cnv", "--single-turn"] if args.chat else ["-no-cnv"]
+    refllm = [sys.executable, "-m", "refllm", "completion"]
+    versions = [Engine("refllm", refllm, CHECKOUT)]
+    if args.release:
+        if not (args.release / "refllm").is_dir():
+            parser.error(f"{args.release} has no refllm folder")
+        versions.append(Engine(args.release.name, refllm, args.release))
+    peers = []
+    if args.peer:
+        peer = [str(args.peer / "build" / "bin" / "llama-completion"), "--no-warmup"]
+        peers = [Engine("llama.cpp", peer), Engine("llama.cpp --no-repack", [*peer, "--no-repack"])]
+
+    with tempfile.TemporaryDirectory() as folder:
+        caches = Path(folder)
+        for engine in versions + peers:  # compile the kernels, and bring the files into the page cache
+            first_token(engine, flags, caches)
+        rows = compare("warm", versions + peers, flags, args.rounds, caches)
+        if args.cold_rounds:
+            rows += compare("cold", versions, flags, args.cold_rounds, caches)
+    print(markdown(rows, COLUMNS))

@@ -20,7 +20,7 @@ _SAMPLE = 2**14  # weights from which the deviation is measured
 def random_tensor(
     format: str | int | Format,
     shape: tuple[int, ...],
-    rng: np.random.Generator,
+    rng: "np.random.Generator",  # quoted, or every start would import it
     deviation: float = 0.02,
     name: str = "",
 ) -> PackedTensor:
@@ -37,7 +37,7 @@ def random_tensor(
     return PackedTensor(format, shape, data[: format.nbytes(shape)], name)
 
 
-def _random_blocks(format: Format, size: int, rng: np.random.Generator, deviation: float) -> np.ndarray:
+def _random_blocks(format: Format, size: int, rng: "np.random.Generator", deviation: float) -> np.ndarray:
     if format.set_scale is None and _float_fields(format) not in (["d"], ["d", "m"], ["d", "dmin"]):
         return quantize(rng.standard_normal(size, np.float32) * deviation, format).blocks[0]
     blocks = rng.integers(256, size=format.nbytes((size,)), dtype=np.uint8).view(format.block)

@@ -6,6 +6,7 @@ named after the sources that it can depend on, the compiler and the processor.
 """
 
 import contextlib
+import gc
 import hashlib
 import logging
 import os
@@ -20,12 +21,14 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
+from llvmlite import binding
 from numba.core import serialize
 from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
+from numba.core.runtime import _nrt_python
 
-from refllm.machine import cache_dir
+from refllm.machine import cache_dir, collector_paused
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +105,10 @@ def compile_callback(function: Callable[..., Any], argument_types: tuple[Any, ..
     return int(callback.address)
 
 
+def is_cached(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> bool:
+    return _CacheFile(function, argument_types).path.exists()
+
+
 _KEPT_ALIVE: list[Any] = []
 
 
@@ -124,7 +131,8 @@ def processor() -> tuple[str, str, str]:
 def _compile(function: Callable[..., Any], argument_types: tuple[Any, ...], **options: Any) -> Any:
     dispatcher = numba.njit(error_model="numpy", **options)(function)
     dispatcher._cache = _CacheFile(function, argument_types)
-    dispatcher.compile(argument_types)
+    with contextlib.nullcontext() if is_cached(function, argument_types) else collector_paused():
+        dispatcher.compile(argument_types)
     dispatcher.disable_compile()
     return dispatcher
 
@@ -140,7 +148,7 @@ class _CacheFile:
         with contextlib.suppress(OSError):
             content = self.path.read_bytes()
             if hashlib.sha256(content[32:]).digest() == content[:32]:
-                _refresh(context)
+                _link_runtime()
                 return CompileResult._rebuild(context, *pickle.loads(content[32:]))
         _announce_compiling()
         return None
@@ -152,12 +160,14 @@ class _CacheFile:
             self.path.parent.mkdir(exist_ok=True)
             partial.write_bytes(hashlib.sha256(content).digest() + content)
             partial.replace(self.path)
+        gc.collect(0)  # the compiler's garbage, since the collector is paused
 
 
 @cache
-def _refresh(context: Any) -> None:
-    """Set up Numba's runtime, which loaded code may call."""
-    context.refresh()
+def _link_runtime() -> None:
+    """Name the C functions that loaded code may call. Setting up all of Numba for that takes 0.2 s."""
+    for name, address in _nrt_python.c_helpers.items():
+        binding.add_symbol(name if name.startswith("_") else f"NRT_{name}", address)
 
 
 @cache

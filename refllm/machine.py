@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import re
@@ -11,7 +12,7 @@ import struct
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -159,6 +160,22 @@ def has_graphics_device() -> bool:
     """Whether to ask a graphics driver for GPUs, which takes time. Only Linux shows that there are none."""
     names = ("dri/renderD*", "nvidia[0-9]*", "dxg", "mali[0-9]*")  # dxg is WSL's
     return sys.platform != "linux" or any(any(DEVICE_FILES.glob(name)) for name in names)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects, as importing and compiling do: it is a tenth faster."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        if not gc.get_freeze_count():  # move them to the oldest generation, without three scans on the way
+            gc.freeze()
+            gc.unfreeze()
 
 
 def cache_dir(name: str) -> Path:

@@ -29,6 +29,7 @@ class Sandbox:
     """`program` is the child's source file, and `library` the package that it needs."""
 
     _process: "subprocess.Popen[bytes] | None"
+    _pid: int | None  # None until it has said that it is ready
 
     def __init__(self, program: Path, library: str) -> None:
         self._program = program
@@ -59,6 +60,11 @@ class Sandbox:
                     )
         raise SandboxError(f"ended the process that ran it, twice (exit status {process.returncode})")
 
+    def start(self) -> None:
+        """Let the child get ready while the caller does something else."""
+        with self._lock:
+            self._started_process()
+
     def stop(self) -> None:
         process = self._process
         self._process = None
@@ -71,30 +77,34 @@ class Sandbox:
         self._process = None
 
     def _running_process(self) -> "subprocess.Popen[bytes]":
-        if self._process is not None and self._process.poll() is None:
-            return self._process
-        self.stop()
-        process = subprocess.Popen(
-            [sys.executable, "-P", self._program],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # Windows' way out of Ctrl+C's reach
-        )
-        if not (greeting := process.stdout and process.stdout.readline()):
-            process.communicate()
-            raise SandboxError(f"cannot be used: {sys.executable} could not start with {self._library}")
-        self._process = process
-        self._pid = int(greeting)  # in a virtual environment on Windows, `process` is only a launcher
+        process = self._started_process()
+        if self._pid is None:
+            if not (greeting := process.stdout and process.stdout.readline()):
+                self.stop()
+                raise SandboxError(f"cannot be used: {sys.executable} could not start with {self._library}")
+            self._pid = int(greeting)  # in a virtual environment on Windows, `process` is only a launcher
         return process
+
+    def _started_process(self) -> "subprocess.Popen[bytes]":
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._pid = None
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", self._program],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # out of Ctrl+C's reach on Windows
+            )
+        return self._process
 
     def _exchange(
         self, process: "subprocess.Popen[bytes]", line: bytes, max_memory: int, over_memory: threading.Event
     ) -> bytes:
         """The reply, or nothing if the child died."""
-        assert process.stdin and process.stdout
+        assert process.stdin and process.stdout and self._pid
         done = threading.Event()
         reply = b""
         arguments = (self._pid, max_memory, cancellation.current_scope(), done, over_memory)

@@ -13,6 +13,7 @@ from refllm.backends.cpu.cache import CpuCache, CpuState
 from refllm.backends.cpu.executable import Executable, Launch
 from refllm.backends.cpu.ops import CpuKernels
 from refllm.backends.cpu.pool import ThreadPool
+from refllm.backends.cpu.precompile import precompile
 from refllm.backends.cpu.profile import Profile
 from refllm.backends.cpu.simd import TIER
 from refllm.backends.cpu.weights import CpuMatrix, RepackQueue, Slabs
@@ -85,6 +86,8 @@ class CpuBackend(KernelBackend):
     def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
         """Kernels take dynamic sizes, so one tape serves every batch."""
         tape = record(max_tokens, max_tokens)
+        launches = [*self._to_repack.launches, *tape.launches]
+        precompile([(launch.kernel, launch.argument_types) for launch in launches], self.threads)
         self._to_repack.flush()
         executable = Executable(tape.launches, {*tape.inputs, *tape.outputs}, tape.workspace)
 

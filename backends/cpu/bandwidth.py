@@ -15,7 +15,7 @@ from refllm.backends.recording import TapeTensor
 from refllm.machine import usable_memory
 
 ITEM_FLOATS = 1 << 16
-VECTOR_BYTES = 4 * LANES
+STEP_BYTES = 2 * 4 * LANES  # two vectors
 MIN_BYTES = 32 << 20  # or starting the threads would show
 MAX_BYTES = 1 << 30  # far more than any CPU cache
 
@@ -28,7 +28,7 @@ def add_up(item: int, thread: int, data: np.ndarray, ahead: int, out: np.ndarray
         for stream in range(data.shape[1]):
             floats = data[item, stream]
             if ahead:
-                prefetch(floats, i + ahead, 2 * VECTOR_BYTES)
+                prefetch(floats, i + ahead, STEP_BYTES)
             total += load(floats, i) + load(floats, i + LANES)
     store(out[item], 0, total)
 

@@ -7,6 +7,7 @@ a number takes one word, an array takes its address and shape, and a `Static` ta
 
 import inspect
 import itertools
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,10 +19,10 @@ from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
 from refllm.backends.cpu.simd import Static
-from refllm.jit import compile_callback, compile_native, inline
+from refllm.jit import compile_callback, compile_native, inline, is_cached
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Kernel:
     name: str
     function: Any
@@ -30,6 +31,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled by name, as a function is."""
+        return pkgutil.resolve_name, (f"{self.function.__module__}:{self.function.__name__}",)
 
 
 def kernel(writes: Sequence[str], per_token: bool = False) -> Callable[[Callable[..., None]], Kernel]:
@@ -71,6 +76,10 @@ def addresses_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> tuple[int, 
         compile_callback(call_kernel, (ArgumentWords(erased), types.int64, types.int64)),
         compile_native(kernel.function, (types.int64, types.int64, *argument_types)),
     )
+
+
+def is_compiled(kernel: Kernel, argument_types: tuple[Any, ...]) -> bool:
+    return is_cached(kernel.function, (types.int64, types.int64, *argument_types))
 
 
 _ANY_STATIC = Static(None)

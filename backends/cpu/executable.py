@@ -6,6 +6,7 @@ temporaries in one block of memory. Sizes and the addresses of a batch's arrays 
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -32,6 +33,10 @@ class Launch:
     name: str = ""  # for profiles
     item_bytes: int = 0  # of weights that an item reads, for profiles
     needed: Size = 1  # if 0, the last launch of a chain is skipped
+
+    @cached_property
+    def argument_types(self) -> tuple[Any, ...]:
+        return tuple(map(_numba_type, self.arguments))
 
     def buffers(self, written: bool = False) -> list[Buffer]:
         return [
@@ -105,7 +110,7 @@ class Executable:
         words: list[Any] = []
         calls = []
         for launch in launches:
-            trampoline, kernel = addresses_of(launch.kernel, tuple(map(_numba_type, launch.arguments)))
+            trampoline, kernel = addresses_of(launch.kernel, launch.argument_types)
             calls.append((trampoline, 8 * len(words)))
             words += [kernel, *(word for argument in launch.arguments for word in self._words(argument))]
         words += [size for loop in loops for size in (loop.launches[0].rows, loop.launches[-1].needed)]
@@ -155,7 +160,12 @@ class Executable:
 
 def _numba_type(argument: Any) -> Any:
     if isinstance(argument, TapeTensor):
-        return types.Array(from_dtype(argument.dtype), len(argument.shape), "C")
+        return _array_type(argument.dtype, len(argument.shape))
     if isinstance(argument, Real):
         return types.int64 if isinstance(argument, Integral) else types.float64
     return Static(argument)
+
+
+@cache
+def _array_type(dtype: np.dtype, rank: int) -> Any:
+    return types.Array(from_dtype(dtype), rank, "C")

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,6 @@ class Dispatch:
 class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._run_as_caller = compile_function(replay.run_as_caller, (_CONTROL, _INT, _INT, _INT, _INT))
-        self._close = compile_function(replay.close, (_CONTROL,))
         self._numbers = itertools.count(1)
         self.on_finish: Callable[[Dispatch, float], None] | None = None  # given the seconds too
         self._start()
@@ -50,9 +49,8 @@ class ThreadPool:
         control[replay.THREADS] = self.threads
         control[replay.YIELD] = _yield_address()
         self._wakeups = wakeups = [threading.Event() for _ in range(1, self.threads)]
-        work = compile_function(replay.run_as_worker, (_CONTROL, _INT))
         workers = [
-            threading.Thread(target=_serve, args=(work, control, i, wakeup), name=f"refllm-{i}", daemon=True)
+            threading.Thread(target=_serve, args=(control, i, wakeup), name=f"refllm-{i}", daemon=True)
             for i, wakeup in enumerate(wakeups, 1)
         ]
         for worker in workers:
@@ -65,12 +63,13 @@ class ThreadPool:
             raise BackendError("the cpu backend has been closed")
         if self._process != os.getpid():  # a fork keeps the memory, but none of the threads
             self._start()
+        run_as_caller, close, _ = compiled_replay()
         with self._lock:
             control = self._control
             n_loops = len(dispatch.loops)
             number = next(self._numbers)
             if self._dispatch:  # a second Ctrl+C cut the last run's clean-up short
-                self._close(control)
+                close(control)
             self._dispatch = dispatch
             started = time.perf_counter()
             self._claims = np.zeros((self.threads, n_loops + replay.CLAIM_PADDING), np.int64)
@@ -86,10 +85,10 @@ class ThreadPool:
                         wakeup.set()
                 for first in range(0, n_loops, loops_at_a_time):
                     last = min(first + loops_at_a_time, n_loops)
-                    if not self._run_as_caller(control, number, first, last, total):
+                    if not run_as_caller(control, number, first, last, total):
                         raise Cancelled("the step was cancelled")
             finally:
-                self._close(control)
+                close(control)
                 self._dispatch = None
                 control[replay.N_LOOPS] = 0
         if self.on_finish:
@@ -108,11 +107,19 @@ class ThreadPool:
             self._shut_down()
 
 
-def _serve(
-    work: Callable[[np.ndarray, int], None], control: np.ndarray, thread: int, wakeup: threading.Event
-) -> None:
+@cache
+def compiled_replay() -> tuple[Callable[..., Any], ...]:
+    return (
+        compile_function(replay.run_as_caller, (_CONTROL, _INT, _INT, _INT, _INT)),
+        compile_function(replay.close, (_CONTROL,)),
+        compile_function(replay.run_as_worker, (_CONTROL, _INT)),
+    )
+
+
+def _serve(control: np.ndarray, thread: int, wakeup: threading.Event) -> None:
     while wakeup.wait() and not control[replay.QUIT]:
-        work(control, thread)
+        *_, run_as_worker = compiled_replay()
+        run_as_worker(control, thread)
         wakeup.clear()
         if control[replay.N_LOOPS] or control[replay.QUIT]:  # it may have been set just before the clear
             wakeup.set()

@@ -25,6 +25,7 @@ FINISHED = 32
 WORKERS = 48
 CONTROL_WORDS = 64
 CLOSED = 0  # what DISPATCH holds when it is not the number of the running dispatch
+ZERO = np.int64(0)  # as an argument, a literal 0 would have `_work` compiled a second time
 
 SPINS = 2000  # before a waiting thread starts to offer its core to others
 IDLE_SPINS = SPINS + 10_000  # a few milliseconds; enough to stay awake from one token to the next
@@ -95,7 +96,7 @@ def run_as_caller(control: np.ndarray, dispatch: int, first: int, last: int, tot
     """Thread 0's part in some loops. The first call opens the dispatch. False if it was closed early."""
     if first == 0:
         atomic_store(control, DISPATCH, dispatch)
-    return _work(control, dispatch, 0, first, last) and (
+    return _work(control, dispatch, ZERO, first, last) and (
         last < control[N_LOOPS] or _wait_for(control, dispatch, total)
     )
 
@@ -118,7 +119,7 @@ def run_as_worker(control: np.ndarray, thread: int) -> None:
         if dispatch != CLOSED and dispatch != last_dispatch:
             atomic_add(control, WORKERS, 1)
             if atomic_load(control, DISPATCH) == dispatch:  # again, as `close` may have missed us
-                _work(control, dispatch, thread, 0, control[N_LOOPS])
+                _work(control, dispatch, thread, ZERO, control[N_LOOPS])
             atomic_add(control, WORKERS, -1)
             last_dispatch = dispatch
             spins = 0

@@ -15,6 +15,7 @@ from refllm.cli.load_flags import add_load_arguments, command_log, load_model
 from refllm.cli.parser import flag, switch
 from refllm.cli.prompt_flags import add_prompt_arguments, expand, read_prompt, text_or_file
 from refllm.errors import InvalidInputError
+from refllm.machine import collector_paused
 
 logger = logging.getLogger(__name__)
 
@@ -67,10 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from refllm.cli.attachments import first_images
-    from refllm.cli.conversation import Conversation
-    from refllm.cli.raw_text import RawText
-    from refllm.cli.session import Session
+    with collector_paused():
+        from refllm.cli.attachments import first_images
+        from refllm.cli.conversation import Conversation
+        from refllm.cli.raw_text import RawText
+        from refllm.cli.session import Session
+        from refllm.text import sandbox
 
     with command_log(args):
         if not args.prompt_cache and (args.prompt_cache_all or args.prompt_cache_ro):
@@ -84,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
         images = first_images(args, chatting)
         generation_options(args)  # check the flags before any download
         chat_options(args)
+        if chatting:
+            sandbox.start()
         with load_model(args) as model:
             session = Session(args, model)
             status = 0

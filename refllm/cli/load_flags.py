@@ -14,6 +14,7 @@ from refllm.cli.image_flags import checkpoints_projector, projector_options
 from refllm.cli.model_source import add_model_arguments, kv_overrides, model_path
 from refllm.cli.parser import flag
 from refllm.errors import InvalidInputError
+from refllm.machine import collector_paused
 
 if TYPE_CHECKING:
     from refllm.api import LoadOptions, TextModel
@@ -165,7 +166,8 @@ def load_model(args: argparse.Namespace, **others: Any) -> "TextModel":
     path = model_path(args)
     if "mmproj" in args and options.mmproj is None:
         options = replace(options, mmproj=checkpoints_projector(args))
-    model = TextModel(path, options)
+    with collector_paused():
+        model = TextModel(path, options)
     for line in model.describe():
         logger.info("%s", line)
     return model

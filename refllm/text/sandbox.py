@@ -20,6 +20,11 @@ class LimitError(ChatTemplateError):
     """The template ran out of time or memory, or its process died."""
 
 
+def start() -> None:
+    """Optional: it saves the first `render` a tenth of a second."""
+    _worker.start()
+
+
 def render(source: str, variables: dict[str, Any]) -> str:
     try:
         request = json.dumps([source, variables])

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from refllm.machine import usable_cores
 from tests.outside import ROOT, run_python, run_refllm
 
 pytestmark = pytest.mark.slow
@@ -58,3 +59,24 @@ def test_only_the_first_run_compiles_and_only_what_it_needs(model, tmp_path):
     names = [path.name.partition("-")[0] for path in kernels]
     assert names.count("multiply") == names.count("attend") == 1
     assert "delta_rule" not in names
+
+
+SHARED = """
+import sys
+from refllm import Llama, jit
+saved, save = [], jit._CacheFile.save_overload
+jit._CacheFile.save_overload = lambda *args: (saved.append(1), save(*args))
+with Llama(sys.argv[1], n_threads=2, n_gpu_layers=0, logits_all=True, verbose=False) as llm:
+    llm.eval([1, 5, 9])
+    print(len(saved), "numba.np.arraymath" in sys.modules, hash(tuple(llm.scores[2].tolist())))
+"""
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="a helper needs a core")
+def test_helpers_compile_some_kernels_and_a_warm_start_sets_up_no_compiler(model, tmp_path):
+    cold, warm = (run_python("-c", SHARED, model, env={"REFLLM_CACHE": tmp_path}) for _ in range(2))
+    assert cold.returncode == warm.returncode == 0, cold.stderr + warm.stderr
+    n_compiled, _, logits = cold.stdout.split()
+    names = [path.name for path in tmp_path.glob("kernels/*/*")]
+    assert 0 < int(n_compiled) < len(names) - 2
+    assert warm.stdout.split() == ["0", "False", logits]
