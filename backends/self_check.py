@@ -72,7 +72,7 @@ def _graph(t: Trial) -> None:
 
 
 def _products(format: str) -> Cases:
-    yield from _named(f"matmul/{format}/token-counts")
+    yield from _named(f"matmul/{format}/token-counts", f"matmul/{format}/long-rows")
     yield Case(f"record/{format}/epilogues", partial(_epilogues, format=format))
 
 

@@ -25,6 +25,7 @@ def cases() -> Iterator[Case]:
     checks = {
         "matmul/{}/token-counts": token_counts,
         "matmul/{}/shapes": shapes,
+        "matmul/{}/long-rows": long_rows,
         "matmul/{}/bias": bias,
         "matmul/{}/any-activations": any_activations,
         "matmul/{}/extremes": extremes,
@@ -73,6 +74,13 @@ def shapes(t: Trial, format: Format) -> None:
     x = exact_activations(t, 11, 256)
     found = _product(t.backend, one_row, x)  # judged as one row, since a lone value may be near zero
     t.close(found.T, _product(t.reference, one_row, x).T, TOLERANCES["matmul"], "for a matrix of one row")
+
+
+def long_rows(t: Trial, format: Format) -> None:
+    """Kernels for a few tokens divide a row between threads, and these rows give each several turns."""
+    weight = random_tensor(format, (17, 8448), t.rng)
+    for n_tokens in (1, 3, 11):
+        multiply(t, weight, exact_activations(t, n_tokens, 8448))
 
 
 def bias(t: Trial, format: Format) -> None:

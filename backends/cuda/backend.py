@@ -10,6 +10,7 @@ from refllm.backends.cuda import installation, self_check
 from refllm.backends.cuda.bandwidth import read_bandwidth
 from refllm.backends.cuda.cache import CudaCache, CudaState
 from refllm.backends.cuda.device import Device
+from refllm.backends.cuda.fast_kernels import fast_kernels_for, switched_off
 from refllm.backends.cuda.graph import GraphCache
 from refllm.backends.cuda.launch import DeviceBuffer, Launch, as_call, memory_of
 from refllm.backends.cuda.ops import CudaKernels
@@ -37,6 +38,7 @@ class CudaBackend(KernelBackend):
         self.device = Device(gpu)
         self._checked = checked
         try:
+            self.fast_kernels = fast_kernels_for(self.device.arch)
             self.verify("rows")
         except BaseException:
             self.close()
@@ -64,7 +66,8 @@ class CudaBackend(KernelBackend):
         return profiling(self.device)
 
     def describe(self) -> str:
-        return f"cuda, GPU {self.device.index}: {self.device.name}, sm_{self.device.arch}"
+        without = f", without {', '.join(off)}" if (off := sorted(switched_off())) else ""
+        return f"cuda, GPU {self.device.index}: {self.device.name}, sm_{self.device.arch}{without}"
 
     def load_matrix(self, tensor: PackedTensor) -> CudaMatrix:
         return CudaMatrix(tensor, 2, self.room_for_embeddings)
@@ -103,11 +106,16 @@ class CudaBackend(KernelBackend):
     def compile(self, record: Record, max_tokens: int) -> Program:
         return GraphCache(self.device, record, max_tokens)
 
-    def verify(self, family: str, *variant: Any) -> None:
-        """Make sure that these kernels give right answers on this GPU: see `self_check.py`."""
-        if self._checked:
-            device = self.device
-            self_check.verify(device, lambda: CudaBackend(1, device.index, checked=False), family, *variant)
+    def verify(self, family: str, *variant: Any) -> frozenset[str]:
+        """Make sure that these kernels give right answers on this GPU. -> the fast ones among them to use"""
+        if not self._checked:
+            return self.fast_kernels
+        return self_check.verify(self.device, self._open_unchecked, self.fast_kernels, family, *variant)
+
+    def _open_unchecked(self, fast_kernels: frozenset[str]) -> "CudaBackend":
+        backend = CudaBackend(1, self.device.index, checked=False)
+        backend.fast_kernels = fast_kernels
+        return backend
 
     def close(self) -> None:
         self.device.close()

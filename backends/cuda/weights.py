@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 INTERLEAVE = Kernel(KernelSource.of("kernels/interleave.cu"), "interleave")
 COPY_BYTES = 32 << 20  # the most of a tensor that is on the GPU twice, or in this process's memory
+MAX_AHEAD = 4  # more would only lengthen the unrolled code
 
 FILES = {
     "floats": ("F32", "F16", "BF16", "F8_E4M3"),
@@ -68,23 +69,31 @@ class CudaLayout:
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[:-2]) * ceil_div(shape[-2], PANEL) * self.panel_bytes(shape[-1])
 
+    @property
+    def field_bytes(self) -> list[int]:
+        return [kind.itemsize for kind, *_ in self._fields.values()]
+
+    def spans_ahead(self, nbytes: int) -> int:
+        """How many spans (`packed.cuh`) a thread fetches at once, to have up to `nbytes` in flight."""
+        span_bytes = self.panel_bytes(self.format.block_size) // PANEL
+        return min(max(nbytes // span_bytes, 1), MAX_AHEAD)
+
     @cache  # noqa: B019 (there is one layout to a format)
     def kernel(self, name: str, **macros: int) -> Kernel:
-        """`matvec`, `matmul` or `embed`, with this format plugged in."""
-        own: dict[str, int | str] = {"FORMAT": self.format.name, "BLOCK_BYTES": self.block_bytes}
-        if (table := self._table()) is not None:
-            words = np.ascontiguousarray(table).view("<u4").ravel()
-            own |= {"TABLE": ",".join(map(hex, words)), "TABLE_WORDS": len(words)}
-        return Kernel(
-            KernelSource.of(f"formats/{self.file}.cuh", f"kernels/{name}.cu", **own, **macros), name
-        )
+        """The kernel of `kernels/NAME.cu`, with this format plugged in."""
+        return Kernel(self._source(f"kernels/{name}.cu", **macros), name)
+
+    @cache  # noqa: B019
+    def mma_kernel(self, name: str, **macros: int) -> Kernel:
+        """The same for `mma/NAME.cu`."""
+        operands = "f16" if self.is_float else "int8"
+        return Kernel(self._source(f"mma/{operands}_operands.cuh", f"mma/{name}.cu", **macros), name)
 
     def bit_sources(self) -> np.ndarray:
         """Where each bit of a panel's block comes from: its row << 16 | its bit in that row. [32, words]"""
         bits = np.arange(PANEL)[:, None] << 16 | np.arange(8 * self.block_bytes)
-        described = self.format.block.fields or {"values": (np.dtype(("u1", self.block_bytes)), 0)}
         parts = []
-        for name, (kind, offset, *_) in described.items():
+        for name, (kind, offset, *_) in self._fields.items():
             own = bits[:, 8 * offset : 8 * (offset + kind.itemsize)]
             if code_bits := IN_ORDER.get(self.format.name, {}).get(name):
                 # Of the codes in a word, number j goes to byte j % 4.
@@ -92,6 +101,19 @@ class CudaLayout:
             piece_bits = 8 * math.gcd(kind.itemsize, 16)
             parts.append(own.reshape(PANEL, -1, piece_bits).swapaxes(0, 1).ravel())
         return np.ascontiguousarray(np.concatenate(parts).reshape(-1, 32).T, np.int32)
+
+    @property
+    def _fields(self) -> Mapping[str, tuple]:
+        """Each field of a block, with its type and offset."""
+        return self.format.block.fields or {"values": (np.dtype(("u1", self.block_bytes)), 0)}
+
+    def _source(self, *files: str, **macros: int) -> KernelSource:
+        own: dict[str, int | str] = {"FORMAT": self.format.name, "BLOCK_BYTES": self.block_bytes}
+        own["FIELD_BYTES"] = ",".join(map(str, self.field_bytes))
+        if (table := self._table()) is not None:
+            words = np.ascontiguousarray(table).view("<u4").ravel()
+            own |= {"TABLE": ",".join(map(hex, words)), "TABLE_WORDS": len(words)}
+        return KernelSource.of(f"formats/{self.file}.cuh", *files, **own, **macros)
 
     def _table(self) -> np.ndarray | None:
         if self.file == "nonlinear":

@@ -24,7 +24,7 @@ BATCH = Batch([Span(0, 3, [0])], embeddings=RNG.standard_normal((3, 64)), state_
 def name(request, monkeypatch):
     if request.param == "cuda":
         Machine().install(monkeypatch)
-        monkeypatch.setattr(self_check, "verify", lambda *arguments: None)
+        monkeypatch.setattr(self_check, "verify", lambda device, open_unchecked, fast, *family: fast)
     return request.param
 
 

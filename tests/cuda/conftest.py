@@ -17,7 +17,7 @@ def emulate(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The self-check would run again for each new machine, and takes seconds on an emulated one."""
-    monkeypatch.setattr(self_check, "verify", lambda *arguments: None)
+    monkeypatch.setattr(self_check, "verify", lambda device, open_unchecked, fast, *family: fast)
 
 
 @pytest.fixture(scope="session")

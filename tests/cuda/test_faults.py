@@ -17,7 +17,10 @@ pytestmark = pytest.mark.slow
 CASES = {  # that run each file's kernels
     "matvec.cu": ["matmul/Q4_0/bias", "record/Q4_0/epilogues"],
     "norm.cuh": ["layer_norm/sizes"],
-    "matmul.cu": ["matmul/Q4_0/bias"],
+    "matmul.cu": ["matmul/F32/bias"],
+    "few_tokens.cu": ["matmul/Q4_0/long-rows"],
+    "many_tokens.cu": ["matmul/Q4_0/bias"],
+    "prompt_attention.cu": ["attend/f16/several-sequences"],
     "top_k.cu": ["record/candidates"],
     "hadamard.cu": ["hadamard/sizes"],
     "rows.cu": ["layer_norm/sizes", "columns/sizes"],
@@ -26,24 +29,24 @@ CASES = {  # that run each file's kernels
 
 
 def barriers():
-    """Each barrier with the lines around it, and those lines without it.
+    """Each barrier or wait for copies with the lines around it, and those lines without it.
 
     Those of handoff.cuh order memory between blocks that run at once, and the emulator runs one at a time.
     """
     for path in sorted(set(FOLDER.glob("*/*.cu*")) - {FOLDER / "kernels/handoff.cuh"}):
         lines = path.read_text().splitlines(keepends=True)
         for number, line in enumerate(lines):
-            if re.search(r"__sync(threads|warp)\(", line):
+            if re.search(r"__sync(threads|warp)\(|wait_for_copies\(\);", line):
                 before, after = lines[number - 1], lines[number + 1]
                 yield pytest.param(
                     path.name, before + line + after, before + after, id=f"{path.name}:{number + 1}"
                 )
 
 
-def run_cases(emulate, file):
+def run_cases(emulate, file, arch=90):
     known = {case.name: case for case in (*conformance.cases(), *self_check.FAMILIES["products"]("Q4_0"))}
     for backwards in (False, True):
-        emulate(backwards=backwards)
+        emulate(archs=(arch,), backwards=backwards)
         with CudaBackend(checked=False) as backend:
             for name in CASES[file]:
                 known[name].run(backend)
@@ -84,12 +87,23 @@ def test_a_bad_access_is_an_error(emulate, sabotage, file, old, new, message):
         run_cases(emulate, file)
 
 
-def test_the_tensor_cores_twin_minds_the_fragment_layout(emulate, sabotage):
-    sabotage(
-        "upper[k], lower[k], upper[k + 4], lower[k + 4]", "upper[k], upper[k + 4], lower[k], lower[k + 4]"
-    )
+LAYOUT_FAULTS = {
+    "int8": ("many_tokens.cu", 90, "a.words[1], a.words[2], a", "a.words[2], a.words[1], a"),
+    "int8-turing": ("few_tokens.cu", 75, "c + 2, a.words[2 * half + 1]", "c + 2, a.words[half + 2]"),
+    "ldmatrix": ("few_tokens.cu", 90, "row + 4 * (lane() / 16)", "row + 4 * (lane() / 8 % 2)"),
+    "f16": ("prompt_attention.cu", 90, "lower.x, upper.y", "upper.y, lower.x"),
+    "f16-turing": ("prompt_attention.cu", 75, "k8(c, a.words[2], a.words[3]", "k8(c, a.words[3], a.words[2]"),
+    "transposed": ("prompt_attention.cu", 90, "ldmatrix_x4_trans(b,", "ldmatrix_x4(b,"),
+    "unfinished-copy": ("prompt_attention.cu", 75, "if (!is_last) key_copies.finish(keys);", ""),
+    "single-buffer": ("many_tokens.cu", 90, "copies.start(x[now ^ 1]", "copies.start(x[now]"),
+}
+
+
+@pytest.mark.parametrize(("file", "arch", "old", "new"), LAYOUT_FAULTS.values(), ids=LAYOUT_FAULTS)
+def test_the_twins_mind_fragment_layouts_and_copies(emulate, sabotage, file, arch, old, new):
+    sabotage(old, new)
     with pytest.raises(Nonconforming):
-        run_cases(emulate, "matmul.cu")
+        run_cases(emulate, file, arch)
 
 
 @pytest.mark.parametrize(
@@ -148,5 +162,6 @@ def test_the_self_check_covers_only_what_a_model_needs_and_runs_once(emulate, ti
 def test_sound_kernels_pass_the_self_check_with_real_models_heads(emulate, variant):
     """A false alarm would keep a model off the GPU."""
     emulate()
-    with CudaBackend(checked=False) as backend:
-        self_check.verify(backend.device, lambda: CudaBackend(checked=False), *variant)
+    with CudaBackend() as backend:
+        fast = frozenset(self_check.FAST_IN_FAMILY.get(variant[0], ()))
+        assert backend.verify(*variant) == fast

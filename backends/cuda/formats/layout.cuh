@@ -56,7 +56,7 @@ struct alignas(16) Bytes {
     // Words 4i to 4i + 3 in one load. The bulk of a block should come this way.
     INLINE Piece piece(int row, u32 i) const {
         static_assert(WORDS == 4, "the field has smaller pieces");
-        return {load_16_bytes(pieces[i][row])};
+        return {*(const uint4*)pieces[i][row]};
     }
 
     // An unsigned number that starts at this bit of the field, and lies within one word.

@@ -3,58 +3,16 @@
 // A warp owns a few queries that share a KV head (TOKENS tokens x HEADS heads) and a run of their keys. Its teams
 // (`teams.cuh`) take the keys in turn, each with an online softmax: the largest score so far, the total weight, and
 // the weighted sum of values. Decode has too few queries to fill the GPU, so their keys are split between warps
-// (split-KV), and the last to finish merges the parts. Memory bandwidth limits decode, and arithmetic prefill.
-#include "cache.cuh"
+// (split-KV), and the last to finish merges the parts. Memory bandwidth limits decode. Prompts come here
+// only where `mma/prompt_attention.cu` cannot run, and arithmetic limits them.
+#include "attend.cuh"
 #include "handoff.cuh"
 
 constexpr int QUERIES = TOKENS * HEADS;
 constexpr int KEYS_AT_ONCE = HEAD_DIM <= PART ? 2 : 1;  // per team: more loads in flight, if registers allow
 constexpr int FEWEST_KEYS = 16;  // in a split
-constexpr float NO_SCORE = -1e38f;  // its weight is zero, but it is finite so that differences are not NaN
 
 INLINE int keys_per_split(int n_keys, int n_splits) { return max(ceil_div(n_keys, n_splits), FEWEST_KEYS); }
-
-struct Tile {
-    int first_token;
-    int n_tokens;  // at most TOKENS, all of one sequence; 0 for padding
-};
-
-struct KeyRange {
-    int first;
-    int stop;
-    int base;  // key i is in page_table[base + i / PAGE_SIZE]
-};
-
-// The state of an online softmax.
-struct Softmax {
-    float peak;
-    float total;
-};
-
-struct Attend {
-    const float* x;  // the queries, [T, H, Dh]
-    const float* cos_sin;  // with `pairs` and `neox`: a fused RoPE
-    const KeyRow* keys;
-    const ValueRow* values;  // unused if LATENT
-    const Tile* tiles;
-    const KeyRange* ranges;  // [T]
-    const int* page_table;
-    const float* sinks;  // [H], or null
-    Value* sums;  // [T, H, splits, TEAM]
-    Softmax* weights;  // [T, H, splits]
-    u32* counters;  // for `last_to_arrive`, one for each tile and set of heads; unused with one split
-    float* out;
-    Rounded* rounded;
-    int width;  // VALUE_DIM
-    int n_tiles;
-    int n_heads;
-    int n_kv_heads;
-    int n_splits;  // 1 unless TOKENS is 1
-    int pairs;
-    int neox;
-    float scale;
-    float cap;  // softcapping of the scores, unless 0
-};
 
 INLINE Value sum_over_teams(Value x) {
 #pragma unroll

@@ -1,10 +1,10 @@
 // The KV cache's types, with the bytes that `backends/cache.py` defines. A lane reads or writes its eight values of
-// one head's row; the four lanes of a block of 32 write together. HEAD_DIM is the larger of KEY_DIM and VALUE_DIM.
+// one head's row; the four lanes of a block of 32 write together. HEAD_DIM sets the size of a team.
 #include "teams.cuh"
 
 constexpr int PART = 8 * TEAM;  // the values that a team holds at once
 
-// A lane's share of a head: eight values of each part. Only heads wider than 256 have more than one part.
+// A lane's share of a head: eight values of each part. Only heads wider than their team have several parts.
 template <int WIDTH>
 struct Head {
     static constexpr int PARTS = (WIDTH + PART - 1) / PART;
@@ -93,6 +93,7 @@ INLINE Floats within_half(Floats x) {
 
 template <int WIDTH>
 struct RowF32 {
+    static constexpr bool QUANTIZED = false;
     float values[WIDTH];
 
     INLINE Floats read(int start) const { return load(values, start, WIDTH); }
@@ -101,6 +102,7 @@ struct RowF32 {
 
 template <int WIDTH>
 struct RowF16 {
+    static constexpr bool QUANTIZED = false;
     u16 values[WIDTH];
 
     INLINE Floats read(int start) const {
@@ -127,16 +129,20 @@ struct RowF16 {
 
 template <int WIDTH>
 struct RowQ8_0 {
+    static constexpr bool QUANTIZED = true;
     struct {
         u16 d, qs[16];
     } blocks[(WIDTH + 31) / 32];
 
-    INLINE Floats read(int start) const {
+    INLINE float scale(int start) const { return from_half(blocks[start / 32].d); }
+    INLINE Floats read(int start) const { return times(codes(start), scale(start)); }
+
+    INLINE Floats codes(int start) const {
         const auto& block = blocks[start / 32];
         Floats x;
 #pragma unroll
         for (int i = 0; i < 8; i++) x.at[i] = (signed char)(block.qs[start % 32 / 2 + i / 2] >> 8 * (i % 2));
-        return times(x, from_half(block.d));
+        return x;
     }
 
     INLINE void write(int start, Floats x) {
@@ -152,17 +158,21 @@ struct RowQ8_0 {
 
 template <int WIDTH>
 struct RowQ4_0 {
+    static constexpr bool QUANTIZED = true;
     struct {
         u16 d, qs[8];  // values 0 to 15 in the low halves of the bytes, 16 to 31 in the high halves
     } blocks[(WIDTH + 31) / 32];
 
-    INLINE Floats read(int start) const {
+    INLINE float scale(int start) const { return from_half(blocks[start / 32].d); }
+    INLINE Floats read(int start) const { return times(codes(start), scale(start)); }
+
+    INLINE Floats codes(int start) const {
         const auto& block = blocks[start / 32];
         Floats x;
 #pragma unroll
         for (int i = 0; i < 8; i++)
             x.at[i] = (block.qs[start % 16 / 2 + i / 2] >> (start % 32 / 16 * 4 + 8 * (i % 2)) & 15) - 8;
-        return times(x, from_half(block.d));
+        return x;
     }
 
     INLINE void write(int start, Floats x) {

@@ -2,29 +2,31 @@
 //
 // Memory limits these, so the aim is to have many wide loads in flight. A block owns one panel and TOKENS
 // tokens. A thread owns one of the panel's rows and every 16th chunk along it: half a warp reads 256 adjacent
-// bytes at a time and shares its activations, and no sum crosses lanes before the end.
+// bytes at a time and shares its activations, and no sum crosses lanes before the end. With one token, a thread
+// fetches AHEAD chunks before it unpacks any. Several tokens come here only where `mma/few_tokens.cu` cannot run.
 #include "handoff.cuh"
 #include "norm.cuh"
-#include "product.cuh"
-#include "routing.cuh"
+#include "packed.cuh"
 
 constexpr int THREADS = 256;
 constexpr int SLICES = THREADS / PANEL;
 
-INLINE float multiply_add(const Floats& w, const Floats& x, float sum) { return dot(w, x, sum); }
-
-INLINE float multiply_add(const Group& w, const Rounded& x, float sum) {
-    constexpr int WORDS = 8 / Format::PARTS;
+// A row times one token, over every 16th chunk. Each of those starts at group FIRST of its span.
+template <int FIRST>
+INLINE float slice_product(const Product& args, const Format* panel, int row, const Input* x, int slice) {
+    int n_chunks = ceil_div(args.n_groups, CHUNK);
+    float sum = 0;
+#pragma unroll 1
+    for (int first = slice; first < n_chunks; first += AHEAD * SLICES) {
+        Packed packed[AHEAD];
 #pragma unroll
-    for (int part = 0; part < Format::PARTS; part++) {
-        int whole = 0;
+        for (int i = 0, chunk = first; i < AHEAD; i++, chunk += SLICES)
+            if (chunk < n_chunks) packed[i].fetch(panel, row, chunk / (SPAN / CHUNK));
 #pragma unroll
-        for (int k = WORDS * part; k < WORDS * (part + 1); k++)
-            whole = __dp4a((int)w.codes[k], (int)x.codes[k], whole);
-        float total = Format::PARTS == 1 ? x.total : x.halves[part], product = x.scale * whole;
-        if (Format::ZERO) product -= Format::ZERO * total;
-        sum += w.scale[part] * product;
-        if (Format::HAS_OFFSET) sum += w.offset[part] * total;
+        for (int i = 0, chunk = first; i < AHEAD && chunk < n_chunks; i++, chunk += SLICES)
+#pragma unroll
+            for (int g = 0; g < CHUNK; g++)
+                sum = multiply_add(packed[i].unpack(FIRST + g), input_at(args, x, chunk, g), sum);
     }
     return sum;
 }
@@ -67,25 +69,19 @@ KERNEL(matvec, Product, THREADS, TOKENS == 1 && Format::GROUPS <= CHUNK ? 3 : 2)
     // A warp's two slices are both even or both odd, so that they take the same half of a block of 256.
     int warp = threadIdx.x / WARP, slice = warp / 2 * 4 + warp % 2 + lane() / PANEL * 2;
     float sums[TOKENS] = {};
+    if constexpr (TOKENS > 1) {  // four tokens' activations leave no registers for more than a group
 #pragma unroll 1
-    for (int chunk = slice; CHUNK * chunk < args.n_groups; chunk += SLICES) {
-        auto add_group = [&](u32 half, u32 i) {
-            Weights w = weights_at(weights, row, chunk, half, i);
-#pragma unroll
-            for (int t = 0; t < TOKENS; t++) sums[t] = multiply_add(w, input_at(args, x[t], chunk, i), sums[t]);
-        };
-        auto add_chunk = [&](u32 half) {
-#pragma unroll
-            for (int i = 0; i < CHUNK; i++) add_group(half, i);
-        };
-        if constexpr (TOKENS > 1) {  // four tokens' activations leave no registers for more than a group
+        for (int chunk = slice; CHUNK * chunk < args.n_groups; chunk += SLICES)
 #pragma unroll 1
-            for (int i = 0; i < CHUNK; i++) add_group(chunk % 2, i);
-        } else if (Format::GROUPS > CHUNK && warp % 2) {
-            add_chunk(1);  // with every shift and offset a constant, the groups share their loads
-        } else {
-            add_chunk(0);
-        }
+            for (int i = 0; i < CHUNK; i++) {
+                Weights w = weights_at(weights, row, chunk, chunk % 2, i);
+#pragma unroll
+                for (int t = 0; t < TOKENS; t++) sums[t] = multiply_add(w, input_at(args, x[t], chunk, i), sums[t]);
+            }
+    } else if (SPAN > CHUNK && warp % 2) {
+        sums[0] = slice_product<SPAN - CHUNK>(args, weights, row, x[0], slice);
+    } else {
+        sums[0] = slice_product<0>(args, weights, row, x[0], slice);
     }
 
 #pragma unroll

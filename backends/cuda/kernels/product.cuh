@@ -1,5 +1,6 @@
-// What the two product loops share. FORMAT names a struct from `formats/`.
+// What the product loops share. FORMAT names a struct from `formats/`.
 #include "../formats/layout.cuh"
+#include "routing.cuh"
 
 using Format = FORMAT;
 using Weights = Format::Weights;  // a Group, or Floats
@@ -56,8 +57,44 @@ INLINE const Input* input_row(const Product& args, int row) {
     return args.x + (size_t)(row / args.rows_per_input) * args.n_groups;
 }
 
-INLINE void finish(const Product& args, int expert, int row, int column, float sum) {
-    size_t at = (size_t)row * args.n_out + column;
-    if (args.bias) sum += args.bias[expert * args.n_out + column];
-    args.out[at] = args.residual ? sum + args.residual[at] : sum;
+// sum + w . x, without tensor cores.
+INLINE float multiply_add(const Floats& w, const Floats& x, float sum) { return dot(w, x, sum); }
+
+INLINE float multiply_add(const Group& w, const Rounded& x, float sum) {
+    constexpr int WORDS = 8 / Format::PARTS;
+#pragma unroll
+    for (int part = 0; part < Format::PARTS; part++) {
+        int whole = 0;
+#pragma unroll
+        for (int k = WORDS * part; k < WORDS * (part + 1); k++)
+            whole = __dp4a((int)w.codes[k], (int)x.codes[k], whole);
+        float total = Format::PARTS == 1 ? x.total : x.halves[part], product = x.scale * whole;
+        if (Format::ZERO) product -= Format::ZERO * total;
+        sum += w.scale[part] * product;
+        if (Format::HAS_OFFSET) sum += w.offset[part] * total;
+    }
+    return sum;
 }
+
+INLINE float with_bias_and_residual(const Product& args, int expert, int row, int column, float sum) {
+    if (args.bias) sum += args.bias[expert * args.n_out + column];
+    return args.residual ? sum + args.residual[(size_t)row * args.n_out + column] : sum;
+}
+
+INLINE void finish(const Product& args, int expert, int row, int column, float sum) {
+    args.out[(size_t)row * args.n_out + column] = with_bias_and_residual(args, expert, row, column, sum);
+}
+
+// A tile of a product with many tokens: TILE_TOKENS rows of the result, all of one expert.
+struct TokenTile {
+    const int* listed;  // by `group_by_expert`; if null, the rows are consecutive
+    int first;
+    int n_rows;
+
+    INLINE TokenTile(const Product& args, int tile)
+        : listed(args.tiles ? args.tiles + tile * TILE_WORDS : nullptr), first(TILE_TOKENS * tile), n_rows(args.n_rows) {}
+
+    // Both give -1 for what a tile does not use.
+    INLINE int expert() const { return listed ? listed[0] : 0; }
+    INLINE int row(int token) const { return listed ? listed[1 + token] : first + token < n_rows ? first + token : -1; }
+};

@@ -52,7 +52,7 @@ INLINE float group_peak(const Floats& x) {
 INLINE float reciprocal(float scale) { return fabsf(scale) >= 1.17549435e-38f ? 1 / scale : 0; }
 
 INLINE void round_to_int8(Rounded& group, const Floats& x) {
-    // With two bits of the scale cleared, 1.5 * scale is exact, which `matmul.cu` relies on.
+    // With two bits of the scale cleared, 1.5 * scale is exact, which `mma/int8_operands.cuh` relies on.
     float scale = __uint_as_float(__float_as_uint(group_peak(x) / 127) & ~3u), inverse = reciprocal(scale);
     u32 words[2] = {};
     int sum = 0;

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,10 +10,14 @@ from refllm.backends.batch import Batch
 from refllm.backends.cache import CacheSpec
 from refllm.backends.cuda.cache import CudaCache
 from refllm.backends.cuda.compiler import Kernel, KernelSource
-from refllm.backends.cuda.ops.base import CudaLauncher, rows_of, team_size
+from refllm.backends.cuda.ops.base import WARPS, CudaLauncher, rows_of, team_size
 from refllm.backends.kernels import VisibleKeys
 from refllm.backends.recording import TapeTensor, round_up
 
+FEW_TOKENS = 16  # up to here most of a tensor core's queries would be padding, and split-KV does better
+# Of `prompt_attention`: how many warps share a query, and the widest key and value that they then hold.
+SHARES = {1: (192, 128), 2: (384, 256), 4: (576, 512)}
+# Of the plain kernel.
 QUERIES = 4  # the most that a warp's registers hold, of heads that come in one part
 MANY_TOKENS = 128  # from here on the queries alone fill the GPU
 WARPS_TO_FILL = 16  # for each multiprocessor
@@ -35,16 +40,37 @@ class AttentionKernels(CudaLauncher):
         sinks: TapeTensor | None,
     ) -> None:
         spec = cache.spec
-        tokens, n_heads, value_dim = out.shape
-        n_rows = rows_of(q)
+        _, n_heads, value_dim = out.shape
         group = n_heads // spec.n_kv_heads
-        self.verify("attention", group, replace(spec, n_kv_heads=1, window=0, chunked=False))
+        fast = self.verify("attention", group, replace(spec, n_kv_heads=1, window=0, chunked=False))
+        fields = _cache_fields(cache) | {
+            "x": q,
+            "ranges": keys.ranges,
+            "page_table": keys.pages,
+            "sinks": sinks,
+            "out": out,
+            "width": value_dim,
+            "n_heads": n_heads,
+            "scale": scale,
+            "cap": spec.score_cap,
+        }
+        if "prompt_attention" in fast and rows_of(q) > FEW_TOKENS and (plan := prompt_plan(spec, group)):
+            # Each token may be a sequence of its own, and so a tile. Blocks that get no tile end at once.
+            blocks = rows_of(q) * n_heads // plan.heads
+            self.launch(plan.kernel, blocks, 32 * WARPS, tiles=self._tiles(batch, q, plan.tokens), **fields)
+        else:
+            self._attend_plainly(out, spec, batch, fields)
+
+    def _attend_plainly(self, out: TapeTensor, spec: CacheSpec, batch: Batch, fields: dict[str, Any]) -> None:
+        tokens, n_heads, value_dim = out.shape
+        n_rows = rows_of(out)
+        group = n_heads // spec.n_kv_heads
 
         # A warp takes several query heads of one KV head (GQA) and, in prefill, as many tokens as then fit.
         widest = max(spec.head_dim, value_dim)
         part = 8 * team_size(widest)
         n_queries = QUERIES if widest <= part else QUERIES // 2
-        heads = max(count for count in range(1, n_queries + 1) if group % count == 0)
+        heads = _largest_divisor(group, n_queries)
         tile = n_queries // heads if n_rows >= MANY_TOKENS else 1
         warps = n_rows * n_heads // heads
         # Split-KV (flash-decoding): if the queries are too few to fill the GPU, warps divide the keys.
@@ -52,42 +78,63 @@ class AttentionKernels(CudaLauncher):
         n_splits = max(n_splits, 1)
 
         source = cache_source("attention", spec, TOKENS=tile, HEADS=heads)
-        read_tiles = partial(self.ops.read, batch, partial(_tiles, size=tile), tokens, 2)
-        fields = _cache_fields(cache) | {
-            "x": q,
-            "tiles": self.ops.once(("tiles", tile), read_tiles),
-            "ranges": keys.ranges,
-            "page_table": keys.pages,
-            "sinks": sinks,
+        fields = fields | {
+            "tiles": self._tiles(batch, out, tile),
             "sums": self.ops.new(tokens, n_heads, n_splits, round_up(value_dim, part)),
             "weights": self.ops.new(tokens, n_heads, n_splits, 2),
-            "out": out,
-            "width": value_dim,
             "n_tiles": n_rows,
-            "n_heads": n_heads,
             "n_splits": n_splits,
-            "scale": scale,
-            "cap": spec.score_cap,
         }
         if n_splits > 1:
             zeros = np.zeros(warps, np.uint32)
             fields["counters"] = self.ops.once(("counters", warps), lambda: self.ops.constant(zeros))
         self.by_warp(Kernel(source, "attend"), warps * n_splits, fields)
 
+    def _tiles(self, batch: Batch, like: TapeTensor, size: int) -> TapeTensor:
+        read = partial(self.ops.read, batch, partial(_tiles, size=size), like.shape[0], 2)
+        return self.ops.once(("tiles", size), read)
+
+
+class PromptPlan(NamedTuple):
+    """The tensor-core kernel for a cache, and the queries that one of its blocks owns."""
+
+    kernel: Kernel
+    tokens: int
+    heads: int
+
+
+def prompt_plan(spec: CacheSpec, group: int) -> PromptPlan | None:
+    """None for heads that are too wide, and for float32, which the tensor cores would round."""
+    fitting = [n for n, (key, value) in SHARES.items() if spec.head_dim <= key and spec.values.width <= value]
+    if not fitting or "F32" in (spec.keys.format.name, spec.values.format.name):
+        return None
+    shares = min(fitting)
+    n_queries = 16 * WARPS // shares
+    heads = _largest_divisor(group, n_queries)
+    macros = _cache_macros(spec) | {"HEAD_DIM": 32, "CAPPED": int(bool(spec.score_cap))}
+    source = KernelSource.of("mma/prompt_attention.cu", **macros, HEADS=heads, SHARES=shares)
+    return PromptPlan(Kernel(source, "prompt_attention"), n_queries // heads, heads)
+
 
 def cache_source(name: str, spec: CacheSpec, **macros: int) -> KernelSource:
-    return KernelSource.of(
-        f"kernels/{name}.cu",
-        HEAD_DIM=max(spec.head_dim, spec.values.width),
-        KEY_DIM=spec.head_dim,
-        VALUE_DIM=spec.values.width,
-        LATENT=int(spec.latent),
-        KEY_ROW=f"Row{spec.keys.format.name}",
-        VALUE_ROW=f"Row{spec.values.format.name}",
-        KEY_ROTATION=spec.keys.rotation,
-        VALUE_ROTATION=spec.values.rotation,
-        **macros,
-    )
+    return KernelSource.of(f"kernels/{name}.cu", **_cache_macros(spec), **macros)
+
+
+def _cache_macros(spec: CacheSpec) -> dict[str, int | str]:
+    return {
+        "HEAD_DIM": max(spec.head_dim, spec.values.width),
+        "KEY_DIM": spec.head_dim,
+        "VALUE_DIM": spec.values.width,
+        "LATENT": int(spec.latent),
+        "KEY_ROW": f"Row{spec.keys.format.name}",
+        "VALUE_ROW": f"Row{spec.values.format.name}",
+        "KEY_ROTATION": spec.keys.rotation,
+        "VALUE_ROTATION": spec.values.rotation,
+    }
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(count for count in range(1, most + 1) if number % count == 0)
 
 
 def _cache_fields(cache: CudaCache) -> dict:
@@ -95,6 +142,9 @@ def _cache_fields(cache: CudaCache) -> dict:
 
 
 def _tiles(batch: Batch, size: int) -> np.ndarray:
-    """Each span cut into runs of tokens, as `Tile`s, and then empty ones up to one for each token."""
+    """Each span cut into runs of tokens, as `Tile`s, and then empty ones up to one for each token.
+
+    The last come first: they have the most keys, and would keep a few multiprocessors busy after the rest.
+    """
     tiles = [(first, min(size, rows.stop - first)) for rows in batch.span_rows() for first in rows[::size]]
-    return np.array(tiles + [(0, 0)] * (batch.size - len(tiles)), np.int32)
+    return np.array(tiles[::-1] + [(0, 0)] * (batch.size - len(tiles)), np.int32)

@@ -17,7 +17,8 @@ WARPS = 4  # in a block of the kernels that work in teams
 class CudaLauncher:
     """On a tape, kernels see the upper bound of each size. Rows beyond the batch's own are padding."""
 
-    def __init__(self, ops: KernelOps, device: Device, verify: Callable[..., None]) -> None:
+    def __init__(self, ops: KernelOps, device: Device, verify: Callable[..., frozenset[str]]) -> None:
+        """`verify` runs the self-check of a family of kernels, and gives the fast ones that may be used."""
         self.ops = ops
         self.device = device
         self.verify = verify

@@ -13,19 +13,27 @@
 
 enum Status { FINE, BAD_ADDRESS, TRAPPED, DEADLOCK };
 enum State { READY, AT_LANES, AT_BLOCK, DONE };
-constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10, MAX_COPIES = 16;
+
+struct PendingCopy {
+    void* to;
+    const void* from;
+};
 
 struct Fiber {
     jmp_buf place;
     bool made;
     State state;
     unsigned lanes;
+    int n_copies;
 };
 
 Index threadIdx, blockIdx, blockDim;
 static Fiber fibers[MAX_THREADS];
 static void* brought_by[MAX_THREADS];
 static unsigned waiting[MAX_THREADS / 32];
+static PendingCopy copies[MAX_THREADS][MAX_COPIES];
+static const char *shared_start, *shared_stop;
 static jmp_buf scheduler;
 static sigjmp_buf launch_site;
 static void (*kernel)(const void*);
@@ -40,6 +48,7 @@ static void pause_as(State state) {
 static void live() {
     for (;;) {
         kernel(argument);
+        if (fibers[threadIdx.x].n_copies) __builtin_trap();  // they could land in the next block's memory
         pause_as(DONE);
     }
 }
@@ -79,6 +88,21 @@ void meet_lanes(unsigned lanes, void* brought, void (*exchange)(unsigned, void**
     pause_as(AT_LANES);
 }
 
+bool is_shared(const void* at) { return shared_start <= at && at < shared_stop; }
+
+void start_copy(void* to, const void* from) {
+    int& count = fibers[threadIdx.x].n_copies;
+    if (count == MAX_COPIES || !is_shared(to) || is_shared(from) || ((size_t)to | (size_t)from) % 16) __builtin_trap();
+    memset(to, 0xFF, 16);  // NaN
+    copies[threadIdx.x][count++] = {to, from};
+}
+
+void finish_copies() {
+    int& count = fibers[threadIdx.x].n_copies;
+    for (int i = 0; i < count; i++) memcpy(copies[threadIdx.x][i].to, copies[threadIdx.x][i].from, 16);
+    count = 0;
+}
+
 static Status run_block(int threads, bool backwards) {
     for (int thread = 0; thread < threads; thread++) fibers[thread].state = READY;
     for (bool more = true; more;) {
@@ -108,6 +132,7 @@ extern "C" int launch(void (*entry)(const void*), const void* args, int blocks, 
     ours.sa_handler = on_signal;
     for (int i = 0; i < 4; i++) sigaction(SIGNALS[i], &ours, &theirs[i]);
     kernel = entry, argument = args, blockDim.x = threads;
+    shared_start = shared, shared_stop = shared + shared_bytes;
     volatile int status = sigsetjmp(launch_site, 1);
     for (int i = 0; i < blocks && status == FINE; i++) {
         memset(shared, 0xFF, shared_bytes);  // NaN
