@@ -76,13 +76,10 @@ INLINE float multiply_add(const Group& w, const Rounded& x, float sum) {
     return sum;
 }
 
-INLINE float with_bias_and_residual(const Product& args, int expert, int row, int column, float sum) {
-    if (args.bias) sum += args.bias[expert * args.n_out + column];
-    return args.residual ? sum + args.residual[(size_t)row * args.n_out + column] : sum;
-}
-
 INLINE void finish(const Product& args, int expert, int row, int column, float sum) {
-    args.out[(size_t)row * args.n_out + column] = with_bias_and_residual(args, expert, row, column, sum);
+    size_t at = (size_t)row * args.n_out + column;
+    if (args.bias) sum += args.bias[expert * args.n_out + column];
+    args.out[at] = args.residual ? sum + args.residual[at] : sum;
 }
 
 // A tile of a product with many tokens: TILE_TOKENS rows of the result, all of one expert.

@@ -8,6 +8,8 @@ constexpr int RUNS = SPAN / GROUPS_PER_RUN;  // in a span
 constexpr int STEP = RUNS > 1 ? 2 : 1;  // runs at a time; a T4 has room for two such blocks
 constexpr int COLUMNS = TILE_TOKENS / 8;  // of fragments
 
+using Sums = float[COLUMNS][2][4];  // fragments of 8 tokens by 16 rows
+
 // A thread's part in copying a step's activations. Neighbouring threads take neighbouring pieces of 16 bytes.
 struct TokenCopies {
     static constexpr int PER_RUN = sizeof(Operand) / 16, PER_TOKEN = STEP * PER_RUN;
@@ -47,7 +49,7 @@ struct TokenCopies {
 };
 
 // A run of 32 rows by the first `n_tokens`, which is 0, half a tile or all of it.
-INLINE void add_run(float (&sums)[COLUMNS][2][4], const Staged* w, const Operand* x, int n_tokens) {
+INLINE void add_run(Sums& sums, const Staged* w, const Operand* x, int n_tokens) {
     Rows rows[2] = {load_rows(w), load_rows(w + 16)};
 #pragma unroll
     for (int j = 0; j < COLUMNS; j++) {
@@ -56,6 +58,31 @@ INLINE void add_run(float (&sums)[COLUMNS][2][4], const Staged* w, const Operand
 #pragma unroll
         for (int i = 0; i < 2; i++) multiply_add(sums[j][i], rows[i], tokens);
     }
+}
+
+// As `finish`, for a warp's 32 outputs from `top` on. Loads are clamped and not skipped, and come before any store:
+// behind a branch or a store, each would wait for the one before it.
+INLINE void finish_tile(const Product& args, const TokenTile& tile, int top, Sums& sums) {
+    int rows[COLUMNS][2];
+#pragma unroll
+    for (int n = 0; n < 2 * COLUMNS; n++) rows[n / 2][n % 2] = tile.row(8 * (n / 2) + column_of(n));
+    auto for_each_sum = [&](auto visit) {
+#pragma unroll
+        for (int n = 0; n < 8 * COLUMNS; n++) {
+            int j = n / 8, i = n / 4 % 2, c = n % 4;
+            visit(sums[j][i][c], rows[j][c % 2], top + 16 * i + row_of(c));
+        }
+    };
+    auto add = [&](const float* matrix, auto row_for) {
+        for_each_sum([&](float& sum, int row, int column) {
+            sum += matrix[(size_t)row_for(row) * args.n_out + min(column, args.n_out - 1)];
+        });
+    };
+    if (args.bias) add(args.bias, [&](int) { return tile.expert(); });
+    if (args.residual) add(args.residual, [&](int row) { return max(row, 0); });
+    for_each_sum([&](float sum, int row, int column) {
+        if (row >= 0 && column < args.n_out) args.out[(size_t)row * args.n_out + column] = sum;
+    });
 }
 
 KERNEL(many_tokens, Product, TILE_OUT, 2) {
@@ -77,7 +104,7 @@ KERNEL(many_tokens, Product, TILE_OUT, 2) {
     copies.start(x[0], 0);
     copies.finish(x[0]);
 
-    float sums[COLUMNS][2][4] = {};
+    Sums sums = {};
     int now = 0;  // which buffer of `x`
 #pragma unroll 1
     for (int span = 0; span < n_spans; span++) {
@@ -96,19 +123,5 @@ KERNEL(many_tokens, Product, TILE_OUT, 2) {
             if (!is_last) copies.finish(x[now ^ 1]);
         }
     }
-
-    // All loads come before any store, or each would have to wait for the one before it.
-    auto for_each_sum = [&](auto visit) {
-#pragma unroll
-        for (int n = 0; n < 8 * COLUMNS; n++) {
-            int j = n / 8, i = n / 4 % 2, c = n % 4;
-            int row = tile.row(8 * j + column_of(c)), column = top + warp_row + 16 * i + row_of(c);
-            if (row >= 0 && column < args.n_out) visit(row, column, sums[j][i][c]);
-        }
-    };
-    if (args.bias || args.residual)
-        for_each_sum([&](int row, int column, float& sum) {
-            sum = with_bias_and_residual(args, expert, row, column, sum);
-        });
-    for_each_sum([&](int row, int column, float sum) { args.out[(size_t)row * args.n_out + column] = sum; });
+    finish_tile(args, tile, top + warp_row, sums);
 }
