@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 INTERLEAVE = Kernel(KernelSource.of("kernels/interleave.cu"), "interleave")
 COPY_BYTES = 32 << 20  # the most of a tensor that is on the GPU twice, or in this process's memory
-MAX_AHEAD = 4  # more would only lengthen the unrolled code
+BYTES_AHEAD = 144  # of weights, that a thread has room for in its registers
 
 FILES = {
     "floats": ("F32", "F16", "BF16", "F8_E4M3"),
@@ -73,10 +73,15 @@ class CudaLayout:
     def field_bytes(self) -> list[int]:
         return [kind.itemsize for kind, *_ in self._fields.values()]
 
-    def spans_ahead(self, nbytes: int) -> int:
-        """How many spans (`packed.cuh`) a thread fetches at once, to have up to `nbytes` in flight."""
-        span_bytes = self.panel_bytes(self.format.block_size) // PANEL
-        return min(max(nbytes // span_bytes, 1), MAX_AHEAD)
+    @property
+    def chunks_ahead(self) -> int:
+        """How many chunks a thread fetches at once (`packed.cuh`), to keep several loads in flight."""
+        return self._ahead(CHUNK * self.group_size)
+
+    @property
+    def spans_ahead(self) -> int:
+        """The same for spans, which are whole blocks."""
+        return self._ahead(max(CHUNK * self.group_size, self.format.block_size))
 
     @cache  # noqa: B019 (there is one layout to a format)
     def kernel(self, name: str, **macros: int) -> Kernel:
@@ -106,6 +111,11 @@ class CudaLayout:
     def _fields(self) -> Mapping[str, tuple]:
         """Each field of a block, with its type and offset."""
         return self.format.block.fields or {"values": (np.dtype(("u1", self.block_bytes)), 0)}
+
+    def _ahead(self, n_weights: int) -> int:
+        nbytes = n_weights * self.format.block.itemsize // self.format.block_size
+        most = 2 if self.format.block_size > CHUNK * self.group_size else 4  # or the unrolled code gets long
+        return min(max(BYTES_AHEAD // nbytes, 1), most)
 
     def _source(self, *files: str, **macros: int) -> KernelSource:
         own: dict[str, int | str] = {"FORMAT": self.format.name, "BLOCK_BYTES": self.block_bytes}

@@ -23,7 +23,6 @@ FEW_TOKENS = 16  # up to here a tile would be mostly empty
 TOKENS_AT_ONCE = 4  # in `matvec`, if there is more than one
 FEW_CHOICES = 4  # up to this many tokens for each expert, on average, `matvec` does their products too
 FEW_TOKENS_ROWS = 32  # of the matrix, in a block of `few_tokens`
-BYTES_AHEAD = 144  # of weights, that a thread has room for in its registers
 
 
 class ProductKernels(RowKernels):
@@ -134,13 +133,12 @@ class ProductKernels(RowKernels):
 
 def product_kernel(layout: CudaLayout, n_tokens: int, fast: Collection[str]) -> Kernel:
     """The best kernel for this many tokens, of the plain ones and these fast ones."""
-    ahead = layout.spans_ahead(BYTES_AHEAD)
     if n_tokens <= 1:
-        return layout.kernel("matvec", TOKENS=1, AHEAD=ahead if "matvec_ahead" in fast else 1)
+        return layout.kernel("matvec", TOKENS=1, AHEAD=layout.chunks_ahead if "matvec_ahead" in fast else 1)
     fits_tensor_cores = layout.format.name != "F32"  # they would round its weights
     if n_tokens <= FEW_TOKENS:
         if fits_tensor_cores and "few_tokens" in fast:
-            return layout.mma_kernel("few_tokens", TOKENS=round_up(n_tokens, 8), AHEAD=ahead)
+            return layout.mma_kernel("few_tokens", TOKENS=round_up(n_tokens, 8), AHEAD=layout.spans_ahead)
         return layout.kernel("matvec", TOKENS=TOKENS_AT_ONCE, AHEAD=1)
     if fits_tensor_cores and "many_tokens" in fast:
         return layout.mma_kernel("many_tokens")
