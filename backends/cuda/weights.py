@@ -70,10 +70,6 @@ class CudaLayout:
         return math.prod(shape[:-2]) * ceil_div(shape[-2], PANEL) * self.panel_bytes(shape[-1])
 
     @property
-    def field_bytes(self) -> list[int]:
-        return [kind.itemsize for kind, *_ in self._fields.values()]
-
-    @property
     def chunks_ahead(self) -> int:
         """How many chunks a thread fetches at once (`packed.cuh`), to keep several loads in flight."""
         return self._ahead(CHUNK * self.group_size)
@@ -119,7 +115,7 @@ class CudaLayout:
 
     def _source(self, *files: str, **macros: int) -> KernelSource:
         own: dict[str, int | str] = {"FORMAT": self.format.name, "BLOCK_BYTES": self.block_bytes}
-        own["FIELD_BYTES"] = ",".join(map(str, self.field_bytes))
+        own["FIELD_BYTES"] = ",".join(str(kind.itemsize) for kind, *_ in self._fields.values())
         if (table := self._table()) is not None:
             words = np.ascontiguousarray(table).view("<u4").ravel()
             own |= {"TABLE": ",".join(map(hex, words)), "TABLE_WORDS": len(words)}

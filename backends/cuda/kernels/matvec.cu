@@ -10,6 +10,8 @@
 
 constexpr int THREADS = 256;
 constexpr int SLICES = THREADS / PANEL;
+// On a multiprocessor. Three leave a thread 80 registers, which is enough only if it fetches little.
+constexpr int BLOCKS_AT_ONCE = TOKENS == 1 && SPAN == CHUNK && AHEAD * sizeof(Packed) <= 80 * PANEL ? 3 : 2;
 
 // A row times one token, over every 16th chunk. Each of those starts at group FIRST of its span.
 template <int FIRST>
@@ -54,7 +56,7 @@ INLINE void glu_epilogue(const Product& args, int group) {
     emit(args.epilogue_out, args.epilogue_rounded, 0, start, args.n_out, apply(args.gate_function, gate, up));
 }
 
-KERNEL(matvec, Product, THREADS, TOKENS == 1 && Format::GROUPS <= CHUNK ? 3 : 2) {
+KERNEL(matvec, Product, THREADS, BLOCKS_AT_ONCE) {
     __shared__ float partial[THREADS / WARP][TOKENS][PANEL];
     bool glu = TOKENS == 1 && args.up_weights;  // the gate and up are then two rows with the same input
     int passes = ceil_div(args.n_rows, TOKENS);  // neighbours share a panel, so it leaves memory only once
