@@ -103,7 +103,7 @@ def measure(path: str, n_vocab: int) -> dict[str, list[float]]:
     driver = TimingDriver(n_vocab)
     machine.probe_gpus = lambda: (13000, [90])
     installation.import_cupy = lambda: driver
-    self_check.verify = lambda *arguments, **options: True
+    self_check.verify = lambda device, open_unchecked, fast, *family: fast
     llama = Llama(path, n_ctx=1024, n_gpu_layers=-1, backend="cuda", verbose=False)
     model = llama._model
     random = np.random.default_rng(0)

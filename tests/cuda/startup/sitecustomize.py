@@ -16,7 +16,7 @@ def pretend(kind, fault):
 
     machine = IdleMachine() if kind == "idle" else Machine(archs=(90, 90), memory=(32 << 20,))
     machine.install(SimpleNamespace(setattr=replace))
-    self_check.verify = lambda *arguments, **options: True
+    self_check.verify = lambda device, open_unchecked, fast, *family: fast
     if fault:
         text = KernelSource.text
         KernelSource.text = lambda source, arch: text(source, arch).replace(*fault.split(" => "))
