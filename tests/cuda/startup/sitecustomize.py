@@ -5,10 +5,13 @@ to the kernels' source.
 """
 
 import os
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 
 def pretend(kind, fault):
+    sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
     from refllm.backends.cuda import self_check
     from refllm.backends.cuda.compiler import KernelSource
     from tests.cuda.emulator import Machine
