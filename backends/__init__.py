@@ -46,7 +46,7 @@ _BUILT_IN = {
     "webgpu": EntryPoint("webgpu", "refllm.backends.webgpu:WebGpuBackend", GROUP),
 }
 _BUILT_IN_GPUS = ("cuda", "webgpu")
-_INSTALL_WEBGPU = "pip install 'refllm[webgpu]'"
+_INSTALL_WEBGPU = 'pip install "refllm[webgpu]"'
 
 
 def backend_names() -> list[str]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from refllm.api import GenerationOptions, LoadOptions, Sampling, TextModel
 from refllm.backends.webgpu import native
-from refllm.backends.webgpu.device import ComputePass
+from refllm.backends.webgpu.submission import ComputePass
 from refllm.machine import cache_dir
 from refllm.tools.synthetic import SHAPES, write_random_model
 from refllm.tools.tiny_vocabulary import vocabulary_for

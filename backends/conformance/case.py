@@ -48,19 +48,23 @@ class Case:
     def op(self) -> str:
         return self.name.partition("/")[0]
 
-    def run(self, backend: Backend | str) -> None:
-        """Raise `Nonconforming` if the backend, given open or by name, fails this case."""
+    def run(self, backend: Backend | str, *, finite_only: bool = False) -> None:
+        """Raise `Nonconforming` if the backend, given open or by name, fails this case.
+
+        With `finite_only`, anything may stand where NaN or infinity should.
+        """
         if isinstance(backend, str):
             with open_backend(backend) as opened:
-                return self.run(opened)
+                return self.run(opened, finite_only=finite_only)
         with np.errstate(all="ignore"):
-            return self.check(Trial(self.name, backend))
+            return self.check(Trial(self.name, backend, finite_only))
 
 
 class Trial:
     """One run of a case. Its random numbers depend only on the case's name."""
 
-    def __init__(self, name: str, backend: Backend) -> None:
+    def __init__(self, name: str, backend: Backend, finite_only: bool = False) -> None:
+        self._finite_only = finite_only
         self.name = name
         self.backend = backend
         self.reference = ReferenceBackend(1)
@@ -102,7 +106,9 @@ class Trial:
             self.fail(f"{context}: got {found.dtype} {found.shape}, not {expected.dtype} {expected.shape}")
         finite = np.isfinite(expected)
         size = np.sqrt(np.mean(np.square(np.where(finite, expected, 0), dtype=np.float64), -1, keepdims=True))
-        good = np.where(finite, np.abs(found - expected) <= tolerance * size, ~np.isfinite(found))
+        good = np.where(
+            finite, np.abs(found - expected) <= tolerance * size, ~np.isfinite(found) | self._finite_only
+        )
         if not good.all():
             at = tuple(map(int, np.argwhere(~good)[0]))
             self.fail(

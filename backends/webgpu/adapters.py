@@ -1,6 +1,7 @@
 """The GPUs that wgpu can reach."""
 
 import contextlib
+import os
 from functools import cache
 from typing import Literal
 
@@ -9,14 +10,20 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 APIS = ("Metal", "Vulkan", "D3D12")  # the first that has a GPU is used, or one GPU would be listed twice
 KINDS = ("discrete", "integrated", "software")
-MEMORY_BUDGET = 95  # percent of a GPU's memory, beyond which an allocation fails rather than spills into RAM
+
+
+@cache
+def first_process() -> int:
+    """The one that loaded the drivers."""
+    return os.getpid()
 
 
 @cache
 def adapters() -> list[wgpu.GPUAdapter]:
     """Discrete GPUs first, and software last."""
+    first_process()
     with contextlib.suppress(RuntimeError):  # the program has set wgpu up for itself
-        set_instance_extras(backends=["Primary"], budget_for_device_creation=MEMORY_BUDGET)
+        set_instance_extras(backends=["Primary"])
     found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if api_of(adapter) in APIS]
     found.sort(key=lambda adapter: (kind_of(adapter) == "software", APIS.index(api_of(adapter))))
     usable = [adapter for adapter in found if api_of(adapter) == api_of(found[0])]

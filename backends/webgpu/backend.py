@@ -18,13 +18,14 @@ from refllm.backends.state import StateShapes
 from refllm.backends.tape import Tape
 from refllm.backends.webgpu.adapters import adapters, describe, kind_of
 from refllm.backends.webgpu.cache import WebGpuCache
-from refllm.backends.webgpu.device import Device, DeviceBuffer, Read
+from refllm.backends.webgpu.device import Device, DeviceBuffer
 from refllm.backends.webgpu.launch import Launch, bind
 from refllm.backends.webgpu.ops import WebGpuKernels
 from refllm.backends.webgpu.profile import profiling
 from refllm.backends.webgpu.replay import Replays
 from refllm.backends.webgpu.shader import THREADS, kernel
 from refllm.backends.webgpu.state import WebGpuState
+from refllm.backends.webgpu.submission import ComputePass, Read
 from refllm.backends.webgpu.weights import WebGpuMatrix, layout_for
 from refllm.quant import PackedTensor
 
@@ -63,18 +64,21 @@ class WebGpuBackend(KernelBackend):
     def free_bytes(self) -> int:
         return self.device.free_bytes()
 
-    def read_bandwidth(self, loads: int = 16, sweeps: int = 4) -> float:
-        """Over half a gigabyte, in several buffers, which is more than any cache holds."""
+    def read_bandwidth(self) -> float:
+        """The best run over half a gigabyte. It goes on for a while, as a GPU takes time to speed up."""
+        loads = 16
         workgroup_bytes = 16 * THREADS * loads
         workgroups = min(self.device.max_bytes, 128 << 20) // workgroup_bytes
         sweep = kernel("sweep", "kernels/sweep", LOADS=loads)
-        buffers = [self.allocate(workgroups * workgroup_bytes) for _ in range(4)]
-        work = bind(self.device, [Launch(sweep, workgroups, data=data) for data in buffers * sweeps], {})
-        for _ in range(2):  # the first use fills the buffers with zeros
+        buffers = 8 * [self.allocate(workgroups * workgroup_bytes) for _ in range(4)]
+        work = ComputePass(bind(self.device, [Launch(sweep, workgroups, data=data) for data in buffers], {}))
+        seconds: list[float] = []
+        while len(seconds) < 2 or sum(seconds) < 0.5:
             started = time.perf_counter()
             self.device.run(work)
             self.device.wait()
-        return sweeps * sum(data.nbytes for data in buffers) / (time.perf_counter() - started)
+            seconds.append(time.perf_counter() - started)
+        return sum(data.nbytes for data in buffers) / min(seconds)
 
     def profile(self) -> AbstractContextManager[GpuProfile]:
         return profiling(self.device)
@@ -113,7 +117,7 @@ class WebGpuBackend(KernelBackend):
         return array
 
     def launch(self, *launches: Launch) -> None:
-        self.device.run(bind(self.device, launches, {}))
+        self.device.run(ComputePass(bind(self.device, launches, {})))
 
     def compile(self, record: Callable[[int, int], Tape], max_tokens: int) -> Program:
         return Replays(self.device, self.verify, record, max_tokens)

@@ -8,10 +8,15 @@ import numpy as np
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CacheSpec, Encoding, LayerCache
 from refllm.backends.recording import ceil_div, round_up
-from refllm.backends.webgpu.device import Device, DeviceBuffer, Read
+from refllm.backends.webgpu.device import LIMITS, Device, DeviceBuffer
+from refllm.backends.webgpu.submission import Read
 from refllm.errors import InvalidInputError, UnsupportedError
 
-WIDEST_HEAD = 956  # four such queries and a page's scores fill the workgroup memory
+
+def quads_that_fit(spec: CacheSpec) -> int:
+    """In `attend`'s workgroup memory. Four queries take a vector for each dimension, score and statistic."""
+    vectors = round_up(max(spec.head_dim, spec.values.width), 4) + PAGE_SIZE + 2
+    return LIMITS["max-compute-workgroup-storage-size"] // (16 * vectors)
 
 
 def row_words(encoding: Encoding) -> int:
@@ -89,10 +94,8 @@ class WebGpuCache(LayerCache):
     values: Any
 
     def __init__(self, device: Device, spec: CacheSpec, n_pages: int) -> None:
-        if (widest := max(spec.head_dim, spec.values.width)) > WIDEST_HEAD:
-            raise UnsupportedError(
-                f"the webgpu backend takes heads up to {WIDEST_HEAD} wide, not {widest}; try -ngl 0"
-            )
+        if not quads_that_fit(spec):
+            raise UnsupportedError("the webgpu backend takes heads up to 956 wide; -ngl 0 runs on the CPU")
         if spec.latent and (spec.head_dim - spec.values.width) % 4:
             raise UnsupportedError("the webgpu backend needs a multiple of 4 columns before a key's latent")
         self.device = device

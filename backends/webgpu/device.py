@@ -1,29 +1,28 @@
 """One GPU's memory and queue."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import wgpu
 
-from refllm import machine
 from refllm.backends.gpu import OutOfGpuMemory, UnusableGpu, size_text
 from refllm.backends.recording import Buffer, round_up
 from refllm.backends.webgpu import native
-from refllm.backends.webgpu.adapters import adapters, api_of, kind_of
-from refllm.backends.webgpu.loss import guarded
+from refllm.backends.webgpu.adapters import adapters, first_process
+from refllm.backends.webgpu.loss import LOST, guarded
+from refllm.backends.webgpu.memory import free_bytes
+from refllm.backends.webgpu.submission import ComputePass, Read, submit
 from refllm.errors import BackendError
 
 MAX_BUFFER_BYTES = 2 << 30  # shaders count bytes in 32 bits
-PROBE_BYTES = 128 << 20
-MAX_PROBES = 2048
 TIMESTAMPS = "timestamp-query"  # the one feature that is asked for, if it is there; only profiles use it
-SHARED_MEMORY = 2 / 3  # of RAM, which is what macOS lets its GPU have
-# WebGPU's defaults. Asking for no more keeps a kernel that would need more from running anywhere.
+# WebGPU's defaults for what the kernels use, so that one that needs more fails on every adapter.
 LIMITS = {
     "max-storage-buffers-per-shader-stage": 8,
     "max-compute-workgroup-storage-size": 16384,
@@ -40,30 +39,8 @@ class DeviceBuffer(Buffer):
     memory: Any = None
 
 
-class Read(NamedTuple):
-    """A copy from the GPU into a contiguous array."""
-
-    into: np.ndarray
-    memory: Any
-    offset: int = 0
-
-
-class ComputePass:
-    """Dispatches, and perhaps the commands for their next run."""
-
-    def __init__(self, dispatches: list[native.Dispatch]) -> None:
-        self.dispatches = dispatches
-        self._encoded: list[Any] = []
-
-    def encode(self, gpu: Any) -> None:
-        encoder = gpu.create_command_encoder()
-        native.encode(encoder.begin_compute_pass(), self.dispatches)
-        self._encoded.append(encoder.finish())
-
-    def take(self, gpu: Any) -> Any:
-        if not self._encoded:
-            self.encode(gpu)
-        return self._encoded.pop()
+class DeviceLost(OutOfGpuMemory):
+    """wgpu also gives a device up when an upload finds no memory, so fewer layers may help."""
 
 
 @cache
@@ -96,16 +73,17 @@ class Device:
         """The wgpu device, with its errors turned into ours."""
         if not self._gpu:
             raise BackendError("the webgpu backend has been closed")
+        if os.getpid() != first_process():
+            raise BackendError("a GPU's driver does not survive a fork; start the process with spawn")
         try:
             yield self._gpu
         except wgpu.GPUError as error:
             if "Not enough memory" in str(error):  # wgpu reports it as a validation error
                 raise OutOfGpuMemory(f"GPU {self.index} is out of memory for {purpose}") from error
-            if "device is lost" in str(error):
+            if LOST in str(error):
                 _connect.cache_clear()  # the next backend gets a new one
-                raise OutOfGpuMemory(
-                    f"GPU {self.index} was lost, as happens when its driver runs out of memory, or of time "
-                    "for a step; a smaller -b needs less of both"
+                raise DeviceLost(
+                    f"GPU {self.index} was lost, as happens when its driver runs out of memory or of time"
                 ) from error
             raise BackendError(f"GPU {self.index} failed in {purpose}: {_cause(error)}") from error
 
@@ -154,62 +132,27 @@ class Device:
         with self.use() as gpu:
             encoder = gpu.create_command_encoder()
             yield encoder
-            guarded(partial(gpu.queue.submit, [encoder.finish()]))
+            guarded(gpu, partial(gpu.queue.submit, [encoder.finish()]))
 
     def run(self, work: ComputePass | None = None, reads: Sequence[Read] = (), again: bool = False) -> None:
-        """One submission. It waits for the GPU only if there is something to read.
-
-        WebGPU cannot replay commands. Work that will run `again` is encoded anew while the GPU is busy.
-        """
+        """One submission. It waits for the GPU only if there is something to read."""
         if work and self.timed_run:
             self.timed_run(work.dispatches)
             work = None
         with self.use() as gpu:
-            commands = [work.take(gpu)] if work else []
-            copies = gpu.create_command_encoder()
-            results = [(_staged(gpu, copies, read), read.into) for read in reads if read.into.size]
-            commands.append(copies.finish())
-
-            def submit_and_read() -> None:
-                gpu.queue.submit(commands)
-                if work and again:
-                    work.encode(gpu)
-                for buffer, into in results:
-                    native.read_back(gpu, buffer, into)
-
-            guarded(submit_and_read)
+            submit(gpu, work, reads, again)
 
     def wait(self) -> None:
         self.run(reads=[Read(np.empty(1, np.uint32), self.placeholder(writable=True))])
 
     def free_bytes(self) -> int:
-        """WebGPU does not tell. Where allocations fail once the memory is full, they find it out."""
-        if kind_of(self.adapter) != "discrete" or api_of(self.adapter) == "Metal":
-            taken = sum(buffer.size for buffer in self._buffers)
-            return max(0, min(machine.free_memory(), int(SHARED_MEMORY * machine.usable_memory()) - taken))
         self.wait()  # buffers that were dropped are freed only then
-        probes: list[Any] = []
-        with suppress(OutOfGpuMemory):
-            while len(probes) < MAX_PROBES:
-                probes.append(self.allocate(min(PROBE_BYTES, self.max_bytes)))
-        for probe in probes:
-            probe.destroy()
-        self.wait()
-        return sum(probe.size for probe in probes)
+        return free_bytes(self.adapter, sum(buffer.size for buffer in self._buffers))
 
     def close(self) -> None:
         for buffer in list(self._buffers):
             buffer.destroy()
         self._gpu = None
-
-
-def _staged(gpu: Any, encoder: Any, read: Read) -> Any:
-    """The host can map only a buffer that serves for nothing else."""
-    buffer = gpu.create_buffer(
-        size=read.into.nbytes, usage=wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-    )
-    encoder.copy_buffer_to_buffer(read.memory, read.offset, buffer, 0, buffer.size)
-    return buffer
 
 
 def _cause(error: Exception) -> str:

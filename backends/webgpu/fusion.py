@@ -22,6 +22,7 @@ class Fuser:
 
     def __init__(self, results: Collection[Buffer]) -> None:
         self._results = results
+        self._order: dict[Launch, int] = {}  # the place of each launch that is left
 
     def fuse(self, launches: list[Launch]) -> list[Launch]:
         for rule in (self._rope, self._norm, self._residual, self._pair, self._glu):
@@ -31,8 +32,10 @@ class Fuser:
                 for name, value in launch.fields.items():
                     if isinstance(value, Buffer) and name not in OUTPUTS:
                         self._reads[value].append((launch, name))
-            fused_away = {gone for launch in launches for gone in rule(launch)}
-            launches = sorted(self._order.keys() - fused_away, key=self._order.__getitem__)
+            for launch in launches:
+                for fused_away in rule(launch) if launch in self._order else ():
+                    del self._order[fused_away]
+            launches = sorted(self._order, key=self._order.__getitem__)
         return launches
 
     def _rope(self, rope: Launch) -> Iterator[Launch]:
@@ -59,11 +62,10 @@ class Fuser:
     def _residual(self, product: Launch) -> Iterator[Launch]:
         """A product adds the residual. It moves to the sum, where both inputs are ready."""
         add, name = self._only_reader(product.fields["out"]) if _is_plain(product) else (None, "")
-        if add and _function(add) == FUNCTIONS["add"]:
+        if add and add in self._order and _function(add) == FUNCTIONS["add"]:
             residual = add.fields["x" if name == "y" else "y"]
             product.fields |= {"bias_or_residual": residual, "is_residual": 1, "out": add.fields["out"]}
             self._order[product] = self._order[add]
-            del add.fields["function"]  # so that a product on its other side leaves it alone
             yield add
 
     def _pair(self, first: Launch) -> Iterator[Launch]:
@@ -71,13 +73,10 @@ class Fuser:
         if not (isinstance(first, Product) and _is_plain(first)):
             return
         for second, _ in self._reads[first.fields["x"]]:
-            if (
-                isinstance(second, Product)
-                and self._order[second] > self._order[first]
-                and _alike(first, second)
-            ):
+            is_later = self._order.get(second, -1) > self._order[first]
+            if is_later and isinstance(second, Product) and _alike(first, second):
                 first.matrices += second.matrices
-                first.fields["second_out"] = second.fields.pop("out")
+                first.fields["second_out"] = second.fields["out"]
                 yield second
                 return
 
@@ -109,8 +108,7 @@ def _function(launch: Launch) -> int:
 
 def _is_plain(launch: Launch) -> bool:
     """Whether it is a product of one matrix that only writes its result."""
-    fields = launch.fields.keys()
-    return isinstance(launch, Product) and "out" in fields and not fields & {"bias_or_residual", "second_out"}
+    return isinstance(launch, Product) and not launch.fields.keys() & {"bias_or_residual", "second_out"}
 
 
 def _alike(first: Product, second: Product) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.recording import Buffer, TapeTensor
-from refllm.backends.webgpu.device import LIMITS, ComputePass, Device, DeviceBuffer
+from refllm.backends.webgpu.device import LIMITS, Device, DeviceBuffer
 from refllm.backends.webgpu.native import Dispatch
 from refllm.backends.webgpu.shader import Kernel, compiled
 
@@ -37,7 +37,7 @@ class Launch:
             yield Launch(self.kernel, count, first_workgroup=first, **self.fields)
 
 
-def bind(device: Device, launches: Iterable[Launch], temporaries: Mapping[Buffer, Any]) -> ComputePass:
+def bind(device: Device, launches: Iterable[Launch], temporaries: Mapping[Buffer, Any]) -> list[Dispatch]:
     """All their `Args` go into one uniform buffer."""
     parts = {part: launch for launch in launches for part in launch.parts()}
     packed = b"".join(part.kernel.pack_args(part.fields).ljust(ARGS_BYTES, b"\0") for part in parts)
@@ -59,4 +59,4 @@ def bind(device: Device, launches: Iterable[Launch], temporaries: Mapping[Buffer
             pipeline, layout = compiled(gpu, part.kernel)
             bind_group = gpu.create_bind_group(layout=layout, entries=entries)
         dispatches.append(Dispatch(part.kernel.name, pipeline, bind_group, part.workgroups, parts[part]))
-    return ComputePass(dispatches)
+    return dispatches

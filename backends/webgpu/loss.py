@@ -11,24 +11,31 @@ import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
 
 import wgpu
 
+LOST = "device is lost"  # as wgpu's own errors say it
+
+_ABORTED = object()
 _this_thread = threading.local()
 _idle: list[SimpleQueue] = []  # the inboxes of threads that wait for a call
 
 
-def guarded(call: Callable[[], None]) -> None:
+def guarded(gpu: Any, call: Callable[[], None]) -> None:
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=[inbox], name="refllm-webgpu", daemon=True).start()
-    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+    outcome: SimpleQueue[Any] = SimpleQueue()
     inbox.put((call, outcome))
-    if error := outcome.get():
+    error = outcome.get()
+    if error is _ABORTED:
+        gpu.create_command_encoder().finish()  # if the device is lost, this says so
+        raise wgpu.GPUError("wgpu aborted, for the reason that it printed")
+    if error:
         raise error
-    _idle.append(inbox)
 
 
 def _serve(inbox: SimpleQueue) -> None:
@@ -38,18 +45,22 @@ def _serve(inbox: SimpleQueue) -> None:
             call, _this_thread.outcome = inbox.get()
             call()
             del call  # it holds buffers
+            _idle.append(inbox)
             _this_thread.outcome.put(None)
     except Exception as error:
         _this_thread.outcome.put(error)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
-def _on_abort(_: int) -> None:
-    """For any other thread it returns, and the abort goes on."""
+def _on_abort(number: int) -> None:
     if outcome := getattr(_this_thread, "outcome", None):
-        outcome.put(wgpu.GPUError("device is lost"))
+        outcome.put(_ABORTED)
         threading.Event().wait()
+    _libc.signal(number, ctypes.c_void_p(_earlier_handler))  # any other thread's abort goes on
+    signal.raise_signal(number)
 
 
 if sys.platform != "win32":
-    ctypes.CDLL(None).signal(signal.SIGABRT, _on_abort)  # Python's own handlers would run too late
+    _libc = ctypes.CDLL(None)
+    _libc.signal.restype = ctypes.c_void_p
+    _earlier_handler = _libc.signal(signal.SIGABRT, _on_abort)  # Python's own handlers would run too late

@@ -1,11 +1,17 @@
 """What needs wgpu's private handle on its C library. `pyproject.toml` pins its version."""
 
+import sys
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import _api
+
+# On Metal, wgpu's own wait sleeps a millisecond at a time, and never ends if the commands were killed.
+WAITS = sys.platform != "darwin"
+POLL_SECONDS = 1e-4
 
 
 class Dispatch(NamedTuple):
@@ -53,16 +59,18 @@ def _on_mapped(status: int, _message: Any, result: Any, _unused: Any) -> None:
     _api.ffi.cast("int *", result)[0] = status
 
 
-def read_back(device: Any, buffer: Any, into: np.ndarray) -> None:
+def read_back(device: Any, buffer: Any, into: np.ndarray) -> np.ndarray:
     """Wait for the GPU, and copy a buffer. The public call waits in a thread that `loss.py` cannot guard."""
-    status = _api.ffi.new("int *")
+    status = buffer.status = _api.ffi.new("int *")  # the callback may come as late as the buffer's end
     mode = _api.lib.WGPUCallbackMode_AllowProcessEvents
     callback = {"mode": mode, "callback": _on_mapped, "userdata1": status}
     _api.libf.wgpuBufferMapAsync(buffer._internal, _api.lib.WGPUMapMode_Read, 0, into.nbytes, callback)
+    _api.libf.wgpuDevicePoll(device._internal, WAITS, _api.ffi.NULL)
     while not status[0]:
-        _api.libf.wgpuDevicePoll(device._internal, True, _api.ffi.NULL)
+        time.sleep(POLL_SECONDS)
+        _api.libf.wgpuDevicePoll(device._internal, WAITS, _api.ffi.NULL)
     if status[0] != _api.lib.WGPUMapAsyncStatus_Success:
         raise wgpu.GPUError("a result cannot be read")
-    _api.ffi.memmove(
-        into, _api.libf.wgpuBufferGetConstMappedRange(buffer._internal, 0, into.nbytes), into.nbytes
-    )
+    mapped = _api.libf.wgpuBufferGetConstMappedRange(buffer._internal, 0, into.nbytes)
+    _api.ffi.memmove(into, mapped, into.nbytes)
+    return into

@@ -9,9 +9,10 @@ import numpy as np
 
 from refllm.backends.gpu import GpuProfile, kernel_label
 from refllm.backends.webgpu import native
-from refllm.backends.webgpu.device import TIMESTAMPS, Device, Read
+from refllm.backends.webgpu.device import TIMESTAMPS, Device
 from refllm.backends.webgpu.launch import Launch
 from refllm.backends.webgpu.ops.products import Product
+from refllm.backends.webgpu.submission import Read
 from refllm.backends.webgpu.weights import WebGpuMatrix
 from refllm.errors import UnsupportedError
 

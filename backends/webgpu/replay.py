@@ -15,13 +15,15 @@ from refllm.backends.batch import Batch
 from refllm.backends.gpu import OutOfGpuMemory
 from refllm.backends.recording import Buffer, round_up
 from refllm.backends.tape import Arrays, Tape
-from refllm.backends.webgpu.device import ComputePass, Device, DeviceBuffer, Read
+from refllm.backends.webgpu.device import Device, DeviceBuffer, DeviceLost
 from refllm.backends.webgpu.fusion import Fuser
 from refllm.backends.webgpu.launch import Launch, bind
-from refllm.backends.webgpu.ops.products import TILE, Product
+from refllm.backends.webgpu.ops.products import FEW_TOKENS, TILE, Product
+from refllm.backends.webgpu.submission import ComputePass, Read
 from refllm.errors import InvalidInputError
 
 MAX_REPLAYS = 32  # for one forward pass; the least recently used makes room
+MAX_PARTS = 128  # command buffers for a prompt, which may take many seconds
 
 
 def padded(size: int) -> int:
@@ -80,13 +82,17 @@ class Replays:
         self._verify = verify
         self._record = record
         self._max_tokens = max_tokens
+        self._mark = device.holding(np.ones(1, np.uint32)).memory
         self._replays: dict[tuple[int, int], Replay] = {}
         self._replay_for(max_tokens, 1)  # so that a model that does not fit fails now
         self._replay_for(1, 1)
 
     def __call__(self, batch: Batch) -> np.ndarray:
         replay = self._replay_for(batch.size, len(batch.outputs))
-        return replay.tape.play(batch, replay.execute)
+        try:
+            return replay.tape.play(batch, replay.execute)
+        except DeviceLost as error:
+            raise DeviceLost(f"{error} ({_advice(batch.size // 2)})") from None
 
     def _replay_for(self, tokens: int, outputs: int) -> Replay:
         sizes = min(padded(tokens), self._max_tokens), min(padded(outputs), self._max_tokens)
@@ -102,13 +108,14 @@ class Replays:
         for launch in launches:
             if isinstance(launch, Product) and len(launch.matrices) == 2:
                 self._verify("pairs", *(matrix.layout.format.name for matrix in launch.matrices))
+        allocate = partial(self._allocate, tokens=tokens)
         memory: dict[Buffer, Any] = {}
         for number, group in enumerate(share_memory(tape, launches)):
-            allocate = partial(self._allocate, tokens=tokens)
-            memory |= dict.fromkeys(
-                group, tape.workspace.at_least(group[0].nbytes, allocate, f"group {number}")
-            )
-        return Replay(self._device, tape, memory, bind(self._device, launches, memory))
+            shared = tape.workspace.at_least(group[0].nbytes, allocate, f"group {number}")
+            memory |= dict.fromkeys(group, shared)
+        n_parts = MAX_PARTS if tokens > FEW_TOKENS else 1
+        work = ComputePass(bind(self._device, launches, memory), n_parts, self._mark)
+        return Replay(self._device, tape, memory, work)
 
     def _allocate(self, nbytes: int, tokens: int) -> Any:
         self._replays = {}  # they would keep alive the smaller buffer that this one replaces
@@ -116,5 +123,8 @@ class Replays:
             return self._device.allocate(nbytes, f"a batch of {tokens} tokens")
         except OutOfGpuMemory as error:
             fitting = min(tokens // 2, tokens * self._device.max_bytes // nbytes)
-            advice = f" (try -b {1 << fitting.bit_length() - 1})" if fitting else ""
-            raise OutOfGpuMemory(f"{error}{advice}") from None
+            raise OutOfGpuMemory(f"{error} ({_advice(fitting)})") from None
+
+
+def _advice(most_tokens: int) -> str:
+    return f"try -b {1 << most_tokens.bit_length() - 1}" if most_tokens else "fewer layers may fit: see -ngl"

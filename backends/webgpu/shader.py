@@ -41,7 +41,8 @@ class Kernel:
     def bindings(self) -> dict[str, str]:
         """The type of each buffer, in the order of their numbers."""
         found = re.findall(r"@binding\((\d+)\) var<(.*?)> (\w+)", self.source)
-        return {name: _BINDING_TYPES[space] for _, space, name in sorted(found, key=lambda row: int(row[0]))}
+        assert [int(number) for number, *_ in found] == list(range(len(found))), self.name
+        return {name: _BINDING_TYPES[space] for _, space, name in found}
 
     def pack_args(self, fields: dict[str, Any]) -> bytes:
         """Those that are left out are zero, and `has_NAME` says whether that buffer is given."""

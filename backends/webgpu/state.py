@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.state import LayerState, StateShapes
-from refllm.backends.webgpu.device import Device, DeviceBuffer, Read
+from refllm.backends.webgpu.device import Device, DeviceBuffer
+from refllm.backends.webgpu.submission import Read
 from refllm.errors import InvalidInputError
 
 

@@ -130,7 +130,8 @@ class WebGpuMatrix(HostTable):
             for start in rows[::step]:
                 panels = layout.panels(self.take_rows(slice(start, min(start + step, rows.stop))))
                 self._device.write(memory, panels, offset)
-                self._device.wait()  # until then, wgpu holds a copy
-                self.tensor.release(0, self.tensor.format.nbytes(self.shape))
                 offset += panels.nbytes
+                if offset == nbytes or offset // COPY_BYTES > (offset - panels.nbytes) // COPY_BYTES:
+                    self._device.wait()  # until then, wgpu holds a copy
+                    self.tensor.release(0, self.tensor.format.nbytes(self.shape))
         return DeviceBuffer(nbytes, memory=memory)

@@ -158,7 +158,7 @@ def test_a_mac_without_the_extra_is_told_how_to_get_it(pretend, file, monkeypatc
     with Llama(file.path, n_gpu_layers=100, n_ctx=64, n_threads=1, verbose=False) as llm:
         assert llm("a", max_tokens=1)["usage"]["completion_tokens"] == 1
     (message,) = caplog.messages
-    assert "pip install 'refllm[webgpu]'" in message and message.endswith("running on the CPU")
+    assert 'pip install "refllm[webgpu]"' in message and message.endswith("running on the CPU")
     with pytest.raises(BackendError, match=r"pip install 'refllm\[webgpu\]'"):
         placed(file, backend="webgpu")
 

@@ -7,13 +7,14 @@
 enum { OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4, TYPE_WORD = 4 };
 
 int device_type = 2;  // 1 is integrated, 2 discrete and 4 software
-int64_t memory_left = 1ll << 40;
+int64_t memory_left = 1ll << 40, memory_used;
 int submissions_until_lost = -1;  // the last of them is accepted, and never finishes
 
 typedef void *(*LookUp)(void *, const char *);
 static LookUp real_instance_function, real_device_function;
 static void (*real_properties)(void *, uint32_t *);
 static void (*real_properties_2)(void *, uint32_t *);
+static void (*real_memory_properties)(void *, uint64_t *);
 static int (*real_allocate)(void *, const uint64_t *, void *, void **);
 static void (*real_free)(void *, void *, void *);
 static int (*real_submit)(void *, uint32_t, void *, void *);
@@ -30,6 +31,12 @@ static void properties_2(void *gpu, uint32_t *words) {
     words[4 + TYPE_WORD] = device_type;  // after the header of a chained struct
 }
 
+static void memory_properties(void *gpu, uint64_t *words) {
+    real_memory_properties(gpu, words);
+    uint64_t *budget = (uint64_t *)words[1];
+    if (budget) budget[2] = memory_left + memory_used, budget[18] = memory_used;  // of the first heap
+}
+
 static int place_of(void *memory) {
     int i = 0;
     while (allocations[i].memory != memory) i++;
@@ -43,12 +50,14 @@ static int allocate(void *device, const uint64_t *request, void *callbacks, void
     allocations[i].memory = *memory;
     allocations[i].size = size;
     memory_left -= size;
+    memory_used += size;
     return result;
 }
 
 static void free_memory(void *device, void *memory, void *callbacks) {
     int i = place_of(memory);
     memory_left += allocations[i].size;
+    memory_used -= allocations[i].size;
     allocations[i].memory = 0;
     real_free(device, memory, callbacks);
 }
@@ -85,6 +94,7 @@ int vk_icdNegotiateLoaderICDInterfaceVersion(uint32_t *version) {
 void *vk_icdGetInstanceProcAddr(void *instance, const char *name) {
     void *function = real_instance_function(instance, name);
     WRAP("vkGetDeviceProcAddr", real_device_function, device_function);
+    WRAP("vkGetPhysicalDeviceMemoryProperties2", real_memory_properties, memory_properties);
     WRAP("vkGetPhysicalDeviceProperties", real_properties, properties);
     WRAP("vkGetPhysicalDeviceProperties2", real_properties_2, properties_2);
     return function;

@@ -1,17 +1,21 @@
 """Wrong kernels, and a driver that claims to be hardware and then fails: see `fake_gpu.c`."""
 
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from refllm.api import LoadOptions
 from refllm.api.loading import load_runner
 from refllm.backends import SelfCheckFailed, self_check
-from refllm.backends.webgpu import WebGpuBackend, launch, shader
+from refllm.backends.webgpu import WebGpuBackend, launch, native, shader
+from refllm.backends.webgpu.submission import ComputePass
 from refllm.errors import BackendError
 from refllm.files import open_model
 from tests.outside import run_python
@@ -24,7 +28,7 @@ pytestmark = pytest.mark.slow
     [
         ("x[start + d + distance] * sine", "0", "rope"),
         ("float16(b.d), 8)", "float16(b.d), 7)", "matmul/Q4_0"),
-        pytest.param("totals[n] *= rescales[quad];", "", "attend", marks=pytest.mark.peer),
+        pytest.param("totals[n] *= rescale;", "", "attend", marks=pytest.mark.peer),
         pytest.param("outputs.y] = products.y", "outputs.y] = products.x", "pairs", marks=pytest.mark.peer),
     ],
 )
@@ -44,6 +48,36 @@ def test_a_closed_backend_says_so():
     backend.close()
     with pytest.raises(BackendError, match="closed"):
         backend.to_numpy(x)
+
+
+@pytest.mark.parametrize("waits", [True, False], ids=["waiting", "polling"])
+def test_a_command_buffer_that_never_ran_is_noticed(tiny, unchecked, monkeypatch, waits):
+    """As when Metal kills one, which wgpu does not report."""
+    monkeypatch.setattr(native, "WAITS", waits)
+    take = ComputePass.take
+
+    def without_one(work, gpu):
+        commands, marks = take(work, gpu)
+        assert len(commands) > 8
+        return [*commands[:3], *commands[4:]], marks
+
+    with load_runner(open_model(tiny()), LoadOptions(backend="webgpu", n_ctx=64)) as runner:
+        assert np.isfinite(runner.logits(range(40))).all()
+        monkeypatch.setattr(ComputePass, "take", without_one)
+        with pytest.raises(BackendError, match=r"was lost.*try -b 16"):
+            runner.logits(range(40))
+
+
+def test_a_forked_process_is_told_to_spawn(backend, monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(BackendError, match="fork"):
+        backend.load_vector([1.0])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no signal for an abort")
+def test_other_aborts_still_reach_their_handler():
+    result = run_python("-X", "faulthandler", "-c", "import os, refllm.backends.webgpu; os.abort()")
+    assert result.returncode == -signal.SIGABRT and "Fatal Python error: Aborted" in result.stderr
 
 
 PRELUDE = """
@@ -93,7 +127,7 @@ report(llm)
 for submissions in (1, 0):
     driver("submissions_until_lost").value = submissions
     try:
-        llm.eval([5])
+        llm.eval([5] * 9)
     except OutOfGpuMemory as error:
         print(error)
     llm.close()
@@ -102,7 +136,7 @@ for submissions in (1, 0):
 report(llm)
 """)
     assert before.startswith("webgpu, GPU 0") and after == before
-    assert len(errors) == 2 and all(re.match("GPU 0 was lost.*smaller -b", error) for error in errors)
+    assert len(errors) == 2 and all(re.match(r"GPU 0 was lost.*\(try -b 4\)", error) for error in errors)
 
 
 def test_gpu_layers_never_go_to_a_software_adapter(on_fake_gpu):

@@ -35,7 +35,9 @@ def all_kernels():
     yield from map(expert_kernel, entry_points("experts"))
     for layout in map(layout_for, FORMATS.values()):
         yield from (product_kernel(layout, layout, tokens) for tokens in (1, TOKENS_AT_ONCE, TILE))
+    yield product_kernel(layout_for(FORMATS["Q4_K"]), layout_for(FORMATS["IQ3_S"]), 1)
     specs = [CacheSpec(2, 128, kind, kind) for kind in ("f32", "f16", "q8_0", "q4_0")]
+    yield cache_kernel("attend", specs[1], QUADS=4, HEADS=4, SINK_VECTORS=1)
     for spec in (*specs, CacheSpec(1, 576, value_dim=512, latent=True)):
         yield cache_kernel("store", spec)
         yield cache_kernel("attend", spec, QUADS=1, HEADS=4, SINK_VECTORS=2)

@@ -8,9 +8,9 @@ fn grid_word(b: Block, i: u32, signs: u32) -> vec4f {
 
 // Four words of the grid, with a byte of signs for each half.
 fn grid_words(b: Block, words: vec4u, signs: vec2u) -> mat4x4f {
-    var w: mat4x4f;
-    for (var k = 0u; k < 4; k++) { w[k] = grid_word(b, words[k], signs[k / 2] >> (k % 2 * 4)); }
-    return w;
+    return mat4x4f(
+        grid_word(b, words.x, signs.x), grid_word(b, words.y, signs.x >> 4),
+        grid_word(b, words.z, signs.y), grid_word(b, words.w, signs.y >> 4));
 }
 
 fn two_runs(b: Block, indices: vec2u, signs: vec2u) -> mat4x4f {
@@ -23,8 +23,6 @@ fn two_numbers(packed: u32, size: u32, i: u32) -> vec2u {
 }
 
 fn two_bytes(field: Field, i: u32) -> vec2u { return two_numbers(word(field, i / 2), 8, i % 2); }
-
-fn four_bytes(field: Field, i: u32) -> vec4u { return vec4u(two_bytes(field, 2 * i), two_bytes(field, 2 * i + 1)); }
 
 // Add the eighth sign: the one that makes the number of minus signs even.
 fn with_parity(signs: vec2u) -> vec2u { return signs + countOneBits(signs) % 2 * 128; }
@@ -51,11 +49,11 @@ fn IQ2_S(b: Block, i: u32) -> mat4x4f {
 fn IQ3_XXS(b: Block, i: u32) -> mat4x4f {
     let signs_and_s = word(b.qs, 16 + i / 2);
     let signs = with_parity(two_numbers(signs_and_s, 7, i % 2));
-    return float16(b.d) / 4 * odd(signs_and_s >> 28) * grid_words(b, four_bytes(b.qs, i), signs);
+    return float16(b.d) / 4 * odd(signs_and_s >> 28) * grid_words(b, bytes_of(word(b.qs, i)), signs);
 }
 
 fn IQ3_S(b: Block, i: u32) -> mat4x4f {
-    let indices = four_bytes(b.qs, i) + (vec4u(bits(b.qh, 4 * i, 4)) >> vec4u(0, 1, 2, 3)) % 2 * 256;
+    let indices = bytes_of(word(b.qs, i)) + (vec4u(bits(b.qh, 4 * i, 4)) >> vec4u(0, 1, 2, 3)) % 2 * 256;
     return float16(b.d) * odd(bits(b.scales, i / 2 * 4, 4)) * grid_words(b, indices, two_bytes(b.signs, i));
 }
 

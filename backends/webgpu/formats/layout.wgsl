@@ -52,8 +52,12 @@ fn word(field: Field, i: u32) -> u32 { return bits(field, 32 * i, 32); }
 
 fn float16(field: Field) -> f32 { return unpack2x16float(bits(field, 0, 16)).x; }
 
-// An 8-bit float without its sign, and without regard to NaN.
-fn e4m3(code: u32) -> f32 { return select(bitcast<f32>((code << 20) + (120u << 23)), f32(code) / 512, code < 8); }
+fn bytes_of(packed: u32) -> vec4u { return (vec4u(packed) >> vec4u(0, 8, 16, 24)) & vec4u(255); }
+
+// 8-bit floats without their signs, and without regard to NaN.
+fn e4m3(codes: vec4u) -> vec4f {
+    return select(bitcast<vec4f>((codes + 120 * 8) << vec4u(20)), vec4f(codes) / 512, codes < vec4u(8));
+}
 
 fn each_byte(value: u32) -> vec4u { return vec4u(value * 0x01010101); }
 
@@ -76,9 +80,10 @@ fn in_order(field: Field, code_bits: u32, i: u32) -> vec4u {
 
 // scale * code + offset. Many GPUs turn four bytes into fractions of 255 with one instruction.
 fn with_offset(codes: vec4u, scale: f32, offset: f32) -> mat4x4f {
-    var w: mat4x4f;
-    for (var k = 0u; k < 4; k++) { w[k] = 255 * scale * unpack4x8unorm(codes[k]) + offset; }
-    return w;
+    let fractions = mat4x4f(
+        unpack4x8unorm(codes.x), unpack4x8unorm(codes.y), unpack4x8unorm(codes.z), unpack4x8unorm(codes.w));
+    let offsets = vec4f(offset);
+    return 255 * scale * fractions + mat4x4f(offsets, offsets, offsets, offsets);
 }
 
 // scale * (code - zero)

@@ -35,6 +35,7 @@ struct KeyRange { first: u32, stop: u32, base: i32 }  // see `VisibleKeys`
 
 const KEY_STEPS = (KEY.width + 3) / 4;
 const VALUE_STEPS = (VALUE.width + 3) / 4;
+const LOG_WEIGHT = VALUE.width;  // with several parts, a column that follows each result
 const ITEMS = (QUADS * VALUE_STEPS + PAGE_SIZE - 1) / PAGE_SIZE;  // a thread's pairs of a quad and four columns
 
 var<workgroup> heads: array<vec4f, QUADS * 4 * max(KEY_STEPS, VALUE_STEPS)>;  // [quad, d]: queries, then results
@@ -50,9 +51,9 @@ fn cache_word(e: Encoding, head_page: u32, slot: u32, word: u32) -> u32 {
 // The i-th four numbers of a key or a value.
 fn cached(e: Encoding, head_page: u32, slot: u32, i: u32) -> vec4f {
     if e.bits == 32 {
-        var four: vec4u;
-        for (var k = 0u; k < 4; k++) { four[k] = cache_word(e, head_page, slot, 4 * i + k); }
-        return bitcast<vec4f>(four);
+        return bitcast<vec4f>(vec4u(
+            cache_word(e, head_page, slot, 4 * i), cache_word(e, head_page, slot, 4 * i + 1),
+            cache_word(e, head_page, slot, 4 * i + 2), cache_word(e, head_page, slot, 4 * i + 3)));
     }
     if e.bits == 16 {
         let first = unpack2x16float(cache_word(e, head_page, slot, 2 * i));
@@ -82,11 +83,19 @@ fn load_queries(thread: u32, tile: Tile, first_head: u32) {
         let tokens = tokens_of(tile, i / (4 * KEY_STEPS));
         let starts = (tokens * args.n_heads + heads_of(first_head, i / (4 * KEY_STEPS))) * args.key_dim;
         var queries = vec4f();
-        for (var k = 0u; k < 4 && d < KEY.width; k++) { queries[k] = with_rope(starts[k], d, tokens[k]); }
+        if d < KEY.width {
+            queries = vec4f(
+                with_rope(starts.x, d, tokens.x), with_rope(starts.y, d, tokens.y),
+                with_rope(starts.z, d, tokens.z), with_rope(starts.w, d, tokens.w));
+        }
         heads[i] = args.scale * queries;
     }
     rotate(thread, QUADS * 4 * KEY_STEPS, KEY.rotation);  // instead of rotating every key back
 }
+
+fn sees(token: u32, key: u32) -> bool { return ranges[token].first <= key && key < ranges[token].stop; }
+
+fn sink_of(head: u32) -> f32 { return sinks[head / 4][head % 4]; }
 
 // Leaves a page's softmax weights in `scores`, and in `rescales` what the earlier pages' sums must be multiplied by.
 fn weigh_keys(thread: u32, tile: Tile, head_page: u32, key: u32) {
@@ -100,10 +109,12 @@ fn weigh_keys(thread: u32, tile: Tile, head_page: u32, key: u32) {
     }
     for (var quad = 0u; quad < QUADS; quad++) {
         let tokens = tokens_of(tile, quad);
-        for (var k = 0u; k < 4; k++) {
-            if args.cap != 0 { dots[quad][k] = args.cap * safe_tanh(dots[quad][k] / args.cap); }
-            if key < ranges[tokens[k]].first || key >= ranges[tokens[k]].stop { dots[quad][k] = 2 * LOWEST; }
+        if args.cap != 0 {
+            let ratios = dots[quad] / args.cap;
+            dots[quad] = args.cap * vec4f(safe_tanh(ratios.x), safe_tanh(ratios.y), safe_tanh(ratios.z), safe_tanh(ratios.w));
         }
+        let seen = vec4(sees(tokens.x, key), sees(tokens.y, key), sees(tokens.z, key), sees(tokens.w, key));
+        dots[quad] = select(vec4f(2 * LOWEST), dots[quad], seen);
         scores[quad][thread] = dots[quad];
     }
     workgroupBarrier();
@@ -118,12 +129,12 @@ fn weigh_keys(thread: u32, tile: Tile, head_page: u32, key: u32) {
     workgroupBarrier();
 }
 
-// Column d of a quad's results. With several parts, each result is followed by the logarithm of its weight.
+// Column d of a quad's results.
 fn write_quad(tile: Tile, first_head: u32, part: u32, quad: u32, d: u32, results: vec4f) {
     let rows = (tokens_of(tile, quad) * args.n_heads + heads_of(first_head, quad)) * args.n_parts + part;
     let width = VALUE.width + u32(args.n_parts > 1);
     for (var k = 0u; k < 4; k++) {
-        if d < width && 4 * quad + k < tile.n_tokens * HEADS { out[rows[k] * width + d] = results[k]; }
+        if 4 * quad + k < tile.n_tokens * HEADS { out[rows[k] * width + d] = results[k]; }
     }
 }
 
@@ -137,10 +148,9 @@ fn attend(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thr
     let part = args.first_part + split;
     let has_sinks = args.has_sinks != 0 && part == 0;  // a sink is one more score, with no value
     if thread < QUADS {
-        var peak = vec4f(LOWEST);
         let own = heads_of(first_head, thread);
-        for (var k = 0u; k < 4 && has_sinks; k++) { peak[k] = sinks[own[k] / 4][own[k] % 4]; }
-        peaks[thread] = peak;
+        peaks[thread] = vec4f(LOWEST);
+        if has_sinks { peaks[thread] = vec4f(sink_of(own.x), sink_of(own.y), sink_of(own.z), sink_of(own.w)); }
     }
     load_queries(thread, tile, first_head);
 
@@ -158,8 +168,9 @@ fn attend(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thr
         for (var n = 0u; n < ITEMS; n++) {
             let item = min(thread + n * PAGE_SIZE, QUADS * VALUE_STEPS - 1);
             let quad = item / VALUE_STEPS;
-            totals[n] *= rescales[quad];
-            for (var k = 0u; k < 4; k++) { sums[n][k] *= rescales[quad]; }
+            let rescale = rescales[quad];
+            totals[n] *= rescale;
+            sums[n] = mat4x4f(sums[n][0] * rescale, sums[n][1] * rescale, sums[n][2] * rescale, sums[n][3] * rescale);
             // Only slots that the sequence owns: the others may hold NaN, which a weight of zero would not hide.
             for (var slot = max(start, oldest.first) - start; slot < min(stop - start, PAGE_SIZE); slot++) {
                 let weights = scores[quad][slot];
@@ -179,7 +190,9 @@ fn attend(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thr
             let total = max(totals[n], vec4f(1e-30));  // a part may have seen no key
             for (var k = 0u; k < 4; k++) { heads[4 * item + k] = sums[n][k] / total + unfinished; }
             let quad = item / VALUE_STEPS;
-            if item % VALUE_STEPS == 0 { write_quad(tile, first_head, part, quad, VALUE.width, peaks[quad] + log(total)); }
+            if args.n_parts > 1 && item % VALUE_STEPS == 0 {
+                write_quad(tile, first_head, part, quad, LOG_WEIGHT, peaks[quad] + log(total));
+            }
         }
     }
     rotate(thread, QUADS * 4 * VALUE_STEPS, VALUE.rotation);

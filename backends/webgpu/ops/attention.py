@@ -9,9 +9,9 @@ from refllm.backends.batch import PAGE_SIZE, Batch
 from refllm.backends.cache import CacheSpec, Encoding
 from refllm.backends.kernels import VisibleKeys
 from refllm.backends.recording import TapeTensor as T
-from refllm.backends.recording import ceil_div, round_up
+from refllm.backends.recording import ceil_div
 from refllm.backends.self_check import PROMPT_TOKENS
-from refllm.backends.webgpu.cache import WIDEST_HEAD, WebGpuCache, row_words
+from refllm.backends.webgpu.cache import WebGpuCache, quads_that_fit, row_words
 from refllm.backends.webgpu.ops.rows import RowKernels, rows_of
 from refllm.backends.webgpu.shader import Kernel, kernel
 
@@ -37,8 +37,7 @@ class AttentionKernels(RowKernels):
         self.verify("attention", group, replace(spec, n_kv_heads=1, window=0, chunked=False))
 
         # A workgroup takes several query heads of one KV head (GQA) and, in prefill, several tokens.
-        quad_size = round_up(max(spec.head_dim, value_dim), 4) + PAGE_SIZE + 4
-        n_queries = 4 * min((WIDEST_HEAD + PAGE_SIZE + 4) // quad_size, MAX_QUADS)
+        n_queries = 4 * min(quads_that_fit(spec), MAX_QUADS)
         heads = max(count for count in range(1, n_queries + 1) if group % count == 0)
         tile = n_queries // heads if rows_of(q) >= MANY_TOKENS else 1
         # Split-KV (flash-decoding): if the queries are too few to fill the GPU, workgroups divide the pages.

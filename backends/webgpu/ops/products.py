@@ -39,7 +39,8 @@ class Product(Launch):
     """Fusion may give it a second matrix, so its kernel and its grid are settled last."""
 
     def __init__(self, matrix: WebGpuMatrix, tokens: int, batch_parts: int, /, **fields: Any) -> None:
-        super().__init__(product_kernel(matrix.layout, matrix.layout, tokens), batch_parts, **fields)
+        super().__init__(product_kernel(matrix.layout, matrix.layout, tokens), 0, **fields)
+        self._batch_parts = batch_parts
         self.matrices = [matrix]
         self._tokens = tokens
 
@@ -51,7 +52,7 @@ class Product(Launch):
         for number, outputs in enumerate(first.shard_outputs):
             shard = {"weights": first.shards[number], "second_weights": second.shards[number]}
             place = {"first_output": outputs.start, "n_outputs": len(outputs), "paired": paired}
-            workgroups = self.workgroups * ceil_div(len(outputs), side if paired else 2 * side)
+            workgroups = self._batch_parts * ceil_div(len(outputs), side if paired else 2 * side)
             yield from Launch(kernel, workgroups, **self.fields, **shard, **place).parts()
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from refllm.backends.kernel_ops import KernelOps
 from refllm.backends.recording import TapeTensor as T
 from refllm.backends.recording import ceil_div, upper_bound
@@ -39,6 +41,9 @@ class RowKernels:
         self.by_value(row_kernel("scale"), out, x=x, factor=factor)
 
     def clamp(self, out: T, x: T, low: float, high: float) -> None:
+        low, high = np.nan_to_num(
+            np.array([low, high], np.float32)
+        ).tolist()  # WGSL does not promise infinities
         self.by_value(row_kernel("clip_values"), out, x=x, low=low, high=high)
 
     def multiply(self, out: T, x: T, y: T) -> None:
