@@ -9,13 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from refllm.convert import resolve_model
-from refllm.machine import usable_cores
+from refllm.files import open_model
+from refllm.machine import cache_dir, usable_cores
 from refllm.tools.bench.report import markdown
+from refllm.tools.synthetic import named_shape, write_random_model
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 PROMPT = "The capital of France is"
@@ -34,6 +37,17 @@ class Engine(NamedTuple):
     name: str
     command: list[str]
     folder: Path | None = None  # `python -m` finds refllm there
+
+
+def random_model(shape_name: str, type_name: str) -> Path:
+    """With SmolLM2's vocabulary, since a prompt needs one. The file is kept for the next run."""
+    path = cache_dir("bench") / f"{shape_name}-{type_name}-with-vocabulary.gguf"
+    if not path.exists():
+        metadata = open_model(resolve_model(None)).metadata
+        vocabulary = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+        shape = replace(named_shape(shape_name), n_vocab=len(vocabulary["tokenizer.ggml.tokens"]))
+        write_random_model(path, shape, type_name, metadata=vocabulary)
+    return path
 
 
 def first_token(engine: Engine, flags: list[str], cache: Path) -> float:
@@ -75,7 +89,11 @@ def compare(start: str, engines: list[Engine], flags: list[str], rounds: int, ca
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-m", "--model", help="default: SmolLM2-135M")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("-m", "--model", help="default: SmolLM2-135M")
+    source.add_argument(
+        "--shape", nargs=2, metavar=("NAME", "TYPE"), help="random weights: llama-2-7b Q4_K_M"
+    )
     parser.add_argument("--release", type=Path, help="the source folder of another version of refllm")
     parser.add_argument("--peer", type=Path, help="the folder that `.ci/peer` filled")
     parser.add_argument("--chat", action="store_true", help="go through the chat template")
@@ -84,7 +102,8 @@ if __name__ == "__main__":
     parser.add_argument("--cold-rounds", type=int, default=3)
     args = parser.parse_args()
 
-    flags = [*FLAGS, "-m", str(resolve_model(args.model).absolute()), "-t", str(args.threads), "-n", "1"]
+    model = random_model(*args.shape) if args.shape else resolve_model(args.model)
+    flags = [*FLAGS, "-m", str(model.absolute()), "-t", str(args.threads), "-n", "1"]
     flags += ["-cnv", "--single-turn"] if args.chat else ["-no-cnv"]
     refllm = [sys.executable, "-m", "refllm", "completion"]
     versions = [Engine("refllm", refllm, CHECKOUT)]
