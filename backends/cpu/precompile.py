@@ -38,7 +38,8 @@ def precompile(variants: Sequence[Variant], threads: int) -> None:
         return
     missing.sort(key=lambda variant: -len(variant[0].function.__code__.co_code))  # so that all end together
     statics = [kind.value for _, kinds in missing for kind in kinds if isinstance(kind, Static)]
-    with contextlib.suppress(OSError, pickle.PicklingError), contextlib.ExitStack() as cleanup:
+    no_help = OSError, pickle.PicklingError, TypeError  # no folder or process, or a format cannot be pickled
+    with contextlib.suppress(*no_help), contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="refllm-")))
         (folder / "work").write_bytes(serialize.dumps((statics, missing)))
         helpers = []

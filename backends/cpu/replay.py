@@ -25,7 +25,7 @@ FINISHED = 32
 WORKERS = 48
 CONTROL_WORDS = 64
 CLOSED = 0  # what DISPATCH holds when it is not the number of the running dispatch
-ZERO = np.int64(0)  # as an argument, a literal 0 would have `_work` compiled a second time
+ZERO: Any = np.int64(0)  # as an argument, a literal 0 would have `_work` compiled a second time
 
 SPINS = 2000  # before a waiting thread starts to offer its core to others
 IDLE_SPINS = SPINS + 10_000  # a few milliseconds; enough to stay awake from one token to the next
