@@ -4,7 +4,8 @@ Three passes: fuse launches into parallel loops, find where threads must wait fo
 temporaries in one block of memory. Sizes and the addresses of a batch's arrays are patched in for each run.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from numbers import Integral, Real
@@ -15,10 +16,21 @@ from numba import from_dtype, types
 
 from refllm.backends.cpu.calls import Kernel, addresses_of
 from refllm.backends.cpu.pool import Dispatch
-from refllm.backends.cpu.replay import FIRST_CALL, ITEMS, LAST_CALL, LOOP_WORDS, WAIT_FOR
+from refllm.backends.cpu.replay import (
+    FIRST_CALL,
+    ITEMS,
+    ITEMS_BEFORE,
+    LAST_CALL,
+    LOOP_WORDS,
+    PHASE_END,
+    WAIT_FOR,
+)
 from refllm.backends.cpu.simd import Static
+from refllm.backends.cpu.slices import Slices
 from refllm.backends.memory import lazy_zeros
-from refllm.backends.recording import Buffer, Count, Size, TapeTensor, Workspace, place_buffers
+from refllm.backends.recording import Buffer, Count, Size, TapeTensor, Workspace, place_buffers, upper_bound
+
+MOST_PHASES_AHEAD = 8  # by which a loop may move up; its result takes memory from then on
 
 
 @dataclass(frozen=True)
@@ -52,15 +64,29 @@ class ParallelLoop:
 
     launches: list[Launch] = field(default_factory=list)
     used: list[Buffer] = field(default_factory=list)
-    written: set[Buffer] = field(default_factory=set)
+    touched: set[Hashable] = field(default_factory=set)  # these two hold the results of `_memory_of`
+    written: set[Hashable] = field(default_factory=set)
 
     @property
     def name(self) -> str:
         kernels = dict.fromkeys(launch.kernel.function.__name__ for launch in self.launches)
         return self.launches[-1].name or " + ".join(kernels)
 
+    @property
+    def slices(self) -> Slices:
+        """What all the launches allow."""
+        lasts = [launch.arguments[-1] for launch in self.launches]
+        if not all(isinstance(last, Slices) for last in lasts):
+            return Slices(1, 1)
+        return Slices(math.gcd(*(last.most for last in lasts)), lasts[0].threads)
+
     def conflicts_with(self, other: "ParallelLoop") -> bool:
-        return not (self.written.isdisjoint(other.used) and other.written.isdisjoint(self.used))
+        return not (self.written.isdisjoint(other.touched) and other.written.isdisjoint(self.touched))
+
+
+def _memory_of(buffer: Buffer) -> Hashable:
+    """Two buffers may hold one array, such as a layer's recurrent state."""
+    return buffer if buffer.array is None else id(buffer.array)
 
 
 def fuse(launches: Sequence[Launch]) -> list[ParallelLoop]:
@@ -72,18 +98,27 @@ def fuse(launches: Sequence[Launch]) -> list[ParallelLoop]:
         if not (by_token or launch.chained):
             loops.append(ParallelLoop())
         loops[-1].launches.append(launch)
-        loops[-1].used += launch.buffers()
-        loops[-1].written.update(launch.buffers(written=True))
+        buffers = launch.buffers()
+        loops[-1].used += buffers
+        loops[-1].touched.update(map(_memory_of, buffers))
+        loops[-1].written.update(map(_memory_of, launch.buffers(written=True)))
     return loops
 
 
 def group_phases(loops: list[ParallelLoop]) -> list[list[ParallelLoop]]:
-    """Runs of independent loops, like the products for Q, K and V. Threads wait only between phases."""
+    """Sets of independent loops, like the products for Q, K and V. Threads wait only between phases.
+
+    A loop joins the earliest phase that it can, so a shared expert runs beside the routed ones.
+    """
     phases: list[list[ParallelLoop]] = []
     for loop in loops:
-        if not phases or any(map(loop.conflicts_with, phases[-1])):
+        number = len(phases)
+        earliest = max(0, number - MOST_PHASES_AHEAD)
+        while number > earliest and not any(map(loop.conflicts_with, phases[number - 1])):
+            number -= 1
+        if number == len(phases):
             phases.append([])
-        phases[-1].append(loop)
+        phases[number].append(loop)
     return phases
 
 
@@ -95,8 +130,8 @@ class Executable:
         workspace: Workspace | None = None,
     ) -> None:
         """The buffers in `per_batch` are arrays that each run brings."""
-        loops = fuse(launches)
-        phases = group_phases(loops)
+        phases = group_phases(fuse(launches))
+        loops = [loop for phase in phases for loop in phase]
         self.labels = [(loop.name, loop.launches[-1].item_bytes) for loop in loops]
         self._kept_alive = [loop.used for loop in loops]
         temporaries = [
@@ -106,14 +141,22 @@ class Executable:
         self._offsets, nbytes = place_buffers(temporaries)
         self._memory = (workspace or Workspace()).at_least(nbytes, lambda size: lazy_zeros((size,), np.uint8))
 
-        # One array holds the argument words of every call, and then `rows` and `needed` of every loop.
+        # One array holds the argument words of every call, and then three sizes for every loop.
         words: list[Any] = []
+        sizes: list[Size] = []
         calls = []
-        for launch in launches:
-            trampoline, kernel = addresses_of(launch.kernel, launch.argument_types)
-            calls.append((trampoline, 8 * len(words)))
-            words += [kernel, *(word for argument in launch.arguments for word in self._words(argument))]
-        words += [size for loop in loops for size in (loop.launches[0].rows, loop.launches[-1].needed)]
+        slice_count = cache(_slice_count)  # so that loops share variables
+        for loop in loops:
+            rows = loop.launches[0].rows
+            n_slices = slice_count(rows, loop.slices)
+            sizes += rows, n_slices, loop.launches[-1].needed
+            for launch in loop.launches:
+                trampoline, kernel = addresses_of(launch.kernel, launch.argument_types)
+                calls.append((trampoline, 8 * len(words)))
+                words.append(kernel)
+                for argument in launch.arguments:
+                    words += [n_slices] if isinstance(argument, Slices) else self._words(argument)
+        words += sizes
 
         # A word that is a Count or a Buffer is a variable, which `bind` evaluates once and patches in.
         self._patched = np.array([i for i, word in enumerate(words) if isinstance(word, Count | Buffer)], int)
@@ -130,6 +173,8 @@ class Executable:
         self._parts = np.array([loop.launches[0].parts for loop in loops])
         lengths = np.array([len(phase) for phase in phases], int)
         self._phase_start = np.repeat(lengths.cumsum() - lengths, lengths)
+        self._phase_last = np.repeat(lengths.cumsum() - 1, lengths)
+        self._table_sizes = b""  # for which the table is filled
 
     def bind(self, batch: Any = None, arrays: Any = None) -> Dispatch:
         """Patch in a batch's sizes, and the addresses of its arrays."""
@@ -138,11 +183,21 @@ class Executable:
             for variable in self._variables
         ]
         self._values[self._patched] = np.array(values, np.int64)[self._sources]
-        rows, needed = self._values[-2 * len(self._table) :].reshape(-1, 2).T
-        self._table[:, LAST_CALL] = np.where(needed, self._ends, self._ends - 1)
-        items = self._table[:, ITEMS] = rows * self._parts
-        self._table[:, WAIT_FOR] = (items.cumsum() - items)[self._phase_start]
+        sizes = self._values[-3 * len(self._table) :]
+        if sizes.tobytes() != self._table_sizes:  # in decode they seldom change
+            self._fill_table(sizes)
         return Dispatch(self._table, self._calls, self, arrays)
+
+    def _fill_table(self, sizes: np.ndarray) -> None:
+        self._table_sizes = b""  # in case of Ctrl+C
+        rows, n_slices, needed = sizes.reshape(-1, 3).T
+        self._table[:, LAST_CALL] = np.where(needed, self._ends, self._ends - 1)
+        items = self._table[:, ITEMS] = rows * n_slices * self._parts
+        ends = items.cumsum()
+        self._table[:, ITEMS_BEFORE] = ends - items
+        self._table[:, WAIT_FOR] = (ends - items)[self._phase_start]
+        self._table[:, PHASE_END] = ends[self._phase_last]
+        self._table_sizes = sizes.tobytes()
 
     def _words(self, argument: Any) -> Iterator[Any]:
         if isinstance(argument, TapeTensor):
@@ -158,7 +213,16 @@ class Executable:
             yield int(np.float64(argument).view(np.int64))
 
 
+def _slice_count(rows: Size, slices: Slices) -> Size:
+    """Rows are cut only when there are too few of them for the threads."""
+    if isinstance(rows, int) or slices.most == 1 or slices.threads == 1:
+        return slices.most if upper_bound(rows) < slices.threads else 1
+    return Count(lambda batch: slices.most if rows.of(batch) < slices.threads else 1, slices.most)
+
+
 def _numba_type(argument: Any) -> Any:
+    if isinstance(argument, Slices):
+        return types.int64
     if isinstance(argument, TapeTensor):
         return _array_type(argument.dtype, len(argument.shape))
     if isinstance(argument, Real):

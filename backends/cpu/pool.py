@@ -77,8 +77,8 @@ class ThreadPool:
             control[replay.N_LOOPS] = n_loops
             control[replay.CALLS] = dispatch.calls.ctypes.data
             control[replay.CLAIMS] = self._claims.ctypes.data
-            control[replay.FINISHED] = 0
-            total = int(dispatch.loops[:, replay.ITEMS].sum())
+            control[replay.FINISHED] = control[replay.RELEASED] = 0
+            total = int(dispatch.loops[-1, replay.PHASE_END])
             try:
                 for wakeup in self._wakeups:
                     if not wakeup.is_set():

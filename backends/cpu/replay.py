@@ -1,8 +1,9 @@
 """The compiled code in which threads run an `Executable`, one parallel loop after another.
 
-Work stealing: each thread starts on its own range of a loop's items, and then takes items from the others'
-ranges, so a slow core delays no one for long. There is no barrier. One counter holds the number of finished
-items, and each loop says how high it must be before the loop starts. A thread may thus join late, or never.
+Work stealing: each thread starts on its own range of the items of each loop in a phase, and then takes items
+from the others' ranges, so a slow core delays no one for long. One counter holds the number of finished
+items, and whoever finishes a phase's last item releases the next phase. So threads wait for work to be done,
+and never for each other: a thread may join late, or never.
 """
 
 from typing import Any
@@ -11,19 +12,20 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from refllm.backends.cpu.calls import ceil_div
 from refllm.backends.cpu.simd.atomics import atomic_add, atomic_load, atomic_store, call_address, pause
 from refllm.jit import inline
 
-# A row of the table of parallel loops.
-FIRST_CALL, LAST_CALL, ITEMS, WAIT_FOR, LOOP_WORDS = range(5)
+# A row of the table of parallel loops. The last three count all items before the loop, before its phase, and
+# before the next phase.
+FIRST_CALL, LAST_CALL, ITEMS, ITEMS_BEFORE, WAIT_FOR, PHASE_END, LOOP_WORDS = range(7)
 
-# The words that threads share. The three that change during a dispatch each have cache lines to themselves.
+# The words that threads share. The four that change during a dispatch each have cache lines to themselves.
 LOOPS, N_LOOPS, CALLS, CLAIMS, THREADS, YIELD, QUIT = range(7)
 DISPATCH = 16
 FINISHED = 32
-WORKERS = 48
-CONTROL_WORDS = 64
+RELEASED = 48  # FINISHED as of the last phase's end. Waiting threads read this, and leave that to the workers
+WORKERS = 64
+CONTROL_WORDS = 80
 CLOSED = 0  # what DISPATCH holds when it is not the number of the running dispatch
 ZERO: Any = np.int64(0)  # as an argument, a literal 0 would have `_work` compiled a second time
 
@@ -31,6 +33,7 @@ SPINS = 2000  # before a waiting thread starts to offer its core to others
 IDLE_SPINS = SPINS + 10_000  # a few milliseconds; enough to stay awake from one token to the next
 CLAIM_PADDING = 16  # words between the threads' counters of claimed items, against false sharing
 MAX_CHUNK = 8  # items claimed at once; a cancelled dispatch waits for them
+THREADS_PER_ITEM = 4  # more would only queue at the counter of claims
 
 
 @intrinsic
@@ -54,7 +57,7 @@ def _wait_for(control: np.ndarray, dispatch: int, finished: int) -> bool:
     """False if the dispatch was closed first."""
     spins = 0
     while atomic_load(control, DISPATCH) == dispatch:
-        if atomic_load(control, FINISHED) >= finished:
+        if atomic_load(control, RELEASED) >= finished:
             return True
         _relax(control, spins)
         spins += 1
@@ -62,33 +65,75 @@ def _wait_for(control: np.ndarray, dispatch: int, finished: int) -> bool:
 
 
 @inline
-def _work(control: np.ndarray, dispatch: int, thread: int, first: int, last: int) -> bool:
-    n_loops, threads = control[N_LOOPS], control[THREADS]
-    loops = numba.carray(_pointer(control[LOOPS]), (n_loops, LOOP_WORDS))
-    claims = numba.carray(_pointer(control[CLAIMS]), (threads, n_loops + CLAIM_PADDING))
+def _run_range(
+    control: np.ndarray, dispatch: int, thread: int, loop: np.ndarray, number: int, place: int
+) -> int:
+    """Claim and run what is left of the `place`th range of a loop's items. Returns how many that was."""
+    threads = control[THREADS]
     calls = _pointer(control[CALLS])
-    for number in range(first, last):
-        loop = loops[number]
-        done = 0
-        if not _wait_for(control, dispatch, loop[WAIT_FOR]):
+    all_claims = numba.carray(_pointer(control[CLAIMS]), (threads, control[N_LOOPS] + CLAIM_PADDING))
+    claims = all_claims[(place + _first_owner(loop)) % threads]
+    length, longer = divmod(loop[ITEMS], threads)
+    start = place * length + min(place, longer)
+    stop = start + length + (place < longer)
+    done = 0
+    while start < stop and atomic_load(control, DISPATCH) == dispatch:
+        left = stop - start - atomic_load(claims, number)
+        if left <= 0:
+            break
+        chunk = min(1 + left // 8, MAX_CHUNK)  # ever smaller, so that threads finish together
+        mine = start + atomic_add(claims, number, chunk)
+        for item in range(mine, min(mine + chunk, stop)):
+            for call in range(loop[FIRST_CALL], loop[LAST_CALL]):
+                call_address(calls[2 * call], calls[2 * call + 1], item, thread)
+            done += 1
+    return done
+
+
+@inline
+def _first_owner(loop: np.ndarray) -> int:
+    """Modulo the threads. A phase's loops take turns, so that small ones go to different threads."""
+    return loop[ITEMS_BEFORE] - loop[WAIT_FOR]
+
+
+@inline
+def _report(control: np.ndarray, done: int, phase_end: int) -> None:
+    if done and atomic_add(control, FINISHED, done) + done == phase_end:
+        atomic_store(control, RELEASED, phase_end)
+
+
+@inline
+def _work(control: np.ndarray, dispatch: int, thread: int, first: int, last: int) -> bool:
+    threads = control[THREADS]
+    loops = numba.carray(_pointer(control[LOOPS]), (control[N_LOOPS], LOOP_WORDS))
+    while first < last:
+        phase_end = loops[first, PHASE_END]
+        stop = first + 1
+        while stop < last and loops[stop, PHASE_END] == phase_end:
+            stop += 1
+        if not _wait_for(control, dispatch, loops[first, WAIT_FOR]):
             return False
-        for distance in range(threads):
-            owner = (thread + distance) % threads
-            # Rounding up gives a lone item to thread 0.
-            start = ceil_div(loop[ITEMS] * owner, threads)
-            stop = ceil_div(loop[ITEMS] * (owner + 1), threads)
-            while atomic_load(control, DISPATCH) == dispatch:
-                left = stop - start - atomic_load(claims[owner], number)
-                if left <= 0:
+
+        # Report before stealing, or every phase would last until all threads had read all others' claims.
+        done = 0
+        for number in range(first, stop):
+            place = (thread - _first_owner(loops[number])) % threads
+            done += _run_range(control, dispatch, thread, loops[number], number, place)
+        _report(control, done, phase_end)
+
+        for number in range(first, stop):
+            loop = loops[number]
+            place = (thread - _first_owner(loop)) % threads
+            if thread and place >= THREADS_PER_ITEM * loop[ITEMS]:  # the caller may be the only one awake
+                continue
+            n_ranges = min(loop[ITEMS], threads)
+            for victim in range(place + 1, place + 1 + n_ranges):
+                if atomic_load(control, RELEASED) >= phase_end:
                     break
-                chunk = min(1 + left // 8, MAX_CHUNK)  # ever smaller, so that threads finish together
-                mine = start + atomic_add(claims[owner], number, chunk)
-                for item in range(mine, min(mine + chunk, stop)):
-                    for call in range(loop[FIRST_CALL], loop[LAST_CALL]):
-                        call_address(calls[2 * call], calls[2 * call + 1], item, thread)
-                    done += 1
-        if done:
-            atomic_add(control, FINISHED, done)
+                _report(
+                    control, _run_range(control, dispatch, thread, loop, number, victim % n_ranges), phase_end
+                )
+        first = stop
     return True
 
 

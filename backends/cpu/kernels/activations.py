@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from refllm.backends.cpu.calls import kernel
+from refllm.backends.cpu.calls import ceil_div, kernel
 from refllm.backends.cpu.formats.layout import GROUP, CpuLayout
 from refllm.backends.cpu.simd import Array, Vec, largest_magnitude, load, maximum, round_to_int, simd, store
+from refllm.backends.cpu.slices import own_slice
 
 # Offsets in an int8 block, in 32-bit words.
 SCALE = 8
@@ -62,8 +63,13 @@ def quantize_group(form: Int8Format, zero: Vec, x: Array, group: Vec, out: Array
 
 
 @kernel(writes=["out"], per_token=True)
-def quantize(token: int, thread: int, form: Any, zero: int, x: np.ndarray, out: np.ndarray) -> None:
+def quantize(
+    item: int, thread: int, form: Any, zero: int, x: np.ndarray, out: np.ndarray, n_slices: int
+) -> None:
     """x is [T, parts, in]: a token has one part, or one for each of its experts."""
-    for part in range(x.shape[1]):
-        for group in range(x.shape[2] // GROUP):
+    n_groups = x.shape[2] // GROUP
+    token, own = own_slice(item, n_slices, x.shape[1] * n_groups)
+    for part in range(own.start // n_groups, ceil_div(own.stop, n_groups)):
+        before = part * n_groups
+        for group in range(max(own.start - before, 0), min(own.stop - before, n_groups)):
             quantize_group(form, zero, x[token, part], group, out[token, part])

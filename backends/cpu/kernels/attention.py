@@ -1,6 +1,6 @@
 """Paged flash attention: an online softmax over segments of 256 keys, so no row of scores is held whole.
 
-A work item is a few tokens of one sequence and one KV head, with all the query heads that share it (GQA).
+A work item is a few tokens of one sequence and one KV head, with the query heads that share it (GQA).
 Each (token, query head) is a row. A segment gives a row a partial softmax: its largest score, and the sums of
 weights and of weighted values relative to that. Masked keys add exact zeros, so a row's result does not
 depend on the other rows of its tile.
@@ -35,6 +35,7 @@ from refllm.backends.cpu.simd import (
     store_part,
     zeros,
 )
+from refllm.backends.cpu.slices import own_slice
 from refllm.jit import inline
 
 TILE_TOKENS = 16
@@ -46,7 +47,8 @@ MAX_SCORE = 0
 SUM_EXP = 1
 
 # A row of `pieces`. The result for its token i goes to `results[RESULT + i * STRIDE]`.
-TOKEN, N_TOKENS, FIRST_SEGMENT, STOP_SEGMENT, RESULT, STRIDE, PIECE_WORDS = range(7)
+# Its query heads are counted within the group that shares a KV head.
+TOKEN, N_TOKENS, FIRST_SEGMENT, STOP_SEGMENT, RESULT, STRIDE, FIRST_HEAD, N_HEADS, PIECE_WORDS = range(9)
 
 
 @simd
@@ -152,7 +154,8 @@ def attend(
     """`key_ranges` and `pages` are the `VisibleKeys`. The arrays named `all_` are scratch, by thread."""
     head = item // len(pieces)
     piece = pieces[item % len(pieces)]
-    group = q.shape[1] // keys.shape[1]
+    first_head = head * (q.shape[1] // keys.shape[1]) + piece[FIRST_HEAD]
+    group = piece[N_HEADS]
     base = key_ranges[piece[TOKEN], 2]
     queries = all_queries[thread]
     partial = all_partial[thread]
@@ -162,7 +165,7 @@ def attend(
     for row in range(rows + MANY_ROWS - 1):  # spare rows repeat the last, so that no tile works on garbage
         token = piece[TOKEN] + min(row, rows - 1) // group
         for i in range(0, q.shape[2], LANES):
-            store(queries[row], i, load_part(q[token, head * group + row % group], i) * scale)
+            store(queries[row], i, load_part(q[token, first_head + row % group], i) * scale)
         for block in range(q.shape[2] // BLOCK):
             round_query(k_type, queries[row], block)
         visible[row, 0] = key_ranges[token, 0]
@@ -195,7 +198,7 @@ def attend(
             keys_ahead = k_type, keys[pages[base + min(number + SEGMENT_PAGES, stop_page - 1)], head]
             add_values(v_type, weights, page_values, count, partial, keys_ahead, all_rounded[thread])
         for row in range(rows):
-            result = results[piece[RESULT] + row // group * piece[STRIDE], head * group + row % group]
+            result = results[piece[RESULT] + row // group * piece[STRIDE], first_head + row % group]
             if segment == piece[FIRST_SEGMENT]:
                 clear(result)
             merge(result, partial[row])
@@ -203,10 +206,17 @@ def attend(
 
 @kernel(writes=["results", "out"], per_token=True)
 def finish(
-    token: int, thread: int, results: np.ndarray, starts: np.ndarray, sinks: np.ndarray, out: np.ndarray
+    item: int,
+    thread: int,
+    results: np.ndarray,
+    starts: np.ndarray,
+    sinks: np.ndarray,
+    out: np.ndarray,
+    n_slices: int,
 ) -> None:
     """Merge a token's partial results, add the attention sink, and divide by the sum of the weights."""
-    for head in range(out.shape[1]):
+    token, heads = own_slice(item, n_slices, out.shape[1])
+    for head in heads:
         partial = results[starts[token], head]
         for later in range(starts[token] + 1, starts[token + 1]):
             merge(partial, results[later, head])

@@ -35,6 +35,7 @@ from refllm.backends.cpu.simd import (
 )
 from refllm.backends.cpu.simd.dot16 import STEPS
 from refllm.backends.cpu.simd.vector import Operand, full
+from refllm.backends.cpu.slices import own_slice
 
 BLOCK = 32  # values that share a scale
 BLOCK_BITS = 5
@@ -87,15 +88,16 @@ def butterflies(x: Vec) -> Vec:
 
 
 @kernel(writes=["out"], per_token=True)
-def rotate(token: int, thread: int, x: np.ndarray, size: int, out: np.ndarray) -> None:
+def rotate(item: int, thread: int, x: np.ndarray, size: int, out: np.ndarray, n_slices: int) -> None:
     """Multiply each run of `size` values by the Hadamard matrix, in log2(size) passes."""
+    token, own = own_slice(item, n_slices, x.shape[1])
     row = out[token]
     step = LANES
     factor = 1 / np.sqrt(size)
-    for i in range(0, len(row), LANES):
+    for i in range(own.start, own.stop, LANES):
         store(row, i, butterflies(load(x[token], i) * factor))
     while step < size:
-        for i in range(0, len(row), LANES):
+        for i in range(own.start, own.stop, LANES):
             if not i & step:
                 a, b = load(row, i), load(row, i + step)
                 store(row, i, a + b)
@@ -131,18 +133,26 @@ def _floor(x: Vec) -> Vec:
 
 
 @kernel(writes=["out"], per_token=True)
-def encode(token: int, thread: int, cache_type: Any, x: np.ndarray, out: np.ndarray) -> None:
-    for head in range(x.shape[1]):
+def encode(item: int, thread: int, cache_type: Any, x: np.ndarray, out: np.ndarray, n_slices: int) -> None:
+    token, heads = own_slice(item, n_slices, x.shape[1])
+    for head in heads:
         for index in range(ceil_div(x.shape[2], cache_type.run)):
             encode_run(cache_type, x[token, head], index, out[token, head])
 
 
 @kernel(writes=["pages"], per_token=True)
 def put_floats(
-    token: int, thread: int, transposed: int, x: np.ndarray, slots: np.ndarray, pages: np.ndarray
+    item: int,
+    thread: int,
+    transposed: int,
+    x: np.ndarray,
+    slots: np.ndarray,
+    pages: np.ndarray,
+    n_slices: int,
 ) -> None:
+    token, heads = own_slice(item, n_slices, x.shape[1])
     page, place = divmod(slots[token], PAGE_SIZE)
-    for head in range(x.shape[1]):
+    for head in heads:
         if transposed:
             for i in range(pages.shape[2]):
                 pages[page, head, i, place] = x[token, head, i]
@@ -153,10 +163,17 @@ def put_floats(
 
 @kernel(writes=["pages"], per_token=True)
 def put_blocks(
-    token: int, thread: int, cache_type: Any, x: np.ndarray, slots: np.ndarray, pages: np.ndarray
+    item: int,
+    thread: int,
+    cache_type: Any,
+    x: np.ndarray,
+    slots: np.ndarray,
+    pages: np.ndarray,
+    n_slices: int,
 ) -> None:
+    token, heads = own_slice(item, n_slices, x.shape[1])
     page, place = divmod(slots[token], PAGE_SIZE)
-    for head in range(x.shape[1]):
+    for head in heads:
         for block in range(x.shape[2] // cache_type.block_units):
             put_block(cache_type, x[token, head], block, pages[page, head], place)
 

@@ -20,6 +20,7 @@ from refllm.backends.cpu.simd import (
     store_part,
     zeros,
 )
+from refllm.backends.cpu.slices import own_slice
 from refllm.jit import inline
 
 
@@ -79,9 +80,12 @@ def sum_of_squares(row: np.ndarray) -> Any:
 
 
 @kernel(writes=["out"], per_token=True)
-def rms_norm(token: int, thread: int, x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> None:
+def rms_norm(
+    item: int, thread: int, x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray, n_slices: int
+) -> None:
     """x and out are [T, parts, width]: a norm covers the whole token, or each head."""
-    for part in range(x.shape[1]):
+    token, parts = own_slice(item, n_slices, x.shape[1])
+    for part in parts:
         row = x[token, part]
         factor = 1 / np.sqrt(sum_of_squares(row) / len(row) + eps)
         for i in range(0, len(row), LANES):
@@ -146,24 +150,31 @@ def affine(
 
 
 @kernel(writes=["out"], per_token=True)
-def activate(token: int, thread: int, x: np.ndarray, kind: Any, out: np.ndarray) -> None:
-    for i in range(0, x.shape[1], LANES):
+def activate(item: int, thread: int, x: np.ndarray, kind: Any, out: np.ndarray, n_slices: int) -> None:
+    token, own = own_slice(item, n_slices, x.shape[1])
+    for i in range(own.start, own.stop, LANES):
         store_part(out[token], i, activated(kind, load_part(x[token], i)))
 
 
 @kernel(writes=["out"], per_token=True)
-def glu(token: int, thread: int, gate: np.ndarray, up: np.ndarray, kind: Any, out: np.ndarray) -> None:
-    for i in range(0, gate.shape[1], LANES):
+def glu(
+    item: int, thread: int, gate: np.ndarray, up: np.ndarray, kind: Any, out: np.ndarray, n_slices: int
+) -> None:
+    token, own = own_slice(item, n_slices, gate.shape[1])
+    for i in range(own.start, own.stop, LANES):
         store_part(out[token], i, gated(kind, load_part(gate[token], i), load_part(up[token], i)))
 
 
 @kernel(writes=["out"], per_token=True)
-def rope(token: int, thread: int, x: np.ndarray, cos_sin: np.ndarray, neox: int, out: np.ndarray) -> None:
+def rope(
+    item: int, thread: int, x: np.ndarray, cos_sin: np.ndarray, neox: int, out: np.ndarray, n_slices: int
+) -> None:
     """`cos_sin` is [T, 2, pairs]: the cosines, then the sines."""
+    token, heads = own_slice(item, n_slices, x.shape[1])
     cos = cos_sin[token, 0]
     sin = cos_sin[token, 1]
     pairs = cos_sin.shape[2]
-    for head in range(x.shape[1]):
+    for head in heads:
         old = x[token, head]
         new = out[token, head]
         if neox:
@@ -181,9 +192,10 @@ def rope(token: int, thread: int, x: np.ndarray, cos_sin: np.ndarray, neox: int,
 
 
 @kernel(writes=["out"], per_token=True)
-def columns(token: int, thread: int, x: np.ndarray, start: int, out: np.ndarray) -> None:
+def columns(item: int, thread: int, x: np.ndarray, start: int, out: np.ndarray, n_slices: int) -> None:
     """x and out are [T, parts, width]. If out is the wider, zeros fill it."""
-    for part in range(x.shape[1]):
+    token, parts = own_slice(item, n_slices, x.shape[1])
+    for part in parts:
         for i in range(0, out.shape[2], LANES):
             store_part(out[token, part], i, load_part(x[token, part], start + i))
 

@@ -142,11 +142,12 @@ class ProductKernels(CpuLauncher):
         def make() -> TapeTensor:
             if form is None:
                 out = self.ops.new(tokens, parts, width + LANES)
-                self.by_token(rows.columns, x, 0, out)
+                self.by_token(rows.columns, x, 0, out, self.slices(parts))
             else:
                 words = width // GROUP * form.block_words
                 out = self.ops.new(tokens, parts, words + CACHE_LINE // 4, dtype=np.int32)
-                self.ops.launch(Launch(quantize, (form, layout.dot_zero, x, out), tokens))
+                slices = self.slices(x.width // GROUP)
+                self.ops.launch(Launch(quantize, (form, layout.dot_zero, x, out, slices), tokens))
             n_rows = self.derive(tokens, operator.mul, parts) if parts > 1 else tokens
             return replace(out, shape=(n_rows, out.shape[-1]))
 

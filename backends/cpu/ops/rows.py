@@ -31,13 +31,14 @@ class RowKernels(CpuLauncher):
         self.by_token(rows.affine, x, weight, bias, out)
 
     def activate(self, out: TapeTensor, x: TapeTensor, kind: str) -> None:
-        self.by_token(rows.activate, flat(x), kind, flat(out))
+        self.by_token(rows.activate, flat(x), kind, flat(out), self.column_slices(out))
 
     def glu(self, out: TapeTensor, gate: TapeTensor, up: TapeTensor, kind: str) -> None:
-        self.by_token(rows.glu, flat(gate), flat(up), kind, flat(out))
+        self.by_token(rows.glu, flat(gate), flat(up), kind, flat(out), self.column_slices(out))
 
     def rms_norm(self, out: TapeTensor, x: TapeTensor, weight: TapeTensor, eps: float) -> None:
-        self.by_token(rows.rms_norm, in_parts(x), weight, eps, in_parts(out))
+        x = in_parts(x)
+        self.by_token(rows.rms_norm, x, weight, eps, in_parts(out), self.slices(x.shape[1]))
 
     def layer_norm(
         self, out: TapeTensor, x: TapeTensor, weight: TapeTensor, bias: TapeTensor, eps: float
@@ -45,10 +46,11 @@ class RowKernels(CpuLauncher):
         self.by_token(rows.layer_norm, in_parts(x), weight, bias, eps, in_parts(out))
 
     def rope(self, out: TapeTensor, x: TapeTensor, cos_sin: TapeTensor, neox: bool) -> None:
-        self.by_token(rows.rope, x, cos_sin, neox, out)
+        self.by_token(rows.rope, x, cos_sin, neox, out, self.slices(x.shape[1]))
 
     def columns(self, out: TapeTensor, x: TapeTensor, start: int) -> None:
-        self.by_token(rows.columns, in_parts(x), start, in_parts(out))
+        x = in_parts(x)
+        self.by_token(rows.columns, x, start, in_parts(out), self.slices(x.shape[1]))
 
     def concat(self, out: TapeTensor, a: TapeTensor, b: TapeTensor) -> None:
         self.by_token(rows.concat, in_parts(a), in_parts(b), in_parts(out))

@@ -1,7 +1,7 @@
 """Ops through which a token depends on the tokens before it: attention and the recurrent layers."""
 
 import operator
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from refllm.backends.cpu.simd import LANES
 from refllm.backends.kernels import StateSlots, VisibleKeys
 from refllm.backends.recording import TapeTensor, ceil_div, round_up
 from refllm.backends.state import LayerState
-
-PIECES_PER_THREAD = 8
 
 
 class SequenceKernels(CpuLauncher):
@@ -39,21 +37,19 @@ class SequenceKernels(CpuLauncher):
         spec = cache.spec
         new = self.ops.new
         tokens, n_heads, head_dim = q.shape
-        wanted = PIECES_PER_THREAD * self.threads // spec.n_kv_heads
         group = n_heads // spec.n_kv_heads
         tile = tokens_in_a_tile(spec, group)
+        settings = spec.window, group, self.threads / spec.n_kv_heads, tile
 
         def read_split() -> tuple[TapeTensor, TapeTensor]:
-            split = lru_cache(1)(
-                partial(split_attention, window=spec.window, wanted=wanted, tile_tokens=tile)
-            )
+            split = lru_cache(1)(lambda b: split_attention(b, *settings))
             n_pieces = self.ops.count(batch, lambda b: len(split(b).pieces))
             return (
                 self.ops.read(batch, lambda b: split(b).pieces, n_pieces, attention.PIECE_WORDS),
                 self.ops.read(batch, lambda b: split(b).result_starts, self.derive(tokens, operator.add, 1)),
             )
 
-        pieces, result_starts = self.ops.once(("pieces", spec.window, wanted, tile), read_split)
+        pieces, result_starts = self.ops.once(("pieces", *settings), read_split)
         width = round_up(spec.values.width, LANES)
         results = new(self.derive(tokens, operator.add, EXTRA_RESULTS), n_heads, page_products.OUTPUT + width)
         height = tile * group + 2 * page_products.MANY_ROWS
@@ -74,10 +70,10 @@ class SequenceKernels(CpuLauncher):
         heads = out if spec.values.rotation == 1 else new(*out.shape)
         self.ops.launch(
             Launch(attention.attend, arguments, pieces.shape[0], spec.n_kv_heads),
-            Launch(attention.finish, (results, result_starts, sinks, heads), tokens),
+            Launch(attention.finish, (results, result_starts, sinks, heads, self.slices(n_heads)), tokens),
         )
         if heads is not out:  # the rotation is its own inverse
-            self.by_token(pages.rotate, flat(heads), spec.values.rotation, flat(out))
+            self.by_token(pages.rotate, flat(heads), spec.values.rotation, flat(out), self.slices(n_heads))
 
     def causal_conv(
         self, out: TapeTensor, x: TapeTensor, kernel: TapeTensor, state: LayerState, slots: StateSlots
@@ -114,23 +110,23 @@ class SequenceKernels(CpuLauncher):
     def _put(
         self, x: TapeTensor, encoding: Encoding, slots: TapeTensor, cached: TapeTensor, transposed: bool
     ) -> None:
-        tokens = x.shape[0]
-        rows = self.ops.new(*x.shape[:2], padded_units(encoding), dtype=unit(encoding))
-        self.ops.launch(
-            Launch(pages.encode, (_cache_type(encoding), self._rotated(x, encoding), rows), tokens)
-        )
+        tokens, n_heads, _ = x.shape
+        slices = self.slices(n_heads)
+        rows = self.ops.new(tokens, n_heads, padded_units(encoding), dtype=unit(encoding))
+        arguments = _cache_type(encoding), self._rotated(x, encoding), rows, slices
+        self.ops.launch(Launch(pages.encode, arguments, tokens))
         cache_type = _cache_type(encoding, transposed)
         if cache_type.is_quantized:
-            self.ops.launch(Launch(pages.put_blocks, (cache_type, rows, slots, cached), tokens))
+            self.ops.launch(Launch(pages.put_blocks, (cache_type, rows, slots, cached, slices), tokens))
         else:
-            self.ops.launch(Launch(pages.put_floats, (transposed, rows, slots, cached), tokens))
+            self.ops.launch(Launch(pages.put_floats, (transposed, rows, slots, cached, slices), tokens))
 
     def _rotated(self, x: TapeTensor, encoding: Encoding) -> TapeTensor:
         """With the Hadamard rotation of a quantized cache."""
         if encoding.rotation == 1:
             return x
         out = self.ops.new(*x.shape)
-        self.by_token(pages.rotate, flat(x), encoding.rotation, flat(out))
+        self.by_token(pages.rotate, flat(x), encoding.rotation, flat(out), self.slices(x.shape[1]))
         return out
 
 
