@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 PEER = Path(os.environ.get("REFLLM_PEER") or Path.home() / ".cache" / "refllm-peer")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+needs_signals = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 needs_symlinks = pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege on Windows")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from refllm.engine.gbnf import gbnf_to_lark
 from refllm.engine.vocabulary import TokenBytes
 from refllm.errors import InvalidInputError
-from refllm.grammars.limits import PARSER_LIMITS, compile_on_trial, grammar_error
+from refllm.grammars.limits import PARSER_LIMITS, compile_on_trial, grammar_error, with_large_stack
 from refllm.grammars.writer import json_grammar
 
 # No token forcing: text that the grammar dictates may be written in any tokenization.
@@ -152,9 +152,9 @@ def _compile(grammar: Grammar, vocabulary: TokenBytes) -> Any:
         lark = grammar.text if grammar.notation == "lark" else gbnf_to_lark(grammar.text, vocabulary.token_id)
         source = json.dumps({"grammars": [{"lark_grammar": _ANY_TOKENIZATION + lark}]})
         compile_on_trial(source)
-        parser = LLMatcher(
-            _tokenizer(vocabulary), source, log_level=0, limits=LLParserLimits(**PARSER_LIMITS)
-        )
+        tokenizer = _tokenizer(vocabulary)
+        limits = LLParserLimits(**PARSER_LIMITS)
+        parser = with_large_stack(lambda: LLMatcher(tokenizer, source, log_level=0, limits=limits))
         if parser.is_error():
             raise grammar_error(parser.get_error())
         _compiled[vocabulary] = [(key, parser), *recent][:_N_KEPT]

@@ -6,6 +6,10 @@ grammar is first compiled on trial in a child process, and only then in ours.
 
 import json
 import re
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,7 @@ from refllm.sandbox import Sandbox, SandboxError
 MAX_COMPILE_SECONDS = 3.0  # of processor time
 MAX_COMPILE_MEMORY = 256 * 2**20
 MAX_ALTERNATIVES = 20_000  # Earley items at one place in the text
+STACK_BYTES = 8 * 2**20  # as on Linux
 
 # GBNF is parsed a character at a time, so one token can take many items.
 PARSER_LIMITS: dict[str, Any] = {
@@ -42,6 +47,19 @@ def compile_on_trial(grammar: str) -> None:
     if fault:
         raise grammar_error(fault)
     cancellation.check()  # the last chance, before it is compiled in this process
+
+
+def with_large_stack(work: Callable[[], Any]) -> Any:
+    """On Windows a thread gets only 2 MB, which a grammar that passed its trial could still overflow."""
+    if sys.platform != "win32":
+        return work()
+    with ThreadPoolExecutor(1) as thread:
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            future = thread.submit(work)
+        finally:
+            threading.stack_size(usual)
+        return future.result()
 
 
 def grammar_error(fault: str) -> InvalidInputError:

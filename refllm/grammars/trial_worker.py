@@ -1,6 +1,5 @@
 """The program that compiles a grammar on trial. It imports nothing of refllm, so that it starts quickly."""
 
-import ctypes
 import faulthandler
 import json
 import os
@@ -10,8 +9,7 @@ import threading
 
 from llguidance import LLMatcher, LLParserLimits
 
-STACK_BYTES = 3 * 2**20  # less than a thread of the parent has, so that what fits here fits there
-WINDOWS_MARGIN_BYTES = 2**19
+STACK_BYTES = 3 * 2**20  # less than the parent compiles with, so that what fits here fits there
 
 
 def exit_after(seconds: float) -> None:
@@ -25,8 +23,6 @@ def exit_after(seconds: float) -> None:
 
 
 def main() -> None:
-    if sys.platform == "win32":  # no thread there gets less than the default stack, so set some of it aside
-        ctypes.windll.kernel32.SetThreadStackGuarantee(ctypes.byref(ctypes.c_ulong(WINDOWS_MARGIN_BYTES)))
     print(os.getpid(), flush=True)
     for line in sys.stdin.buffer:
         (grammar, limits), seconds = json.loads(line)
@@ -38,6 +34,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the parent
-    if sys.platform != "win32":
-        threading.stack_size(STACK_BYTES)
+    threading.stack_size(STACK_BYTES)
     threading.Thread(target=main).start()

@@ -205,7 +205,10 @@ def _fast_copy(
             quantize_model(model, path, "Q4_0", threads=threads, allow_requantize=True)
             return as_model_file(path)
 
-        yield make
+        try:
+            yield make
+        finally:
+            make.cache_clear()  # Windows cannot delete a file that is still mapped
 
 
 def _label(choices: list[Choice]) -> Recipe:

@@ -1,7 +1,6 @@
 import hashlib
 import json
 import math
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -250,7 +249,7 @@ def test_the_command_takes_quantizes_type_names(tmp_path, monkeypatch, capsys):
         (["tiny"], "tiny.gguf exists"),
         (["tiny", "--outtype", "q9"], "q9"),
         (["gone"], "gone"),
-        (["/no/such/folder"], f"{Path('/no/such/folder')} does not exist"),
+        (["/no/such/folder"], "/no/such/folder does not exist"),
     ]:
         assert main(["convert", *arguments]) == 1
         assert message in capsys.readouterr().err

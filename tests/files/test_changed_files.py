@@ -1,7 +1,6 @@
 """A model file that changes under a loaded model gives the old text or a clear error, and never a crash."""
 
 import os
-import shutil
 import sys
 import threading
 
@@ -16,7 +15,7 @@ from tests.images.helpers import plain, user
 from tests.server.serving import serving
 from tests.tiny_models import tiny_model
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses to change a mapped file")
+needs_posix = pytest.mark.skipif(os.name == "nt", reason="Windows cannot truncate or replace a mapped file")
 
 CHANGED = "m.gguf changed after it was loaded"
 
@@ -35,17 +34,28 @@ def text(llm):
     return llm("Once upon", max_tokens=6, temperature=0)["choices"][0]["text"]
 
 
+def overwrite(path, other):
+    """As `cp` does. It truncates first, which Windows would refuse."""
+    with path.open("r+b" if os.name == "nt" else "wb") as file:
+        file.write(other.read_bytes())
+
+
+def truncate(path, other):
+    os.truncate(path, 100)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("change", ["copy", "truncate"])
+@pytest.mark.parametrize("change", [overwrite, pytest.param(truncate, marks=needs_posix)])
 def test_a_change_in_place_is_an_error(path, other, backend, change):
     with Llama(str(path), backend=backend, n_threads=1, verbose=False) as llm:
         text(llm)
-        shutil.copyfile(other, path) if change == "copy" else os.truncate(path, 100)
+        change(path, other)
         for _ in range(2):
             with pytest.raises(BackendError, match=CHANGED):
                 text(llm)
 
 
+@needs_posix
 def test_renaming_replacing_and_deleting_change_nothing(path, other):
     with path.open("r+b"), Llama(str(path), backend="reference", n_threads=1, verbose=False) as llm:
         before = text(llm)
@@ -59,11 +69,12 @@ def test_renaming_replacing_and_deleting_change_nothing(path, other):
 def test_the_server_says_what_happened(path, other):
     with serving(path, "--backend", "reference", "-t", 1) as client:
         client.complete()
-        shutil.copyfile(other, path)
+        overwrite(path, other)
         answer = client.ask("/completion", {"prompt": "Once upon", "n_predict": 2})
         assert answer.status == 500 and CHANGED in answer.text
 
 
+@needs_posix
 def test_a_truncated_projector_is_an_error(tmp_path):
     path = tiny_model(tmp_path / "model.gguf", like="qwen35")
     write_random_projector(mmproj := tmp_path / "m.gguf", "tiny", "F32")

@@ -120,7 +120,7 @@ def test_convert_writes_a_gguf_with_the_overrides(save, tmp_path, capsys):
 
     before = path.read_bytes()
     assert main(["convert", str(path), "-o", str(path)]) == 1
-    assert main(["convert", str(path), "-o", str(output), "--mmproj"]) == 1
+    assert main(["convert", str(path), "-o", str(tmp_path / "mmproj.gguf"), "--mmproj"]) == 1
     assert "projector is made from a checkpoint folder" in capsys.readouterr().err
     assert path.read_bytes() == before
 

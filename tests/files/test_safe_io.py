@@ -7,7 +7,7 @@ import pytest
 
 from refllm.errors import InvalidInputError
 from refllm.files import atomic_write, check_output, decode_text, open_model, read_text
-from tests.outside import run_python
+from tests.outside import needs_signals, run_python
 from tests.tiny_models import tiny_model
 
 TEXT = "naïve 🦙\nsecond line\n"
@@ -106,7 +106,7 @@ main(sys.argv[2:])
 """
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows ends a process without a signal")
+@needs_signals
 @pytest.mark.parametrize(
     ("name", "command"),
     [

@@ -16,6 +16,7 @@ from refllm.cli.main import main
 from refllm.cli.serve import server_settings
 from refllm.errors import InvalidInputError
 from refllm.server import listener
+from tests.outside import needs_signals
 from tests.server.serving import (
     CHAT,
     HELLO,
@@ -115,6 +116,7 @@ def test_https(coder, tmp_path):
 
 
 @pytest.mark.slow
+@needs_signals
 def test_curl_is_answered_and_sigterm_lets_a_stream_finish(coder, tmp_path):
     with serve_command(tmp_path / "log", "-m", coder, "-t", 1, *USUAL) as client:
         curl = [shutil.which("curl"), "-sN", "--noproxy", "*", client.url + CHAT, "-d"]
@@ -136,6 +138,7 @@ def test_curl_is_answered_and_sigterm_lets_a_stream_finish(coder, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("drain_timeout", [0, 600])
+@needs_signals
 def test_the_drain_ends_at_its_timeout_or_a_second_signal(coder, tmp_path, drain_timeout):
     log = tmp_path / "log"
     with serve_command(log, "-m", coder, "-t", 1, "--drain-timeout", drain_timeout) as client:
@@ -152,6 +155,7 @@ def test_the_drain_ends_at_its_timeout_or_a_second_signal(coder, tmp_path, drain
 
 
 @pytest.mark.slow
+@needs_signals
 def test_sigterm_while_loading_ends_it_quietly(coder, tmp_path):
     os.mkfifo(endless := tmp_path / "template")  # loading waits for it
     with serve_command(tmp_path / "log", "-m", coder, "--chat-template-file", endless, wait=False) as client:

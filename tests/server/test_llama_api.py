@@ -1,6 +1,7 @@
 """llama-server's own endpoints."""
 
 import shutil
+import sys
 import time
 
 import pytest
@@ -165,7 +166,12 @@ def test_props_describe_the_server(client):
 
 
 def test_a_file_name_that_is_not_utf_8_is_no_error(coder, tmp_path):
-    with serving(shutil.copy(coder, tmp_path / "caf\udce9.gguf")) as client:
+    try:
+        path = shutil.copy(coder, tmp_path / "caf\udce9.gguf")
+    except OSError:
+        assert sys.platform != "linux"
+        pytest.skip("macOS and Wine cannot store such a name")
+    with serving(path) as client:
         assert client.ask("/props").json["model_alias"] == client.chat()["model"] == "caf?.gguf"
 
 

@@ -14,6 +14,7 @@ from refllm.errors import InvalidInputError
 from refllm.files import write_gguf
 from refllm.server.model_folder import find_models
 from refllm.server.running import Server
+from tests.outside import needs_signals
 from tests.server.serving import (
     CHAT,
     HELLO,
@@ -146,6 +147,7 @@ def test_an_idle_model_sleeps_and_wakes(folder):
 
 
 @pytest.mark.slow
+@needs_signals
 def test_the_only_model_sleeps_too_and_its_file_is_released(folder, tmp_path):
     path = folder / "a.gguf"
     with serve_command(tmp_path / "log", "-m", path, "-t", 1, "--sleep-idle-seconds", 0.5) as client:

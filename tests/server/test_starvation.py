@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 import json
-import os
 import signal
 import socket
 import threading
@@ -28,6 +27,7 @@ from refllm.grammars.schema import MAX_PROPERTIES
 from refllm.server import service, workers
 from refllm.server import settings as limits
 from refllm.text import sandbox as template_sandbox
+from tests.outside import needs_signals
 from tests.real_models import smollm2
 from tests.server.serving import CHAT, HELLO, WEATHER, answer_on, serve_command, serving, slowed, until
 
@@ -312,7 +312,7 @@ def _ignoring_disconnects(function):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM")
+@needs_signals
 def test_sigterm_does_not_wait_for_the_work_of_clients_that_have_left(coder, tmp_path):
     endless = "{% for a in range(99999) if tools %}{% for b in range(99999) %}{% endfor %}{% endfor %}Hi"
     with serve_command(tmp_path / "log", "-m", coder, "-t", 1, "--chat-template", endless) as client:

@@ -1,5 +1,4 @@
 import signal
-import sys
 import threading
 import tracemalloc
 
@@ -13,12 +12,11 @@ from refllm.quant import dequantize, get_format, quantize, random_tensor
 from refllm.tools.quantize import quantize_model
 from refllm.tools.recipes import recipe_names
 from tests.logits import kl, our_logits, peer_logits, prose_tokens
-from tests.outside import run_python
+from tests.outside import needs_signals, run_python
 from tests.real_models import smollm2, smollm2_from_peer
 from tests.tiny_models import tiny_model
 
 UP = "blk.1.ffn_up.weight"
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
 
 @pytest.fixture
@@ -152,17 +150,18 @@ def test_a_nan_is_refused_with_its_tensors_name(source, output, capsys, name):
     assert not [thread for thread in threading.enumerate() if "quantize" in thread.name]
 
 
-@posix_only
-@pytest.mark.parametrize("mishap", ["full disk", "SIGINT", "SIGKILL"])
+@pytest.mark.parametrize(
+    "mishap", ["SIGINT", *(pytest.param(name, marks=needs_signals) for name in ("full disk", "SIGKILL"))]
+)
 def test_a_mishap_while_writing_leaves_the_old_output_and_the_input(source, output, mishap):
     if mishap == "full disk":  # a write past this limit fails as it would with no space left
-        setup, status = "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))", 1
+        setup, status = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))", 1
     else:
         stop = f"lambda done, total: done > total / 2 and signal.raise_signal(signal.{mishap})"
         setup = f"quantize.tool_progress = lambda: contextlib.nullcontext({stop})"
         status = 130 if mishap == "SIGINT" else -signal.SIGKILL
     code = (
-        "import contextlib, resource, signal, sys; from refllm.cli import main, quantize;"
+        "import contextlib, signal, sys; from refllm.cli import main, quantize;"
         f"signal.signal(signal.SIGINT, signal.default_int_handler); {setup}; sys.exit(main.main())"
     )
     before = source.read_bytes()
