@@ -186,7 +186,9 @@ def cache_dir(name: str) -> Path:
         )
         folder = Path(root) / name
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        # On Windows, `tempfile` would try name after name for hours in a folder that it may not write to.
+        (probe := folder / f".{os.urandom(8).hex()}").touch()
+        probe.unlink()
     except (OSError, RuntimeError):  # Path.home() raises RuntimeError for a user with no home
         folder = _private_folder() / name
         folder.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,8 @@ _UNDELETED: set[Path] = set()
 @contextmanager
 def scratch_folder(prefix: str = "refllm-", parent: str | os.PathLike[str] | None = None) -> Iterator[Path]:
     """A file that is still in use afterwards goes with the next scratch folder, or at exit."""
-    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
+    folder = Path(parent or tempfile.gettempdir(), prefix + os.urandom(8).hex()).absolute()
+    folder.mkdir(0o700)  # on Windows, `mkdtemp` would keep trying if it may not write there
     try:
         yield folder
     finally:
