@@ -41,7 +41,8 @@ class ScheduledChunk:
     @property
     def is_prefill(self) -> bool:
         """A prompt, or the tokens that a preempted job computes again."""
-        return self.job.in_prefill or len(self.chunk.tokens) > 1 + len(self.draft)
+        is_behind = self.stop < len(self.job.tokens)  # such a chunk may be a single token too
+        return self.job.in_prefill or is_behind or len(self.chunk.tokens) > 1 + len(self.draft)
 
 
 class Scheduler:

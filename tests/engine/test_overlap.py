@@ -93,6 +93,29 @@ def test_positions_follow_a_context_shift_and_an_image(options):
     assert texts[0].logits == texts[1].logits
 
 
+@pytest.mark.parametrize(
+    ("n_batch", "options"),
+    [(1, {}), (32, {"images": {1: Picture(1)}})],
+    ids=["small-batch", "before-an-image"],
+)
+def test_one_token_that_is_computed_again_is_not_taken_for_a_decode(n_batch, options):
+    alone = complete(mock_scheduler(n_batch=n_batch), text(30), **options)
+    scheduler = mock_scheduler(n_batch=n_batch, gpu=True)
+    job = submit(scheduler, text(30), **options)
+    while len(job.listener.tokens) < 3:
+        scheduler.step()
+    scheduler.preempt(job)
+    scheduler.cache.clear()
+    drain(scheduler)
+    assert job.error is None and job.listener.logits == alone.listener.logits
+
+
+def test_a_shift_that_cannot_move_keys_may_recompute_a_token_at_a_time():
+    schedulers = (mock_scheduler(16, 1, rope=False, gpu=gpu) for gpu in (False, True))
+    plain, overlapped = (complete(scheduler, text(10), 20, keep=2).listener for scheduler in schedulers)
+    assert overlapped.logits == plain.logits
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_candidate_that_is_not_finite_is_an_error(value):
     job = submit(mock_scheduler(gpu=True), text(10))
