@@ -4,6 +4,7 @@ A graph freezes its grids and addresses. So a pass is recorded once for each of 
 to the next of them, and whatever else differs (positions, pages, lengths) is data in the upload.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -80,7 +81,7 @@ class Graph:
         return self._workspace.at(self.offsets[buffer]) if buffer in self.offsets else memory_of(buffer)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Step:
     """A pass that has been launched."""
 
@@ -103,7 +104,7 @@ class GraphCache(GpuProgram):
         self._staging: list[Staging] = []  # the next step's, and the one that a running step may still read
         self._prepared: tuple[Graph, Unread] | None = None
         self._running: Step | None = None
-        self._n_steps = 0
+        self._latest: Step | None = None  # whose result is in the workspace
         self._needs_tokens = self._graph_for(max_tokens, 1).tape.needs_tokens  # a lack of room shows now
         self._graph_for(1, 1)
 
@@ -112,9 +113,9 @@ class GraphCache(GpuProgram):
             if self._running:  # nobody has waited for it, and its result is about to be overwritten
                 self._running.top_k = None
                 self._wait(self._running)
-            self._n_steps += 1
+            self._latest = None
             graph = self._stage(batch)
-            step = self._running = Step(graph, batch)
+            step = self._running = self._latest = Step(graph, batch)
             self._staging.reverse()
             graph.start(self._staging[1])
             if top_k := graph.top_k(n_candidates):
@@ -154,22 +155,21 @@ class GraphCache(GpuProgram):
                 tape = step.graph.tape
                 tape.download_exports(step.batch, step.graph.download)
                 if step.top_k:
-                    rows = range(len(step.batch.outputs))
-                    step.rows = step.top_k.wait(
-                        [partial(self._row, step.graph, self._n_steps, i) for i in rows]
-                    )
+                    # Whoever keeps a row must not keep the graph, and with it a KV cache that was replaced.
+                    row = partial(_whole_row, weakref.ref(self), weakref.ref(step))
+                    step.rows = step.top_k.wait([partial(row, i) for i in range(len(step.batch.outputs))])
                 else:
                     step.rows = downloaded(tape.result, step.batch, step.graph.download)
                 self._running = None
             return step.rows
 
-    def _row(self, graph: Graph, step_number: int, row: int) -> np.ndarray:
-        result = graph.tape.result
-        logits = np.empty(result.width, np.float32)
+    def download_row(self, step: Step | None, row: int) -> np.ndarray:
         with self._device.current():
-            if step_number != self._n_steps:
+            if step is None or step is not self._latest:
                 raise LogitsGone("these logits are gone from the GPU, as another pass has run")
-            graph.download(result.buffer, logits, row * logits.nbytes)
+            result = step.graph.tape.result
+            logits = np.empty(result.width, np.float32)
+            step.graph.download(result.buffer, logits, row * logits.nbytes)
         return logits
 
     def _has_usual_input(self, batch: Batch) -> bool:
@@ -201,3 +201,9 @@ class GraphCache(GpuProgram):
         ]
         graph.capture(self._workspace)
         return graph
+
+
+def _whole_row(program: weakref.ref[GraphCache], step: weakref.ref[Step], row: int) -> np.ndarray:
+    if (alive := program()) is None:
+        raise LogitsGone("these logits are gone from the GPU, as its cache has been replaced")
+    return alive.download_row(step(), row)

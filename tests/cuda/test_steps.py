@@ -245,6 +245,18 @@ def test_closing_with_a_pass_in_flight_frees_everything(emulate, tiny):
     assert not machine.allocations and not machine.objects
 
 
+def test_kept_candidates_do_not_keep_a_replaced_cache_on_the_gpu(emulate, tiny):
+    machine = emulate()
+    with TextModel(tiny(), EXACT) as model:
+        rows = []
+        generation = model.generate(PROMPT, options(4, on_last_logits=lambda _, row: rows.append(row)))
+        model.engine.run_until(lambda: len(generation.tokens) >= 2)
+        used = machine.used()
+        model.engine.resize(EXACT.n_sequences)
+        assert machine.used() <= used
+        assert len(generation.wait().tokens) == 4 and len(rows) == 1
+
+
 def test_the_emulator_notices_one_staging_buffer_for_two_steps(both):
     _, model, _ = both()
     tokens_of(model, PROMPT[::-1], 1)  # a new graph would bring the two buffers back
