@@ -96,7 +96,7 @@ class Sampler:
             # As in llama.cpp, the costly mask of all tokens is made only if the first choice is rejected.
             if not self.matcher.allows(token):
                 allowed = (everything or self._processed(logits, tokens)).take(self.matcher.allowed())
-                token, probability = self._draw(self.narrow(allowed, tokens))
+                token, probability = self._draw_among(allowed, tokens)
             self.matcher.accept(token)
         if self._adapts:
             self._mean_probability += (1 - self.settings.adaptive_decay) * (
@@ -107,7 +107,7 @@ class Sampler:
         self._n_sampled += 1
         return token
 
-    def narrow(self, c: Candidates, tokens: list[int]) -> Candidates:
+    def narrow(self, c: Candidates, tokens: list[int], without: str = "") -> Candidates:
         """Apply the sampler chain. The token is drawn from the candidates that it returns."""
         with np.errstate(all="ignore"):  # a banned token's logit is -inf, and extreme settings make more
             if self._bias:
@@ -115,7 +115,7 @@ class Sampler:
             # Testing one logit first avoids a pass over all of them in the usual case.
             if not len(c.ids) or c.logits[-1] == -np.inf == c.logits.max():
                 raise InvalidInputError("no token is left: the grammar, biases and processors rule out all")
-            return self._chain(self._stages, c, tokens)
+            return self._chain([name for name in self._stages if name != without], c, tokens)
 
     def adapted(self, c: Candidates) -> Candidates:
         """Adaptive-p, which always comes last. It aims as far past its target as recent tokens fell short."""
@@ -168,6 +168,13 @@ class Sampler:
         index = samplers.draw(weights, uniform)
         return int(c.ids[index]), float(probabilities[index])
 
+    def _draw_among(self, allowed: Candidates, tokens: list[int]) -> tuple[int, float]:
+        """Infill is the one stage that adds a candidate: an end, which the grammar may not allow yet."""
+        token, probability = self._draw(self.narrow(allowed, tokens))
+        if token in allowed.ids:
+            return token, probability
+        return self._draw(self.narrow(allowed, tokens, without="infill"))
+
     def _apply(self, name: str, c: Candidates, tokens: list[int]) -> Candidates:
         s = self.settings
         min_keep = max(1, s.min_keep)
@@ -195,7 +202,8 @@ class Sampler:
             case "xtc" if self._random.random() < s.xtc_probability:
                 return samplers.exclude_top_choices(c, s.xtc_threshold, min_keep)
             case "infill":
-                return samplers.infill(c, self._vocabulary)
+                may_end = self._bias.get(min(self._vocabulary.ends)) != -math.inf
+                return samplers.infill(c, self._vocabulary, may_end)
             case "temperature" if s.dynatemp_range > 0:
                 return samplers.dynamic_temperature(c, s.temperature, s.dynatemp_range, s.dynatemp_exponent)
             case "temperature":

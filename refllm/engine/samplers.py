@@ -164,7 +164,7 @@ def mirostat_2(c: Candidates, mu: float) -> Candidates:
     return top_k(c, max(1, int(np.count_nonzero(c.probabilities() >= np.exp2(-mu)))))
 
 
-def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
+def infill(c: Candidates, vocabulary: TokenBytes, may_end: bool = True) -> Candidates:
     """For fill-in-the-middle: continue only with a confident token, or end. Thresholds are llama.cpp's."""
     c = c.best_first()
     p = c.probabilities()
@@ -182,7 +182,7 @@ def infill(c: Candidates, vocabulary: TokenBytes) -> Candidates:
             p[loser] = 0
     confident = (p >= 0.2) & ~ends
     if not confident.any():
-        return Candidates(np.array([min(vocabulary.ends)]), np.zeros(1, np.float32))
+        return Candidates(np.array([min(vocabulary.ends)]), np.zeros(1, np.float32)) if may_end else c
     return c.take(ends | (confident & (p / p[confident | ends].sum() >= 1 / (confident.sum() + 1))))
 
 

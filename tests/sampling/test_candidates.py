@@ -67,8 +67,7 @@ def n_downloads(sampling, vocabulary, step=1e-6, grammar=None, processors=(), n_
 @settings(max_examples=300)
 @given(sampling=SAMPLINGS, step=st.sampled_from([1e-6, 1, 5]), constrained=mostly(False, True))
 def test_any_settings_give_the_same_tokens(vocabulary, sampling, step, constrained):
-    can_obey = not sampling.logit_bias and "infill" not in sampling.samplers
-    grammar = Grammar.from_text("root ::= [ -~]+") if constrained and can_obey else None
+    grammar = Grammar.from_text("root ::= [ -~]+") if constrained and not sampling.logit_bias else None
     n_downloads(sampling, vocabulary, step, grammar)
 
 

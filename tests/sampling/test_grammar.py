@@ -34,6 +34,22 @@ def generate(grammar, vocabulary, seed):
     return text.decode()
 
 
+def test_infill_ends_an_unsure_text_only_where_the_grammar_allows(vocabulary):
+    grammar = Grammar.from_text("root ::= [a-z]{8} [a-z]*")
+    sampler = Sampler(Sampling(seed=0, samplers=("top_k", "infill")), vocabulary, grammar)
+    pieces = []
+    while (token := sampler.sample(np.zeros(vocabulary.n_vocab, np.float32), [])) not in vocabulary.ends:
+        pieces.append(vocabulary.piece(token))
+    assert b"".join(pieces).islower() and len(b"".join(pieces[:-1])) < 8 <= len(b"".join(pieces))
+
+
+def test_infill_does_not_end_with_a_banned_token(vocabulary):
+    for banned in (False, True):
+        sampler = Sampler(Sampling(seed=0, samplers=("top_k", "infill"), ignore_eos=banned), vocabulary)
+        unsure = np.linspace(0, 1, vocabulary.n_vocab, dtype=np.float32)
+        assert (sampler.sample(unsure, []) in vocabulary.ends) != banned
+
+
 @pytest.mark.parametrize(
     ("text", "good", "bad"),
     [
