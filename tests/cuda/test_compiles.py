@@ -119,6 +119,12 @@ def test_the_path_without_tensor_cores_compiles(nvrtc):
     assert build(nvrtc, sources, 61, min(nvrtc.getSupportedArchs()))
 
 
+def test_no_kernel_has_a_generic_lambda():
+    """NVRTC 12 takes one for a host function, and these tests have only NVRTC 13."""
+    for path in compiler.FOLDER.glob("*/*.cu*"):
+        assert not re.search(r"\[[&=]?\]\([^)]*\bauto\b", path.read_text()), path.name
+
+
 def test_no_file_or_format_is_left_out():
     assert {format.name for format in LAYOUTS} == set(FORMATS)
     text = "".join(source.text(90) for sources in SOURCES.values() for source in sources)

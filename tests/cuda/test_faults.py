@@ -110,7 +110,7 @@ def test_the_twins_mind_fragment_layouts_and_copies(emulate, sabotage, file, arc
     ("like", "old", "new", "case"),
     [
         ("llama", "case GATE_SILU: return x *", "case GATE_SILU: return", "glu/silu"),
-        ("llama", "Q4_0 : Quantized<32, 8>", "Q4_0 : Quantized<32, 7>", "matmul/Q4_0"),
+        ("llama", "product -= Format::ZERO", "product += Format::ZERO", "matmul/Q4_0"),
         (
             "llama",
             "rotated<KEY_ROTATION>(query), args.scale",

@@ -60,28 +60,29 @@ INLINE void add_run(Sums& sums, const Staged* w, const Operand* x, int n_tokens)
     }
 }
 
+// Calls visit(sum, row, column) for each of a lane's sums. It is not a generic lambda, which NVRTC 12 refuses.
+template <class Visit>
+INLINE void for_each_sum(Sums& sums, const int (&rows)[COLUMNS][2], int top, Visit visit) {
+#pragma unroll
+    for (int n = 0; n < 8 * COLUMNS; n++) {
+        int j = n / 8, i = n / 4 % 2, c = n % 4;
+        visit(sums[j][i][c], rows[j][c % 2], top + 16 * i + row_of(c));
+    }
+}
+
 // As `finish`, for a warp's 32 outputs from `top` on. Loads are clamped and not skipped, and come before any store:
 // behind a branch or a store, each would wait for the one before it.
 INLINE void finish_tile(const Product& args, const TokenTile& tile, int top, Sums& sums) {
     int rows[COLUMNS][2];
 #pragma unroll
     for (int n = 0; n < 2 * COLUMNS; n++) rows[n / 2][n % 2] = tile.row(8 * (n / 2) + column_of(n));
-    auto for_each_sum = [&](auto visit) {
-#pragma unroll
-        for (int n = 0; n < 8 * COLUMNS; n++) {
-            int j = n / 8, i = n / 4 % 2, c = n % 4;
-            visit(sums[j][i][c], rows[j][c % 2], top + 16 * i + row_of(c));
-        }
-    };
-    auto add = [&](const float* matrix, auto row_for) {
-        for_each_sum([&](float& sum, int row, int column) {
-            sum += matrix[(size_t)row_for(row) * args.n_out + min(column, args.n_out - 1)];
-        });
-    };
-    if (args.bias) add(args.bias, [&](int) { return tile.expert(); });
-    if (args.residual) add(args.residual, [&](int row) { return max(row, 0); });
-    for_each_sum([&](float sum, int row, int column) {
-        if (row >= 0 && column < args.n_out) args.out[(size_t)row * args.n_out + column] = sum;
+    auto at = [&](int row, int column) { return (size_t)max(row, 0) * args.n_out + min(column, args.n_out - 1); };
+    if (args.bias)
+        for_each_sum(sums, rows, top, [&](float& sum, int, int column) { sum += args.bias[at(tile.expert(), column)]; });
+    if (args.residual)
+        for_each_sum(sums, rows, top, [&](float& sum, int row, int column) { sum += args.residual[at(row, column)]; });
+    for_each_sum(sums, rows, top, [&](float sum, int row, int column) {
+        if (row >= 0 && column < args.n_out) args.out[at(row, column)] = sum;
     });
 }
 

@@ -99,16 +99,17 @@ INLINE void weigh(Scores& scores, Sums& sums, Softmax& softmax, int r) {
 
 // Query r's products with the tile at `start` become scores, or minus infinity for keys that it does not see.
 INLINE void scale_and_mask(Scores& scores, int r, float scale, float cap, KeyRange range, int start) {
-    auto for_each_score = [&](auto change) {
 #pragma unroll
-        for (int n = 0; n < KEYS / 4; n++) change(scores[n / 2][2 * r + n % 2], start + 8 * (n / 2) + column_of(n));
-    };
-    if (CAPPED) for_each_score([&](float& score, int) { score = LOG2_E * cap * tanhf(score * (scale / cap)); });
-    else for_each_score([&](float& score, int) { score *= LOG2_E * scale; });
+    for (int n = 0; n < KEYS / 4; n++) {
+        float& score = scores[n / 2][2 * r + n % 2];
+        score = CAPPED ? LOG2_E * cap * tanhf(score * (scale / cap)) : score * (LOG2_E * scale);
+    }
     if (start >= range.first && start + KEYS <= range.stop) return;
-    for_each_score([&](float& score, int key) {
-        if (key < range.first || key >= range.stop) score = minus_infinity();
-    });
+#pragma unroll
+    for (int n = 0; n < KEYS / 4; n++) {
+        int key = start + 8 * (n / 2) + column_of(n);
+        if (key < range.first || key >= range.stop) scores[n / 2][2 * r + n % 2] = minus_infinity();
+    }
 }
 
 INLINE void add_values(Sums& sums, const Scores& weights, const u16 (*values)[VALUE_STRIDE], int share) {
