@@ -281,6 +281,11 @@ class KernelOps(Ops, ABC):
         weight, bias = (self._vector("affine", values, x.width) for values in (weight, bias))
         return self._result(x.shape, self.kernels.affine, x, weight, bias)
 
+    def token_tiles(self, batch: Batch, size: int) -> TapeTensor:
+        """For kernels that take several tokens of a span at once: first row and count, [T, 2]."""
+        read = partial(self.read, batch, partial(_token_tiles, size=size), self.count(batch, n_tokens), 2)
+        return self.once(("tiles", size), read)
+
     def _result(
         self,
         shape: tuple[Size, ...],
@@ -377,6 +382,12 @@ def _key_tables(batch: Batch, spec: CacheSpec) -> tuple[np.ndarray, np.ndarray]:
         visible.append(pages[first_page : pages_for(span.stop)])
         n_pages += len(visible[-1])
     return ranges, np.concatenate(visible)
+
+
+def _token_tiles(batch: Batch, size: int) -> np.ndarray:
+    """The last come first, as they have the most keys to attend to. Empty ones fill the rest."""
+    tiles = [(first, min(size, rows.stop - first)) for rows in batch.span_rows() for first in rows[::size]]
+    return np.array(tiles[::-1] + [(0, 0)] * (batch.size - len(tiles)), np.int32)
 
 
 def _spans(batch: Batch) -> np.ndarray:

@@ -88,6 +88,18 @@ def upper_bound(size: Size) -> int:
     return size.limit if isinstance(size, Count) else size
 
 
+def rows_of(x: TapeTensor) -> int:
+    """On a tape of fixed size, the rows beyond the batch's own are padding."""
+    return upper_bound(x.shape[0])
+
+
+def padded(size: int, tile: int) -> int:
+    """The next size to record a tape for: powers of two, and then whole tiles, whose padding is free."""
+    if size > tile:
+        return round_up(size, tile)
+    return 1 << (size - 1).bit_length() if size else 0
+
+
 def shape_for(batch: Batch, shape: tuple[Size, ...]) -> tuple[int, ...]:
     return tuple([size.of(batch) if isinstance(size, Count) else size for size in shape])
 

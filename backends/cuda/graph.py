@@ -20,18 +20,11 @@ from refllm.backends.cuda.staging import Staging, download, place_inputs
 from refllm.backends.cuda.top_k import MAX_K, TopK
 from refllm.backends.cuda.weights import upload_weights
 from refllm.backends.gpu_program import GpuProgram, LogitsGone, Rows
-from refllm.backends.recording import Buffer, Input, place_buffers, round_up, upper_bound
+from refllm.backends.recording import Buffer, Input, padded, place_buffers, round_up, upper_bound
 from refllm.backends.tape import Record, Tape, Unread, check_size, downloaded
 
 MAX_GRAPHS = 32  # for one forward pass; the least recently used makes room
 K_STEP = 64  # candidates come in multiples of this, so that few graphs serve all samplers
-
-
-def padded(size: int) -> int:
-    """Powers of two, and then whole tiles, whose padding is free."""
-    if size > TILE_TOKENS:
-        return round_up(size, TILE_TOKENS)
-    return 1 << (size - 1).bit_length() if size else 0
 
 
 class Graph:
@@ -177,7 +170,8 @@ class GraphCache(GpuProgram):
         return batch.tokens is not None or not self._needs_tokens
 
     def _key(self, tokens: int, outputs: int, usual_input: bool = True) -> tuple[int, int, bool]:
-        return min(padded(tokens), self._max_tokens), min(padded(outputs), self._max_tokens), usual_input
+        most = self._max_tokens
+        return min(padded(tokens, TILE_TOKENS), most), min(padded(outputs, TILE_TOKENS), most), usual_input
 
     def _graph_for(self, tokens: int, outputs: int, usual_input: bool = True) -> Graph:
         key = self._key(tokens, outputs, usual_input)

@@ -13,7 +13,7 @@ import numpy as np
 
 from refllm.backends.batch import Batch
 from refllm.backends.gpu import OutOfGpuMemory
-from refllm.backends.recording import Buffer, round_up
+from refllm.backends.recording import Buffer, padded
 from refllm.backends.tape import Arrays, Tape
 from refllm.backends.webgpu.device import Device, DeviceBuffer, DeviceLost
 from refllm.backends.webgpu.fusion import Fuser
@@ -24,13 +24,6 @@ from refllm.errors import InvalidInputError
 
 MAX_REPLAYS = 32  # for one forward pass; the least recently used makes room
 MAX_PARTS = 128  # command buffers for a prompt, which may take many seconds
-
-
-def padded(size: int) -> int:
-    """Powers of two, and then whole tiles."""
-    if size > TILE:
-        return round_up(size, TILE)
-    return 1 << (size - 1).bit_length() if size else 0
 
 
 def share_memory(tape: Tape, launches: list[Launch]) -> list[list[Buffer]]:
@@ -95,7 +88,7 @@ class Replays:
             raise DeviceLost(f"{error} ({_advice(batch.size // 2)})") from None
 
     def _replay_for(self, tokens: int, outputs: int) -> Replay:
-        sizes = min(padded(tokens), self._max_tokens), min(padded(outputs), self._max_tokens)
+        sizes = min(padded(tokens, TILE), self._max_tokens), min(padded(outputs, TILE), self._max_tokens)
         replay = self._replays.pop(sizes, None) or self._prepare(*sizes)
         self._replays[sizes] = replay
         if len(self._replays) > MAX_REPLAYS:

@@ -4,7 +4,6 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,6 +14,7 @@ from refllm.engine.dry import Breakers, dry_bias, find_breakers
 from refllm.engine.grammar import Grammar, matcher_for
 from refllm.engine.samplers import Candidates
 from refllm.engine.sampling import Sampling
+from refllm.engine.shortlist import Shortlist
 from refllm.engine.vocabulary import TokenBytes
 from refllm.errors import InvalidInputError
 
@@ -22,8 +22,6 @@ LogitsProcessor = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (tokens so f
 
 RANDOM_SEEDS = (None, -1, 2**32 - 1)
 _TRUNCATIONS = {"top_n_sigma", "top_k", "tfs_z", "typ_p", "top_p", "min_p", "xtc"}
-SPARE_CANDIDATES = 8  # beyond top-k's own, so that a tie for its last place seldom needs the whole row
-MAX_LOWERED = 64  # and so many more at most, for tokens that a bias or a penalty may push out
 _last_breakers: WeakKeyDictionary[TokenBytes, tuple[tuple[str, ...], Breakers]] = WeakKeyDictionary()
 
 
@@ -75,14 +73,12 @@ class Sampler:
             for name in settings.samplers
             if self._is_on(name) and not (skip_truncation and name in _TRUNCATIONS)
         ]
-        self._n_lowering = len(list(takewhile(self._only_lowers, self._stages)))
-        self._n_kept = self._first_cut(greedy)
-        self._n_candidates = self._n_kept and self._n_kept + SPARE_CANDIDATES + self._n_lowered()
+        self._shortlist = Shortlist.plan(settings, self._stages, self._bias, greedy)
 
     @property
     def n_candidates(self) -> int:
         """How many of the largest logits nearly always decide a token. 0 if it takes all of them."""
-        return 0 if self.processors else self._n_candidates
+        return 0 if self.processors else self._shortlist.size
 
     def sample(self, logits: Row, tokens: list[int]) -> int:
         """Choose the token that follows `tokens`, given the model's logits [V], and remember the choice."""
@@ -139,18 +135,19 @@ class Sampler:
         The tokens that stayed on the GPU are at or below the smallest candidate, and can only be lowered.
         So if all that top-k keeps are above it, none of those could have been kept.
         """
-        if not self.n_candidates or len(row.ids) < self._n_kept:
+        n_lowering, n_kept, _ = self._shortlist
+        if not self.n_candidates or len(row.ids) < n_kept:
             return None
         with np.errstate(all="ignore"):
             c = Candidates(row.ids, row.logits)
             if self._bias:
                 c = samplers.add_bias(c, self._bias)
-            for name in self._stages[: self._n_lowering]:
+            for name in self._stages[:n_lowering]:
                 c = self._apply(name, c, tokens)
-            c = samplers.top_k(c, self._n_kept)
+            c = samplers.top_k(c, n_kept)
             if c.logits[-1] <= row.logits[row.logits.argmin()]:
                 return None
-            return self._chain(self._stages[self._n_lowering + 1 :], c, tokens)
+            return self._chain(self._stages[n_lowering + 1 :], c, tokens)
 
     def _chain(self, stages: Sequence[str], c: Candidates, tokens: list[int]) -> Candidates:
         for name in stages:
@@ -226,25 +223,6 @@ class Sampler:
             "temperature": True,
             "adaptive_p": False,  # see `adapted`
         }[name]
-
-    def _only_lowers(self, name: str) -> bool:
-        s = self.settings
-        penalizes = s.repeat_penalty >= 1 and s.frequency_penalty >= 0 and s.presence_penalty >= 0
-        return name == "dry" or (name == "penalties" and penalizes)
-
-    def _first_cut(self, greedy: bool) -> int:
-        """k, if the chain starts by keeping the k best once it has lowered some logits. Otherwise 0."""
-        if any(bias > 0 for bias in self._bias.values()):
-            return 0
-        match self._stages[self._n_lowering :]:
-            case ["top_k", *_]:
-                return self.settings.top_k
-            case ["temperature", *_] if greedy:
-                return 1
-        return 0
-
-    def _n_lowered(self) -> int:
-        return MAX_LOWERED if self._n_lowering else min(len(self._bias), MAX_LOWERED)
 
     def _recent(self, tokens: list[int], last_n: int) -> list[int]:
         n = len(tokens) if last_n < 0 else last_n

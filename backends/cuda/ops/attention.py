@@ -1,7 +1,6 @@
 """Writing the KV cache, and attending to it."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +9,9 @@ from refllm.backends.batch import Batch
 from refllm.backends.cache import CacheSpec
 from refllm.backends.cuda.cache import CudaCache
 from refllm.backends.cuda.compiler import Kernel, KernelSource
-from refllm.backends.cuda.ops.base import WARPS, CudaLauncher, rows_of, team_size
+from refllm.backends.cuda.ops.base import WARPS, CudaLauncher, team_size
 from refllm.backends.kernels import VisibleKeys
-from refllm.backends.recording import TapeTensor, round_up
+from refllm.backends.recording import TapeTensor, round_up, rows_of
 
 FEW_TOKENS = 16  # up to here most of a tensor core's queries would be padding, and split-KV does better
 # Of `prompt_attention`: how many warps share a query, and the widest key and value that they then hold.
@@ -79,7 +78,7 @@ class AttentionKernels(CudaLauncher):
 
         source = cache_source("attention", spec, TOKENS=tile, HEADS=heads)
         fields = fields | {
-            "tiles": self._tiles(batch, out, tile),
+            "tiles": self.ops.token_tiles(batch, tile),
             "sums": self.ops.new(tokens, n_heads, n_splits, round_up(value_dim, part)),
             "weights": self.ops.new(tokens, n_heads, n_splits, 2),
             "n_tiles": n_rows,
@@ -89,10 +88,6 @@ class AttentionKernels(CudaLauncher):
             zeros = np.zeros(warps, np.uint32)
             fields["counters"] = self.ops.once(("counters", warps), lambda: self.ops.constant(zeros))
         self.by_warp(Kernel(source, "attend"), warps * n_splits, fields)
-
-    def _tiles(self, batch: Batch, like: TapeTensor, size: int) -> TapeTensor:
-        read = partial(self.ops.read, batch, partial(_tiles, size=size), like.shape[0], 2)
-        return self.ops.once(("tiles", size), read)
 
 
 class PromptPlan(NamedTuple):
@@ -139,12 +134,3 @@ def _largest_divisor(number: int, most: int) -> int:
 
 def _cache_fields(cache: CudaCache) -> dict:
     return {"keys": cache.keys.buffer, "values": cache.values.buffer, "n_kv_heads": cache.spec.n_kv_heads}
-
-
-def _tiles(batch: Batch, size: int) -> np.ndarray:
-    """Each span cut into runs of tokens, as `Tile`s, and then empty ones up to one for each token.
-
-    The last come first: they have the most keys, and would keep a few multiprocessors busy after the rest.
-    """
-    tiles = [(first, min(size, rows.stop - first)) for rows in batch.span_rows() for first in rows[::size]]
-    return np.array(tiles[::-1] + [(0, 0)] * (batch.size - len(tiles)), np.int32)

@@ -35,10 +35,6 @@ class CudaLauncher:
         self.launch(kernel, ceil_div(warps, WARPS), 32 * WARPS, **fields)
 
 
-def rows_of(x: TapeTensor) -> int:
-    return upper_bound(x.shape[0])
-
-
 def size_of(x: TapeTensor) -> int:
     return math.prod(map(upper_bound, x.shape))
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from refllm.backends.cuda.compiler import Kernel, KernelSource
-from refllm.backends.cuda.ops.base import CudaLauncher, rows_of
+from refllm.backends.cuda.ops.base import CudaLauncher
 from refllm.backends.cuda.weights import CudaMatrix
 from refllm.backends.kernels import InputKernels
 from refllm.backends.ops import Rope
-from refllm.backends.recording import TapeTensor, ceil_div
+from refllm.backends.recording import TapeTensor, ceil_div, rows_of
 
 COS_SIN = Kernel(KernelSource.of("kernels/angles.cu"), "cos_sin")
 EMBED_THREADS = 128

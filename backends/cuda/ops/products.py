@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cuda.compiler import MAX_EXPERTS, PANEL, TILE_OUT, TILE_TOKENS, Kernel, KernelSource
-from refllm.backends.cuda.ops.base import THREADS, rows_of, size_of
+from refllm.backends.cuda.ops.base import THREADS, size_of
 from refllm.backends.cuda.ops.rows import RowKernels
 from refllm.backends.cuda.weights import CudaLayout, CudaMatrix
-from refllm.backends.recording import TapeTensor, ceil_div, round_up
+from refllm.backends.recording import TapeTensor, ceil_div, round_up, rows_of
 from refllm.backends.router import MIN_WEIGHT_SUM, Router
 from refllm.errors import UnsupportedError
 

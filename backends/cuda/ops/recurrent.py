@@ -4,9 +4,9 @@ from typing import Any
 
 from refllm.backends.cuda.cache import CudaState
 from refllm.backends.cuda.compiler import Kernel, KernelSource
-from refllm.backends.cuda.ops.base import CudaLauncher, rows_of, team_size
+from refllm.backends.cuda.ops.base import CudaLauncher, team_size
 from refllm.backends.kernels import StateSlots
-from refllm.backends.recording import TapeTensor, ceil_div
+from refllm.backends.recording import TapeTensor, ceil_div, rows_of
 from refllm.backends.state import StateShapes
 
 COLUMNS = 4  # of a head's matrix, in one team's registers

@@ -1,18 +1,15 @@
 """Writing the KV cache, and attending to it."""
 
 from dataclasses import replace
-from functools import partial
-
-import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE, Batch
 from refllm.backends.cache import CacheSpec, Encoding
 from refllm.backends.kernels import VisibleKeys
 from refllm.backends.recording import TapeTensor as T
-from refllm.backends.recording import ceil_div
+from refllm.backends.recording import ceil_div, rows_of
 from refllm.backends.self_check import PROMPT_TOKENS
 from refllm.backends.webgpu.cache import WebGpuCache, quads_that_fit, row_words
-from refllm.backends.webgpu.ops.rows import RowKernels, rows_of
+from refllm.backends.webgpu.ops.rows import RowKernels
 from refllm.backends.webgpu.shader import Kernel, kernel
 
 MANY_TOKENS = 32  # from here on a batch is taken for a prompt, whose tokens share their keys
@@ -51,10 +48,9 @@ class AttentionKernels(RowKernels):
         attend = cache_kernel(
             "attend", spec, QUADS=ceil_div(tile * heads, 4), HEADS=heads, SINK_VECTORS=sink_vectors
         )
-        read_tiles = partial(self.ops.read, batch, partial(_tiles, size=tile), tokens, 2)
         fields = {
             "x": q,
-            "tiles": self.ops.once(("tiles", tile), read_tiles),
+            "tiles": self.ops.token_tiles(batch, tile),
             "ranges": keys.ranges,
             "page_table": keys.pages,
             "sinks": sinks,
@@ -80,9 +76,3 @@ def cache_kernel(name: str, spec: CacheSpec, **constants: int) -> Kernel:
 def _encoding(encoding: Encoding, is_key: str) -> str:
     bits = int(encoding.format.bits_per_weight)
     return f"Encoding({is_key}, {bits}, {encoding.width}, {encoding.rotation}, {row_words(encoding)})"
-
-
-def _tiles(batch: Batch, size: int) -> np.ndarray:
-    """Each span cut into runs of tokens, as `Tile`s, and then empty ones up to one for each token."""
-    tiles = [(first, min(size, rows.stop - first)) for rows in batch.span_rows() for first in rows[::size]]
-    return np.array(tiles + [(0, 0)] * (batch.size - len(tiles)), np.int32)

@@ -6,10 +6,10 @@ from functools import cache
 from typing import Any
 
 from refllm.backends.recording import TapeTensor as T
-from refllm.backends.recording import ceil_div, round_up
+from refllm.backends.recording import ceil_div, round_up, rows_of
 from refllm.backends.router import MIN_WEIGHT_SUM, Router
 from refllm.backends.webgpu.launch import Launch
-from refllm.backends.webgpu.ops.rows import RowKernels, rows_of
+from refllm.backends.webgpu.ops.rows import RowKernels
 from refllm.backends.webgpu.shader import Kernel, kernel
 from refllm.backends.webgpu.weights import GROUP, PANEL, Layout, WebGpuMatrix
 from refllm.errors import UnsupportedError

@@ -4,9 +4,9 @@ from typing import Any
 
 from refllm.backends.kernels import StateSlots
 from refllm.backends.recording import TapeTensor as T
-from refllm.backends.recording import ceil_div
+from refllm.backends.recording import ceil_div, rows_of
 from refllm.backends.webgpu import shader
-from refllm.backends.webgpu.ops.rows import RowKernels, rows_of
+from refllm.backends.webgpu.ops.rows import RowKernels
 from refllm.backends.webgpu.state import WebGpuState
 
 COLUMNS = 16  # of a head's state, in one workgroup

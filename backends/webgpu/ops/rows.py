@@ -7,14 +7,9 @@ import numpy as np
 
 from refllm.backends.kernel_ops import KernelOps
 from refllm.backends.recording import TapeTensor as T
-from refllm.backends.recording import ceil_div, upper_bound
+from refllm.backends.recording import ceil_div, rows_of
 from refllm.backends.webgpu.launch import Launch
 from refllm.backends.webgpu.shader import FUNCTIONS, THREADS, Kernel, kernel
-
-
-def rows_of(x: T) -> int:
-    """On a tape, kernels see the upper bound of each size. Rows beyond the batch's own are padding."""
-    return upper_bound(x.shape[0])
 
 
 def row_kernel(name: str) -> Kernel:
