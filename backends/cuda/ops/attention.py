@@ -56,7 +56,9 @@ class AttentionKernels(CudaLauncher):
         if "prompt_attention" in fast and rows_of(q) > FEW_TOKENS and (plan := prompt_plan(spec, group)):
             # Each token may be a sequence of its own, and so a tile. Blocks that get no tile end at once.
             blocks = rows_of(q) * n_heads // plan.heads
-            self.launch(plan.kernel, blocks, 32 * WARPS, tiles=self._tiles(batch, q, plan.tokens), **fields)
+            self.launch(
+                plan.kernel, blocks, 32 * WARPS, tiles=self.ops.token_tiles(batch, plan.tokens), **fields
+            )
         else:
             self._attend_plainly(out, spec, batch, fields)
 
