@@ -5,6 +5,7 @@ Figures are medians of alternating rounds, and a ratio is the median of the roun
 """
 
 import argparse
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -44,6 +45,11 @@ def random_page(spec, rng):
     return [part.encode(rng.normal(size=(*shape, part.width))) for part in (spec.keys, spec.values)]
 
 
+def speed(sequences):
+    time.sleep(0.05)  # until the last model's threads have gone to sleep
+    return 1 / np.median([sequences.generate(1) for _ in range(N_TOKENS)])
+
+
 def speeds(model, depth, threads, n_rounds):
     """Tokens per second, [rounds, cache types]."""
     with ExitStack() as stack:
@@ -57,13 +63,7 @@ def speeds(model, depth, threads, n_rounds):
             invent(sequences, depth)
             sequences.generate(1)
             filled.append(sequences)
-        # The median token, since the last model's threads spin for a moment into the first.
-        return 1 / np.array(
-            [
-                [np.median([one.generate(1) for _ in range(N_TOKENS)]) for one in filled]
-                for _ in range(n_rounds)
-            ]
-        )
+        return np.array([[speed(sequences) for sequences in filled] for _ in range(n_rounds)])
 
 
 if __name__ == "__main__":
@@ -71,7 +71,7 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?")
     parser.add_argument("-d", "--depths", default="4096,32768")
     parser.add_argument("-t", "--threads", type=int)
-    parser.add_argument("-r", "--rounds", type=int, default=5)
+    parser.add_argument("-r", "--rounds", type=int, default=9)
     args = parser.parse_args()
     print("| Depth | Cache | Decode t/s | Ratio to `f16` |\n| ---: | --- | ---: | ---: |")
     for depth in map(int, args.depths.split(",")):

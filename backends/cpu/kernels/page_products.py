@@ -4,7 +4,7 @@ Both have one output per lane, as in `matmul`, and take the rows a tile at a tim
 `ahead`, which is a cache type and an array.
 
 A float page is multiplied in float. The codes of a quantized page stay integers, and the queries or weights
-are rounded to 16 bits instead. With AVX2 that makes decode's attention 1.5 to 1.8 times as fast as converting
+are rounded to 16 bits instead. With AVX2 that makes decode's attention 1.4 to 1.9 times as fast as converting
 the codes to float, whether in registers or a page at a time.
 """
 
@@ -197,7 +197,7 @@ def score_codes(
             store_rows(out, part * LANES, zeros(FEW_ROWS))
             for block in range(n_blocks):
                 prefetch_vectors(ahead[0], ahead[1], part * n_blocks + block, BLOCK)
-                # With 1 or 3 query heads to a KV head, low tiles are 1.15 to 1.4 times as fast.
+                # Low tiles gain q4_0 about 5% with 3 query heads to a KV head, and 30% with 1.
                 if len(tile) == 4:
                     score_block(4, k_type, tile, keys, block, part * LANES, out)
                 elif len(tile) == 3:
