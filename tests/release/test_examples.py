@@ -86,7 +86,8 @@ def test_the_outside_backend(tmp_path):
     for case in conformance.cases(ops=["rms_norm", "record"], formats="F32"):
         names["test_conforms"](case)
     for architecture in ("llama", "qwen35", "gpt-oss"):
-        assert diff(tiny_model(tmp_path / "m.gguf", like=architecture), names["EinsumBackend"](1), threads=1)
+        path = tiny_model(tmp_path / f"{architecture}.gguf", like=architecture)
+        assert diff(path, names["EinsumBackend"](1), threads=1)
 
 
 def test_the_outside_architecture():

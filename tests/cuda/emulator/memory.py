@@ -3,19 +3,27 @@
 import ctypes
 import itertools
 import mmap
+import os
 from functools import cache
 
 import numpy as np
 
 GUARD = 1 << 16
+PAGE_NOACCESS = 1
 _numbers = itertools.count()
 
 
 @cache
-def _mprotect():
-    function = ctypes.CDLL(None).mprotect
-    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return function
+def _system():
+    return ctypes.CDLL("kernel32" if os.name == "nt" else None)
+
+
+def _forbid_access(address):
+    pages = ctypes.c_void_p(address), ctypes.c_size_t(GUARD)
+    if os.name == "nt":
+        assert _system().VirtualProtect(*pages, PAGE_NOACCESS, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert _system().mprotect(*pages, 0) == 0
 
 
 class Allocation:
@@ -24,7 +32,7 @@ class Allocation:
     def __init__(self, nbytes, gpu):
         self.nbytes, self.gpu = nbytes, gpu
         inside = -(-nbytes // GUARD) * GUARD
-        whole = np.frombuffer(mmap.mmap(-1, inside + 2 * GUARD, mmap.MAP_PRIVATE), np.uint8)
+        whole = np.frombuffer(mmap.mmap(-1, inside + 2 * GUARD, access=mmap.ACCESS_COPY), np.uint8)
         stop, start = GUARD + inside, GUARD + (inside - nbytes) // 16 * 16
         self.address = whole.ctypes.data + start
         # A signalling NaN of its own, so that nothing copied or computed from other slack can pass for it.
@@ -33,7 +41,7 @@ class Allocation:
         self._slack = whole[max(GUARD, start - 256) : start], whole[start + nbytes : stop]
         self._marks = [part.tobytes() for part in self._slack]
         for offset in (0, stop):
-            assert _mprotect()(whole.ctypes.data + offset, GUARD, 0) == 0
+            _forbid_access(whole.ctypes.data + offset)
 
     def holds(self, address, nbytes):
         return self.address <= address and address + nbytes <= self.address + self.nbytes
