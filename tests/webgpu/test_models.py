@@ -98,7 +98,7 @@ def test_an_image_is_encoded_as_by_the_reference(tiny, tmp_path):
 
 @pytest.mark.peer
 def test_smollm2_answers():
-    arguments = "-p", "What is the capital of France?", "-st", "--temp", 0, "-n", 8, "-c", 256
+    arguments = "-p", "What is the capital of France?", "-cnv", "-st", "--temp", 0, "-n", 8, "-c", 256
     result = run_refllm("completion", "-m", smollm2(), "--backend", "webgpu", *arguments)
     assert "The capital of France is Paris" in result.stdout, result.stderr
     assert "webgpu, GPU 0" in result.stderr

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, dot_class, dot_zero, from_half, load, stack
-from refllm.backends.cpu.simd.dot import wants_magnitudes
+from refllm.backends.cpu.simd.dot import HAS_SDOT, stored_word, wants_magnitudes
 from refllm.quant import Format, get_format
 
 GROUP = 32  # activations that share a scale when they are quantized to int8
@@ -78,6 +78,16 @@ class CpuLayout:
         return dot_zero(self.zero_point, self.max_code)
 
     @property
+    def needs_correction(self) -> bool:
+        """Whether a product's integer sums start from the activations' correction word, and not from 0."""
+        return not self.has_offset and bool(self.dot_zero or self.splits_signs)
+
+    @property
+    def expands_signed(self) -> bool:
+        """Arm multiplies signed bytes, so `expanded` can subtract the zero point once for all tokens."""
+        return HAS_SDOT and not self.has_offset
+
+    @property
     def block_bytes(self) -> int:
         """Of a whole panel's block."""
         return LANES * self.block.itemsize
@@ -124,11 +134,15 @@ class CpuLayout:
             words = self.group_size // 4
             for part in range(parts):
                 offset = block.scales[parts + part].view(np.float32) if self.has_offset else None
-                codes = block.codes.part(part * words, words)
+                # Loaded word by word, as a tile of many tokens has no registers to spare.
+                codes = WordField(lambda j, first=part * words: stored_word(block.codes, first + j), words)
                 yield Group(codes, block.scales[part].view(np.float32), offset)
 
-        name = f"expanded_{dot_class(self.max_code)}_{self.group_size}_{self.has_offset}"
-        return replace(self, name=name, block=block, block_size=GROUP, unpack=unpack)
+        like = replace(self, zero_point=0, max_code=127) if self.expands_signed else self
+        name = (
+            f"expanded_{dot_class(like.max_code)}_{self.group_size}_{self.has_offset}_{like.needs_correction}"
+        )
+        return replace(like, name=name, block=block, block_size=GROUP, unpack=unpack)
 
 
 class Block:
@@ -168,10 +182,6 @@ class WordField:
 
     def __len__(self) -> int:
         return self.count
-
-    def part(self, start: int, count: int) -> "WordField":
-        """Like a slice, but still loaded word by word: a tile of many tokens has no registers to spare."""
-        return WordField(lambda index: self._word(start + index), count)
 
     def bits(self, start: int, count: int) -> Vec:
         """An unsigned number that starts at this bit of the field, and lies within one word."""

@@ -39,7 +39,7 @@ from refllm.backends.cpu.simd import (
     zeros,
 )
 from refllm.backends.cpu.simd.atomics import call_address
-from refllm.backends.cpu.simd.dot import dot_magnitudes
+from refllm.backends.cpu.simd.dot import dot_magnitudes, to_stored_order
 from refllm.backends.cpu.simd.vector import Operand
 from refllm.jit import inline
 
@@ -95,7 +95,7 @@ def add_block(
         activations = words_for_dot(tokens, start + position // 4, len(group.codes))
         # The group's activations were summed in advance, for the zero point's or the offset's term.
         correction = x_word(start + SUMS + position // layout.group_size)
-        total = full(len(sums), 0 if layout.has_offset else correction, np.int32)
+        total = full(len(sums), correction if layout.needs_correction else 0, np.int32)
         if form.splits_signs:
             flips = words_for_dot(tokens, start + form.flips + position // 4, len(group.codes))
             total = dot_magnitudes(total, group.codes, activations, flips)
@@ -127,7 +127,10 @@ def expand_block(layout: CpuLayout, panel: Array, index: Vec, out: Array) -> Non
     for number, group in enumerate(layout.unpack(Block(layout, data))):
         block = Block(layout.expanded, blocks.view(np.uint8, number // parts * layout.expanded.block_bytes))
         part = number % parts
-        store(block.memory("codes"), LANES * part * len(group.codes), group.codes)
+        codes = group.codes
+        if layout.expands_signed:
+            codes = (codes.view(np.uint8) - layout.zero_point).view(np.uint32)
+        store(block.memory("codes"), LANES * part * len(codes), to_stored_order(codes))
         store(block.memory("scales"), LANES * part, group.scale)
         if group.offset is not None:
             store(block.memory("scales"), LANES * (parts + part), group.offset)

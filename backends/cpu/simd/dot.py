@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from llvmlite import binding
@@ -16,6 +17,7 @@ from refllm.backends.cpu.simd.vector import BUILDER, Vec, broadcast, full, instr
 HAS_VNNI = "vnni" in TIER.name
 HAS_SDOT = "dotprod" in TIER.features
 HAS_SMMLA = "i8mm" in TIER.features
+_ZIPPED = np.arange(2 * LANES).reshape(2, -1).T.ravel()  # smmla takes two words of a row side by side
 
 
 def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
@@ -80,6 +82,21 @@ def words_for_dot(tokens: list[Array], start: int, count: int) -> Iterator[Vec]:
             yield stack([token.scalar(start + j) for token in tokens])
 
 
+def to_stored_order(codes: Vec) -> Vec:
+    """For codes that many tokens will meet: the compiler cancels `stored_word` against `dot`'s shuffles."""
+    if not HAS_SMMLA:
+        return codes
+    return stack([_regroup(codes[j : j + 2], _ZIPPED) for j in range(0, len(codes), 2)])
+
+
+def stored_word(stored: Any, index: int) -> Vec:
+    """One row of the codes that `to_stored_order` was given."""
+    if not HAS_SMMLA:
+        return stored[index]
+    first = index - index % 2
+    return _regroup(stored[first : first + 2], np.argsort(_ZIPPED))[index % 2]
+
+
 def dot_class(top: int) -> int:
     """Formats with the same class get the same instructions from `dot`."""
     return 0 if HAS_VNNI else top
@@ -110,13 +127,12 @@ def _smmla(total: Vec, codes: Vec, x: list[Vec]) -> Vec:
     """One instruction multiplies 8 codes of two rows by 8 activations of two tokens: twice `sdot`'s work."""
     # Regroup two tokens' lanes as squares of 2 tokens by 2 rows, in two vectors.
     squares = np.arange(2 * LANES).reshape(2, -1, 2).transpose(1, 0, 2).ravel()
-    zipped = np.arange(2 * LANES).reshape(2, -1).T.ravel()
     sums = [_regroup(total[t : t + 2], squares) for t in range(0, len(total), 2)]
     for j in range(0, len(codes), 2):
-        weights = _regroup(codes[j : j + 2], zipped)
+        weights = _regroup(codes[j : j + 2], _ZIPPED)
         for pair in range(len(sums)):
             first, second = (
-                _regroup(stack([x[j][t], x[j + 1][t]]), zipped)[0] for t in (2 * pair, 2 * pair + 1)
+                _regroup(stack([x[j][t], x[j + 1][t]]), _ZIPPED)[0] for t in (2 * pair, 2 * pair + 1)
             )
             words = _regroup(stack([first, second]), squares)
             sums[pair] = _on_arm("smmla", sums[pair], words, weights)
