@@ -89,10 +89,16 @@ def real_model(address: str) -> Path:
     return path
 
 
+def suits_ik(name: str) -> bool:
+    """A q4_0 cache is among what its usual build lacks, and it has no build that is held to AVX2."""
+    lacking = {*MISSING_FORMATS, "batched-bench", "q4_0"}
+    return lacking.isdisjoint(ROWS[name].split()) and not name.endswith("AVX2")
+
+
 def measure(name: str, peers: list[Peer], threads: int, rounds: int) -> dict:
     """Each round's tokens per second, under keys such as "decode" and "decode_ik", and a "share"."""
     env = dict(os.environ)
-    if name.endswith("AVX2") or "batched-bench" in ROWS[name] or MISSING_FORMATS & set(ROWS[name].split()):
+    if not suits_ik(name):
         peers = [peer for peer in peers if not isinstance(peer, IkPeer)]
     if name.endswith("AVX2"):
         env["REFLLM_CPU_TIER"] = "avx2"
