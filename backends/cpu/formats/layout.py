@@ -11,7 +11,7 @@ as if it unpacked a single row. `linear.py`, in this folder, has the simplest.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -130,12 +130,15 @@ class CpuLayout:
         n_scales = 2 * parts if self.has_offset else parts  # the offsets follow the scales
         block = np.dtype([("scales", "<u4", (n_scales,)), ("codes", "<u4", (GROUP // 4,))])
 
+        def word_of(block: Block, first: int, index: int) -> Vec:
+            return stored_word(block.codes, first + index)
+
         def unpack(block: Block) -> Iterator[Group]:
             words = self.group_size // 4
             for part in range(parts):
                 offset = block.scales[parts + part].view(np.float32) if self.has_offset else None
                 # Loaded word by word, as a tile of many tokens has no registers to spare.
-                codes = WordField(lambda j, first=part * words: stored_word(block.codes, first + j), words)
+                codes = WordField(partial(word_of, block, part * words), words)
                 yield Group(codes, block.scales[part].view(np.float32), offset)
 
         like = replace(self, zero_point=0, max_code=127) if self.expands_signed else self
