@@ -192,5 +192,5 @@ def _bits(value: np.float32) -> np.int32:
 
 
 @inline
-def _float(bits: int) -> np.float32:
+def _float(bits: int | np.int32) -> np.float32:
     return np.int32(bits).view(np.float32)

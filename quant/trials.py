@@ -116,8 +116,8 @@ def _round_to_iq4(work: np.ndarray, weights: np.ndarray, indices: np.ndarray, le
 def _add_up(
     work: np.ndarray, weights: np.ndarray, costs: np.ndarray, levels: np.ndarray, has_offset: bool
 ) -> None:
-    for at in range(_Q, _RR + LANES):
-        work[at] = 0
+    for index in range(_Q, _RR + LANES):
+        work[index] = 0
     for part in range(len(weights) // (_UNROLL * LANES)):
         for lane in range(LANES):
             scale = work[_SCALE + lane]
