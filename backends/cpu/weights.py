@@ -15,7 +15,7 @@ from refllm.backends.cpu.formats import layout_for
 from refllm.backends.cpu.formats.converted import CONVERTED
 from refllm.backends.cpu.formats.described import transcode
 from refllm.backends.cpu.formats.layout import CpuLayout
-from refllm.backends.cpu.kernels.matmul import repack
+from refllm.backends.cpu.kernels.repack import repack
 from refllm.backends.cpu.pool import ThreadPool
 from refllm.backends.cpu.simd import LANES
 from refllm.backends.deferred import StackedTensor

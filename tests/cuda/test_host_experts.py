@@ -97,7 +97,7 @@ def test_logits_agree_with_reference_and_are_recorded(emulate, tiny, like):
         {"cpu_moe": True, "n_gpu_layers": "all", "backend": "reference"},
         {"cpu_moe": True, "hooks": [Hook("*.mix", lambda result: None)]},
     ],
-    ids=str,
+    ids="+".join,
 )
 def test_it_works_with_splits_another_host_and_hooks(emulate, tiny, options):
     emulate(archs=(90, 90), processors=4)

@@ -26,7 +26,7 @@ slow = pytest.mark.slow
 FEW = "conformance/glu,tiny/llama,widths,speed"
 PEER = """#!{python}
 import sys
-if "--list-devices" in sys.argv:
+if "--list-devices" in sys.argv or "--help" in sys.argv:
     sys.exit(print("Available devices:\\n  {device}: a card (100 MiB, 90 MiB free)"))
 print(*sys.argv, file=open(sys.argv[0] + ".calls", "a"))
 print('{{"avg_ts": 30, "samples_ts": [10, 50]}}')

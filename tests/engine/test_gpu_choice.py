@@ -159,7 +159,7 @@ def test_a_mac_without_the_extra_is_told_how_to_get_it(pretend, file, monkeypatc
         assert llm("a", max_tokens=1)["usage"]["completion_tokens"] == 1
     (message,) = caplog.messages
     assert 'pip install "refllm[webgpu]"' in message and message.endswith("running on the CPU")
-    with pytest.raises(BackendError, match=r"pip install 'refllm\[webgpu\]'"):
+    with pytest.raises(BackendError, match=r'pip install "refllm\[webgpu\]"'):
         placed(file, backend="webgpu")
 
 

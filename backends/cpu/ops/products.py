@@ -8,7 +8,7 @@ import numpy as np
 
 from refllm.backends.cpu.executable import Launch
 from refllm.backends.cpu.formats.layout import GROUP, CpuLayout
-from refllm.backends.cpu.kernels import experts, lookup, matmul, rows
+from refllm.backends.cpu.kernels import experts, lookup, matmul, repack, rows
 from refllm.backends.cpu.kernels.activations import Int8Format, quantize
 from refllm.backends.cpu.ops.base import CpuLauncher, in_parts
 from refllm.backends.cpu.simd import CACHE_LINE, LANES
@@ -100,7 +100,7 @@ class ProductKernels(CpuLauncher):
         panel_bytes = weight.panel_bytes
         panels = self._scratch(panel_bytes) if weight.streamed else weight.panels
         if weight.streamed:
-            chain.append(launch(matmul.interleave, (layout, weight.sources, n_out, gemms, panels)))
+            chain.append(launch(repack.interleave, (layout, weight.sources, n_out, gemms, panels)))
 
         # 2. The product for a few tokens. For many, this only expands a quantized panel into scratch memory.
         n_groups = 0 if layout.is_float else weight.shape[-1] // GROUP
