@@ -19,9 +19,9 @@ REFERENCE, TOKENS = open_backend("reference", 1), np.arange(20)
 
 
 @pytest.fixture
-def tiny(tmp_path):
+def tiny(tmp_path_factory):
     return lambda like, **changes: open_model(
-        tiny_model(tmp_path / f"{like}.gguf", "Q8_0", like=like, **changes)
+        tiny_model(tmp_path_factory.mktemp("tiny") / f"{like}.gguf", "Q8_0", like=like, **changes)
     )
 
 
