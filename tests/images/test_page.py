@@ -100,6 +100,8 @@ def test_large_photos_are_kept_and_a_full_store_is_reported(chat, client, tmp_pa
     chat.input.fill("Two photos")
     chat.input.press("Enter")
     expect(chat.reply.locator(".error")).to_be_visible()
+    # Megabytes take a moment to store, and a read waits for the writes before it.
+    chat.page.evaluate("async () => (await import('./store.js')).readSummaries()")
     chat.page.reload()
     expect(chat.transcript).to_have_text(["Two photos", ""])
     sizes = chat.page.locator(".user img").evaluate_all("images => images.map(image => image.src.length)")

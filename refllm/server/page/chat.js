@@ -13,7 +13,7 @@ import { wantModel } from "./models.js";
 import { clearNotice, notify, report } from "./notices.js";
 import { uncover } from "./panels.js";
 import { markOpen } from "./sidebar.js";
-import { hasUnsaved, listeners, reasonFor, saveAgain } from "./store.js";
+import { hasUnsaved, isSaving, listeners, reasonFor, saveAgain } from "./store.js";
 import { showTranscript } from "./transcript.js";
 import { exportAll } from "./transfer.js";
 
@@ -69,6 +69,6 @@ library.addEventListener("change", () => current.deleted && show(newConversation
 addEventListener("hashchange", followUrl);
 document.addEventListener("visibilitychange", saveGrowingReplies); // a phone discards a tab with no other event
 addEventListener("beforeunload", (event) => {
+  if (isSaving() || hasUnsaved() || hasOpenEdits()) event.preventDefault();
   saveGrowingReplies();
-  if (hasUnsaved() || hasOpenEdits()) event.preventDefault();
 });

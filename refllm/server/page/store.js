@@ -10,6 +10,7 @@ const TABLES = ["conversations", ...PARTS];
 
 const otherTabs = new BroadcastChannel(`refllm.${VERSION}`);
 const unsaved = new Map(); // changes that failed, by table and key
+let savesUnderWay = 0; // those that wait behind a large picture would not outlive the page
 const database = open();
 
 export const listeners = {
@@ -18,6 +19,7 @@ export const listeners = {
 };
 
 export const hasUnsaved = () => unsaved.size > 0;
+export const isSaving = () => savesUnderWay > 0;
 
 const partsOf = (id) => IDBKeyRange.bound([id], [id, []]); // an array sorts after every other key
 
@@ -53,12 +55,15 @@ export async function readParts(id) {
 // All of the changes or none. Returns whether they were saved.
 export async function save(...changes) {
   const nameOf = ({ table, key }) => `${table} ${key}`;
+  savesUnderWay++;
   try {
     await commit(changes);
   } catch (error) {
     for (const change of changes) unsaved.set(nameOf(change), change);
     listeners.onProblem(reasonFor(error));
     return false;
+  } finally {
+    savesUnderWay--;
   }
   for (const change of changes) {
     otherTabs.postMessage(change);
