@@ -99,7 +99,7 @@ def plot(kl: dict[Path, np.ndarray], path: Path) -> None:
             axes.semilogy(sizes, means, marker="o", label=label)
         for size, mean, name in points if maker == "peer" else ():
             axes.annotate(name.removeprefix("peer-"), (size, mean), (4, 4), textcoords="offset points")
-    axes.margins(0.12)
+    axes.margins(0.16)
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set(major_formatter="{x:g}", minor_formatter="")
     axes.set(xlabel="File size, MB", ylabel="Mean KL divergence from F16")
