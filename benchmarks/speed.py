@@ -157,6 +157,8 @@ def plot(rows: list[dict], path: Path) -> None:
     for panel, part in zip(panels, PARTS, strict=True):
         for key, shift, color in zip(PEERS, (-0.21, 0.21), ("#3b78b5", "#e08a2e"), strict=True):
             ratios = [row.get(f"{part}_over_{key}", 0) for row in rows]
+            if not any(ratios):
+                continue
             places = [number + shift for number in range(len(rows))]
             bars = panel.barh(places, ratios, 0.42, color=color, label=f"over {PEERS[key]}")
             panel.bar_label(bars, [two_digits(x) if x else "" for x in ratios], padding=2, fontsize=7)
