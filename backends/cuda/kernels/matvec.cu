@@ -11,7 +11,11 @@
 constexpr int THREADS = 256;
 constexpr int SLICES = THREADS / PANEL;
 // On a multiprocessor. Three leave a thread 80 registers, which is enough only if it fetches little.
+#ifdef TABLE  // whose look-ups need more
+constexpr int BLOCKS_AT_ONCE = 2;
+#else
 constexpr int BLOCKS_AT_ONCE = TOKENS == 1 && SPAN == CHUNK && AHEAD * sizeof(Packed) <= 80 * PANEL ? 3 : 2;
+#endif
 
 // A row times one token, over every 16th chunk. Each of those starts at group FIRST of its span.
 template <int FIRST>
