@@ -30,6 +30,19 @@ OTHER = TOKENS[::-1][:4]
 EXACT = LoadOptions(threads=1, n_ctx=64, n_sequences=2, type_k="f32", type_v="f32")
 
 
+def assert_reuses_a_prefix_and_drafts(path, backend):
+    """Sharing a page, going back to a state and checking a draft all copy parts of the cache."""
+    greedy = GenerationOptions(max_tokens=5, sampling=Sampling(temperature=0))
+
+    def texts(**options):
+        with TextModel(path, replace(EXACT, **options)) as model:
+            prompts = TOKENS[:9], TOKENS[:6] + OTHER
+            return [[t for piece in model.generate(p, greedy) for t in piece.tokens] for p in prompts]
+
+    expected, drafting = texts(backend="reference"), Drafting(model=path, max_tokens=2, min_tokens=2)
+    assert texts(backend=backend, drafting=drafting) == expected and all(expected)
+
+
 def two_sequences(runner):
     """A prompt, a step that a second prompt joins, a step for both, and one alone."""
     first, second = CachedSequence(), CachedSequence()
@@ -160,17 +173,8 @@ def test_offloaded_weights_leave_the_hosts_memory(emulate, tiny):
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
 def test_the_engine_reuses_a_prefix_and_drafts(emulate, tiny, name):
-    """Sharing a page, going back to a state and checking a draft all copy parts of the cache."""
     emulate()
-    path, greedy = tiny(like=name), GenerationOptions(max_tokens=5, sampling=Sampling(temperature=0))
-
-    def texts(**options):
-        with TextModel(path, replace(EXACT, **options)) as model:
-            prompts = TOKENS[:9], TOKENS[:6] + OTHER
-            return [[t for piece in model.generate(p, greedy) for t in piece.tokens] for p in prompts]
-
-    expected, drafting = texts(backend="reference"), Drafting(model=path, max_tokens=2, min_tokens=2)
-    assert texts(backend="cuda", drafting=drafting) == expected and all(expected)
+    assert_reuses_a_prefix_and_drafts(tiny(like=name), "cuda")
 
 
 def test_an_image_is_encoded_as_by_the_reference(emulate, tiny, tmp_path):

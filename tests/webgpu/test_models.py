@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from refllm.api import Drafting, GenerationOptions, LoadOptions, Sampling, TextModel
+from refllm.api import LoadOptions
 from refllm.api.loading import load_runner
 from refllm.backends import open_backend
 from refllm.engine.pages import CachedSequence
@@ -15,7 +15,14 @@ from refllm.models import architecture_of
 from refllm.models.projector import Projector
 from refllm.tools.diff import diff
 from refllm.tools.synthetic import TINY_SHAPES, write_random_projector
-from tests.cuda.test_models import EXACT, OTHER, TOKENS, assert_close, two_sequences
+from tests.cuda.test_models import (
+    EXACT,
+    OTHER,
+    TOKENS,
+    assert_close,
+    assert_reuses_a_prefix_and_drafts,
+    two_sequences,
+)
 from tests.logits import our_logits
 from tests.outside import run_refllm
 from tests.real_models import smollm2
@@ -71,16 +78,7 @@ def test_a_step_is_one_submission_with_eight_dispatches_for_a_layer(
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
 def test_the_engine_reuses_a_prefix_and_drafts(tiny, name):
-    """Sharing a page, going back to a state and checking a draft all copy parts of the cache."""
-    path, greedy = tiny(like=name), GenerationOptions(max_tokens=5, sampling=Sampling(temperature=0))
-
-    def texts(**options):
-        with TextModel(path, replace(EXACT, **options)) as model:
-            prompts = TOKENS[:9], TOKENS[:6] + OTHER
-            return [[t for piece in model.generate(p, greedy) for t in piece.tokens] for p in prompts]
-
-    expected, drafting = texts(backend="reference"), Drafting(model=path, max_tokens=2, min_tokens=2)
-    assert texts(backend="webgpu", drafting=drafting) == expected and all(expected)
+    assert_reuses_a_prefix_and_drafts(tiny(like=name), "webgpu")
 
 
 @pytest.mark.peer
