@@ -19,15 +19,10 @@ from refllm.models.tensor_shapes import ShapeCollector, TensorShapes, tensor_sha
 from refllm.models.vision.qwen import FRAME_KERNELS, Qwen3Encoder
 from refllm.quant import Format, PackedTensor, get_format, quantize, random_tensor
 from refllm.tools.recipes import Recipe, choose_formats, get_recipe
-from refllm.tools.shapes import (
-    LOGIT_GAIN,
-    PROJECTOR_SHAPES,
-    SHAPES,
-    TINY_SHAPES,
-    Shape,
-    named_shape,
-    tiny_shape,
-)
+from refllm.tools.shapes import PROJECTOR_SHAPES, named_shape, tiny_shape
+from refllm.tools.shapes.real import SHAPES
+from refllm.tools.shapes.shape import LOGIT_GAIN, Shape
+from refllm.tools.shapes.tiny import TINY_SHAPES
 from refllm.tools.tiny_vocabulary import vocabulary_for
 
 __all__ = [

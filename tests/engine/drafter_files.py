@@ -3,8 +3,7 @@
 import numpy as np
 
 from refllm.files import ModelFile, write_gguf
-from refllm.tools.shapes import Shape
-from refllm.tools.synthetic import _write_random_tensors
+from refllm.tools.synthetic import Shape, _write_random_tensors
 from refllm.tools.tiny_vocabulary import N_VOCAB, vocabulary_for
 
 D, F, RANK, BLOCK, MASK = 256, 192, 32, 4, 7
