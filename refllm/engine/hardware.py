@@ -53,30 +53,34 @@ class Hardware(NamedTuple):
             choices = self.host_backend, self.threads, self.n_gpu_layers, self.tensor_split
             return Offloader(estimate, gpus.indices, *choices, required=self._gpu_named).place(build)
 
-        if self.wants_gpus and (named := self.named_gpus()):
+        if not self.wants_gpus:
+            return self._on_the_host(build, layers)
+        if named := self.named_gpus():
             return offload(named)
-        if self.wants_gpus:
-            failures: list[BackendError] = []
-            for name in likely_gpu_backends(in_packages=self._gpu_requested):
-                try:
-                    if gpus := self._worthwhile_gpus(name):
-                        for failure in failures:
-                            logger.warning("%s; trying %s", failure, name)
-                        return offload(gpus)
-                except NotOpened as error:
-                    failures.append(error.reason)
-            self._explain_the_cpu(failures)
+        failures: list[BackendError] = []
+        for name in likely_gpu_backends(in_packages=self._gpu_requested):
+            try:
+                if gpus := self._worthwhile_gpus(name):
+                    for failure in failures:
+                        logger.warning("%s; trying %s", failure, name)
+                    return offload(gpus)
+            except NotOpened as error:
+                failures.append(error.reason)
+        self._explain_the_cpu(failures)
+        return self._on_the_host(build, layers)
+
+    def named_gpus(self) -> Gpus | None:
+        if self.devices:
+            return Gpus.named(*parse_devices(self.devices))
+        return Gpus.named(self.backend) if self.backend and self._gpu_named else None
+
+    def _on_the_host(self, build: Callable[[Placement], T], layers: range) -> T:
         backend = open_backend(self.host_backend, self.threads)
         try:
             return build([(backend, layers)])
         except BaseException:
             backend.close()
             raise
-
-    def named_gpus(self) -> Gpus | None:
-        if self.devices:
-            return Gpus.named(*parse_devices(self.devices))
-        return Gpus.named(self.backend) if self.backend and self._gpu_named else None
 
     def _worthwhile_gpus(self, backend: str) -> Gpus | None:
         with opening_gpus():
