@@ -134,9 +134,14 @@ class Generation(Task):
             max_draft=options.max_draft,
             images=self._chat.images if self._chat else {},
             index=options.index,
-            needs_logits=options.stop_when is not None or options.logprobs is not None,
+            needs_logits=self._reads_logits(),
         )
         return self.submit(engine, request)
+
+    def _reads_logits(self) -> bool:
+        """Whether `on_token` must get whole rows, as a subclass's may expect."""
+        overridden = type(self).on_token is not Generation.on_token
+        return overridden or self.options.stop_when is not None or self.options.logprobs is not None
 
     def __iter__(self) -> Iterator[Piece]:
         """Leaving the loop early cancels the generation."""

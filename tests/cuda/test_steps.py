@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from refllm import Llama
-from refllm.api import Drafting, GenerationOptions, LoadOptions, Sampling, TextModel
+from refllm.api import Drafting, Generation, GenerationOptions, LoadOptions, Sampling, TextModel
 from refllm.api.loading import load_runner
 from refllm.backends.cuda.device import Device
 from refllm.backends.cuda.graph import GraphCache
@@ -132,6 +132,18 @@ def test_whole_rows_are_downloaded_only_where_they_are_needed(both, settings, n_
     assert downloads(machine, calls)[4 * model.n_vocab] == n_whole_rows
     for ours, theirs in zip(found.logprobs, expected.logprobs, strict=True):
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-3)
+
+
+def test_a_subclass_of_generation_gets_whole_rows(both):
+    class Watched(Generation):
+        def on_token(self, token, logits):
+            shapes.append(logits.shape)
+            return super().on_token(token, logits)
+
+    _, model, _ = both()
+    shapes = []
+    Watched(model.tokenizer, model.vocabulary, PROMPT, options(3)).start(model.engine).wait()
+    assert shapes == [(model.n_vocab,)] * 3
 
 
 @pytest.mark.parametrize("like", ["llama", "qwen35"])
