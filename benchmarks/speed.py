@@ -25,17 +25,17 @@ from refllm.tools.bench.report import markdown
 MIN_ROUNDS = 3
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 REAL_TYPES = "Q8_0 Q4_K_M Q4_0 IQ4_XS"
-DEEP_TYPES = "Q8_0 Q4_K_M Q4_0 IQ4_XS IQ2_XS Q1_0"
 LLAMA = "--shape llama-3.2-1b --type"
+NARROW = "--shape llama-3.2-1b-narrow --type"
 GRANITE_H = "--shape granite-4.0-h-micro-10l --type Q4_K_M"
-COMMON_TYPES = "Q8_0 Q6_K Q5_K_M Q4_K_M Q4_0 Q2_0 Q1_0"
-OTHER_TYPES = """F32 F16 BF16 F8_E4M3 Q5_1 Q5_0 Q4_1 Q3_K Q2_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS
+COMMON_TYPES = "Q8_0 Q4_K_M Q4_0 IQ4_XS IQ2_XS Q1_0"
+OTHER_TYPES = """F32 F16 BF16 F8_E4M3 Q6_K Q5_K_M Q5_1 Q5_0 Q4_1 Q3_K Q2_K Q2_0 IQ4_NL IQ3_S IQ3_XXS IQ2_S
     IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 MXFP4 NVFP4"""
 ROWS = {
     "SmolLM2-135M Q8_0": "bench -p 512 -n 128",
     **{f"SmolLM2-1.7B {name}": f"bench -m {SMOLLM2}:{name} -p 512 -n 32" for name in REAL_TYPES.split()},
-    **{f"1B {name}": f"bench {LLAMA} {name} -p 512 -n 128" for name in COMMON_TYPES.split()},
-    "Bonsai-27B Q1_0, prompt 128": "bench --shape bonsai-27b --type Q1_0 -p 128 -n 8",
+    **{f"1B {name}": f"bench {LLAMA} {name} -p 512 -n 32" for name in COMMON_TYPES.split()},
+    "Bonsai-27B Q1_0, prompt 32": "bench --shape bonsai-27b --type Q1_0 -p 32 -n 8",
     "AFM-4.5B Q4_0": "bench --shape afm-4.5b --type Q4_0 -p 512 -n 16",
     "Qwen2.5-Coder-1.5B Q8_0, prompt 3,000": "bench --shape qwen2.5-coder-1.5b --type Q8_0 -p 3000 -n 32",
     "SmolLM2 at depth 4,096": "bench -p 512 -n 128 -d 4096",
@@ -43,9 +43,9 @@ ROWS = {
     # ik_llama.cpp cannot time a prompt at a depth, so these time the prompt that leads there.
     "SmolLM2, prompt 4,096 and decode after it": "bench -p 4096 -n 0; bench -p 0 -n 128 -d 4096",
     **{
-        f"1B {name}, prompt 4,096 and decode after it": f"bench {LLAMA} {name} -p 4096 -n 0;"
-        f"bench {LLAMA} {name} -p 0 -n 32 -d 4096"
-        for name in DEEP_TYPES.split()
+        f"Narrow {name}, prompt 4,096 and decode after it": f"bench {NARROW} {name} -p 4096 -n 0;"
+        f"bench {NARROW} {name} -p 0 -n 64 -d 4096"
+        for name in COMMON_TYPES.split()
     },
     "GLM-4.7-Flash, 4 layers, Q4_K_M": "bench --shape glm-4.7-flash-4l --type Q4_K_M -p 512 -n 32",
     "Qwen3.5-35B-A3B, 4 layers, Q4_K_M": "bench --shape qwen3.5-35b-a3b-4l --type Q4_K_M -p 512 -n 32",
@@ -55,7 +55,7 @@ ROWS = {
     "Granite-4.0-H-Micro Q4_K_M, 10 layers, depth 4,096": f"bench {GRANITE_H} -p 512 -n 64 -d 4096",
     "1B Q4_0, 8 sequences": f"batched-bench {LLAMA} Q4_0 -npp 16 -ntg 32 -npl 8",
     **{f"1B {name}, AVX2": f"bench {LLAMA} {name} -p 512 -n 32" for name in ("Q8_0", "Q4_K_M", "Q1_0")},
-    **{f"1B {name}": f"bench {LLAMA} {name} -p 512 -n 16" for name in OTHER_TYPES.split()},
+    **{f"1B {name}, prompt 128": f"bench {LLAMA} {name} -p 128 -n 16" for name in OTHER_TYPES.split()},
 }
 SWEPT_BY_DEFAULT = "SmolLM2-135M|1B Q4_K_M$"
 PARTS = ("prompt", "decode")
