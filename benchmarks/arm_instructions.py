@@ -76,7 +76,8 @@ def our_loop(tier: str, name: str, prompt: bool) -> str:
         index = Vec([loop.index], np.int64)
         sums = Vec([builder.load(cell) for cell in cells], np.float32)
         operands = (
-            Array(panel, (), np.dtype(np.uint8)),
+            Array(panel, (1, 0), np.dtype(np.uint8)),  # one stream
+            Vec([word(0)], np.int64),
             index,
             Array(x, (), np.dtype(np.int32)),
             Vec(offsets, np.int64),

@@ -111,8 +111,13 @@ class CpuMatrix(HostTable):
         return converted
 
     @property
+    def n_blocks(self) -> int:
+        """In a panel."""
+        return self.shape[-1] // self.layout.block_size
+
+    @property
     def panel_bytes(self) -> int:
-        return self.shape[-1] // self.layout.block_size * self.layout.block_bytes
+        return self.n_blocks * self.layout.block_bytes
 
     @cached_property
     def sources(self) -> TapeTensor:
@@ -124,15 +129,17 @@ class CpuMatrix(HostTable):
 
     @cached_property
     def panels(self) -> TapeTensor:
-        """[matrices, panels, bytes]. They take no memory until `repacking` has filled them."""
-        panels = TapeTensor.holding(self._slabs.take(len(self._matrices), self.n_panels, self.panel_bytes))
+        """[matrices, streams, bytes]. They take no memory until `repacking` has filled them."""
+        storage = self.layout.storage(self.n_panels * self.n_blocks)
+        panels = TapeTensor.holding(self._slabs.take(len(self._matrices), *storage))
         if len(self.shape) == 2:
             self._queue.launches.append(self.repacking(_ONE_GEMM, panels))
         return panels
 
     def repacking(self, gemms: TapeTensor, panels: TapeTensor) -> Launch:
         """The launch that repacks those of the GEMMs' matrices that no product has used before."""
-        arguments = self.layout, self.sources, self.shape[-2], gemms, panels, self._done, *self._releasing
+        sizes = self.shape[-2], self.n_blocks
+        arguments = self.layout, self.sources, *sizes, gemms, panels, self._done, *self._releasing
         return Launch(repack, arguments, gemms.shape[0], self._done.shape[1], name="repack")
 
     @cached_property

@@ -12,7 +12,7 @@ from refllm.backends.cpu.formats.converted import CONVERTED
 from refllm.quant import random_tensor
 
 RNG = np.random.default_rng(0)
-IN_CI = ("Q1_0", "IQ2_XXS")
+IN_CI = ("Q1_0", "Q3_K", "Q6_K", "IQ2_XXS")
 
 
 @pytest.mark.slow
@@ -27,7 +27,7 @@ def test_a_converted_matrix_gives_the_same_bits(name):
         backend.streams_weights = True
         packed = backend.load_matrix(tensor)
         assert converted.layout.source is packed.layout
-        for n_tokens in (1, 3, 8, 9, 30):
+        for n_tokens in (1, 2, 3, 5, 8, 9, 30):
             x = backend.from_numpy(RNG.standard_normal((n_tokens, 768)))
             found, expected = (backend.to_numpy(backend.matmul(x, one)) for one in (converted, packed))
             assert np.array_equal(found, expected)

@@ -7,8 +7,8 @@ import pytest
 from refllm.backends.cpu.simd.tier import IS_X86, TIER, TIERS, available_tiers
 from tests.outside import ROOT, run_python
 
-# Small codes; whole bytes through a table; groups of 16 with offsets; a grid; floats.
-FORMATS = ["Q4_0", "IQ4_NL", "Q2_K", "IQ1_S", "F16"]
+# Small codes; whole bytes through a table; groups of 16 with offsets; a converted layout; a grid; floats.
+FORMATS = ["Q4_0", "IQ4_NL", "Q2_K", "Q6_K", "IQ1_S", "F16"]
 
 COMPILE_A_DOT = """
 import numba, numpy as np

@@ -116,7 +116,9 @@ def unpack_iq2(name: str, parts: int, block: Block) -> Iterator[Group]:
 def iq2(name: str, group_size: int) -> Callable[[Convert], Convert]:
     fields = {"d": HALF, "scales": 128 // group_size, "signs": 32, "ranks": 64}
     unpack = partial(unpack_iq2, name, group_size // 16)
-    return converts(name, unpack, fields, stride=4, group_size=group_size, **code_range(name))
+    return converts(
+        name, unpack, fields, stride=4, group_size=group_size, slow_to_unpack=True, **code_range(name)
+    )
 
 
 @iq2("IQ2_XXS", group_size=32)
@@ -147,7 +149,9 @@ def unpack_iq3(name: str, unit: float, block: Block) -> Iterator[Group]:
 
 def iq3(name: str, unit: float) -> Callable[[Convert], Convert]:
     fields = {"d": HALF, "scales": 4, "ranks": 128}
-    return converts(name, partial(unpack_iq3, name, unit), fields, stride=2, **code_range(name))
+    return converts(
+        name, partial(unpack_iq3, name, unit), fields, stride=2, slow_to_unpack=True, **code_range(name)
+    )
 
 
 def with_signs(ranks: Vec, signs: Iterable[Vec]) -> Vec:

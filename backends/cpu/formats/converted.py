@@ -1,7 +1,7 @@
 """Layouts that a panel is converted to at load, because they are much faster to unpack than the file's.
 
-The weights stay exactly the same, and so do the bits of every product. Most such layouts are wider, so
-`CpuBackend` takes them only if there is memory to spare.
+The weights stay exactly the same, and so do the bits of every product. Some such layouts are wider, and
+`CpuBackend` takes those only if there is memory to spare.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,9 +31,8 @@ def converts(
     def register(convert: Convert) -> Any:
         format = get_format(name)
         if not layout_for(format, format.block_size):
-            add_layout(
-                format, lambda block: unpack(_Converting(block, convert)), slow_to_unpack=True, **properties
-            )
+            packed = properties | {"slow_to_unpack": True}
+            add_layout(format, lambda block: unpack(_Converting(block, convert)), **packed)
         source = layout_for(format, format.block_size)
         assert source
         own = {"name": f"{name}_converted", "block": layout(**fields), "slow_to_unpack": False, **properties}

@@ -5,6 +5,9 @@ where a vector is two registers). The rows stay quantized, but their blocks are 
 word of every row's block, then the second, and so on (a smaller field keeps its size). One load fetches the
 same word of all rows, each into a lane of its own, and no sum ever crosses lanes.
 
+A core's hardware prefetcher follows several runs of addresses at once. So the blocks of a matrix, panel after
+panel, are dealt out in turn to a few streams, which lie far apart in memory: see `block_data`.
+
 Each format has one routine that unpacks a block into codes, the stored integers, and their scales. It reads
 as if it unpacked a single row. `linear.py`, in this folder, has the simplest.
 """
@@ -17,18 +20,31 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cpu.simd import LANES, TIER, Array, Vec, dot_class, dot_zero, from_half, load, stack
-from refllm.backends.cpu.simd.dot import HAS_SDOT, stored_word, wants_magnitudes
+from refllm.backends.cpu.simd.dot import (
+    HAS_SDOT,
+    HAS_VNNI,
+    SIGN_BITS,
+    stored_word,
+    wants_halves,
+    wants_magnitudes,
+)
+from refllm.backends.cpu.simd.memory import pin_address
+from refllm.backends.cpu.simd.tier import HAS_AVX2
+from refllm.backends.cpu.simd.vector import LazyVec, Rows
+from refllm.backends.recording import ceil_div
 from refllm.quant import Format, get_format
 
 GROUP = 32  # activations that share a scale when they are quantized to int8
 HAS_32_REGISTERS = TIER.registers == 32
+STREAMS = 4 if HAS_AVX2 else 1  # a power of two; a Zen 3 core reads 28 GB/s from four, and 20 GB/s from one
+SMALL_TILE = 4  # tokens that share an unpacking in registers; in Q4_K, 1.3 times as fast as two tiles of 2
 
 
 @dataclass(frozen=True)
 class Group:
     """A sub-block of 32 or 16 weights in each row: weight = scale * (code - zero_point) + offset."""
 
-    codes: "Vec | WordField"  # [8 or 4, LANES], four unsigned bytes in a lane
+    codes: Rows  # [8 or 4, LANES], four unsigned bytes in a lane
     scale: Vec
     offset: Vec | None = None
 
@@ -47,6 +63,7 @@ class CpuLayout:
     group_size: int = GROUP  # weights that share a scale
     has_offset: bool = False  # whether a group has a minimum too, as in Q4_1
     slow_to_unpack: bool = False
+    streams: int = STREAMS
     # A layout that is converted at load has the file's layout, and a routine: see `converted.py`.
     source: "CpuLayout | None" = None
     convert: Callable[[Any], dict[str, Vec]] | None = None
@@ -83,6 +100,12 @@ class CpuLayout:
         return not self.has_offset and bool(self.dot_zero or self.splits_signs)
 
     @property
+    def corrects_halves(self) -> bool:
+        """Whether products use `dot_halves`."""
+        largest = max(self.zero_point, self.max_code - self.zero_point)
+        return self.needs_correction and wants_halves(largest, self.group_size)
+
+    @property
     def expands_signed(self) -> bool:
         """Arm multiplies signed bytes, so `expanded` can subtract the zero point once for all tokens."""
         return HAS_SDOT and not self.has_offset
@@ -97,19 +120,25 @@ class CpuLayout:
         """The register tile: the most tokens whose sums fit. A quantized product has int and float sums."""
         if self.is_float:
             return 12 if HAS_32_REGISTERS else 6
-        return 6 if HAS_32_REGISTERS else 3
-
-    @property
-    def small_tile(self) -> int:
-        """The register tile when weights are unpacked on the fly, which needs registers too."""
-        return 4 if HAS_32_REGISTERS or self.is_float else 2
+        if HAS_32_REGISTERS:
+            return 6
+        has_int16_sums = not HAS_VNNI and (self.corrects_halves or self.max_code < 32)
+        return (
+            4 if has_int16_sums else 3
+        )  # the fourth gains 5 to 20%, though float sums then wait on the stack
 
     @property
     def max_tokens_packed(self) -> int:
         """Up to this many tokens, unpacking again for each tile is cheaper than making `expanded`."""
-        if self.slow_to_unpack or self.is_float:
-            return 2 * self.small_tile
-        return 32 if HAS_32_REGISTERS else 8 if self.splits_signs else 4
+        if self.is_float:
+            return 8
+        if self.slow_to_unpack:
+            return 8 if HAS_32_REGISTERS else 4
+        return 32 if HAS_32_REGISTERS else 8
+
+    def storage(self, n_blocks: int) -> tuple[int, int]:
+        """The shape of the bytes that hold so many blocks."""
+        return self.streams, ceil_div(n_blocks, self.streams) * self.block_bytes
 
     def unit(self, kind: np.dtype) -> np.dtype:
         """The piece of a field that interleaving moves as a whole."""
@@ -131,21 +160,27 @@ class CpuLayout:
         block = np.dtype([("scales", "<u4", (n_scales,)), ("codes", "<u4", (GROUP // 4,))])
 
         def word_of(block: Block, first: int, index: int) -> Vec:
-            return stored_word(block.codes, first + index)
+            word = stored_word(block.codes, first + index)
+            return word ^ SIGN_BITS if self.splits_signs else word
 
         def unpack(block: Block) -> Iterator[Group]:
             words = self.group_size // 4
             for part in range(parts):
                 offset = block.scales[parts + part].view(np.float32) if self.has_offset else None
-                # Loaded word by word, as a tile of many tokens has no registers to spare.
-                codes = WordField(partial(word_of, block, part * words), words)
+                codes = LazyVec(partial(word_of, block, part * words), words)
                 yield Group(codes, block.scales[part].view(np.float32), offset)
 
         like = replace(self, zero_point=0, max_code=127) if self.expands_signed else self
-        name = (
-            f"expanded_{dot_class(like.max_code)}_{self.group_size}_{self.has_offset}_{like.needs_correction}"
-        )
-        return replace(like, name=name, block=block, block_size=GROUP, unpack=unpack)
+        traits = self.group_size, self.has_offset, like.needs_correction, like.corrects_halves
+        name = "_".join(map(str, ("expanded", dot_class(like.max_code), *traits)))
+        return replace(like, name=name, block=block, block_size=GROUP, unpack=unpack, streams=1)
+
+
+def block_data(layout: CpuLayout, matrix: Array, number: Vec) -> Array:
+    """The bytes of a block. `matrix` is [streams, bytes], and `number` counts through all of its panels."""
+    shift = layout.streams.bit_length() - 1
+    stream = matrix[number & layout.streams - 1]
+    return pin_address(stream.view(np.uint8, (number >> shift) * layout.block_bytes))
 
 
 class Block:
@@ -172,19 +207,8 @@ class Block:
         return self._data.view(self._layout.unit(kind), LANES * offset)
 
 
-class WordField:
-    """A field of 32-bit words. They are loaded when indexed, so that few registers are in use at a time."""
-
-    def __init__(self, word: Callable[[int], Vec], count: int) -> None:
-        self._word = word
-        self.count = count
-
-    def __getitem__(self, index: int | slice) -> Vec:
-        chosen = range(self.count)[index]
-        return stack([self._word(i) for i in ([chosen] if isinstance(chosen, int) else chosen)])
-
-    def __len__(self) -> int:
-        return self.count
+class WordField(LazyVec):
+    """A field of 32-bit words, which are loaded when indexed."""
 
     def bits(self, start: int, count: int) -> Vec:
         """An unsigned number that starts at this bit of the field, and lies within one word."""

@@ -6,12 +6,11 @@ import numpy as np
 
 from refllm.backends.cpu.formats.converted import converts
 from refllm.backends.cpu.formats.k_quants import in_runs
-from refllm.backends.cpu.formats.layout import Block, Group, unpack_codes, unpacks
-from refllm.backends.cpu.simd import LANES, Vec, stack
-from refllm.backends.cpu.simd.tables import HAS_SUM_TABLES
+from refllm.backends.cpu.formats.layout import Block, Group, WordField, unpack_codes, unpacks
+from refllm.backends.cpu.simd import Vec, stack
+from refllm.backends.cpu.simd.tables import BY_BYTE, HAS_SUM_TABLES
+from refllm.backends.cpu.simd.vector import regroup
 from refllm.quant.bits import HALF
-
-BY_BYTE = np.arange(4 * LANES).reshape(LANES, 4).T.ravel()  # the first byte of each lane, the second, ...
 
 
 @unpacks("Q1_0", zero_point=1, max_code=2, stride=8)
@@ -21,18 +20,23 @@ def q1_0(block: Block) -> Iterator[Group]:
         yield Group(unpack_codes(word, 1, to=1), d)
 
 
+def reordered(words: WordField, order: np.ndarray) -> Iterator[Vec]:
+    """The words, with the bytes of each two put in this order."""
+    for first in range(0, len(words), 2):
+        yield from regroup(words[first : first + 2].view(np.uint8), order).view(np.uint32)
+
+
 def unpack_by_byte(block: Block) -> Iterator[Group]:
     d = block.d
-    for by_byte in block.qs:
-        word = by_byte.view(np.uint8).take(np.argsort(BY_BYTE).tolist()).view(np.uint32)
+    for word in reordered(block.qs, np.argsort(BY_BYTE)):
         yield Group(unpack_codes(word, 1, to=1), d)
 
 
 if HAS_SUM_TABLES:
-
-    @converts("Q1_0", unpack_by_byte, {"d": HALF, "qs": 16}, uses_tables=True)
+    # Look-ups are not bound by memory, and streams would make them 7% slower.
+    @converts("Q1_0", unpack_by_byte, {"d": HALF, "qs": 16}, uses_tables=True, streams=1)
     def q1_0_by_byte(block: Block) -> dict[str, Vec]:
-        return {"qs": block.qs[:].view(np.uint8).take(BY_BYTE.tolist()).view(np.uint32)}
+        return {"qs": stack(list(reordered(block.qs, BY_BYTE)))}
 
 
 @unpacks("Q2_0", "Q2_0_G128", "PQ2_0", zero_point=1, max_code=3, stride=4)
@@ -70,7 +74,7 @@ def tq1_0(block: Block) -> Iterator[Group]:
 
 @converts("TQ1_0", tq2_0, {"qs": 64, "d": HALF})
 def tq1_0_as_tq2_0(block: Block) -> dict[str, Vec]:
-    codes = [group.codes for group in tq1_0(block)]
+    codes = [group.codes[:] for group in tq1_0(block)]
     return {
         "qs": stack([codes[g] | codes[g + 1] << 2 | codes[g + 2] << 4 | codes[g + 3] << 6 for g in (0, 4)])
     }

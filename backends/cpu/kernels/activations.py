@@ -29,10 +29,13 @@ class Int8Format:
     group_size: int
     has_offset: bool
     splits_signs: bool  # the values are magnitudes, and words of flips follow: see `dot_magnitudes`
+    corrects_halves: bool  # a correction is two int16: see `dot_halves`
 
     @classmethod
     def of(cls, layout: CpuLayout) -> "Int8Format":
-        return cls(layout.stride, layout.group_size, layout.has_offset, layout.splits_signs)
+        return cls(
+            layout.stride, layout.group_size, layout.has_offset, layout.splits_signs, layout.corrects_halves
+        )
 
     @property
     def flips(self) -> int:
@@ -55,11 +58,16 @@ def quantize_group(form: Int8Format, zero: Vec, x: Array, group: Vec, out: Array
     store(block, SCALE, scale)
     terms = codes if form.has_offset else codes * -zero
     if form.splits_signs:  # a weight's code becomes w, or for a negative activation -w - 1
-        store(block, form.flips, (codes >> 31 ^ 0x80).astype(np.int8).take(order))
+        store(block, form.flips, (codes >> 31).astype(np.int8).take(order))
         terms += maximum(-codes, 0)
     for index, start in enumerate(range(0, GROUP, form.group_size)):
-        total = terms.take(range(start, start + form.group_size)).sum()
-        store(block, SUMS + index, scale * total if form.has_offset else total)
+        if form.corrects_halves:
+            places = np.reshape(order[start : start + form.group_size], (-1, 2, 2))  # [word, half, byte]
+            low, high = (terms.take(places[:, half].ravel().tolist()).sum() for half in (0, 1))
+            store(block, SUMS + index, low & 0xFFFF | high << 16)
+        else:
+            total = terms.take(range(start, start + form.group_size)).sum()
+            store(block, SUMS + index, scale * total if form.has_offset else total)
 
 
 @kernel(writes=["out"], per_token=True)

@@ -5,18 +5,19 @@ and one byte shuffle then looks up 32 nibbles, where a multiplication takes 32 b
 times as fast. The sums are exact, so the result has the same bits as `matmul.py`'s.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from refllm.backends.cpu.calls import kernel
-from refllm.backends.cpu.formats.layout import GROUP, Block, CpuLayout
+from refllm.backends.cpu.formats.layout import Block, CpuLayout, block_data
 from refllm.backends.cpu.kernels.activations import SCALE, Int8Format
 from refllm.backends.cpu.kernels.matmul import (
     PREFETCH_DISTANCE,
     SOURCE,
     TARGET,
-    expand_block,
+    expand_panel,
     locate,
 )
 from refllm.backends.cpu.simd import (
@@ -33,12 +34,11 @@ from refllm.backends.cpu.simd import (
     store_part,
     zeros,
 )
-from refllm.backends.cpu.simd.tables import DIGIT, look_up_sums
+from refllm.backends.cpu.simd.tables import DIGIT, SUM_BIAS, look_up_sums
 from refllm.backends.cpu.simd.vector import constant
 
 MAX_TOKENS = 8  # the tables of more would not stay in the L2 cache
 TABLE_BYTES = 4 * 64  # for a group of 32 activations
-EVEN_THEN_ODD = [*range(0, LANES, 2), *range(1, LANES, 2)]
 
 
 @simd
@@ -54,9 +54,11 @@ def tabulate_group(form: Int8Format, x: Array, group: Vec, tables: Array) -> Non
             for bit in range(4)
         ]
         halves.append(sum(terms[1:], terms[0]))
-    sums = stack(halves)
+    sums = stack(halves) + SUM_BIAS
     digits = stack([sums & DIGIT - 1, sums >> DIGIT.bit_length() - 1])
-    store(tables, group * TABLE_BYTES, digits.astype(np.int8))
+    own = tables.view(np.int8, (group >> 1) * 2 * TABLE_BYTES + (group & 1) * 16)  # two groups take turns
+    for number, (row, first) in enumerate(itertools.product(digits.astype(np.int8), range(0, 64, 16))):
+        store(own, 32 * number, row.take(range(first, first + 16)))
 
 
 @kernel(writes=["tables"], per_token=True)
@@ -67,23 +69,21 @@ def tabulate(token: int, thread: int, form: Any, x: np.ndarray, tables: np.ndarr
 
 
 @simd
-def add_block(sums: Vec, layout: CpuLayout, panel: Array, index: Vec, x: Array, tables: Array) -> Vec:
-    """`matmul.add_block` for one token, with the even rows first."""
-    data = panel.view(np.uint8, index * layout.block_bytes)
+def add_block(
+    sums: Vec, layout: CpuLayout, matrix: Array, first_block: Vec, index: Vec, x: Array, tables: Array
+) -> Vec:
+    """`matmul.add_block` for one token."""
+    data = block_data(layout, matrix, first_block + index)
     prefetch(data, PREFETCH_DISTANCE, layout.block_bytes)
     block = Block(layout, data)
-    d = block.d.take(EVEN_THEN_ODD)
-    for number, bits in enumerate(block.qs):
-        group = index * (layout.block_size // GROUP) + number
-        own = stack([load(tables, group * TABLE_BYTES + start, 64) for start in range(0, TABLE_BYTES, 64)])
-        scale = x.scalar(group * Int8Format.of(layout).block_words + SCALE).view(np.float32)
-        sums = fma(look_up_sums(own, bits).astype(np.float32) * d, scale, sums)
+    d = block.d
+    for word in range(0, len(block.qs), 2):
+        group = index * len(block.qs) + word
+        for total in look_up_sums(tables.view(np.int8, group * TABLE_BYTES), block.qs[word : word + 2]):
+            scale = x.scalar(group * Int8Format.of(layout).block_words + SCALE).view(np.float32)
+            sums = fma(total.astype(np.float32) * d, scale, sums)
+            group += 1
     return sums
-
-
-@simd
-def in_order(sums: Vec) -> Vec:
-    return sums.take(np.argsort(EVEN_THEN_ODD).tolist())
 
 
 @kernel(writes=["out", "expanded"])
@@ -94,6 +94,7 @@ def multiply(
     panels: np.ndarray,
     tables: np.ndarray,
     expanded: np.ndarray,
+    n_blocks: int,
     x: np.ndarray,
     gemms: np.ndarray,
     row_map: np.ndarray,
@@ -101,17 +102,15 @@ def multiply(
     out: np.ndarray,
 ) -> None:
     """Takes the place of `matmul.multiply`. A batch that has no tables goes on to `multiply_many`."""
-    matrix, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
-    panel = panels[matrix, panel_number]
-    n_blocks = len(panel) // layout.block_bytes
+    number, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
+    first_block = panel_number * n_blocks
     if len(x) > len(tables):
-        for index in range(n_blocks):
-            expand_block(layout, panel, index, expanded[0, thread])
+        expand_panel(layout, panels[number], first_block, n_blocks, expanded[thread])
         return
     column = panel_number * LANES
-    for number in range(len(rows)):
-        token = rows[number, SOURCE]
+    for row in rows:
+        token = row[SOURCE]
         sums = zeros(1)
         for index in range(n_blocks):
-            sums = add_block(sums, layout, panel, index, x[token], tables[token])
-        store_part(out[rows[number, TARGET]], column, in_order(sums) + load_part(bias[matrix], column))
+            sums = add_block(sums, layout, panels[number], first_block, index, x[token], tables[token])
+        store_part(out[row[TARGET]], column, sums + load_part(bias[number], column))

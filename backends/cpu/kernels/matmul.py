@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 
 from refllm.backends.cpu.calls import ceil_div, kernel
-from refllm.backends.cpu.formats.layout import GROUP, Block, CpuLayout
+from refllm.backends.cpu.formats.layout import GROUP, SMALL_TILE, Block, CpuLayout, block_data
 from refllm.backends.cpu.kernels.activations import SCALE, SUMS, Int8Format
 from refllm.backends.cpu.simd import (
     CACHE_LINE,
     LANES,
+    TIER,
     Array,
     Vec,
     dot,
@@ -38,11 +39,12 @@ from refllm.backends.cpu.simd import (
     words_for_dot,
     zeros,
 )
-from refllm.backends.cpu.simd.dot import dot_magnitudes, to_stored_order
-from refllm.jit import inline
+from refllm.backends.cpu.simd.dot import SIGN_BITS, dot_halves, dot_magnitudes, to_stored_order
+from refllm.backends.cpu.simd.memory import jump_ahead
+from refllm.jit import inline, splice
 
-PREFETCH_DISTANCE = 8192  # bytes; on a server, half of this is 15% slower, and no prefetching 25%
-TWO_LINES = 2 * CACHE_LINE
+# In bytes, over all streams. On a Zen 3, 8192 is 8% slower. On a server, 4096 is 15% slower, and none 25%.
+PREFETCH_DISTANCE = 2048 if TIER.name == "avx2" else 8192
 
 
 # Every product is a grouped GEMM. A row of `gemms` names one matrix of a stack, and a range of `row_map`.
@@ -60,13 +62,35 @@ def row_offsets(array: Array, rows: Array, side: int, count: int) -> Vec:
     return stack(chosen).astype(np.int64) * array.shape[1]
 
 
+def prefetch_share(layout: CpuLayout, matrix: Array, start: Vec, share: int, n_shares: int) -> None:
+    """A share of a block's worth of bytes, spread over all streams: a stream at a time is 10% slower."""
+    n_lines = layout.streams * math.ceil(layout.block_bytes / layout.streams / CACHE_LINE)
+    for number in range(n_lines * share // n_shares, n_lines * (share + 1) // n_shares):
+        line, stream = divmod(number, layout.streams)
+        prefetch(matrix[stream], start + line * CACHE_LINE)
+
+
+@simd
+def prefetch_in_turn(matrices: Array, number: Vec, turn: Vec, start: Vec) -> None:
+    """Two cache lines, from one of the streams of a matrix."""
+    prefetch(matrices[number][turn & matrices.shape[1] - 1], start, 2 * CACHE_LINE)
+
+
 @simd
 def add_block(
-    sums: Vec, layout: CpuLayout, panel: Array, index: Vec, x: Array, x_offsets: Vec, prefetch_at: Vec
+    sums: Vec,
+    layout: CpuLayout,
+    matrix: Array,
+    first_block: Vec,
+    index: Vec,
+    x: Array,
+    x_offsets: Vec,
+    prefetch_at: Vec,
 ) -> Vec:
     """The inner loop: sums[t, r] += (block `index` of weight row r) . (the matching activations of token t)
 
-    It also prefetches a block's worth of the panel from byte `prefetch_at` on, unless that is False.
+    The panel starts at the matrix's `first_block`. Unless `prefetch_at` is False, a block's worth of bytes is
+    prefetched too, from that byte of each stream on.
     """
     form = Int8Format.of(layout)
     if layout.is_float:
@@ -75,33 +99,37 @@ def add_block(
         n_groups = layout.block_size // layout.group_size
         x_words = layout.block_size // GROUP * form.block_words
     tokens = [x.view(x.dtype, offset).view(x.dtype, index * x_words) for offset in x_offsets]
-    lines = math.ceil(layout.block_bytes / CACHE_LINE)
 
     def x_word(offset: int) -> Vec:
         return stack([token.scalar(offset) for token in tokens])
 
-    block = Block(layout, panel.view(np.uint8, index * layout.block_bytes))
+    block = Block(layout, block_data(layout, matrix, first_block + index))
     for number, group in enumerate(layout.unpack(block)):
         if prefetch_at is not False:
-            first, last = (CACHE_LINE * (lines * n // n_groups) for n in (number, number + 1))
-            prefetch(panel, prefetch_at + first, last - first)
+            prefetch_share(layout, matrix, prefetch_at, number, n_groups)
         if layout.is_float:
             sums = fma(group, x_word(number), sums)
+            if layout.streams > 1:
+                sums = pin(sums)  # or the loads move up, and 8 tokens take a fifth longer
             continue
         x_block, position = divmod(number * layout.group_size, GROUP)
+        if n_groups > 1 and position == 0:
+            jump_ahead()
         start = x_block * form.block_words
         activations = words_for_dot(tokens, start + position // 4, len(group.codes))
         # The group's activations were summed in advance, for the zero point's or the offset's term.
-        correction = x_word(start + SUMS + position // layout.group_size)
-        total = full(len(sums), correction if layout.needs_correction else 0, np.int32)
+        correction = start + SUMS + position // layout.group_size
+        total = full(len(sums), x_word(correction) if layout.needs_correction else 0, np.int32)
         if form.splits_signs:
             flips = words_for_dot(tokens, start + form.flips + position // 4, len(group.codes))
             total = dot_magnitudes(total, group.codes, activations, flips)
+        elif form.corrects_halves:
+            total = dot_halves(total, group.codes, activations)
         else:
             total = dot(total, group.codes, activations, layout.max_code)
         sums = fma(total.astype(np.float32) * group.scale, x_word(start + SCALE).view(np.float32), sums)
         if group.offset is not None:
-            sums = fma(group.offset, correction.view(np.float32), sums)
+            sums = fma(group.offset, x_word(correction).view(np.float32), sums)
         sums = pin(sums)  # a compiler barrier: with all prefetches issued at once, Q4_K is 1.6 times slower
     return sums
 
@@ -114,21 +142,26 @@ def store_sums(out: Array, rows: Array, column: Vec, sums: Vec) -> None:
 
 
 @simd
-def expand_block(layout: CpuLayout, panel: Array, index: Vec, out: Array) -> None:
+def expand_block(layout: CpuLayout, matrix: Array, first_block: Vec, index: Vec, out: Array) -> None:
     """Write a block in the form of `layout.expanded`."""
     if layout.is_float:  # never reached, but Numba compiles both sides of the branch around it
         return
-    data = panel.view(np.uint8, index * layout.block_bytes)
-    prefetch(data, PREFETCH_DISTANCE, layout.block_bytes)
+    data = block_data(layout, matrix, first_block + index)
     blocks = out.view(np.uint8, index * (layout.block_size // GROUP * layout.expanded.block_bytes))
     parts = GROUP // layout.group_size
     for number, group in enumerate(layout.unpack(Block(layout, data))):
         block = Block(layout.expanded, blocks.view(np.uint8, number // parts * layout.expanded.block_bytes))
         part = number % parts
-        codes = group.codes
-        if layout.expands_signed:
-            codes = (codes.view(np.uint8) - layout.zero_point).view(np.uint32)
-        store(block.memory("codes"), LANES * part * len(codes), to_stored_order(codes))
+        if part == 0:
+            jump_ahead()
+        n_words = len(group.codes)
+        for word in range(0, n_words, 2):
+            codes = group.codes[word : word + 2]
+            if layout.expands_signed:
+                codes = (codes.view(np.uint8) - layout.zero_point).view(np.uint32)
+            elif layout.splits_signs:
+                codes ^= SIGN_BITS
+            store(block.memory("codes"), LANES * (part * n_words + word), to_stored_order(codes))
         store(block.memory("scales"), LANES * part, group.scale)
         if group.offset is not None:
             store(block.memory("scales"), LANES * (parts + part), group.offset)
@@ -141,6 +174,32 @@ def locate(item: int, gemms: np.ndarray, row_map: np.ndarray, n_out: int) -> tup
     return gemms[gemm, MATRIX], panel_number, row_map[gemms[gemm, FIRST] : gemms[gemm, STOP]]
 
 
+@splice
+def expand_panel(layout: Any, matrix: np.ndarray, first_block: int, n_blocks: int, out: np.ndarray) -> None:
+    for index in range(n_blocks):
+        expand_block(layout, matrix, first_block, index, out)
+
+
+@splice
+def multiply_tile(
+    height: int,
+    layout: Any,
+    matrix: np.ndarray,
+    first_block: int,
+    n_blocks: int,
+    x: np.ndarray,
+    rows: np.ndarray,
+    prefetch_at: int,
+    step: int,
+) -> Vec:
+    """The sums of a packed panel for the first `height` tokens. Each block moves the prefetches a `step`."""
+    sums = zeros(height)
+    x_offsets = row_offsets(x, rows, SOURCE, height)
+    for index in range(n_blocks):
+        sums = add_block(sums, layout, matrix, first_block, index, x, x_offsets, prefetch_at + index * step)
+    return sums
+
+
 @kernel(writes=["out", "expanded"])
 def multiply(
     item: int,
@@ -149,6 +208,7 @@ def multiply(
     panels: np.ndarray,
     in_scratch: int,
     expanded: np.ndarray,
+    n_blocks: int,
     x: np.ndarray,
     gemms: np.ndarray,
     row_map: np.ndarray,
@@ -157,36 +217,35 @@ def multiply(
 ) -> None:
     """The product for a few tokens. For more, it only expands the panel, and `multiply_many` follows.
 
-    `panels` is [matrices, panels, bytes], or with `in_scratch` one panel for each thread, as `expanded` is.
+    `panels` is [matrices, streams, bytes], or with `in_scratch` a panel for each thread, as `expanded` is.
     """
-    matrix, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
-    panel = panels[0, thread] if in_scratch else panels[matrix, panel_number]
-    n_blocks = len(panel) // layout.block_bytes
+    number, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
+    matrix = panels[thread if in_scratch else number]
+    first_block = 0 if in_scratch else panel_number * n_blocks
+    if len(rows) > layout.max_tokens_packed:
+        expand_panel(layout, matrix, first_block, n_blocks, expanded[thread])
+        return
     column = panel_number * LANES
-    biases = load_part(bias[matrix], column)  # an empty bias reads as zeros
+    biases = load_part(bias[number], column)  # an empty bias reads as zeros
 
-    if len(rows) == 1:
-        single = zeros(1)
-        x_offset = row_offsets(x, rows, SOURCE, 1)
-        for index in range(n_blocks):
-            prefetch_at = index * layout.block_bytes + PREFETCH_DISTANCE
-            single = add_block(single, layout, panel, index, x, x_offset, prefetch_at)
-        store_sums(out, rows, column, single + biases)
-    elif len(rows) <= layout.max_tokens_packed:
-        # A tile is as many tokens as fit the registers. The passes for all tiles prefetch the next panel.
-        passes = ceil_div(len(rows), layout.small_tile)
-        prefetch_at = len(panel) if passes > 1 else PREFETCH_DISTANCE
-        step = layout.block_bytes // max(passes, 1)
-        for first in range(0, len(rows), layout.small_tile):
-            tile = zeros(layout.small_tile)
-            x_offsets = row_offsets(x, rows[first:], SOURCE, layout.small_tile)
-            for index in range(n_blocks):
-                tile = add_block(tile, layout, panel, index, x, x_offsets, prefetch_at)
-                prefetch_at += step
-            store_sums(out, rows[first:], column, tile + biases)
-    elif not layout.is_float:
-        for index in range(n_blocks):
-            expand_block(layout, panel, index, expanded[0, thread])
+    # Prefetches move evenly along all streams. Loads take a whole block from one, and so run ahead of that.
+    step = layout.block_bytes // layout.streams
+    ahead = (first_block + layout.streams - 1) * step + PREFETCH_DISTANCE // layout.streams
+    if len(rows) > SMALL_TILE:  # the passes for all tiles share the prefetching of the next panel
+        ahead = (first_block + n_blocks) * step
+        step //= ceil_div(len(rows), SMALL_TILE)
+    for first in range(0, len(rows), SMALL_TILE):
+        left = rows[first:]
+        if len(left) == 1:
+            single = multiply_tile(1, layout, matrix, first_block, n_blocks, x, left, ahead, step)
+            store_sums(out, left, column, single + biases)
+        elif len(left) == 2:
+            pair = multiply_tile(2, layout, matrix, first_block, n_blocks, x, left, ahead, step)
+            store_sums(out, left, column, pair + biases)
+        else:
+            tile = multiply_tile(SMALL_TILE, layout, matrix, first_block, n_blocks, x, left, ahead, step)
+            store_sums(out, left, column, tile + biases)
+        ahead += n_blocks * step
 
 
 @kernel(writes=["out"])
@@ -198,6 +257,7 @@ def multiply_many(
     in_scratch: int,
     packed: np.ndarray,
     min_tokens: int,
+    n_blocks: int,
     x: np.ndarray,
     gemms: np.ndarray,
     row_map: np.ndarray,
@@ -208,19 +268,20 @@ def multiply_many(
 
     Meanwhile it prefetches the next of the `packed` panels, which the next work item will expand.
     """
-    matrix, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
+    number, panel_number, rows = locate(item, gemms, row_map, out.shape[1])
     if len(rows) < min_tokens:
         return
-    panel = panels[0, thread] if in_scratch else panels[matrix, panel_number]
-    n_blocks = len(panel) // layout.block_bytes
-    biases = load_part(bias[matrix], panel_number * LANES)
-    prefetch_at = (matrix * packed.shape[1] + panel_number + 1) * packed.shape[2]
-    step = packed.shape[2] // (n_blocks * ceil_div(len(rows), layout.tile))
+    matrix = panels[thread if in_scratch else number]
+    first_block = 0 if in_scratch else panel_number * n_blocks
+    biases = load_part(bias[number], panel_number * LANES)
+    panel_bytes = packed.shape[2] // ceil_div(out.shape[1], LANES)  # in each stream
+    ahead = (panel_number + 1) * panel_bytes
+    step = ceil_div(panel_bytes, n_blocks * ceil_div(len(rows), layout.tile))
     for first in range(0, len(rows), layout.tile):
         sums = zeros(layout.tile)
         x_offsets = row_offsets(x, rows[first:], SOURCE, layout.tile)
         for index in range(n_blocks):
-            prefetch(packed, prefetch_at, TWO_LINES)
-            sums = add_block(sums, layout, panel, index, x, x_offsets, False)
-            prefetch_at += step
+            prefetch_in_turn(packed, number, index, ahead)
+            sums = add_block(sums, layout, matrix, first_block, index, x, x_offsets, False)
+            ahead += step
         store_sums(out, rows[first:], panel_number * LANES, sums + biases)

@@ -97,26 +97,28 @@ class ProductKernels(CpuLauncher):
         chain = []
 
         # 1. A matrix that is streamed from its file is repacked, a panel at a time, into scratch memory.
+        n_blocks = weight.n_blocks
         panel_bytes = weight.panel_bytes
-        panels = self._scratch(panel_bytes) if weight.streamed else weight.panels
+        panels = self._scratch(layout, n_blocks) if weight.streamed else weight.panels
         if weight.streamed:
-            chain.append(launch(repack.interleave, (layout, weight.sources, n_out, gemms, panels)))
+            chain.append(launch(repack.interleave, (layout, weight.sources, n_out, n_blocks, gemms, panels)))
 
         # 2. The product for a few tokens. For many, this only expands a quantized panel into scratch memory.
         n_groups = 0 if layout.is_float else weight.shape[-1] // GROUP
-        expanded = self._scratch(n_groups * layout.expanded.block_bytes)
+        expanded = self._scratch(layout.expanded, n_groups)
         if layout.uses_tables:
             tables = self.ops.once((x.buffer, "tables"), partial(self._tabulate, x, layout, n_groups))
-            chain.append(launch(lookup.multiply, (layout, panels, tables, expanded, *operands)))
+            chain.append(launch(lookup.multiply, (layout, panels, tables, expanded, n_blocks, *operands)))
         else:
-            arguments: tuple = layout, panels, weight.streamed, expanded, *operands
+            arguments: tuple = layout, panels, weight.streamed, expanded, n_blocks, *operands
             chain.append(launch(matmul.multiply, arguments, chained=weight.streamed))
 
         # 3. The product for many tokens, which is skipped if the whole batch has too few.
         min_tokens = 1 if layout.uses_tables else layout.max_tokens_packed + 1
         min_batch = lookup.MAX_TOKENS + 1 if layout.uses_tables else min_tokens
         unpacked, in_scratch = (panels, weight.streamed) if layout.is_float else (expanded, True)
-        arguments = layout.expanded, unpacked, in_scratch, panels, min_tokens, *operands
+        n_unpacked = weight.shape[-1] // layout.expanded.block_size
+        arguments = layout.expanded, unpacked, in_scratch, panels, min_tokens, n_unpacked, *operands
         needed = self.derive(row_map.shape[0], operator.floordiv, min_batch)
         last = launch(matmul.multiply_many, arguments, chained=True, needed=needed, item_bytes=panel_bytes)
         self.ops.launch(*chain, last)
@@ -126,9 +128,9 @@ class ProductKernels(CpuLauncher):
         self.ops.launch(Launch(lookup.tabulate, (Int8Format.of(layout), x, tables), x.shape[0]))
         return tables
 
-    def _scratch(self, nbytes: int) -> TapeTensor:
+    def _scratch(self, layout: CpuLayout, n_blocks: int) -> TapeTensor:
         """A panel for each thread."""
-        return self.ops.new(1, self.threads, nbytes, dtype=np.uint8)
+        return self.ops.new(self.threads, *layout.storage(n_blocks), dtype=np.uint8)
 
     def _prepare(self, x: TapeTensor, layout: CpuLayout) -> TapeTensor:
         """Activations as products read them: int8 for quantized weights, and else float.

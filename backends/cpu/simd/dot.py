@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,45 +12,83 @@ from llvmlite import binding
 from refllm.backends.cpu.simd.array import Array
 from refllm.backends.cpu.simd.memory import load, pin
 from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES, TIER
-from refllm.backends.cpu.simd.vector import BUILDER, Vec, broadcast, full, instruction, shuffle, stack, where
+from refllm.backends.cpu.simd.vector import (
+    BUILDER,
+    LazyVec,
+    Rows,
+    Vec,
+    broadcast,
+    full,
+    instruction,
+    regroup,
+    stack,
+    where,
+)
 
 HAS_VNNI = "vnni" in TIER.name
 HAS_SDOT = "dotprod" in TIER.features
 HAS_SMMLA = "i8mm" in TIER.features
+SIGN_BITS = 0x80808080  # flipping them adds 128 to four signed bytes; the compiler cancels two flips
 _ZIPPED = np.arange(2 * LANES).reshape(2, -1).T.ravel()  # smmla takes two words of a row side by side
 
 
-def dot(total: Vec, codes: Vec, x: Iterable[Vec], top: int) -> Vec:
+def dot(total: Vec, codes: Rows, x: Iterable[Rows], top: int) -> Vec:
     """total + the exact sum of code * x, for each token and lane: int32 [tokens, LANES].
 
     Lane r of `codes[j]` holds four codes of weight row r, from 0 to `top`. `x[j]` holds the four int8
     activations that go with them, one word per token. See `dot_zero` for codes above 127.
     """
     signed = top > 127 and not HAS_VNNI
-    codes = codes[:] ^ 0x80808080 if signed else codes
+    words = (code ^ SIGN_BITS if signed else code for code in codes)
     if HAS_SMMLA and len(total) % 2 == len(codes) % 2 == 0:
-        return _smmla(total, codes, list(x))
-    steps = (broadcast(code, word) for code, word in zip(codes, x, strict=True))
-    if HAS_VNNI:
-        return reduce(lambda total, step: _vnni(total, *step), steps, total)
-    if HAS_SDOT:
-        return reduce(lambda total, step: _on_arm("sdot", total, *step), steps, total)
+        return _smmla(total, stack(list(words)), [word[:] for word in x])
+    steps = zip(words, x, strict=True)
+    if HAS_VNNI or HAS_SDOT:
+        add_products = _vnni if HAS_VNNI else partial(_on_arm, "sdot")
+        for code, word in steps:
+            total = add_products(total, *broadcast(code, word[:]))
+        return total
     per_int16 = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
-    while some := list(itertools.islice(steps, per_int16)):
-        if per_int16 >= 4:
-            total += _widen_pairs(reduce(operator.add, (_pair_products(a, b, signed) for a, b in some)))
+    for _ in range(0, len(codes), per_int16):
+        some = itertools.islice(steps, per_int16)
+        if per_int16 < 4:
+            total = _add_in_turn(total, list(some), signed)
+        elif TIER.registers == 16:
+            total += _add_in_order(full(len(total), 0, np.int32), some)
         else:
-            total = _add_in_turn(total, some, signed)
+            total += _widen_pairs(reduce(operator.add, (_pair_products(a, b[:], signed) for a, b in some)))
     return total
 
 
-def _add_in_turn(total: Vec, steps: list[list[Vec]], signed: bool) -> Vec:
+def _add_in_order(halves: Vec, steps: Iterable[tuple[Vec, Rows]]) -> Vec:
+    """Step by step. Left to itself, the compiler adds in a tree and has registers for only two tokens."""
+    sums = list(halves.view(np.int16))
+    for code, words in steps:
+        for token, word in enumerate(words):
+            sums[token] = pin(sums[token] + _pair_products(code, word, signed=False))
+    return _widen_pairs(stack(sums))
+
+
+def _add_in_turn(total: Vec, steps: list[tuple[Vec, Rows]], signed: bool) -> Vec:
     """Token by token. Left to itself, the compiler puts the additions off and runs out of registers."""
     sums = []
     for token, earlier in enumerate(total):
-        pairs = reduce(operator.add, (_pair_products(a[token], b[token], signed) for a, b in steps))
+        pairs = reduce(operator.add, (_pair_products(code, words[token], signed) for code, words in steps))
         sums.append(pin(earlier + _widen_pairs(pairs)))
     return stack(sums)
+
+
+def wants_halves(largest: int, n_codes: int) -> bool:
+    """Whether `dot_halves` serves so many codes, which lie at most `largest` from their zero point."""
+    return TIER.name == "avx2" and largest * 127 * n_codes // 2 <= 32767
+
+
+def dot_halves(corrections: Vec, codes: Rows, x: Iterable[Rows]) -> Vec:
+    """`dot`, where each 16-bit half of a lane adds up two bytes of every word, from its own correction.
+
+    The halves may wrap around on the way, as they end in range. So Q6_K's are widened once, and not twice.
+    """
+    return _add_in_order(corrections, zip(codes, x, strict=True))
 
 
 def wants_magnitudes(top: int) -> bool:
@@ -58,8 +96,8 @@ def wants_magnitudes(top: int) -> bool:
     return top > 127 and HAS_AVX2 and not HAS_VNNI
 
 
-def dot_magnitudes(total: Vec, codes: Vec, magnitudes: Iterable[Vec], flips: Iterable[Vec]) -> Vec:
-    """total + the sum of (code ^ flip) * magnitude, where the first factor is a signed byte.
+def dot_magnitudes(total: Vec, codes: Rows, magnitudes: Iterable[Rows], flips: Iterable[Rows]) -> Vec:
+    """total + the sum of ((code - 128) ^ flip) * magnitude, where the first factor is a signed byte.
 
     Without VNNI, x86 multiplies only unsigned by signed bytes. `dot` moves each code's sign to its
     activation, which takes the multiplier's ports. Flipping the codes' bits instead is 1.3 times as fast.
@@ -67,26 +105,30 @@ def dot_magnitudes(total: Vec, codes: Vec, magnitudes: Iterable[Vec], flips: Ite
     for code, magnitude, flip in zip(codes, magnitudes, flips, strict=True):
         sums = []
         for token, earlier in enumerate(total):
-            pairs = _pair_products(full(1, magnitude[token], np.uint32), code ^ flip[token], signed=False)
+            pairs = _pair_products(magnitude[token], code ^ SIGN_BITS ^ flip[token], signed=False)
             sums.append(pin(earlier + _widen_pairs(pairs)))
         total = stack(sums)
     return total
 
 
-def words_for_dot(tokens: list[Array], start: int, count: int) -> Iterator[Vec]:
+def words_for_dot(tokens: list[Array], start: int, count: int) -> Iterator[Rows]:
     """`count` words of each token's activations, loaded as `dot` asks for them."""
+
+    def word_of(index: int, token: int) -> Vec:
+        return tokens[token].scalar(index)
+
     for j in range(count):
         if HAS_NEON:  # its products take any word of a register, so one load serves four
             yield stack([load(token, start + j // 4 * 4, 4) for token in tokens]).take([j % 4] * LANES)
         else:
-            yield stack([token.scalar(start + j) for token in tokens])
+            yield LazyVec(partial(word_of, start + j), len(tokens))
 
 
 def to_stored_order(codes: Vec) -> Vec:
     """For codes that many tokens will meet: the compiler cancels `stored_word` against `dot`'s shuffles."""
     if not HAS_SMMLA:
         return codes
-    return stack([_regroup(codes[j : j + 2], _ZIPPED) for j in range(0, len(codes), 2)])
+    return stack([regroup(codes[j : j + 2], _ZIPPED) for j in range(0, len(codes), 2)])
 
 
 def stored_word(stored: Any, index: int) -> Vec:
@@ -94,7 +136,7 @@ def stored_word(stored: Any, index: int) -> Vec:
     if not HAS_SMMLA:
         return stored[index]
     first = index - index % 2
-    return _regroup(stored[first : first + 2], np.argsort(_ZIPPED))[index % 2]
+    return regroup(stored[first : first + 2], np.argsort(_ZIPPED))[index % 2]
 
 
 def dot_class(top: int) -> int:
@@ -127,27 +169,21 @@ def _smmla(total: Vec, codes: Vec, x: list[Vec]) -> Vec:
     """One instruction multiplies 8 codes of two rows by 8 activations of two tokens: twice `sdot`'s work."""
     # Regroup two tokens' lanes as squares of 2 tokens by 2 rows, in two vectors.
     squares = np.arange(2 * LANES).reshape(2, -1, 2).transpose(1, 0, 2).ravel()
-    sums = [_regroup(total[t : t + 2], squares) for t in range(0, len(total), 2)]
+    sums = [regroup(total[t : t + 2], squares) for t in range(0, len(total), 2)]
     for j in range(0, len(codes), 2):
-        weights = _regroup(codes[j : j + 2], _ZIPPED)
+        weights = regroup(codes[j : j + 2], _ZIPPED)
         for pair in range(len(sums)):
             first, second = (
-                _regroup(stack([x[j][t], x[j + 1][t]]), _ZIPPED)[0] for t in (2 * pair, 2 * pair + 1)
+                regroup(stack([x[j][t], x[j + 1][t]]), _ZIPPED)[0] for t in (2 * pair, 2 * pair + 1)
             )
-            words = _regroup(stack([first, second]), squares)
+            words = regroup(stack([first, second]), squares)
             sums[pair] = _on_arm("smmla", sums[pair], words, weights)
-    return stack([_regroup(pair, np.argsort(squares)) for pair in sums])
-
-
-def _regroup(two_rows: Vec, order: np.ndarray) -> Vec:
-    return Vec(
-        [shuffle(two_rows.rows[0], two_rows.rows[1], half.tolist()) for half in order.reshape(2, -1)],
-        two_rows.dtype,
-    )
+    return stack([regroup(pair, np.argsort(squares)) for pair in sums])
 
 
 def _pair_products(codes: Vec, x: Vec, signed: bool) -> Vec:
     """The products of bytes, with each two neighbours added: int16."""
+    codes, x = broadcast(codes, x)
     if not (HAS_AVX2 or HAS_NEON):
         a = codes.view(np.int16)
         b = x.view(np.int16)

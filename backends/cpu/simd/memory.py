@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import binding, ir
 
 from refllm.backends.cpu.simd.array import Array
-from refllm.backends.cpu.simd.tier import IS_ARM, IS_X86, LANES
+from refllm.backends.cpu.simd.tier import HAS_AVX2, IS_ARM, IS_X86, LANES
 from refllm.backends.cpu.simd.tracing import simd
 from refllm.backends.cpu.simd.vector import (
     BUILDER,
@@ -99,8 +99,29 @@ def pin(x: Vec) -> Vec:
             ir.FunctionType(register.type, [register.type]), "", constraints, [register], True
         )
 
-    halves = [x.take(range(start, start + LANES // 2)).rows for start in (0, LANES // 2)]
-    return Vec([shuffle(pinned(a), pinned(b), range(LANES)) for a, b in zip(*halves, strict=True)], x.dtype)
+    half = x.lanes // 2
+    halves = [x.take(range(start, start + half)).rows for start in (0, half)]
+    return Vec([shuffle(pinned(a), pinned(b), range(x.lanes)) for a, b in zip(*halves, strict=True)], x.dtype)
+
+
+def jump_ahead() -> None:
+    """A jump to the next instruction, for long loop bodies.
+
+    Once a Zen core has missed its cache of decoded instructions, it returns to it only at a taken branch.
+    A jump for every 32 weights makes K-quants 10 to 25% faster.
+    """
+    if HAS_AVX2:
+        binding.initialize_native_asmparser()
+        BUILDER.get().asm(ir.FunctionType(ir.VoidType(), []), "jmp 1f\n1:", "", [], True)
+
+
+def pin_address(array: Array) -> Array:
+    """The same memory, with its address in one register, so that x86's loads need no index register."""
+    if not IS_X86:
+        return array
+    kind = array.data.type
+    pinned = BUILDER.get().asm(ir.FunctionType(kind, [kind]), "", "=r,0", [array.data], False)
+    return Array(pinned, array.shape, array.dtype)
 
 
 def _fills_vector(count: Operand) -> object:

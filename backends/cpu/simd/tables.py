@@ -1,6 +1,8 @@
 """Table look-ups in every lane at once. Indices are the bytes or the halves of 32-bit lanes."""
 
+import operator
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 from numba.core import cgutils
@@ -23,25 +25,32 @@ from refllm.backends.cpu.simd.vector import (
 
 HAS_SUM_TABLES = HAS_AVX2 and not HAS_AVX512  # a byte shuffle then serves all of a panel's 16 rows
 DIGIT = 32  # a table has each sum as two bytes, low + DIGIT * high, which are small enough to add up
+SUM_BIAS = 512  # is added to each sum, so that neither digit is negative
+# Two words of 16 rows, ordered by byte, word and row. Rows go 0, 8, 1, 9..., so sums come out in order.
+BY_BYTE = np.arange(128).reshape(2, 2, 8, 4).transpose(3, 0, 2, 1).ravel()
 
 
-def look_up_sums(tables: Vec, bits: Vec) -> Vec:
-    """For each of 16 rows, add up the entries that its eight nibbles pick: int32, the even rows first.
+def look_up_sums(tables: Array, bits: Vec) -> Vec:
+    """For two words of each of 16 rows, add up the entries that a word's eight nibbles pick: int32 [2, 16].
 
-    `bits` has the first byte of each row, then the second, and so on. `tables` has a table of 16 bytes for
-    each of those four, in four rows: low digits for low and high nibbles, and then the high digits.
+    `bits` is in the order BY_BYTE, so each half of a register has its own word and no sum crosses halves,
+    which gains about 5%. `tables` is [digit, nibble, byte, word, 16], with low digits and nibbles first.
     """
-    nibbles = (stack([bits, bits >> 4] * 2) & 0x0F0F0F0F).view(np.uint8)
-    found = instruction("llvm.x86.avx2.pshuf.b", np.int8, tables, nibbles)
-    both = stack([found[0] + found[1], found[2] + found[3]])
-    low, high = (both.take(range(32)) + both.take(range(32, 64))).rows  # each is [2 bytes, 16 rows]
+    nibbles = (stack([bits, bits >> 4]) & 0x0F0F0F0F).view(np.uint8)
+    totals = []
+    for digit in range(2):
+        own = stack([load(tables, 64 * (4 * digit + row), 64) for row in range(4)])
+        found = reduce(operator.add, instruction("llvm.x86.avx2.pshuf.b", np.int8, own, nibbles))
+        totals.append(found.take(range(32)) + found.take(range(32, 64)))
+    low, high = stack(totals).rows  # each is [2 words, 16 rows]
     places = np.arange(32).reshape(2, 2, 8).transpose(1, 0, 2).ravel()  # as x86 interleaves two registers
-    digits = Vec([shuffle(low, high, np.stack([places, places + 32], axis=1).ravel().tolist())], np.int8)
-    weights = constant(np.resize(np.array([1, DIGIT], np.uint8), 64))
-    sums = instruction("llvm.x86.avx2.pmadd.ub.sw", np.int16, weights, digits)
-    first, second = np.argsort(places).reshape(2, 16).tolist()
-    pairs = (sums.take(first) + sums.take(second)).view(np.int32)
-    return Vec([shuffle((pairs << 16 >> 16).rows[0], (pairs >> 16).rows[0], range(16))], np.int32)
+    digits = Vec([shuffle(low, high, np.stack([places, places + 32], axis=1).ravel().tolist())], np.uint8)
+    weights = constant(np.resize(np.array([1, DIGIT], np.int8), 64))
+    sums = instruction("llvm.x86.avx2.pmadd.ub.sw", np.int16, digits, weights)
+    pairs = stack([sums.take(word) for word in np.argsort(places).reshape(2, 16).tolist()]).view(np.int32)
+    halves = zip((pairs & 0xFFFF).rows, (pairs >> 16).rows, strict=True)
+    rows = [shuffle(first, second, range(16)) for first, second in halves]
+    return Vec(rows, np.int32) - 8 * SUM_BIAS
 
 
 def look_up_bytes(table: np.ndarray, indices: Vec) -> Vec:

@@ -21,6 +21,7 @@ from numba.extending import lower_builtin, lower_getattr_generic, models, regist
 from numba.np.numpy_support import as_dtype
 
 from refllm.backends.cpu.simd.array import Array
+from refllm.backends.cpu.simd.tier import HAS_AVX2, TIER
 from refllm.backends.cpu.simd.vector import BUILDER, Vec, llvm_type
 
 
@@ -96,6 +97,7 @@ def _expose(function: Callable[..., Any], applies: Callable[..., bool], patterns
             return _result_type(function, kinds)(*kinds) if applies(kinds) and not keywords else None
 
     def lower(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        _align_spills(builder.function)
         result = _trace(function, context, builder, signature.args, values)
         if result is None:
             return context.get_dummy_value()
@@ -104,6 +106,12 @@ def _expose(function: Callable[..., Any], applies: Callable[..., bool], patterns
     infer_global(function, types.Function(Template))
     for pattern in patterns:
         lower_builtin(function, *pattern)(lower)
+
+
+def _align_spills(function: Any) -> None:
+    """Or a register may be saved across a page boundary, and its loop takes up to 1.7 times as long."""
+    if HAS_AVX2:  # llvmlite's own `alignstack` is lost unless the function has another attribute
+        set.add(function.attributes, f"alignstack({TIER.register_bytes})")
 
 
 @cache

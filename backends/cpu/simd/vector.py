@@ -135,8 +135,44 @@ class Vec:
         return self.reduce(maximum)
 
 
+class LazyVec:
+    """Rows that are loaded or computed only when indexed, so that few registers are in use at a time."""
+
+    def __init__(self, row: Callable[[int], Vec], count: int) -> None:
+        self._row = row
+        self.count = count
+
+    def __getitem__(self, index: int | slice) -> Vec:
+        chosen = range(self.count)[index]
+        return stack([self._row(i) for i in ([chosen] if isinstance(chosen, int) else chosen)])
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Vec]:
+        return map(self._row, range(self.count))
+
+    def __or__(self, other: "LazyVec") -> "LazyVec":
+        return LazyVec(lambda index: self[index] | other[index], self.count)
+
+    def part(self, first: int, count: int) -> "LazyVec":
+        return LazyVec(lambda index: self[first + index], count)
+
+    def map(self, function: Callable[[Vec], Vec]) -> "LazyVec":
+        return LazyVec(lambda index: function(self[index]), self.count)
+
+
+Rows: TypeAlias = Vec | LazyVec
+
+
 def shuffle(a: Any, b: Any, lanes: Sequence[int]) -> Any:
     return BUILDER.get().shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def regroup(two_rows: Vec, order: np.ndarray) -> Vec:
+    """Like `take`, with the lanes counted through both rows."""
+    first, second = two_rows.rows
+    return Vec([shuffle(first, second, half.tolist()) for half in order.reshape(2, -1)], two_rows.dtype)
 
 
 def instruction(name: str, dtype: type, *operands: Vec) -> Vec:
