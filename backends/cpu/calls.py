@@ -15,7 +15,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, overload, register_model
 from numba.np.arrayobj import populate_array
 
 from refllm.backends.cpu.simd import Static
@@ -46,6 +46,14 @@ def kernel(writes: Sequence[str], per_token: bool = False) -> Callable[[Callable
         return Kernel(name, function, frozenset(map(names.index, writes)), per_token)
 
     return wrap
+
+
+def chooses(stub: Callable[..., Any]) -> Any:
+    """Mark a function that is given the types of `stub`'s arguments, and returns what kernels call for it.
+
+    If Numba inlined those, attention would take 1.5 times as long to compile, and run no faster.
+    """
+    return overload(stub, jit_options={"error_model": "numpy", "no_cfunc_wrapper": True}, strict=False)
 
 
 @inline

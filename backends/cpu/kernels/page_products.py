@@ -12,10 +12,9 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
 
 from refllm.backends.batch import PAGE_SIZE
-from refllm.backends.cpu.calls import ceil_div
+from refllm.backends.cpu.calls import ceil_div, chooses
 from refllm.backends.cpu.kernels.pages import (
     BLOCK,
     CacheType,
@@ -243,7 +242,7 @@ def score_page(
     raise NotImplementedError
 
 
-@overload(score_page, inline="always", strict=False)
+@chooses(score_page)
 def _score_page_for(k_type: Any, queries: Any, keys: Any, count: Any, scores: Any, ahead: Any) -> Any:
     return score_codes if k_type.value.is_quantized else score_floats
 
@@ -261,7 +260,7 @@ def add_values(
     raise NotImplementedError
 
 
-@overload(add_values, inline="always", strict=False)
+@chooses(add_values)
 def _add_values_for(
     v_type: Any, weights: Any, values: Any, count: Any, partial: Any, ahead: Any, rounded: Any
 ) -> Any:

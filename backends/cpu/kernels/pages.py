@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CACHE_TYPES, LARGEST_HALF
 from refllm.backends.cpu.cache import SIGN_BITS
-from refllm.backends.cpu.calls import ceil_div, kernel
+from refllm.backends.cpu.calls import ceil_div, chooses, kernel
 from refllm.backends.cpu.simd import (
     LANES,
     Array,
@@ -240,7 +239,7 @@ def as_floats(cache_type: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndar
     raise NotImplementedError
 
 
-@overload(as_floats, inline="always", strict=False)
+@chooses(as_floats)
 def _as_floats_for(cache_type: Any, page: Any, scratch: Any) -> Any:
     def keys(cache_type: Any, page: np.ndarray, scratch: np.ndarray) -> np.ndarray:
         for block in range(len(scratch) // BLOCK):
@@ -266,7 +265,7 @@ def as_values(cache_type: Any, page: np.ndarray, width: int, scratch: np.ndarray
     raise NotImplementedError
 
 
-@overload(as_values, inline="always", strict=False)
+@chooses(as_values)
 def _as_values_for(cache_type: Any, page: Any, width: Any, scratch: Any) -> Any:
     def latents(cache_type: Any, page: np.ndarray, width: int, scratch: np.ndarray) -> np.ndarray:
         for dim in range(0, ceil_div(width, LANES) * LANES, SQUARE):
