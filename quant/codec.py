@@ -12,7 +12,7 @@ from refllm.quant.format import Format, PackedTensor
 from refllm.quant.registry import get_format
 
 _CHUNK = 2**17  # weights encoded or decoded at a time
-_NO_SCALE_OVERFLOWS_BELOW = 256  # so smaller weights skip the overflow check
+NO_SCALE_OVERFLOWS_BELOW = 256  # so smaller weights skip the overflow check
 _HAVE_FAST_ROUNDING = [get_format(name) for name in ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")]
 _WORTH_COMPILING = 2**18  # weights; fewer are rounded without loading Numba
 
@@ -74,7 +74,7 @@ def _rounded_fast(packed: PackedTensor, weights: np.ndarray) -> bool:
         return False
     from refllm.quant.fast_rounding import round_into  # loads Numba
 
-    return round_into(packed, weights) <= _NO_SCALE_OVERFLOWS_BELOW
+    return round_into(packed, weights) <= NO_SCALE_OVERFLOWS_BELOW
 
 
 def _encode(format: Format, rows: np.ndarray, importance: np.ndarray | None, label: str) -> np.ndarray:
@@ -93,7 +93,7 @@ def _encode(format: Format, rows: np.ndarray, importance: np.ndarray | None, lab
                 f"{format.name}'s encoder must return {len(weights)} blocks of {format.block}, "
                 f"not {blocks.shape} of {blocks.dtype}"
             )
-        has_infinity = largest > _NO_SCALE_OVERFLOWS_BELOW and not np.isfinite(format.decode(blocks)).all()
+        has_infinity = largest > NO_SCALE_OVERFLOWS_BELOW and not np.isfinite(format.decode(blocks)).all()
         if has_infinity or largest > format.overflow:
             raise InvalidInputError(
                 f"{label} has weights as large as {largest:.3g}, which overflow {format.name}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from refllm.errors import InvalidInputError
 from refllm.quant.display import block_table, layout_table
+from refllm.quant.search import GroupScales
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Codes:
     split: Callable[[np.ndarray], tuple[np.ndarray, ...]] | None = None
     # Stores other codes, uint8 [N, block_size], in blocks [N]. With it, the format gets error feedback.
     store: Callable[[np.ndarray, np.ndarray], None] | None = None
+    groups: GroupScales | None = None  # a K-quant's. With it, error feedback chooses each group's scale too.
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.levels) <= 256 or not set(self.levels) <= set(range(-128, 128)):

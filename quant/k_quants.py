@@ -12,13 +12,21 @@ import numpy as np
 
 from refllm.quant.bits import HALF, column, layout, make_blocks, pack, per_group, signed, unpack
 from refllm.quant.format import Codes, Format
-from refllm.quant.search import Fit, Levels, fit_groups
+from refllm.quant.search import Fit, GroupScales, Levels
 
 
 def _k_quant(
-    name: str, type_id: int, block: np.dtype, decode: Callable, encode: Callable, codes: Codes, bound: float
+    name: str,
+    type_id: int,
+    block: np.dtype,
+    decode: Callable,
+    groups: GroupScales,
+    store: Callable,
+    bound: float,
 ) -> Format:
     """Each has 256 weights in a block, and one searching encoder, whose importance is optional."""
+    encode = groups.encode
+    codes = Codes(range(groups.levels.lowest, groups.levels.highest + 1), store=store, groups=groups)
     return Format(
         name, type_id, 256, block, decode, encode, encode_weighted=encode, searches=True, error_bound=bound,
         codes=codes,
@@ -35,8 +43,7 @@ def _decode_q2_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(unpack(blocks["qs"], 2, run=32), column(blocks["d"]) * s, column(blocks["dmin"]) * m)
 
 
-def _encode_q2_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    fit = fit_groups(weights, importance, Levels(0, 3), group_size=16, scale_levels=Levels(0, 15))
+def _pack_q2_k(fit: Fit) -> np.ndarray:
     blocks = make_blocks(
         Q2_K.block, d=fit.d, dmin=fit.dmin, scales=pack(np.hstack([fit.s, fit.m]), 4, run=16)
     )
@@ -53,8 +60,8 @@ Q2_K = _k_quant(
     10,
     layout(scales=16, qs=64, d=HALF, dmin=HALF),
     _decode_q2_k,
-    _encode_q2_k,
-    Codes(range(4), store=_store_q2_k),
+    GroupScales(16, Levels(0, 3), scale_levels=Levels(0, 15), pack=_pack_q2_k),
+    _store_q2_k,
     bound=0.3,
 )
 
@@ -70,8 +77,7 @@ def _decode_q3_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(signed(codes, zero=4), column(blocks["d"]) * signed(s, zero=32))
 
 
-def _encode_q3_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    fit = fit_groups(weights, importance, Levels(-4, 3), group_size=16, scale_levels=Levels(-32, 31))
+def _pack_q3_k(fit: Fit) -> np.ndarray:
     scales = np.hstack([pack(fit.s + 32, 4, run=8), pack((fit.s + 32) >> 4, 2, run=4)])
     blocks = make_blocks(Q3_K.block, d=fit.d, scales=scales)
     _store_q3_k(blocks, fit.codes)
@@ -88,8 +94,8 @@ Q3_K = _k_quant(
     11,
     layout(hmask=32, qs=64, scales=12, d=HALF),
     _decode_q3_k,
-    _encode_q3_k,
-    Codes(range(-4, 4), store=_store_q3_k),
+    GroupScales(16, Levels(-4, 3), scale_levels=Levels(-32, 31), pack=_pack_q3_k),
+    _store_q3_k,
     bound=0.16,
 )
 
@@ -118,8 +124,7 @@ def _decode_q4_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(unpack(blocks["qs"], 4, run=32), *_scales_and_mins(blocks))
 
 
-def _encode_q4_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    fit = fit_groups(weights, importance, Levels(0, 15), group_size=32, scale_levels=Levels(0, 63))
+def _pack_q4_k(fit: Fit) -> np.ndarray:
     blocks = make_blocks(Q4_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit))
     _store_q4_k(blocks, fit.codes)
     return blocks
@@ -134,8 +139,8 @@ Q4_K = _k_quant(
     12,
     layout(d=HALF, dmin=HALF, scales=12, qs=128),
     _decode_q4_k,
-    _encode_q4_k,
-    Codes(range(16), store=_store_q4_k),
+    GroupScales(32, Levels(0, 15), scale_levels=Levels(0, 63), pack=_pack_q4_k),
+    _store_q4_k,
     bound=0.07,
 )
 
@@ -148,8 +153,7 @@ def _decode_q5_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(codes, *_scales_and_mins(blocks))
 
 
-def _encode_q5_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    fit = fit_groups(weights, importance, Levels(0, 31), group_size=32, scale_levels=Levels(0, 63))
+def _pack_q5_k(fit: Fit) -> np.ndarray:
     blocks = make_blocks(Q5_K.block, d=fit.d, dmin=fit.dmin, scales=_pack_scales(fit))
     _store_q5_k(blocks, fit.codes)
     return blocks
@@ -165,8 +169,8 @@ Q5_K = _k_quant(
     13,
     layout(d=HALF, dmin=HALF, scales=12, qh=32, qs=128),
     _decode_q5_k,
-    _encode_q5_k,
-    Codes(range(32), store=_store_q5_k),
+    GroupScales(32, Levels(0, 31), scale_levels=Levels(0, 63), pack=_pack_q5_k),
+    _store_q5_k,
     bound=0.035,
 )
 
@@ -181,8 +185,7 @@ def _decode_q6_k(blocks: np.ndarray) -> np.ndarray:
     return per_group(signed(codes, zero=32), column(blocks["d"]) * blocks["scales"])
 
 
-def _encode_q6_k(weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    fit = fit_groups(weights, importance, Levels(-32, 31), group_size=16, scale_levels=Levels(-128, 127))
+def _pack_q6_k(fit: Fit) -> np.ndarray:
     blocks = make_blocks(Q6_K.block, d=fit.d, scales=fit.s)
     _store_q6_k(blocks, fit.codes)
     return blocks
@@ -198,7 +201,7 @@ Q6_K = _k_quant(
     14,
     layout(ql=128, qh=64, scales=("i1", 16), d=HALF),
     _decode_q6_k,
-    _encode_q6_k,
-    Codes(range(-32, 32), store=_store_q6_k),
+    GroupScales(16, Levels(-32, 31), scale_levels=Levels(-128, 127), pack=_pack_q6_k),
+    _store_q6_k,
     bound=0.02,
 )

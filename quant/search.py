@@ -11,6 +11,7 @@ Counterpart: `make_qx_quants` and `make_qkx2_quants` in ggml-quants.c.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -31,6 +32,8 @@ class Levels:
 
 
 IQ4_LEVELS = Levels(-127, 113, iq4=True)
+_PLAIN_GROUP_SIZE = 16  # the one that fast_trials.py is compiled for
+_RADIUS_WITHOUT_OFFSET = 2  # of the integer scales that step 2 tries
 
 
 class Fit(NamedTuple):
@@ -41,6 +44,19 @@ class Fit(NamedTuple):
     dmin: np.ndarray  # [N, 1]
     s: np.ndarray  # [N, groups]
     m: np.ndarray  # [N, groups]
+
+
+@dataclass(frozen=True)
+class GroupScales:
+    """A block is cut into groups of `size` weights, whose scales and minimums are small integers."""
+
+    size: int
+    levels: Levels
+    scale_levels: Levels
+    pack: Callable[[Fit], np.ndarray]  # into blocks [N]
+
+    def encode(self, weights: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+        return self.pack(fit_groups(weights, importance, self.levels, self.size, self.scale_levels))
 
 
 def fit_blocks(weights: np.ndarray, importance: np.ndarray | None, levels: Levels) -> Fit:
@@ -55,16 +71,43 @@ def fit_groups(
     weights: np.ndarray, importance: np.ndarray | None, levels: Levels, group_size: int, scale_levels: Levels
 ) -> Fit:
     """An integer scale for each group, and an integer minimum too if the levels start at 0."""
+    if importance is None and group_size == _PLAIN_GROUP_SIZE and levels.lowest < 0 and not levels.iq4:
+        return _fit_plain_groups(weights, levels, scale_levels)
     groups = _Groups(weights, importance, group_size, levels)
     scales, offsets = groups.ideal_scales(offset_limit=0)  # m is unsigned, so offsets cannot be positive
     # One weight can carry most of a group's importance, and more candidates bring a level closer to it:
     # on the worst of GPT-2's matrices, a radius of 3 cut Q5_K's weighted error by 7%.
-    radius = (1 if importance is None else 3) if groups.has_offset else 2
+    radius = (1 if importance is None else 3) if groups.has_offset else _RADIUS_WITHOUT_OFFSET
     d, s = _integers_around(scales, scale_levels, radius)
     dmin, m = _integers_around(-offsets, scale_levels, radius if groups.has_offset else 0)
     scales, offsets = groups.best(d * s[:, None], -dmin * m[None, :])  # every s with every m
     s, m = np.rint(scales * reciprocal(d)), np.rint(-offsets * reciprocal(dmin))
     return Fit(groups.codes(d * s, -dmin * m), d, dmin, s.astype(np.int8), m.astype(np.int8))
+
+
+def _fit_plain_groups(weights: np.ndarray, levels: Levels, scale_levels: Levels) -> Fit:
+    """The same result in half the time, for groups of 16 with no minimum and no importance."""
+    from refllm.quant import fast_trials, trials  # loads Numba
+
+    groups = weights.reshape(-1, fast_trials.SIZE)
+    limits = np.float32(levels.lowest), np.float32(levels.highest)
+    scales = np.empty((len(weights), len(groups) // len(weights)), np.float32)
+    fast_trials.ideal_scales(groups, _absmax_levels(levels).ravel(), *limits, scales.ravel())
+    d, s = _integers_around(scales, scale_levels, _RADIUS_WITHOUT_OFFSET)
+    fast_trials.best_scales(groups, (d * s).reshape(len(s), -1), *limits, scales.ravel())
+    s = np.rint(scales * reciprocal(d))
+    zeros = np.zeros_like(s)
+    codes = np.empty(groups.shape, np.uint8)
+    trials.nearest_codes(groups, reciprocal(d * s).ravel(), zeros.ravel(), *limits, False, codes)
+    return Fit(codes.reshape(weights.shape), d, np.zeros_like(d), s.astype(np.int8), zeros.astype(np.int8))
+
+
+def rough_fit(weights: np.ndarray, importance: np.ndarray, groups: GroupScales) -> Fit:
+    """Step 1 alone, for a caller that does step 2 itself: the nearest integer scales, and no codes yet."""
+    scales, offsets = _Groups(weights, importance, groups.size, groups.levels).ideal_scales(offset_limit=0)
+    d, (s,) = _integers_around(scales, groups.scale_levels, radius=0)
+    dmin, (m,) = _integers_around(-offsets, groups.scale_levels, radius=0)
+    return Fit(np.zeros(weights.shape, np.uint8), d, dmin, s.astype(np.int8), m.astype(np.int8))
 
 
 def _integers_around(ideal: np.ndarray, levels: Levels, radius: int) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ LANES = 128
 
 _ZERO = np.float32(0)
 _ONE = np.float32(1)
-_TINY = np.float32(1e-20)
+TINY = np.float32(1e-20)
 # The working rows lie at constant places in one array, so that LLVM can see that they do not overlap.
 _WORK = 12 * LANES
 _Q, _QQ, _R, _QR, _RR = range(0, 5 * LANES, LANES)  # weighted sums, of levels q and residuals r
@@ -75,7 +75,7 @@ def best_candidates(
             for lane in range(LANES):
                 scale = scales[which_scale, tile, lane] * shrink[tile, lane]
                 work[_SCALE + lane] = scale
-                work[_INVERSE + lane] = _divide(_ONE, scale, abs(scale) > _TINY)
+                work[_INVERSE + lane] = divide(_ONE, scale, abs(scale) > TINY)
                 work[_OFFSET + lane] = offsets[which_offset, tile, lane] * shrink[tile, lane]
             if iq4:
                 _round_to_iq4(work, x, indices, levels)
@@ -100,7 +100,7 @@ def _round_to_integers(
     for i in range(len(weights) // LANES):
         for lane in range(LANES):
             scaled = (weights[i * LANES + lane] - work[_OFFSET + lane]) * work[_INVERSE + lane]
-            levels[i * LANES + lane] = _nearest_integer(scaled, lowest, highest)
+            levels[i * LANES + lane] = nearest_integer(scaled, lowest, highest)
 
 
 @inline
@@ -147,9 +147,9 @@ def _keep_if_better(work: np.ndarray, refit: bool, offset_limit: np.float32, has
         if has_offset:  # it stays 0 if q is flat, or if the offset would pass its limit
             cost = work[_COST + lane]
             spread = cost * qq - q * q
-            d_offset = _divide(qq * r - q * qr, spread, refit & (spread > np.float32(1e-4) * cost * qq))
+            d_offset = divide(qq * r - q * qr, spread, refit & (spread > np.float32(1e-4) * cost * qq))
             d_offset = d_offset if d_offset <= offset_limit - work[_OFFSET + lane] else _ZERO
-        d_scale = _divide(qr - d_offset * q, qq, refit & (qq > _TINY))
+        d_scale = divide(qr - d_offset * q, qq, refit & (qq > TINY))
         error = work[_RR + lane] - d_scale * qr - d_offset * r
         candidate = work[_SCALE + lane] + d_scale, work[_OFFSET + lane] + d_offset, error
         best = work[_BEST_SCALE + lane], work[_BEST_OFFSET + lane], work[_BEST_ERROR + lane]
@@ -179,12 +179,12 @@ def nearest_codes(
                 codes[group, i] = _IQ4_CODES[_iq4_index((groups[group, i] - offset) * inverse)]
         else:
             for i in range(groups.shape[1]):
-                level = _nearest_integer((groups[group, i] - offset) * inverse, lowest, highest)
+                level = nearest_integer((groups[group, i] - offset) * inverse, lowest, highest)
                 codes[group, i] = np.int32(level - lowest)
 
 
 @inline
-def _nearest_integer(x: np.float32, lowest: np.float32, highest: np.float32) -> np.float32:
+def nearest_integer(x: np.float32, lowest: np.float32, highest: np.float32) -> np.float32:
     x = x if x > lowest else lowest
     return np.rint(x if x < highest else highest)
 
@@ -198,5 +198,5 @@ def _iq4_index(x: np.float32) -> np.uint32:
 
 
 @inline
-def _divide(numerator: np.float32, denominator: np.float32, safe: bool) -> np.float32:
+def divide(numerator: np.float32, denominator: np.float32, safe: bool) -> np.float32:
     return numerator / denominator if safe else _ZERO

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from refllm.errors import InvalidInputError
-from refllm.quant import FORMATS, PackedTensor, quantize
+from refllm.quant import FORMATS, PackedTensor, quantize, search
 from refllm.quant.fast_rounding import round_into
-from tests.quant.ggml import awkward_weights
+from tests.quant.ggml import awkward_weights, bell_weights
 
 NAMES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
 
@@ -27,6 +27,14 @@ def test_compiled_encoders_give_the_numpy_encoders_bytes(name):
     packed = PackedTensor(format, weights.shape, np.full(format.nbytes(weights.shape), 0xAA, np.uint8))
     assert round_into(packed, weights) == np.abs(weights).max()
     assert packed.data.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("name", ["Q3_K", "Q6_K"])
+def test_the_fast_search_gives_the_general_searchs_bytes(name, monkeypatch):
+    weights = np.vstack([hard_weights(), bell_weights()[0].reshape(-1, 512)])[1:]  # with a short last tile
+    found = quantize(weights, name)
+    monkeypatch.setattr(search, "_PLAIN_GROUP_SIZE", None)  # which no group has
+    assert found.data.tobytes() == quantize(weights, name).data.tobytes()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -6,6 +8,7 @@ from refllm.quant import FORMATS, dequantize, quantize
 from refllm.quant.feedback import ErrorFeedback, takes_feedback
 
 BY_COLUMN = [name for name, format in FORMATS.items() if format.codes and format.codes.store]
+BY_GROUP = [name for name in BY_COLUMN if FORMATS[name].codes.groups]
 BY_BLOCK = [name for name, format in FORMATS.items() if takes_feedback(format) and name not in BY_COLUMN]
 
 
@@ -20,9 +23,13 @@ def hessian(x):
     return x.T @ x / len(x)
 
 
-def costs_of(feedback, name):
-    (strip,) = feedback.strips(FORMATS[name])
-    return np.square(strip.factor.diagonal())[np.argsort(strip.order)]
+def costs_of(feedback, format):
+    (strip,) = feedback.strips(format)
+    return strip.costs
+
+
+def without_groups(name):
+    return replace(FORMATS[name], codes=replace(FORMATS[name].codes, groups=None))
 
 
 WEIGHTS = np.random.default_rng(3).normal(0, 0.1, (48, 256)).astype(np.float32)
@@ -34,15 +41,57 @@ def test_feedback_cuts_the_error_on_inputs_that_it_has_not_seen(name):
     plain, fed = quantize(WEIGHTS, name, feedback.importance), feedback.quantize(WEIGHTS, name)
     before, after = (np.square(unseen @ (dequantize(each) - WEIGHTS).T).mean() for each in (plain, fed))
     assert after < 0.5 * before
-    own_scales = quantize(WEIGHTS, name, costs_of(feedback, name))
-    for field in set(plain.format.block.names) - {"qs", "qh", "ql", "hmask"}:
-        assert np.array_equal(own_scales.blocks[field], fed.blocks[field]), "the encoder's scales stay"
+
+
+@pytest.mark.parametrize("name", BY_COLUMN)
+def test_without_groups_the_encoders_scales_stay(name):
+    feedback, format = ErrorFeedback(hessian(correlated(2048, 1)), damping=0.1), without_groups(name)
+    plain, fed = quantize(WEIGHTS, format, costs_of(feedback, format)), feedback.quantize(WEIGHTS, format)
+    for field in set(format.block.names) - {"qs", "qh", "ql", "hmask"}:
+        assert np.array_equal(plain.blocks[field], fed.blocks[field])
+
+
+@pytest.mark.parametrize("name", BY_GROUP)
+def test_choosing_each_groups_scale_in_turn_beats_keeping_the_encoders(name):
+    """With inputs of one size, as an FFN's nearly are. Unequal ones gain more from a free order."""
+    inputs = correlated(2048, 1)
+    h = hessian(inputs / inputs.std(axis=0))
+    feedback = ErrorFeedback(h, damping=0.1)
+    errors = (dequantize(feedback.quantize(WEIGHTS, f)) - WEIGHTS for f in (name, without_groups(name)))
+    in_turn, kept = (np.vdot(each @ h, each) for each in errors)
+    assert in_turn < 0.95 * kept
+
+
+def test_rounding_by_groups_shrinks_the_weights_less():
+    both = quantize(WEIGHTS, "Q2_K"), ErrorFeedback(np.eye(256)).quantize(WEIGHTS, "Q2_K")
+    plain, fed = (1 - np.vdot(dequantize(each), WEIGHTS) / np.vdot(WEIGHTS, WEIGHTS) for each in both)
+    assert 0 < fed < plain
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q3_K"])
+def test_fixed_inputs_get_almost_exact_outputs(name):
+    h, sink = hessian(correlated(2048, 1)), correlated(1, 5)
+    both = ErrorFeedback(h), ErrorFeedback(h, fixed_inputs=10 * sink)
+    errors = (dequantize(feedback.quantize(WEIGHTS, name)) - WEIGHTS for feedback in both)
+    without, with_it = (np.square(each @ sink.T).mean() for each in errors)
+    assert with_it < 0.05 * without
+    with pytest.raises(InvalidInputError, match="fixed inputs must be finite, with 256 columns"):
+        ErrorFeedback(h, fixed_inputs=sink[:, :64])
+
+
+@pytest.mark.parametrize(("bad", "message"), [(np.nan, "NaN"), (1e12, "overflow Q3_K")])
+def test_rounding_by_groups_refuses_what_the_encoder_does(bad, message):
+    weights = WEIGHTS.copy()
+    weights[3, 7] = bad
+    with pytest.raises(InvalidInputError, match=message):
+        ErrorFeedback(np.eye(256)).quantize(weights, "Q3_K")
 
 
 @pytest.mark.parametrize("name", BY_COLUMN)
 def test_with_independent_inputs_it_is_plain_rounding(name):
     feedback = ErrorFeedback(np.diag(np.linspace(1, 5, 256)))
-    plain, fed = quantize(WEIGHTS, name, costs_of(feedback, name)), feedback.quantize(WEIGHTS, name)
+    format = without_groups(name)
+    plain, fed = quantize(WEIGHTS, format, costs_of(feedback, format)), feedback.quantize(WEIGHTS, format)
     assert np.abs(dequantize(fed) - WEIGHTS) == pytest.approx(np.abs(dequantize(plain) - WEIGHTS), abs=1e-6)
 
 
@@ -70,12 +119,14 @@ def test_it_equals_the_textbook_form_that_inverts_the_hessian():
     assert rows_alike.mean() > 0.9  # one near tie changes the rest of its row
 
 
-def test_zero_blocks_and_inputs_that_were_never_active_do_no_harm():
+@pytest.mark.parametrize("name", ["Q4_1", "Q4_K", "Q6_K"])
+def test_zero_blocks_and_inputs_that_were_never_active_do_no_harm(name):
     weights = WEIGHTS.copy()
-    weights[:, :64] = 0
+    zero_block = np.s_[:8, : max(64, FORMATS[name].block_size)]
+    weights[zero_block] = 0
     for h in (np.zeros((256, 256)), hessian(correlated(3, 1) * (np.arange(256) % 2))):
-        decoded = dequantize(ErrorFeedback(h).quantize(weights, "Q4_1"))
-        assert not decoded[:, :64].any()
+        decoded = dequantize(ErrorFeedback(h).quantize(weights, name))
+        assert not decoded[zero_block].any()
         assert (decoded - weights).std() < 0.02
     with pytest.raises(InvalidInputError, match="square and finite"):
         ErrorFeedback(np.full((2, 2), np.nan))
