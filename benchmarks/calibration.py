@@ -74,14 +74,16 @@ def make_files(model: Path, folder: Path, case: str, threads: int) -> tuple[Path
     return theirs, ours
 
 
-def chunk_kl(model: Path, file: Path, chunk: str, tokens: list[int]) -> float:
+def chunk_kl(model: Path, file: Path, chunk: str, tokens: list[int]) -> list[float]:
+    """The mean over all its tokens, and over its second half, which is what llama-perplexity scores."""
     saved = file.with_suffix(".json")
     found = json.loads(saved.read_text()) if saved.exists() else {}
     if chunk not in found:
         truth = file.with_name(f"{chunk}.npy")
         if not truth.exists():
             np.save(truth, peer_logits(model, tokens))
-        found[chunk] = kl_divergence(np.load(truth), peer_logits(file, tokens)).mean()
+        by_token = kl_divergence(np.load(truth), peer_logits(file, tokens))
+        found[chunk] = [by_token.mean(), by_token[len(tokens) // 2 :].mean()]
         saved.write_text(json.dumps(found))
     return found[chunk]
 
@@ -93,7 +95,7 @@ def plot(kl: dict[Path, np.ndarray], path: Path) -> None:
     figure, axes = pyplot.subplots(figsize=(6, 3.6), layout="constrained")
     for maker, label in LABELS.items():
         files = [file for file in kl if file.stem.startswith(maker)]
-        points = sorted((file.stat().st_size / 1e6, kl[file].mean(), file.stem) for file in files)
+        points = sorted((file.stat().st_size / 1e6, kl[file][..., 0].mean(), file.stem) for file in files)
         if points:
             sizes, means, _ = zip(*points, strict=True)
             axes.semilogy(sizes, means, marker="o", label=label)
@@ -127,15 +129,17 @@ def main() -> None:
             sys.exit(f"{text} has only {len(texts[text.stem])} chunks")
     args.folder.mkdir(exist_ok=True)
     pairs = [make_files(args.model, args.folder, case, args.threads) for case in args.types]
-    kl = {file: np.empty((len(texts), args.chunks)) for pair in pairs for file in pair}
+    kl = {file: np.empty((len(texts), args.chunks, 2)) for pair in pairs for file in pair}
     for index in range(args.chunks):
         for file in kl:
             for row, (name, chunks) in enumerate(texts.items()):
                 kl[file][row, index] = chunk_kl(args.model, file, f"{name}-{index}", chunks[index])
 
-    print("| File | MB |", " | ".join(texts), "| All |")
+    print("| File | MB |", " | ".join(texts), "| All | Second halves |")
     for theirs, ours in pairs:
-        peer, found = ([*kl[file].mean(axis=1), kl[file].mean()] for file in (theirs, ours))
+        peer, found = (
+            [*kl[file][..., 0].mean(axis=1), *kl[file].mean(axis=(0, 1))] for file in (theirs, ours)
+        )
         cells = [f"{a:.4f} / {b:.4f} = {a / b:.2f}" for a, b in zip(found, peer, strict=True)]
         print(f"| {ours.stem} | {ours.stat().st_size / 1e6:.1f} |", " | ".join(cells), "|")
     if args.plot:

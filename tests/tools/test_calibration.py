@@ -6,11 +6,11 @@ import pytest
 
 from refllm.cli.main import main
 from refllm.files import open_model
-from refllm.quant import get_format
+from refllm.quant import dequantize, get_format, quantize
 from refllm.text import Tokenizer
 from refllm.tools.calibration import sensitivity
 from refllm.tools.calibration.budget import Option, spend
-from refllm.tools.calibration.hessians import hessians_by_layer
+from refllm.tools.calibration.hessians import Hessian, hessians_by_layer
 from refllm.tools.calibration.text import calibration_text
 from refllm.tools.imatrix import measure_importance
 from refllm.tools.perplexity import measure_perplexity
@@ -90,6 +90,39 @@ def test_sampled_text_has_plain_openings_and_chats(source):
     texts = [Tokenizer(open_model(source)).decode(tokens) for tokens in sequences]
     assert b"The history of" in texts[0]
     assert b"Explain something surprising" in texts[2]
+
+
+def test_chats_leave_messages_unfinished_and_go_on_past_the_end_of_a_turn(source):
+    file = open_model(source)
+    tokenizer = Tokenizer(file)
+    sequences = calibration_text(source, Calibration(n_tokens=4096), threads=1)
+    assert {len(tokens) for tokens in sequences} == {256}
+    unfinished = tokenizer.decode(sequences[5])
+    assert b"You are a" in unfinished
+    assert b"Explain something surprising" not in unfinished
+
+
+def test_a_massive_token_is_a_sink_in_the_layers_that_it_passes_through(source):
+    file = open_model(source)
+    table = dequantize(file.tensors["token_embd.weight"])
+    table[7] *= 1000
+    file.tensors["token_embd.weight"] = quantize(table, "F32", name="token_embd.weight")
+    for layer in hessians_by_layer(file, [[5, 7, *range(10, 40)], list(range(10, 42))], 1):
+        assert {experts[0].n_tokens for experts in layer.values()} == {63}
+
+
+def test_a_sink_does_not_hide_the_other_tokens():
+    rng = np.random.default_rng(0)
+    inputs = (rng.standard_normal((4096, 16)) @ rng.standard_normal((16, 256))).astype(np.float32)
+    weights = rng.normal(0, 0.1, (32, 256))
+    inputs[0, :3] = 1e5
+    errors = []
+    for is_sink in (None, np.arange(4096) == 0):
+        hessian = Hessian(256)
+        hessian.add(inputs, is_sink)
+        error = dequantize(hessian.feedback().quantize(weights, "Q3_K")) - weights
+        errors.append(np.square(inputs[1:] @ error.T).mean())
+    assert errors[1] < 0.5 * errors[0]
 
 
 def test_only_one_layers_hessians_are_in_memory(source):

@@ -16,7 +16,7 @@ MAX_TOKENS = 2**20
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
     text: str | None = None  # by default, it is sampled from the model
-    n_tokens: int | None = None  # by default one for each input of the widest matrix, from 8,192 to 32,768
+    n_tokens: int | None = None  # by default 1.5 for each input of the widest matrix, from 8,192 to 32,768
     progress: Callable[[str, int, int], None] = lambda step, done, total: None
 
     def __post_init__(self) -> None:

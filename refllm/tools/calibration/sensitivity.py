@@ -17,7 +17,8 @@ from refllm.models import architecture_of
 from refllm.quant import PackedTensor, dequantize, get_format, quantize
 from refllm.quant.bits import signed_absmax
 from refllm.tools.calibration.layers import layers_run_alone, load_layers, run_alone
-from refllm.tools.imatrix import importance_hook
+from refllm.tools.calibration.sinks import find_sinks
+from refllm.tools.matmul_inputs import matmul_inputs_hook
 from refllm.tools.recipes import layer_index
 
 _IMATRIX_SEQUENCES = 6
@@ -103,7 +104,12 @@ def _spread(sequences: Sequence[Sequence[int]], count: int) -> Sequence[Sequence
 
 def _measure_importance(runner: Runner, sequences: Sequence[Sequence[int]]) -> ImportanceMatrix:
     imatrix = ImportanceMatrix()
-    runner.hooks.append(importance_hook(imatrix))
+
+    def add(name: str, inputs: np.ndarray, expert: int, n_experts: int) -> None:
+        # With the sinks, one column could be all that counts, and any format can get one column right.
+        imatrix.add(name, inputs.reshape(len(inputs), -1)[~find_sinks(inputs)], expert, n_experts)
+
+    runner.hooks.append(matmul_inputs_hook(add))
     for tokens in sequences:
         runner.logits(tokens, n_outputs=min(len(tokens), _TRIAL_LENGTH))
     runner.hooks.clear()

@@ -4,15 +4,17 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from refllm.api.chat import ChatPrompt
-from refllm.api.generation import GenerationOptions
+from refllm.api.generation import Generation, GenerationOptions
 from refllm.api.loading import LoadOptions
 from refllm.api.text_model import TextModel
+from refllm.engine.prefix_cache import common_prefix
 from refllm.engine.sampling import Sampling
+from refllm.errors import ChatTemplateError
 from refllm.files.opening import ModelSource
 from refllm.models import architecture_of
 from refllm.tools.calibration import Calibration
@@ -35,6 +37,7 @@ _OPENINGS = (
     "In biology,", "class", "Dear", "Ingredients:\n", "SELECT", "Chapter 1\n\n", "# Installation\n\n",
     "El", "public class", "Many people believe that", "Die", '{\n  "', "According to a new study,",
     "Les", "fn main() {\n", "A", "中国", "The", "In 18",
+    "The match ended", "Version 2.1 was released", "Patients with", "Section 4. The tenant",
 )  # fmt: skip
 _QUESTIONS = (
     "Explain something surprising from science.", "Write a short program, and explain how it works.",
@@ -42,6 +45,11 @@ _QUESTIONS = (
     "Plan a weekend trip for me.", "Describe an event in history, and why it mattered.",
     "Draft a polite email for me.", "Compare two ideas in philosophy.", "Hi! What can you do?",
     "How do I debug a crash in my web server?",
+)  # fmt: skip
+# The starts of messages that the model finishes itself, since it reads more than its own kind of reply.
+_UNFINISHED = (
+    ("system", "You are a"), ("user", "My"), ("system", "You work for"), ("user", "why does"),
+    ("system", "Answer"), ("user", "Can you"), ("system", "Your task is to"), ("user", "I tried"),
 )  # fmt: skip
 
 
@@ -52,7 +60,7 @@ def calibration_text(
     calibration = calibration or Calibration()
     file = open_causal_model(model, LoadOptions())
     widest = max(tensor.shape[-1] for tensor in file.tensors.values())
-    n_tokens = calibration.n_tokens or int(np.clip(widest, 8192, 32768))
+    n_tokens = calibration.n_tokens or int(np.clip(1.5 * widest, 8192, 32768))
     longest = architecture_of(file).read_config(file).n_ctx_train or _FILE_CHUNK
     if calibration.text is None:
         return _sample(file.path, n_tokens, min(_LENGTH, longest), threads, calibration.progress)
@@ -79,31 +87,45 @@ def _sample(
             each = min(length, max(_SHORTEST, math.ceil((n_tokens - done) / _AT_ONCE)))
             n_more = min(_AT_ONCE, math.ceil((n_tokens - done) / each))
             running = [
-                model.generate(prompt, _sampling(seed, each, is_chat=isinstance(prompt, ChatPrompt)))
-                for seed, prompt in itertools.islice(prompts, n_more)
+                _continue(model, prompt[: each - 1], is_chat, seed, each)
+                for seed, (prompt, is_chat) in itertools.islice(prompts, n_more)
             ]
             for generation in running:
                 generation.wait()
-                ending = [] if generation.end_token is None else [generation.end_token]
-                sequences.append([*generation.prompt, *generation.tokens, *ending][:each])
+                sequences.append([*generation.prompt, *generation.tokens])
                 done += len(sequences[-1])
             progress("sampling text", min(done, n_tokens), n_tokens)
     return sequences
 
 
-def _prompts(model: TextModel) -> Iterator[str | ChatPrompt]:
-    """Two openings, and then a question if the model can chat; endlessly."""
-    chats = []
-    if "tokenizer.chat_template" in model.file.metadata:
-        chats = [model.chat_prompt([{"role": "user", "content": question}]) for question in _QUESTIONS]
-    questions = itertools.cycle([chat for chat in chats if len(chat.tokens) < model.n_ctx])
-    openings = itertools.cycle(_OPENINGS)
+def _prompts(model: TextModel) -> Iterator[tuple[list[int], bool]]:
+    """Two openings, then a chat if the model has a template; endlessly. With each, whether it is a chat."""
+    chats = itertools.cycle(_chats(model) if "tokenizer.chat_template" in model.file.metadata else ())
+    openings = itertools.cycle(map(model.tokenize, _OPENINGS))
     while True:
-        yield from itertools.islice(openings, 2)
-        yield from itertools.islice(questions, 1)
+        yield from ((tokens, False) for tokens in itertools.islice(openings, 2))
+        yield from ((tokens, True) for tokens in itertools.islice(chats, 1))
 
 
-def _sampling(seed: int, max_tokens: int, is_chat: bool) -> GenerationOptions:
-    # Little truncation, for variety. A chat model would end most plain texts after a line.
+def _chats(model: TextModel) -> Iterator[list[int]]:
+    """Questions and unfinished messages, in turns."""
+    for question, (role, start) in zip(_QUESTIONS, itertools.cycle(_UNFINISHED)):
+        asking = {"role": "user", "content": question}
+        yield model.chat_prompt([asking]).tokens
+        after = [] if role == "user" else [asking]
+        versions = [[{"role": role, "content": f"{start} {word}"}, *after] for word in ("one", "two")]
+        try:
+            one, two = (model.chat_prompt(messages).tokens for messages in versions)
+        except ChatTemplateError:  # some refuse a system message
+            continue
+        yield one[: common_prefix(one, two)]
+
+
+def _continue(model: TextModel, prompt: list[int], is_chat: bool, seed: int, length: int) -> Generation:
+    # A chat goes on past the end of a turn, and the model writes both sides. A plain text may not end,
+    # as a chat model would end most of them after a line.
+    vocabulary = replace(model.vocabulary, ends=()) if is_chat else model.vocabulary
+    # Little truncation, for variety.
     sampling = Sampling(temperature=1, top_k=200, top_p=1, min_p=0, ignore_eos=not is_chat, seed=seed)
-    return GenerationOptions(sampling=sampling, max_tokens=max_tokens)
+    options = GenerationOptions(sampling=sampling, max_tokens=length - len(prompt))
+    return Generation(model.tokenizer, vocabulary, prompt, options).start(model.engine)
