@@ -9,6 +9,12 @@ from tests.outside import ROOT, run_python
 
 # Small codes; whole bytes through a table; groups of 16 with offsets; a converted layout; a grid; floats.
 FORMATS = ["Q4_0", "IQ4_NL", "Q2_K", "Q6_K", "IQ1_S", "F16"]
+# A format takes up to a minute to compile with twins, so CI has only one.
+MORE_ON_WIDER_TIERS = {
+    "avx512-vnni": ["Q4_0 --model", "--cache", "Q8_0 IQ4_NL F16", "Q3_K Q4_K Q6_K", "Q1_0 IQ2_XS"],
+    "avx512": ["Q4_0 Q8_0"],
+    "avx-vnni": ["Q4_0 Q8_0"],
+}
 
 COMPILE_A_DOT = """
 import numba, numpy as np
@@ -28,6 +34,24 @@ print(TIER.name, *kernel.inspect_asm().values())
 def test_lower_tiers_give_right_answers(tier):
     more = [*FORMATS, "--model", "--cache"] if tier in ("avx2", "portable") else FORMATS[:2]
     result = run_python("-m", "tests.cpu.on_tier", tier, *more, env={"REFLLM_CPU_TIER": tier})
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in TIER.features, reason="the twins are made of AVX2's instructions")
+@pytest.mark.parametrize(
+    ("tier", "checks"),
+    [
+        ("avx512-vnni", "Q4_0"),
+        *(
+            pytest.param(tier, checks, marks=pytest.mark.peer)
+            for tier, runs in MORE_ON_WIDER_TIERS.items()
+            for checks in runs
+        ),
+    ],
+)
+def test_wider_tiers_give_right_answers_with_twins_of_their_instructions(tier, checks):
+    result = run_python("-m", "tests.cpu.on_wider_tier", tier, *checks.split(), env={"REFLLM_CPU_TIER": ""})
     assert result.returncode == 0, result.stderr
 
 
