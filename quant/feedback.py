@@ -66,7 +66,7 @@ class ErrorFeedback:
                 f"{name or 'the tensor'} has shape {weights.shape}; this Hessian is for a matrix with "
                 f"{len(self.importance)} columns"
             )
-        if not takes_feedback(format):
+        if not (takes_feedback(format) and weights.size):
             return quantize(weights, format, name=name)
         packed = PackedTensor(format, weights.shape, np.empty(format.nbytes(weights.shape), np.uint8), name)
         errors = np.empty_like(weights)  # of the strips, in the order in which they are rounded

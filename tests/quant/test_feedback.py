@@ -79,6 +79,10 @@ def test_fixed_inputs_get_almost_exact_outputs(name):
         ErrorFeedback(h, fixed_inputs=sink[:, :64])
 
 
+def test_a_matrix_without_rows_stays_empty():
+    assert ErrorFeedback(np.eye(256)).quantize(WEIGHTS[:0], "Q4_K").shape == (0, 256)
+
+
 @pytest.mark.parametrize(("bad", "message"), [(np.nan, "NaN"), (1e12, "overflow Q3_K")])
 def test_rounding_by_groups_refuses_what_the_encoder_does(bad, message):
     weights = WEIGHTS.copy()

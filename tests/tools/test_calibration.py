@@ -15,6 +15,7 @@ from refllm.tools.calibration.text import calibration_text
 from refllm.tools.imatrix import measure_importance
 from refllm.tools.perplexity import measure_perplexity
 from refllm.tools.quantize import Calibration, quantize_model
+from refllm.tools.tiny_vocabulary import vocabulary_for
 from tests.logits import PROSE
 from tests.tiny_models import tiny_model
 
@@ -100,6 +101,15 @@ def test_chats_leave_messages_unfinished_and_go_on_past_the_end_of_a_turn(source
     unfinished = tokenizer.decode(sequences[5])
     assert b"You are a" in unfinished
     assert b"Explain something surprising" not in unfinished
+
+
+def test_chats_that_leave_no_room_for_a_reply_are_left_out(tmp_path):
+    template = "{% for m in messages %}" + "Be kind. " * 300 + "{{ m.content }}{% endfor %}"
+    metadata = vocabulary_for("llama") | {"tokenizer.chat_template": template}
+    wordy = tiny_model(tmp_path / "wordy.gguf", metadata=metadata)
+    sequences = calibration_text(wordy, Calibration(n_tokens=512), threads=1)
+    assert len(sequences) == 8
+    assert not any(b"Be kind" in Tokenizer(open_model(wordy)).decode(tokens) for tokens in sequences)
 
 
 def test_a_massive_token_is_a_sink_in_the_layers_that_it_passes_through(source):

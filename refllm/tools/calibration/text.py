@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _LENGTH = 256  # of a sampled sequence; with `_AT_ONCE`, it bounds the KV cache
 _SHORTEST = 64
+_SHORTEST_REPLY = 16
 _AT_ONCE = 16
 _FILE_CHUNK = 512
 
@@ -56,7 +57,7 @@ _UNFINISHED = (
 def calibration_text(
     model: ModelSource, calibration: Calibration | None = None, threads: int | None = None
 ) -> list[list[int]]:
-    """Sequences of token ids. On one machine, the same model always gives the same ones."""
+    """Sequences of token ids. On one machine a model repeats them, unless its template prints the date."""
     calibration = calibration or Calibration()
     file = open_causal_model(model, LoadOptions())
     widest = max(tensor.shape[-1] for tensor in file.tensors.values())
@@ -87,7 +88,7 @@ def _sample(
             each = min(length, max(_SHORTEST, math.ceil((n_tokens - done) / _AT_ONCE)))
             n_more = min(_AT_ONCE, math.ceil((n_tokens - done) / each))
             running = [
-                _continue(model, prompt[: each - 1], is_chat, seed, each)
+                _continue(model, prompt, is_chat, seed, each)
                 for seed, (prompt, is_chat) in itertools.islice(prompts, n_more)
             ]
             for generation in running:
@@ -100,7 +101,9 @@ def _sample(
 
 def _prompts(model: TextModel) -> Iterator[tuple[list[int], bool]]:
     """Two openings, then a chat if the model has a template; endlessly. With each, whether it is a chat."""
-    chats = itertools.cycle(_chats(model) if "tokenizer.chat_template" in model.file.metadata else ())
+    offered = _chats(model) if "tokenizer.chat_template" in model.file.metadata else ()
+    # A template's own system prompt may leave no room for a reply.
+    chats = itertools.cycle(tokens for tokens in offered if len(tokens) + _SHORTEST_REPLY <= model.n_ctx)
     openings = itertools.cycle(map(model.tokenize, _OPENINGS))
     while True:
         yield from ((tokens, False) for tokens in itertools.islice(openings, 2))
@@ -127,5 +130,5 @@ def _continue(model: TextModel, prompt: list[int], is_chat: bool, seed: int, len
     vocabulary = replace(model.vocabulary, ends=()) if is_chat else model.vocabulary
     # Little truncation, for variety.
     sampling = Sampling(temperature=1, top_k=200, top_p=1, min_p=0, ignore_eos=not is_chat, seed=seed)
-    options = GenerationOptions(sampling=sampling, max_tokens=length - len(prompt))
+    options = GenerationOptions(sampling=sampling, max_tokens=max(length - len(prompt), _SHORTEST_REPLY))
     return Generation(model.tokenizer, vocabulary, prompt, options).start(model.engine)
