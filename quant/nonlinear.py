@@ -105,9 +105,16 @@ def _decode_mxfp4(blocks: np.ndarray) -> np.ndarray:
 
 def _encode_mxfp4(weights: np.ndarray) -> np.ndarray:
     # This scales the largest magnitude to between 8 and 16. llama.cpp rounds the logarithm to F32 first.
-    largest = np.maximum(np.abs(signed_absmax(weights)).astype(np.float64), 2.0**-125)
+    largest = np.maximum(_absmax(weights).astype(np.float64), 2.0**-125)
     e = np.floor(np.log2(largest).astype(np.float32)) + 125
     return make_blocks(MXFP4.block, e=e, qs=pack(_fp4_codes(weights / _power_of_two(e)), 4, run=16))
+
+
+def _absmax(weights: np.ndarray) -> np.ndarray:
+    """[N, 1]. Magnitudes sort as their bits do, and NumPy reduces runs of integers faster than short rows."""
+    bits = np.abs(weights, dtype=np.float32).ravel().view(np.int32)
+    starts = np.arange(0, bits.size, weights.shape[1])
+    return np.maximum.reduceat(bits, starts).view(np.float32)[:, None]
 
 
 def _fp4_codes(scaled: np.ndarray) -> np.ndarray:
