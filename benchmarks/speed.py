@@ -26,7 +26,7 @@ MIN_ROUNDS = 3
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 REAL_TYPES = "Q8_0 Q4_K_M Q4_0 IQ4_XS"
 LLAMA = "--shape llama-3.2-1b --type"
-NARROW = "--shape llama-3.2-1b-narrow --type"
+HALF = "--shape llama-3.2-1b-half --type"
 GRANITE_H = "--shape granite-4.0-h-micro-10l --type Q4_K_M"
 COMMON_TYPES = "Q8_0 Q4_K_M Q4_0 IQ4_XS IQ2_XS Q1_0"
 OTHER_TYPES = """F32 F16 BF16 F8_E4M3 Q6_K Q5_K_M Q5_1 Q5_0 Q4_1 Q3_K Q2_K Q2_0 IQ4_NL IQ3_S IQ3_XXS IQ2_S
@@ -43,8 +43,8 @@ ROWS = {
     # ik_llama.cpp cannot time a prompt at a depth, so these time the prompt that leads there.
     "SmolLM2, prompt 4,096 and decode after it": "bench -p 4096 -n 0; bench -p 0 -n 128 -d 4096",
     **{
-        f"Narrow {name}, prompt 4,096 and decode after it": f"bench {NARROW} {name} -p 4096 -n 0;"
-        f"bench {NARROW} {name} -p 0 -n 64 -d 4096"
+        f"Half {name}, prompt 4,096 and decode after it": f"bench {HALF} {name} -p 4096 -n 0;"
+        f"bench {HALF} {name} -p 0 -n 64 -d 4096"
         for name in COMMON_TYPES.split()
     },
     "GLM-4.7-Flash, 4 layers, Q4_K_M": "bench --shape glm-4.7-flash-4l --type Q4_K_M -p 512 -n 32",

@@ -78,8 +78,8 @@ SHAPES = {
         },
     ),
 }  # fmt: skip
-SHAPES["llama-3.2-1b-narrow"] = replace(  # half as wide, so that tests at a depth take minutes, not hours
-    SHAPES["llama-3.2-1b"], width=1024, ffn_width=4096, n_heads=16, n_kv_heads=4, n_vocab=64128
+SHAPES["llama-3.2-1b-half"] = replace(  # half as wide and deep, for quick tests of long contexts
+    SHAPES["llama-3.2-1b"], n_layers=8, width=1024, ffn_width=4096, n_heads=16, n_kv_heads=4, n_vocab=32064
 )
 SHAPES["glm-4.7-flash-4l"] = replace(SHAPES["glm-4.7-flash"], n_layers=4)  # 1.7 GB in Q4_K_M, not 18
 SHAPES["qwen3.5-35b-a3b-4l"] = replace(SHAPES["qwen3.5-35b-a3b"], n_layers=4)  # 2.7 GB in Q4_K_M
