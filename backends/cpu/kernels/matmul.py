@@ -144,7 +144,7 @@ def store_sums(out: Array, rows: Array, column: Vec, sums: Vec) -> None:
 @simd
 def expand_block(layout: CpuLayout, matrix: Array, first_block: Vec, index: Vec, out: Array) -> None:
     """Write a block in the form of `layout.expanded`."""
-    if layout.is_float:  # never reached, but Numba compiles both sides of the branch around it
+    if layout.is_float:  # `multiply_many` reads floats as they are
         return
     data = block_data(layout, matrix, first_block + index)
     blocks = out.view(np.uint8, index * (layout.block_size // GROUP * layout.expanded.block_bytes))
