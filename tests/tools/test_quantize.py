@@ -203,7 +203,8 @@ def test_llama_cpp_loads_the_file_and_sees_the_same_model(tmp_path, output, reci
     matrix = ImportanceMatrix()
     for name, tensor in open_model(source).tensors.items():
         matrix.add(name, np.ones((1, tensor.shape[-1])))
-    quantize_model(source, output, recipe, imatrix=matrix if recipe == "Q2_K_S" else None)
+    needs_matrix = recipe.startswith(("Q2_K_S", "IQ1", "IQ2", "IQ3_X"))
+    quantize_model(source, output, recipe, imatrix=matrix if needs_matrix else None)
     ours = our_logits(output, tokens, "reference")
     assert (peer_logits(output, tokens) - ours).std() < 0.05 * ours.std()  # llama.cpp rounds activations
 
