@@ -92,13 +92,13 @@ class KernelOps(Ops, ABC):
 
     def add(self, x: TapeTensor, y: TapeTensor) -> TapeTensor:
         _expect("+", y, *x.shape)
-        return self._result(x.shape, self.kernels.add, x, y)
+        return self._by_row(x.shape, self.kernels.add, x, y)
 
     def scale(self, x: TapeTensor, factor: float) -> TapeTensor:
-        return self._result(x.shape, self.kernels.scale, x, float(factor))
+        return self._by_row(x.shape, self.kernels.scale, x, float(factor))
 
     def clamp(self, x: TapeTensor, low: float, high: float) -> TapeTensor:
-        return self._result(x.shape, self.kernels.clamp, x, float(low), float(high))
+        return self._by_row(x.shape, self.kernels.clamp, x, float(low), float(high))
 
     def multiply(self, x: TapeTensor, y: TapeTensor) -> TapeTensor:
         shape = x.shape
@@ -106,44 +106,44 @@ class KernelOps(Ops, ABC):
             if len(x.shape) == len(y.shape) == 3 and x.shape[1] == 1:
                 shape = x.shape[0], y.shape[1], x.shape[2]
             _expect("multiply", y, *shape[:-1], 1)
-        return self._result(shape, self.kernels.multiply, x, y)
+        return self._by_row(shape, self.kernels.multiply, x, y)
 
     def activate(self, x: TapeTensor, kind: str) -> TapeTensor:
-        return self._result(x.shape, self.kernels.activate, x, _one_of(ACTIVATIONS, kind))
+        return self._by_row(x.shape, self.kernels.activate, x, _one_of(ACTIVATIONS, kind))
 
     def glu(self, gate: TapeTensor, up: TapeTensor, kind: str) -> TapeTensor:
         _expect("glu", up, *gate.shape)
-        return self._result(gate.shape, self.kernels.glu, gate, up, _one_of(GATES, kind))
+        return self._by_row(gate.shape, self.kernels.glu, gate, up, _one_of(GATES, kind))
 
     def rms_norm(self, x: TapeTensor, weight: Vector, eps: float) -> TapeTensor:
         weight = self._vector("a norm", weight, x.shape[-1])
-        return self._result(x.shape, self.kernels.rms_norm, x, weight, float(eps))
+        return self._by_row(x.shape, self.kernels.rms_norm, x, weight, float(eps))
 
     def layer_norm(self, x: TapeTensor, weight: Vector, bias: Vector, eps: float) -> TapeTensor:
         weight, bias = (self._vector("a norm", values, x.shape[-1]) for values in (weight, bias))
-        return self._result(x.shape, self.kernels.layer_norm, x, weight, bias, float(eps))
+        return self._by_row(x.shape, self.kernels.layer_norm, x, weight, bias, float(eps))
 
     def rope(self, x: TapeTensor, batch: Batch, rope: Rope) -> TapeTensor:
         pairs = len(rope.frequencies)
         _expect("rope", x, self.count(batch, n_tokens), x.shape[1], max(x.shape[-1], 2 * pairs))
         table = self.once(rope, lambda: self._cos_sin(batch, rope))
-        return self._result(x.shape, self.kernels.rope, x, table, rope.neox)
+        return self._by_row(x.shape, self.kernels.rope, x, table, rope.neox)
 
     def columns(self, x: TapeTensor, start: int, stop: int) -> TapeTensor:
         if not 0 <= start < stop <= x.shape[-1]:
             raise InvalidInputError(f"columns {start} to {stop} are not all among {x.shape[-1]}")
-        return self._result((*x.shape[:-1], int(stop - start)), self.kernels.columns, x, int(start))
+        return self._by_row((*x.shape[:-1], int(stop - start)), self.kernels.columns, x, int(start))
 
     def concat(self, a: TapeTensor, b: TapeTensor) -> TapeTensor:
         shared = len(a.shape) == len(b.shape) == 3 and a.shape[1] == 1
         _expect("concat", a, *((b.shape[0], 1) if shared else b.shape[:-1]), a.shape[-1])
-        return self._result((*b.shape[:-1], a.shape[-1] + b.shape[-1]), self.kernels.concat, a, b)
+        return self._by_row((*b.shape[:-1], a.shape[-1] + b.shape[-1]), self.kernels.concat, a, b)
 
     def hadamard(self, x: TapeTensor, rotation: Hadamard) -> TapeTensor:
         _expect("this rotation", x, *x.shape[:-1], len(rotation.signs))
         arrays = rotation.order.astype(np.int32), rotation.signs.astype(np.float32)
         order, signs = self.once(rotation, lambda: [self.constant(array) for array in arrays])
-        rotate = partial(self._result, x.shape, self.kernels.hadamard, x, order, signs, rotation.block_size)
+        rotate = partial(self._by_row, x.shape, self.kernels.hadamard, x, order, signs, rotation.block_size)
         return self.once((rotation, x.buffer), rotate)  # Q, K and V share one
 
     def select(self, x: TapeTensor, batch: Batch) -> TapeTensor:
@@ -155,19 +155,19 @@ class KernelOps(Ops, ABC):
         n_out, n_in = weight.shape
         _expect(f"a product with {weight.tensor.name or 'a matrix'}", x, x.shape[0], n_in)
         bias = self._vector("a bias", bias, n_out)
-        return self._result((x.shape[0], n_out), self.kernels.matmul, x, weight, bias)
+        return self._by_row((x.shape[0], n_out), self.kernels.matmul, x, weight, bias)
 
     def route(self, scores: TapeTensor, k: int) -> TapeTensor:
         _expect("route", scores, scores.shape[0], scores.width)
         if not 1 <= k <= scores.width:
             raise InvalidInputError(f"{k} experts cannot be chosen from {scores.width}")
-        return self._result((scores.shape[0], 2, k), self.kernels.route, scores)
+        return self._by_row((scores.shape[0], 2, k), self.kernels.route, scores)
 
     def route_by(self, scores: TapeTensor, k: int, router: Router, bias: Vector | None = None) -> TapeTensor:
         _expect("route_by", scores, scores.shape[0], scores.width)
         router.check(scores.width, k)
         bias = self._vector("a router's bias", bias, scores.width)
-        return self._result((scores.shape[0], 2, k), self.kernels.route_by, scores, router, bias)
+        return self._by_row((scores.shape[0], 2, k), self.kernels.route_by, scores, router, bias)
 
     def matmul_experts(
         self, x: TapeTensor, weights: HostTable, routing: TapeTensor, bias: Vector | None = None
@@ -176,12 +176,12 @@ class KernelOps(Ops, ABC):
         tokens, k = _routed(x, routing)
         _expect("a product with experts", x, *((tokens, n_in) if len(x.shape) == 2 else (tokens, k, n_in)))
         bias = self._vector("a bias", bias, n_experts, n_out)
-        return self._result((tokens, k, n_out), self.kernels.matmul_experts, x, weights, routing, bias)
+        return self._by_row((tokens, k, n_out), self.kernels.matmul_experts, x, weights, routing, bias)
 
     def scale_experts(self, y: TapeTensor, routing: TapeTensor, scales: Vector) -> TapeTensor:
         _expect("scale_experts", y, *_routed(y, routing), y.shape[-1])
         scales = self._vector("scale_experts", scales, scales.shape[0])
-        return self._result(y.shape, self.kernels.scale_experts, y, routing, scales)
+        return self._by_row(y.shape, self.kernels.scale_experts, y, routing, scales)
 
     def matmul_heads(self, x: TapeTensor, weights: HostTable) -> TapeTensor:
         n_heads, _, n_in = weights.shape
@@ -197,7 +197,7 @@ class KernelOps(Ops, ABC):
     def mix(self, y: TapeTensor, routing: TapeTensor) -> TapeTensor:
         tokens, k = _routed(y, routing)
         _expect("mix", y, tokens, k, y.shape[-1])
-        return self._result((tokens, y.shape[-1]), self.kernels.mix, y, routing)
+        return self._by_row((tokens, y.shape[-1]), self.kernels.mix, y, routing)
 
     def store(self, cache: LayerCache, k: TapeTensor, v: TapeTensor | None, batch: Batch) -> None:
         spec = cache.spec
@@ -279,7 +279,7 @@ class KernelOps(Ops, ABC):
     def affine(self, x: TapeTensor, weight: Vector | None = None, bias: Vector | None = None) -> TapeTensor:
         _expect("affine", x, x.shape[0], x.width)
         weight, bias = (self._vector("affine", values, x.width) for values in (weight, bias))
-        return self._result(x.shape, self.kernels.affine, x, weight, bias)
+        return self._by_row(x.shape, self.kernels.affine, x, weight, bias)
 
     def token_tiles(self, batch: Batch, size: int) -> TapeTensor:
         """For kernels that take several tokens of a span at once: first row and count, [T, 2]."""
@@ -296,6 +296,8 @@ class KernelOps(Ops, ABC):
         out = self.new(*shape)
         kernel(out, *arguments, **options)
         return out
+
+    _by_row = _result  # for an op that treats each row alone: see `row_ops.py`
 
     def _vector(self, user: str, values: Vector | None, *shape: int) -> Tensor:
         if isinstance(values, np.ndarray):

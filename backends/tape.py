@@ -6,6 +6,7 @@ A backend compiles the tape into what it can replay without Python, such as a CU
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import DTypeLike
 from refllm.backends.batch import Batch
 from refllm.backends.gpu_program import InputNotKnown, WithoutInput
 from refllm.backends.interface import Forward
-from refllm.backends.kernel_ops import KernelOps, R, n_outputs
+from refllm.backends.kernel_ops import KernelOps, R, n_outputs, n_tokens
 from refllm.backends.kernels import Kernels
 from refllm.backends.recording import (
     Buffer,
@@ -28,6 +29,7 @@ from refllm.backends.recording import (
     shape_for,
     upper_bound,
 )
+from refllm.backends.row_ops import RowOp, needed_for, select_first
 from refllm.errors import InvalidInputError
 
 Arrays = dict[Buffer, np.ndarray]
@@ -65,8 +67,9 @@ class Tape:
         self.inputs: list[Input] = []
         self.checks: dict[tuple, None] = {}  # an ordered set of (function, arguments)
         self.exports: list[tuple[TapeTensor, np.ndarray]] = []
-        recorder = Recorder(self, backend, max_tokens, max_outputs, has_tokens)
-        self.result = forward(recorder, _SymbolicBatch())  # type: ignore[arg-type]
+        recorder_type = EarlySelectRecorder if backend.batch_invariant else Recorder
+        recorder = recorder_type(self, backend, max_tokens, max_outputs, has_tokens)
+        self.result = recorder.run(forward)
         vars(recorder).clear()  # tensors refer to it, and the cycle would delay freeing the weights
         wanted = [*(x for x, _ in self.exports), self.result]
         self.outputs = {x.buffer: x.shape for x in wanted if not isinstance(x.buffer, Input)}
@@ -160,6 +163,9 @@ class Recorder(KernelOps):
     def kernels(self) -> Kernels:
         return self._backend.kernels_for(self)
 
+    def run(self, forward: Forward) -> TapeTensor:
+        return forward(self, _SymbolicBatch())  # type: ignore[arg-type]
+
     def from_numpy(self, array: np.ndarray) -> TapeTensor:
         raise NotRecordable
 
@@ -208,6 +214,48 @@ class Recorder(KernelOps):
         if key not in self._results:
             self._results[key] = make()
         return self._results[key]
+
+
+class EarlySelectRecorder(Recorder):
+    """See `row_ops.py`. It is for backends on which the number of rows changes no result."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._waiting: list[RowOp] = []
+
+    def run(self, forward: Forward) -> TapeTensor:
+        result = super().run(forward)
+        self._launch_waiting(needed_for([result], self._waiting))
+        return result
+
+    def export(self, x: TapeTensor, into: np.ndarray) -> None:
+        self._launch_waiting(needed_for([x], self._waiting))
+        super().export(x, into)
+
+    def launch(self, *launches: Any) -> None:
+        self._launch_waiting(self._waiting)
+        super().launch(*launches)
+
+    def select(self, x: TapeTensor, batch: Batch) -> TapeTensor:
+        if x.shape[0] is not self.count(batch, n_tokens):
+            return super().select(x, batch)  # which refuses it
+        waiting, self._waiting = self._waiting, []
+        select = partial(super().select, batch=batch)
+        rows, moved = select_first(x, waiting, select, self.new, self.count(batch, n_outputs))
+        self._waiting = waiting + moved  # the first are launched only if something else needs them
+        return rows
+
+    def _by_row(self, shape: tuple[Size, ...], kernel: Any, *arguments: Any, **options: Any) -> TapeTensor:
+        out = self.new(*shape)
+        self._waiting.append(RowOp(partial(kernel, **options), out, arguments))
+        return out
+
+    def _launch_waiting(self, chosen: list[RowOp]) -> None:
+        others = [op for op in self._waiting if op not in chosen]
+        self._waiting = []  # since their kernels call `launch`
+        for op in chosen:
+            op.launch()
+        self._waiting = others
 
 
 class _SymbolicBatch:

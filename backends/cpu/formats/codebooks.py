@@ -117,7 +117,14 @@ def iq2(name: str, group_size: int) -> Callable[[Convert], Convert]:
     fields = {"d": HALF, "scales": 128 // group_size, "signs": 32, "ranks": 64}
     unpack = partial(unpack_iq2, name, group_size // 16)
     return converts(
-        name, unpack, fields, stride=4, group_size=group_size, slow_to_unpack=True, **code_range(name)
+        name,
+        unpack,
+        fields,
+        stride=4,
+        group_size=group_size,
+        long_loop=True,
+        slow_to_unpack=True,
+        **code_range(name),
     )
 
 
@@ -209,7 +216,7 @@ def unpack_iq1_m(block: Block) -> Iterator[Group]:
         yield Group(iq1_codes(block.ranks[g], upwards), d * odd(s))
 
 
-@converts("IQ1_M", unpack_iq1_m, {"scales": 8, "qh": 16, "ranks": 64}, group_size=16, **IQ1)
+@converts("IQ1_M", unpack_iq1_m, {"scales": 8, "qh": 16, "ranks": 64}, group_size=16, long_loop=True, **IQ1)
 def iq1_m(block: Block) -> dict[str, Vec]:
     high_bits = (qh_byte(block, g) & 0x0700 | qh_byte(block, g) >> 4 & 0x07000000 for g in range(16))
     return {"ranks": runs("IQ1_S", (byte_pair(block.qs, g) | high for g, high in enumerate(high_bits)))}

@@ -63,6 +63,7 @@ class CpuLayout:
     group_size: int = GROUP  # weights that share a scale
     has_offset: bool = False  # whether a group has a minimum too, as in Q4_1
     slow_to_unpack: bool = False
+    long_loop: bool = False  # whether a block times SMALL_TILE tokens outgrows a µop cache, with AVX2
     streams: int = STREAMS
     # A layout that is converted at load has the file's layout, and a routine: see `converted.py`.
     source: "CpuLayout | None" = None
@@ -122,16 +123,15 @@ class CpuLayout:
             return 12 if HAS_32_REGISTERS else 6
         if HAS_32_REGISTERS:
             return 6
-        has_int16_sums = not HAS_VNNI and (self.corrects_halves or self.max_code < 32)
-        return (
-            4 if has_int16_sums else 3
-        )  # the fourth gains 5 to 20%, though float sums then wait on the stack
+        return 3 if HAS_VNNI else 4  # the fourth gains up to 20%, though float sums then wait on the stack
 
     @property
     def max_tokens_packed(self) -> int:
         """Up to this many tokens, unpacking again for each tile is cheaper than making `expanded`."""
         if self.is_float:
             return 8
+        if self.long_loop and TIER.name == "avx2":
+            return 2  # 8 tokens are then 1.3 to 1.5 times as fast in IQ4_XS and IQ1_M
         if self.slow_to_unpack:
             return 8 if HAS_32_REGISTERS else 4
         return 32 if HAS_32_REGISTERS else 8

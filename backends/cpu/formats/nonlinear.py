@@ -26,7 +26,7 @@ def iq4_nl(block: Block) -> Iterator[Group]:
     yield Group(looked_up(IQ4_CODES, block.qs), block.d)
 
 
-@unpacks("IQ4_XS", zero_point=128, max_code=255)
+@unpacks("IQ4_XS", zero_point=128, max_code=255, long_loop=True)
 def iq4_xs(block: Block) -> Iterator[Group]:
     d = block.d
     high = block.scales_h

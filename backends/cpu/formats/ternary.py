@@ -33,8 +33,8 @@ def unpack_by_byte(block: Block) -> Iterator[Group]:
 
 
 if HAS_SUM_TABLES:
-    # Look-ups are not bound by memory, and streams would make them 7% slower.
-    @converts("Q1_0", unpack_by_byte, {"d": HALF, "qs": 16}, uses_tables=True, streams=1)
+    # With one stream or four, look-ups are 15% slower.
+    @converts("Q1_0", unpack_by_byte, {"d": HALF, "qs": 16}, uses_tables=True, streams=2)
     def q1_0_by_byte(block: Block) -> dict[str, Vec]:
         return {"qs": stack(list(reordered(block.qs, BY_BYTE)))}
 

@@ -49,11 +49,16 @@ def dot(total: Vec, codes: Rows, x: Iterable[Rows], top: int) -> Vec:
             total = add_products(total, *broadcast(code, word[:]))
         return total
     per_int16 = 32767 // (2 * min(top, 128) * 127)  # how many pair sums an int16 can hold
-    for _ in range(0, len(codes), per_int16):
-        some = itertools.islice(steps, per_int16)
-        if per_int16 < 4:
-            total = _add_in_turn(total, list(some), signed)
-        elif TIER.registers == 16:
+    runs = (itertools.islice(steps, per_int16) for _ in range(0, len(codes), per_int16))
+    if per_int16 < 4:
+        pairs = (
+            reduce(operator.add, (_pair_products(code, words[token], signed) for code, words in some))
+            for some in map(list, runs)
+            for token in range(len(total))
+        )
+        return _add_widened(total, pairs)
+    for some in runs:
+        if TIER.registers == 16:
             total += _add_in_order(full(len(total), 0, np.int32), some)
         else:
             total += _widen_pairs(reduce(operator.add, (_pair_products(a, b[:], signed) for a, b in some)))
@@ -61,20 +66,35 @@ def dot(total: Vec, codes: Rows, x: Iterable[Rows], top: int) -> Vec:
 
 
 def _add_in_order(halves: Vec, steps: Iterable[tuple[Vec, Rows]]) -> Vec:
-    """Step by step. Left to itself, the compiler adds in a tree and has registers for only two tokens."""
-    sums = list(halves.view(np.int16))
-    for code, words in steps:
-        for token, word in enumerate(words):
-            sums[token] = pin(sums[token] + _pair_products(code, word, signed=False))
-    return _widen_pairs(stack(sums))
+    """In 16 bits, which are widened at the end."""
+    pairs = (_pair_products(code, word, signed=False) for code, words in steps for word in words)
+    if len(halves) == 1:
+        pairs = map(pin, pairs)  # or a mask goes to the stack, and Q4_K decodes a tenth more slowly
+    return _widen_pairs(_add_in_turn(halves.view(np.int16), pairs))
 
 
-def _add_in_turn(total: Vec, steps: list[tuple[Vec, Rows]], signed: bool) -> Vec:
-    """Token by token. Left to itself, the compiler puts the additions off and runs out of registers."""
-    sums = []
-    for token, earlier in enumerate(total):
-        pairs = reduce(operator.add, (_pair_products(code, words[token], signed) for code, words in steps))
-        sums.append(pin(earlier + _widen_pairs(pairs)))
+def _add_widened(total: Vec, pairs: Iterable[Vec]) -> Vec:
+    """Software pipelining: each product is widened while the next is made, which gains 4% on a Zen 3."""
+
+    def one_behind() -> Iterator[Vec]:
+        ahead = map(pin, pairs)
+        previous = next(ahead)
+        for following in ahead:
+            yield previous
+            previous = following
+        yield previous
+
+    return _add_in_turn(total, (pin(_widen_pairs(pair)) for pair in one_behind()))
+
+
+def _add_in_turn(total: Vec, terms: Iterable[Vec]) -> Vec:
+    """A term for each token, round after round.
+
+    Left to itself, the compiler puts the additions off, and has registers for only two tokens.
+    """
+    sums = list(total)
+    for token, term in zip(itertools.cycle(range(len(sums))), terms):
+        sums[token] = pin(sums[token] + term)
     return stack(sums)
 
 
@@ -102,13 +122,12 @@ def dot_magnitudes(total: Vec, codes: Rows, magnitudes: Iterable[Rows], flips: I
     Without VNNI, x86 multiplies only unsigned by signed bytes. `dot` moves each code's sign to its
     activation, which takes the multiplier's ports. Flipping the codes' bits instead is 1.3 times as fast.
     """
-    for code, magnitude, flip in zip(codes, magnitudes, flips, strict=True):
-        sums = []
-        for token, earlier in enumerate(total):
-            pairs = _pair_products(magnitude[token], code ^ SIGN_BITS ^ flip[token], signed=False)
-            sums.append(pin(earlier + _widen_pairs(pairs)))
-        total = stack(sums)
-    return total
+    pairs = (
+        _pair_products(magnitude[token], code ^ SIGN_BITS ^ flip[token], signed=False)
+        for code, magnitude, flip in zip(codes, magnitudes, flips, strict=True)
+        for token in range(len(total))
+    )
+    return _add_widened(total, pairs)
 
 
 def words_for_dot(tokens: list[Array], start: int, count: int) -> Iterator[Rows]:

@@ -1,14 +1,12 @@
 """Table look-ups in every lane at once. Indices are the bytes or the halves of 32-bit lanes."""
 
-import operator
 from collections.abc import Iterable, Iterator
-from functools import reduce
 
 import numpy as np
 from numba.core import cgutils
 
 from refllm.backends.cpu.simd.array import Array
-from refllm.backends.cpu.simd.memory import load, store
+from refllm.backends.cpu.simd.memory import load, pin, store
 from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES
 from refllm.backends.cpu.simd.vector import (
     BUILDER,
@@ -17,40 +15,45 @@ from refllm.backends.cpu.simd.vector import (
     constant,
     full,
     instruction,
+    joined,
     llvm_type,
-    shuffle,
+    regroup,
     stack,
     where,
 )
 
 HAS_SUM_TABLES = HAS_AVX2 and not HAS_AVX512  # a byte shuffle then serves all of a panel's 16 rows
 DIGIT = 32  # a table has each sum as two bytes, low + DIGIT * high, which are small enough to add up
-SUM_BIAS = 512  # is added to each sum, so that neither digit is negative
-# Two words of 16 rows, ordered by byte, word and row. Rows go 0, 8, 1, 9..., so sums come out in order.
-BY_BYTE = np.arange(128).reshape(2, 2, 8, 4).transpose(3, 0, 2, 1).ravel()
+# Two words of 16 rows, ordered by byte, word and row. So each half of a register has a word to itself.
+BY_BYTE = np.arange(128).reshape(2, 16, 4).transpose(2, 0, 1).ravel()
 
 
-def look_up_sums(tables: Array, bits: Vec) -> Vec:
-    """For two words of each of 16 rows, add up the entries that a word's eight nibbles pick: int32 [2, 16].
+def look_up_sums(tables: Array, first: Array, second: Array) -> Vec:
+    """For two words of two panels, add up the entries that a word's nibbles pick: int16 [2 panels, 32].
 
-    `bits` is in the order BY_BYTE, so each half of a register has its own word and no sum crosses halves,
-    which gains about 5%. `tables` is [digit, nibble, byte, word, 16], with low digits and nibbles first.
+    The words are in the order BY_BYTE, and `tables` is [digit, nibble, byte, word, 16], with low digits and
+    nibbles first. `load_sums` puts the result in order.
     """
-    nibbles = (stack([bits, bits >> 4]) & 0x0F0F0F0F).view(np.uint8)
-    totals = []
-    for digit in range(2):
-        own = stack([load(tables, 64 * (4 * digit + row), 64) for row in range(4)])
-        found = reduce(operator.add, instruction("llvm.x86.avx2.pshuf.b", np.int8, own, nibbles))
-        totals.append(found.take(range(32)) + found.take(range(32, 64)))
-    low, high = stack(totals).rows  # each is [2 words, 16 rows]
-    places = np.arange(32).reshape(2, 2, 8).transpose(1, 0, 2).ravel()  # as x86 interleaves two registers
-    digits = Vec([shuffle(low, high, np.stack([places, places + 32], axis=1).ravel().tolist())], np.uint8)
-    weights = constant(np.resize(np.array([1, DIGIT], np.int8), 64))
-    sums = instruction("llvm.x86.avx2.pmadd.ub.sw", np.int16, digits, weights)
-    pairs = stack([sums.take(word) for word in np.argsort(places).reshape(2, 16).tolist()]).view(np.int32)
-    halves = zip((pairs & 0xFFFF).rows, (pairs >> 16).rows, strict=True)
-    rows = [shuffle(first, second, range(16)) for first, second in halves]
-    return Vec(rows, np.int32) - 8 * SUM_BIAS
+    digits = full(2, 0, np.int8, lanes=64)  # a row has a register for each panel
+    for byte in range(4):
+        bits = joined(load(first, 8 * byte, 8), load(second, 8 * byte, 8))
+        for nibble in range(2):
+            own = stack([load(tables, 32 * (8 * digit + 4 * nibble + byte), 32) for digit in range(2)])
+            indices = (bits >> 4 * nibble & 0x0F0F0F0F).view(np.int8)
+            digits += instruction("llvm.x86.avx2.pshuf.b", np.int8, joined(own, own), stack([indices] * 2))
+        digits = pin(digits)  # or additions are put off, and registers run out
+    # From [digit, panel, word, half of the rows, row] to the order in which x86 interleaves two registers.
+    pairs = regroup(digits, np.arange(128).reshape(2, 2, 2, 2, 8).transpose(1, 3, 2, 4, 0))
+    weights = constant(np.resize(np.array([1, DIGIT], np.uint8), 64))
+    return instruction("llvm.x86.avx2.pmadd.ub.sw", np.int16, stack([weights] * 2), pairs)
+
+
+def load_sums(stored: Array, word: int) -> Vec:
+    """One word's part of what `look_up_sums` gave: int32 [2 panels, 16 rows]."""
+    low, high = (
+        stack([load(stored, 32 * panel + 16 * half + 8 * word, 8) for panel in range(2)]) for half in range(2)
+    )
+    return joined(low.astype(np.int32), high.astype(np.int32))
 
 
 def look_up_bytes(table: np.ndarray, indices: Vec) -> Vec:

@@ -169,6 +169,12 @@ def shuffle(a: Any, b: Any, lanes: Sequence[int]) -> Any:
     return BUILDER.get().shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
+def joined(left: Vec, right: Vec) -> Vec:
+    """Rows of twice as many lanes."""
+    pairs = zip(left.rows, right.rows, strict=True)
+    return Vec([shuffle(a, b, range(2 * left.lanes)) for a, b in pairs], left.dtype)
+
+
 def regroup(two_rows: Vec, order: np.ndarray) -> Vec:
     """Like `take`, with the lanes counted through both rows."""
     first, second = two_rows.rows
