@@ -71,7 +71,7 @@ def timed_phases(dispatch, n_runs: int, layers_each: float) -> list[Phase]:
         time_items(loops, dispatch.calls, CLOCK_GETTIME, time.CLOCK_MONOTONIC, run)
     seconds = np.diff(times @ [10**9, 1]).min(axis=0) / 1e9  # a run may be interrupted, or repack an expert
     names = np.array([name for name, _ in dispatch.executable.labels])
-    head = next(start for start, name in zip(loops[:, WAIT_FOR], names, strict=True) if "select" in name)
+    head = loops[-1, WAIT_FOR]
     starts = np.unique(loops[loops[:, ITEMS] > 0, WAIT_FOR])
     return [
         Phase(", ".join(names[loops[:, WAIT_FOR] == start]), own, layers_each if 0 < start < head else 1)

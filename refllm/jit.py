@@ -12,7 +12,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
@@ -23,18 +23,28 @@ import numba
 import numpy as np
 from llvmlite import binding
 from numba.core import serialize
-from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import _nrt_python
 
+from refllm.jit_pipeline import FunctionCompiler, HelperCompiler, OptimizedOnce
 from refllm.machine import cache_dir, collector_paused
 
 log = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# Given Numba's context, a function's declaration, a name and the argument types, it defines a caller.
+WriteEntry = Callable[[Any, Any, str, tuple[Any, ...]], None]
+
+HELPER_OPTIONS = {
+    "error_model": "numpy",
+    "forceinline": True,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": HelperCompiler,
+}
 
 # For code under each prefix, the modules and packages whose edits can change it. The first match counts.
 _DEPENDS_ON = {
@@ -50,7 +60,7 @@ _DEPENDS_ON = {
 
 def inline(function: Function) -> Function:
     """Mark a helper that only compiled code calls. It is built into its callers, and cached with them."""
-    return cast(Function, numba.njit(error_model="numpy", forceinline=True, **_NO_WRAPPERS)(function))
+    return cast(Function, numba.njit(**HELPER_OPTIONS)(function))
 
 
 def splice(function: Function) -> Function:
@@ -82,27 +92,43 @@ def _type_of(value: Any) -> Any:
 
 
 @cache
-def compile_function(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
-    """`function` for these argument types, callable from Python."""
-    return _compile(function, argument_types, nogil=True)
+def compile_function(
+    function: Callable[..., Any], argument_types: tuple[Any, ...], allocates: bool = True
+) -> Callable[..., Any]:
+    """`function` for these argument types, callable from Python. It does not check the arguments' types."""
+    options = {"nogil": True, "_nrt": allocates, "no_cfunc_wrapper": True}
+    dispatcher = numba.njit(error_model="numpy", pipeline_class=FunctionCompiler, **options)(function)
+    dispatcher._cache = _CacheFile(function, argument_types)
+    _KEPT_ALIVE.append(dispatcher)
+    with contextlib.nullcontext() if is_cached(function, argument_types) else _compiling():
+        return cast(Callable[..., Any], dispatcher.compile(argument_types))
 
 
-@cache
-def compile_native(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> int:
-    """The address of `function`, with Numba's calling convention. It cannot allocate arrays."""
-    (result,) = _compile(function, argument_types, _nrt=False, **_NO_WRAPPERS).overloads.values()
-    _KEPT_ALIVE.append(result)
-    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
-
-
-@cache
-def compile_callback(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> int:
-    """The address of `function`, with the C calling convention. It returns nothing."""
-    callback = CFunc(function, (argument_types, numba.void), locals={}, options={"_nrt": False})
-    callback._cache = _CacheFile(function, argument_types)
-    callback.compile()
-    _KEPT_ALIVE.append(callback)
-    return int(callback.address)
+@global_compiler_lock
+def compile_native(
+    function: Callable[..., Any], argument_types: tuple[Any, ...], write_entry: WriteEntry
+) -> int:
+    """The address of a C function that `function` is inlined in. It cannot allocate arrays."""
+    file = _CacheFile(function, argument_types)
+    name = file.path.name.replace("-", "_")
+    context = cpu_target.target_context
+    library = OptimizedOnce(context.codegen(), name)
+    _KEPT_ALIVE.append(library)
+    if machine_code := file.read():
+        library._set_compiled_object(machine_code)
+        library._finalize_final_module()
+    else:
+        with _compiling():
+            helper = numba.njit(_nrt=False, **HELPER_OPTIONS)(function)
+            helper.compile(argument_types)
+            (result,) = helper.overloads.values()
+            module = library.create_ir_module(name)
+            write_entry(context, context.declare_function(module, result.fndesc), name, argument_types)
+            library.add_ir_module(module)
+            library.add_linking_library(result.library)
+            library.finalize()
+            file.write(library, library._get_compiled_object())
+    return int(context.codegen()._engine.get_function_address(name))
 
 
 def is_cached(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> bool:
@@ -128,39 +154,46 @@ def processor() -> tuple[str, str, str]:
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
 
 
-def _compile(function: Callable[..., Any], argument_types: tuple[Any, ...], **options: Any) -> Any:
-    dispatcher = numba.njit(error_model="numpy", **options)(function)
-    dispatcher._cache = _CacheFile(function, argument_types)
-    with contextlib.nullcontext() if is_cached(function, argument_types) else collector_paused():
-        dispatcher.compile(argument_types)
-    dispatcher.disable_compile()
-    return dispatcher
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """The compiler's garbage is collected at the end, unless the caller has paused the collector too."""
+    was_collecting = gc.isenabled()
+    with collector_paused():
+        yield
+        if was_collecting:
+            gc.collect(0)
 
 
 class _CacheFile:
-    """Stands in for Numba's cache of one function. The file is a checksum, then the pickled result."""
+    """One function's file: a checksum, and then its code. It can stand in for Numba's cache."""
 
     def __init__(self, function: Callable[..., Any], argument_types: tuple[Any, ...]) -> None:
         name = f"{function.__name__}-{_digest(function.__module__, argument_types)}"
         self.path = _folder(function.__module__) / name
 
-    def load_overload(self, _: Any, context: Any) -> Any:
+    def read(self) -> bytes | None:
         with contextlib.suppress(OSError):
             content = self.path.read_bytes()
             if hashlib.sha256(content[32:]).digest() == content[:32]:
                 _link_runtime()
-                return CompileResult._rebuild(context, *pickle.loads(content[32:]))
+                return content[32:]
         _announce_compiling()
         return None
 
-    def save_overload(self, _: Any, result: Any) -> None:
-        assert not result.library.has_dynamic_globals  # an address means nothing to the next process
-        content, partial = serialize.dumps(result._reduce()), self.path.with_suffix(f".{os.getpid()}")
+    def write(self, library: Any, content: bytes) -> None:
+        assert not library.has_dynamic_globals  # an address means nothing to the next process
+        partial = self.path.with_suffix(f".{os.getpid()}")
         with contextlib.suppress(OSError):  # with a full disk, the next run compiles again
             self.path.parent.mkdir(exist_ok=True)
             partial.write_bytes(hashlib.sha256(content).digest() + content)
             partial.replace(self.path)
-        gc.collect(0)  # the compiler's garbage, since the collector is paused
+
+    def load_overload(self, _: Any, context: Any) -> Any:
+        content = self.read()
+        return CompileResult._rebuild(context, *pickle.loads(content)) if content else None
+
+    def save_overload(self, _: Any, result: Any) -> None:
+        self.write(result.library, serialize.dumps(result._reduce()))
 
 
 @cache
@@ -173,7 +206,7 @@ def _link_runtime() -> None:
 @cache
 def _folder(module: str) -> Path:
     modules = next((names for prefix, names in _DEPENDS_ON.items() if module.startswith(prefix)), (module,))
-    sources = [_source_digest(name) for name in (__name__, *modules)]
+    sources = [_source_digest(name) for name in (__name__, HelperCompiler.__module__, *modules)]
     tier, compiler = (
         _TIER if "refllm.backends.cpu" in modules else [],
         (numba.__version__, llvmlite.__version__),

@@ -1,8 +1,8 @@
 """Kernels with natural signatures, all callable from one loop.
 
-The loop that replays a tape can call only `void (int64 *words, item, thread)`. Such a trampoline is compiled
-here for each list of argument types. The first word is the kernel's address, and the rest are its arguments:
-a number takes one word, an array takes its address and shape, and a `Static` takes none.
+The loop that replays a tape can call only `void (int64 *words, item, thread)`. So each kernel is inlined in
+such an entry point, which reads the other arguments from the words: a number takes one, an array takes its
+address and shape, and a `Static` takes none.
 """
 
 import inspect
@@ -15,11 +15,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
-from numba.np.arrayobj import populate_array
+from numba.extending import intrinsic, overload
 
 from refllm.backends.cpu.simd import Static
-from refllm.jit import compile_callback, compile_native, inline, is_cached
+from refllm.backends.cpu.simd.tracing import align_spills
+from refllm.jit import HELPER_OPTIONS, compile_native, inline, is_cached
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +53,7 @@ def chooses(stub: Callable[..., Any]) -> Any:
 
     If Numba inlined those, attention would take 1.5 times as long to compile, and run no faster.
     """
-    return overload(stub, jit_options={"error_model": "numpy", "no_cfunc_wrapper": True}, strict=False)
+    return overload(stub, jit_options=HELPER_OPTIONS | {"forceinline": False}, strict=False)
 
 
 @inline
@@ -65,77 +65,64 @@ def ceil_div(size: int, step: int) -> int:
 @intrinsic
 def bytes_at(typing: Any, address: Any, count: Any) -> Any:
     """For kernels: a uint8 array at an address."""
-    kind = types.Array(types.uint8, 1, "C")
+    return _array_at(types.uint8[::1])
 
+
+@intrinsic
+def words_at(typing: Any, address: Any, rows: Any, columns: Any) -> Any:
+    """Likewise, a table of int64."""
+    return _array_at(types.int64[:, ::1])
+
+
+def _array_at(kind: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
-        array = context.make_array(kind)(context, builder)
-        data = builder.inttoptr(values[0], array.data.type)
-        one = ir.IntType(64)(1)
-        return populate_array(array, data, [values[1]], [one], one, meminfo=None)._getvalue()
+        return _array(context, builder, kind, values[0], list(values[1:]))
 
-    return kind(types.int64, types.int64), emit
+    return kind(*[types.int64] * (1 + kind.ndim)), emit
 
 
 @cache
-def addresses_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> tuple[int, int]:
-    """The trampoline's address and the kernel's."""
-    erased = tuple(_ANY_STATIC if isinstance(kind, Static) else kind for kind in argument_types)
-    return (
-        compile_callback(call_kernel, (ArgumentWords(erased), types.int64, types.int64)),
-        compile_native(kernel.function, (types.int64, types.int64, *argument_types)),
-    )
+def address_of(kernel: Kernel, argument_types: tuple[Any, ...]) -> int:
+    """Of the kernel's entry point."""
+    return compile_native(kernel.function, (types.int64, types.int64, *argument_types), _write_entry)
 
 
 def is_compiled(kernel: Kernel, argument_types: tuple[Any, ...]) -> bool:
     return is_cached(kernel.function, (types.int64, types.int64, *argument_types))
 
 
-_ANY_STATIC = Static(None)
+def _write_entry(context: Any, function: Any, name: str, kinds: tuple[Any, ...]) -> None:
+    word = ir.IntType(64)
+    entry = ir.Function(
+        function.module, ir.FunctionType(ir.VoidType(), [word.as_pointer(), word, word]), name
+    )
+    builder = ir.IRBuilder(entry.append_basic_block())
+    words, item, thread = entry.args
+    position = itertools.count()
+
+    def next_word() -> Any:
+        return builder.load(builder.gep(words, [word(next(position))]))
+
+    def argument(kind: Any) -> Any:
+        if isinstance(kind, Static):
+            return context.get_dummy_value()
+        if not isinstance(kind, types.Array):
+            return builder.bitcast(next_word(), context.get_value_type(kind))
+        address = next_word()
+        return _array(context, builder, kind, address, [next_word() for _ in range(kind.ndim)])
+
+    arguments = [item, thread, *map(argument, kinds[2:])]
+    context.call_conv.call_function(builder, function, types.none, kinds, arguments)
+    builder.ret_void()
+    align_spills(entry)
 
 
-class ArgumentWords(types.Opaque):
-    """A pointer to words, whose type says what they hold."""
+def _array(context: Any, builder: Any, kind: Any, address: Any, shape: list[Any]) -> Any:
+    from numba.np.arrayobj import populate_array  # which takes 25 ms, and only compiling needs it
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self.arguments = arguments
-        super().__init__(f"ArgumentWords({', '.join(map(str, arguments))})")
-
-
-register_model(ArgumentWords)(models.OpaqueModel)
-
-
-def call_kernel(words: Any, item: int, thread: int) -> None:
-    _unpack_and_call(words, item, thread)
-
-
-@intrinsic
-def _unpack_and_call(typing: Any, words: ArgumentWords, item: Any, thread: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
-        word = ir.IntType(64)
-        pointer = builder.bitcast(values[0], word.as_pointer())
-        position = itertools.count()
-
-        def next_word() -> Any:
-            return builder.load(builder.gep(pointer, [word(next(position))]))
-
-        def argument(kind: Any) -> Any:
-            if isinstance(kind, Static):
-                return context.get_dummy_value()
-            if not isinstance(kind, types.Array):
-                return builder.bitcast(next_word(), context.get_value_type(kind))
-            array = context.make_array(kind)(context, builder)
-            data = builder.inttoptr(next_word(), array.data.type)
-            shape = [next_word() for _ in range(kind.ndim)]
-            strides = [word(kind.dtype.bitwidth // 8)]
-            for size in reversed(shape[1:]):
-                strides.insert(0, builder.mul(strides[0], size))
-            return populate_array(array, data, shape, strides, strides[-1], meminfo=None)._getvalue()
-
-        kinds = (item, thread, *words.arguments)
-        convention = context.call_conv
-        function = builder.inttoptr(next_word(), convention.get_function_type(types.none, kinds).as_pointer())
-        arguments = [*values[1:], *map(argument, words.arguments)]
-        convention.call_function(builder, function, types.none, kinds, arguments)
-        return context.get_dummy_value()
-
-    return types.void(words, item, thread), emit
+    array = context.make_array(kind)(context, builder)
+    strides = [ir.IntType(64)(kind.dtype.bitwidth // 8)]
+    for size in reversed(shape[1:]):
+        strides.insert(0, builder.mul(strides[0], size))
+    data = builder.inttoptr(address, array.data.type)
+    return populate_array(array, data, shape, strides, strides[-1], meminfo=None)._getvalue()

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, types
 
-from refllm.backends.cpu.calls import Kernel, addresses_of
+from refllm.backends.cpu.calls import Kernel, address_of
 from refllm.backends.cpu.pool import Dispatch
 from refllm.backends.cpu.replay import (
     FIRST_CALL,
@@ -151,9 +151,7 @@ class Executable:
             n_slices = slice_count(rows, loop.slices)
             sizes += rows, n_slices, loop.launches[-1].needed
             for launch in loop.launches:
-                trampoline, kernel = addresses_of(launch.kernel, launch.argument_types)
-                calls.append((trampoline, 8 * len(words)))
-                words.append(kernel)
+                calls.append((address_of(launch.kernel, launch.argument_types), 8 * len(words)))
                 for argument in launch.arguments:
                     words += [n_slices] if isinstance(argument, Slices) else self._words(argument)
         words += sizes

@@ -29,7 +29,7 @@ class Dispatch:
     """One run of an `Executable`."""
 
     loops: np.ndarray
-    calls: np.ndarray  # [calls, 2]: a trampoline's address, and that of its argument words
+    calls: np.ndarray  # [calls, 2]: a kernel's address, and that of its argument words
     executable: Any  # with `arrays`, it keeps alive everything that the calls point to
     arrays: object
 
@@ -110,9 +110,9 @@ class ThreadPool:
 @cache
 def compiled_replay() -> tuple[Callable[..., Any], ...]:
     return (
-        compile_function(replay.run_as_caller, (_CONTROL, _INT, _INT, _INT, _INT)),
-        compile_function(replay.close, (_CONTROL,)),
-        compile_function(replay.run_as_worker, (_CONTROL, _INT)),
+        compile_function(replay.run_as_caller, (_CONTROL, _INT, _INT, _INT, _INT), allocates=False),
+        compile_function(replay.close, (_CONTROL,), allocates=False),
+        compile_function(replay.run_as_worker, (_CONTROL, _INT), allocates=False),
     )
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from numba.core import serialize
 
-from refllm.backends.cpu.calls import Kernel, addresses_of, is_compiled
+from refllm.backends.cpu.calls import Kernel, address_of, is_compiled
 from refllm.backends.cpu.pool import compiled_replay
 from refllm.backends.cpu.simd import Static
 from refllm.machine import collector_paused, usable_cores
@@ -39,7 +39,7 @@ def precompile(variants: Sequence[Variant], threads: int) -> None:
     missing.sort(key=lambda variant: -len(variant[0].function.__code__.co_code))  # so that all end together
     statics = [kind.value for _, kinds in missing for kind in kinds if isinstance(kind, Static)]
     no_help = OSError, pickle.PicklingError, TypeError  # no folder or process, or a format cannot be pickled
-    with contextlib.suppress(*no_help), contextlib.ExitStack() as cleanup:
+    with contextlib.suppress(*no_help), collector_paused(), contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="refllm-")))
         (folder / "work").write_bytes(serialize.dumps((statics, missing)))
         helpers = []
@@ -79,4 +79,4 @@ def _compile_unclaimed(variants: Sequence[Variant], folder: Path) -> None:
             (folder / str(number)).touch(exist_ok=False)
         except FileExistsError:
             continue
-        addresses_of(*variant)
+        address_of(*variant)

@@ -8,10 +8,9 @@ and never for each other: a thread may join late, or never.
 
 from typing import Any
 
-import numba
 import numpy as np
-from numba.extending import intrinsic
 
+from refllm.backends.cpu.calls import words_at
 from refllm.backends.cpu.simd.atomics import atomic_add, atomic_load, atomic_store, call_address, pause
 from refllm.jit import inline
 
@@ -34,14 +33,6 @@ IDLE_SPINS = SPINS + 10_000  # a few milliseconds; enough to stay awake from one
 CLAIM_PADDING = 16  # words between the threads' counters of claimed items, against false sharing
 MAX_CHUNK = 8  # items claimed at once; a cancelled dispatch waits for them
 THREADS_PER_ITEM = 4  # more would only queue at the counter of claims
-
-
-@intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
-    kind = numba.types.CPointer(numba.types.int64)
-    return kind(address), lambda context, builder, _, values: builder.inttoptr(
-        values[0], context.get_value_type(kind)
-    )
 
 
 @inline
@@ -70,8 +61,8 @@ def _run_range(
 ) -> int:
     """Claim and run what is left of the `place`th range of a loop's items. Returns how many that was."""
     threads = control[THREADS]
-    calls = _pointer(control[CALLS])
-    all_claims = numba.carray(_pointer(control[CLAIMS]), (threads, control[N_LOOPS] + CLAIM_PADDING))
+    calls = words_at(control[CALLS], loop[LAST_CALL], 2)
+    all_claims = words_at(control[CLAIMS], threads, control[N_LOOPS] + CLAIM_PADDING)
     claims = all_claims[(place + _first_owner(loop)) % threads]
     length, longer = divmod(loop[ITEMS], threads)
     start = place * length + min(place, longer)
@@ -85,7 +76,7 @@ def _run_range(
         mine = start + atomic_add(claims, number, chunk)
         for item in range(mine, min(mine + chunk, stop)):
             for call in range(loop[FIRST_CALL], loop[LAST_CALL]):
-                call_address(calls[2 * call], calls[2 * call + 1], item, thread)
+                call_address(calls[call, 0], calls[call, 1], item, thread)
             done += 1
     return done
 
@@ -105,7 +96,7 @@ def _report(control: np.ndarray, done: int, phase_end: int) -> None:
 @inline
 def _work(control: np.ndarray, dispatch: int, thread: int, first: int, last: int) -> bool:
     threads = control[THREADS]
-    loops = numba.carray(_pointer(control[LOOPS]), (control[N_LOOPS], LOOP_WORDS))
+    loops = words_at(control[LOOPS], control[N_LOOPS], LOOP_WORDS)
     while first < last:
         phase_end = loops[first, PHASE_END]
         stop = first + 1

@@ -64,8 +64,8 @@ def test_only_the_first_run_compiles_and_only_what_it_needs(model, tmp_path):
 SHARED = """
 import sys
 from refllm import Llama, jit
-saved, save = [], jit._CacheFile.save_overload
-jit._CacheFile.save_overload = lambda *args: (saved.append(1), save(*args))
+saved, save = [], jit._CacheFile.write
+jit._CacheFile.write = lambda *args: (saved.append(1), save(*args))
 with Llama(sys.argv[1], n_threads=2, n_gpu_layers=0, logits_all=True, verbose=False) as llm:
     llm.eval([1, 5, 9])
     print(len(saved), "numba.np.arraymath" in sys.modules, hash(tuple(llm.scores[2].tolist())))

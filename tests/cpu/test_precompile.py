@@ -15,7 +15,7 @@ def compiled(monkeypatch):
     variants = []
     monkeypatch.setattr(precompile, "usable_cores", lambda: 2)
     monkeypatch.setattr(precompile, "is_compiled", lambda *variant: False)
-    monkeypatch.setattr(precompile, "addresses_of", lambda *variant: variants.append(variant))
+    monkeypatch.setattr(precompile, "address_of", lambda *variant: variants.append(variant))
     monkeypatch.setattr(precompile, "compiled_replay", lambda: None)
     return variants
 

@@ -6,6 +6,7 @@ its `if`s choose which code exists, and all of Python is available to it at no c
 `@intrinsic`, with the types worked out by a dry run.
 """
 
+import inspect
 import operator
 from collections.abc import Callable
 from functools import cache
@@ -97,7 +98,7 @@ def _expose(function: Callable[..., Any], applies: Callable[..., bool], patterns
             return _result_type(function, kinds)(*kinds) if applies(kinds) and not keywords else None
 
     def lower(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        _align_spills(builder.function)
+        align_spills(builder.function)
         result = _trace(function, context, builder, signature.args, values)
         if result is None:
             return context.get_dummy_value()
@@ -108,7 +109,7 @@ def _expose(function: Callable[..., Any], applies: Callable[..., bool], patterns
         lower_builtin(function, *pattern)(lower)
 
 
-def _align_spills(function: Any) -> None:
+def align_spills(function: Any) -> None:
     """Or a register may be saved across a page boundary, and its loop takes up to 1.7 times as long."""
     if HAS_AVX2:  # llvmlite's own `alignstack` is lost unless the function has another attribute
         set.add(function.attributes, f"alignstack({TIER.register_bytes})")
@@ -117,6 +118,8 @@ def _align_spills(function: Any) -> None:
 @cache
 def _result_type(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
     """Trace into a function that is then thrown away, to see what comes out."""
+    if inspect.get_annotations(function).get("return", Vec) is None:
+        return types.none
     context = cpu_target.target_context
     signature = ir.FunctionType(ir.VoidType(), [context.get_value_type(kind) for kind in kinds])
     scratch = ir.Function(ir.Module(), signature, "dry_run")

@@ -6,6 +6,7 @@ hold them, and `a + b` appends an addition to the function under construction.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -166,7 +167,13 @@ Rows: TypeAlias = Vec | LazyVec
 
 
 def shuffle(a: Any, b: Any, lanes: Sequence[int]) -> Any:
-    return BUILDER.get().shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+    return BUILDER.get().shuffle_vector(a, b, _lane_list(tuple(lanes)))
+
+
+@cache
+def _lane_list(lanes: tuple[int, ...]) -> Any:
+    """A kernel has thousands of shuffles, of a few kinds, and a constant is slow to make and to print."""
+    return ir.VectorType(I32, len(lanes))(list(lanes))
 
 
 def joined(left: Vec, right: Vec) -> Vec:
