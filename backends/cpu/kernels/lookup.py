@@ -4,8 +4,8 @@ Four weights of ±1 can make only 16 sums of their four activations. Those are t
 and one byte shuffle then looks up 32 nibbles, where a multiplication takes 32 bits. With AVX2, decode is
 1.8 times as fast. The sums are exact, so the result has the same bits as `matmul.py`'s.
 
-A table is four times the size of a panel's weights that it serves, so two panels share each load of it. That
-gains a fifth.
+The tables are four times the size of a panel, so two panels share each load of them, which gains a fifth.
+Weights of 2 bits would need twice the look-ups, and are no faster than by multiplying.
 """
 
 import itertools
@@ -39,6 +39,7 @@ from refllm.backends.cpu.simd import (
 )
 from refllm.backends.cpu.simd.tables import DIGIT, load_sums, look_up_sums
 from refllm.backends.cpu.simd.vector import constant
+from refllm.backends.cpu.slices import own_slice
 
 MAX_TOKENS = 8  # the tables of more would not stay in the L2 cache
 TABLE_BYTES = 4 * 64  # for a group of 32 activations
@@ -69,9 +70,10 @@ def tabulate_group(form: Int8Format, x: Array, group: Vec, tables: Array) -> Non
 
 
 @kernel(writes=["tables"], per_token=True)
-def tabulate(token: int, thread: int, form: Any, x: np.ndarray, tables: np.ndarray) -> None:
+def tabulate(item: int, thread: int, form: Any, x: np.ndarray, tables: np.ndarray, n_slices: int) -> None:
     if len(x) <= len(tables):
-        for group in range(tables.shape[1] // TABLE_BYTES):
+        token, groups = own_slice(item, n_slices, tables.shape[1] // TABLE_BYTES)
+        for group in groups:
             tabulate_group(form, x[token], group, tables[token])
 
 

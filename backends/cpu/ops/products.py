@@ -125,7 +125,8 @@ class ProductKernels(CpuLauncher):
 
     def _tabulate(self, x: TapeTensor, layout: CpuLayout, n_groups: int) -> TapeTensor:
         tables = self.ops.new(lookup.MAX_TOKENS, n_groups * lookup.TABLE_BYTES, dtype=np.int8)
-        self.ops.launch(Launch(lookup.tabulate, (Int8Format.of(layout), x, tables), x.shape[0]))
+        arguments = Int8Format.of(layout), x, tables, self.slices(n_groups)
+        self.ops.launch(Launch(lookup.tabulate, arguments, x.shape[0]))
         return tables
 
     def _scratch(self, layout: CpuLayout, n_blocks: int) -> TapeTensor:
