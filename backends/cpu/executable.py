@@ -138,8 +138,10 @@ class Executable:
             [one for loop in phase for one in loop.used if one.array is None and one not in per_batch]
             for phase in phases
         ]
-        self._offsets, nbytes = place_buffers(temporaries)
+        offsets, nbytes = place_buffers(temporaries)
         self._memory = (workspace or Workspace()).at_least(nbytes, lambda size: lazy_zeros((size,), np.uint8))
+        start = self._memory.ctypes.data
+        self._addresses = {buffer: start + offset for buffer, offset in offsets.items()}
 
         # One array holds the argument words of every call, and then three sizes for every loop.
         words: list[Any] = []
@@ -203,7 +205,7 @@ class Executable:
             if buffer.array is not None:
                 yield buffer.array.ctypes.data
             else:
-                yield self._memory.ctypes.data + self._offsets[buffer] if buffer in self._offsets else buffer
+                yield self._addresses.get(buffer, buffer)
             yield from argument.shape
         elif isinstance(argument, Integral):
             yield int(argument)
