@@ -242,7 +242,7 @@ class EarlySelectRecorder(Recorder):
         waiting, self._waiting = self._waiting, []
         select = partial(super().select, batch=batch)
         rows, moved = select_first(x, waiting, select, self.new, self.count(batch, n_outputs))
-        self._waiting = waiting + moved  # the first are launched only if something else needs them
+        self._waiting = waiting + moved  # the first stay, in case a later op wants all of their rows
         return rows
 
     def _by_row(self, shape: tuple[Size, ...], kernel: Any, *arguments: Any, **options: Any) -> TapeTensor:

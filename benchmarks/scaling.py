@@ -71,7 +71,7 @@ def timed_phases(dispatch, n_runs: int, layers_each: float) -> list[Phase]:
         time_items(loops, dispatch.calls, CLOCK_GETTIME, time.CLOCK_MONOTONIC, run)
     seconds = np.diff(times @ [10**9, 1]).min(axis=0) / 1e9  # a run may be interrupted, or repack an expert
     names = np.array([name for name, _ in dispatch.executable.labels])
-    head = loops[-1, WAIT_FOR]
+    head = next(start for start, name in zip(loops[:, WAIT_FOR], names, strict=True) if "select" in name)
     starts = np.unique(loops[loops[:, ITEMS] > 0, WAIT_FOR])
     return [
         Phase(", ".join(names[loops[:, WAIT_FOR] == start]), own, layers_each if 0 < start < head else 1)
@@ -106,6 +106,7 @@ def measure(name: str, threads: int, depth: int, n_prompt: int) -> tuple[list[Ph
         write_random_model(path, replace(shape, n_layers=n_layers), "Q4_0")
     with open_backend("cpu", 1) as backend:
         backend.threads = threads  # ops plan for this many, and the pool keeps its one
+        backend.batch_invariant = False  # so that the last layer, which stands for many, skips no rows
         stages = load_stages(open_model(path), [(backend, range(n_layers))])
         with Runner(stages[0].model, n_ctx=depth + n_prompt + 64, stages=stages) as runner:
             sequences = Sequences(runner, Workload())

@@ -64,7 +64,7 @@ def inline(function: Function) -> Function:
 
 
 def splice(function: Function) -> Function:
-    """Like `inline`, but before types are known, so that a large helper is not optimized twice."""
+    """Like `inline`, but before types are known, which compiles a large helper sooner."""
     return cast(Function, numba.njit(inline="always")(function))
 
 
@@ -105,6 +105,7 @@ def compile_function(
 
 
 @global_compiler_lock
+@cache
 def compile_native(
     function: Callable[..., Any], argument_types: tuple[Any, ...], write_entry: WriteEntry
 ) -> int:

@@ -156,7 +156,7 @@ def multiply(
     if len(x) > len(tables):
         expand_panel(layout, panels[number], first_block, n_blocks, expanded[thread])
         return
-    if panel_number % 2:  # the item before has taken this panel too
+    if panel_number % 2:  # even items take two panels, which leaves odd ones nothing to do
         return
     matrix = panels[number]
     scratch = expanded[thread]
