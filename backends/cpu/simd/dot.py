@@ -67,7 +67,7 @@ def dot(total: Vec, codes: Rows, x: Iterable[Rows], top: int) -> Vec:
 
 def _add_in_order(halves: Vec, steps: Iterable[tuple[Vec, Rows]]) -> Vec:
     """In 16 bits, which are widened at the end."""
-    pairs = (_pair_products(code, word, signed=False) for code, words in steps for word in words)
+    pairs: Iterator[Vec] = (_pair_products(code, x, signed=False) for code, words in steps for x in words)
     if len(halves) == 1:
         pairs = map(pin, pairs)  # or a mask goes to the stack, and Q4_K decodes a tenth more slowly
     return _widen_pairs(_add_in_turn(halves.view(np.int16), pairs))
