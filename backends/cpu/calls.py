@@ -18,7 +18,7 @@ from numba import types
 from numba.extending import intrinsic, overload
 
 from refllm.backends.cpu.simd import Static
-from refllm.backends.cpu.simd.tracing import align_spills
+from refllm.backends.cpu.simd.tracing import add_attributes
 from refllm.jit import HELPER_OPTIONS, compile_native, inline, is_cached
 
 
@@ -114,7 +114,7 @@ def _write_entry(context: Any, function: Any, name: str, kinds: tuple[Any, ...])
     arguments = [item, thread, *map(argument, kinds[2:])]
     context.call_conv.call_function(builder, function, types.none, kinds, arguments)
     builder.ret_void()
-    align_spills(entry)
+    add_attributes(entry)
 
 
 def _array(context: Any, builder: Any, kind: Any, address: Any, shape: list[Any]) -> Any:

@@ -13,7 +13,6 @@ from refllm.backends.cpu.simd.array import Array
 from refllm.backends.cpu.simd.memory import load, pin
 from refllm.backends.cpu.simd.tier import HAS_AVX2, HAS_AVX512, HAS_NEON, LANES, TIER
 from refllm.backends.cpu.simd.vector import (
-    BUILDER,
     LazyVec,
     Rows,
     Vec,
@@ -176,9 +175,6 @@ def _vnni(total: Vec, codes: Vec, x: Vec) -> Vec:
 
 
 def _on_arm(name: str, total: Vec, a: Vec, b: Vec) -> Vec:
-    # LLVM may not know that the processor has the instruction, so the function says so itself.
-    features = ",".join(f"+{feature}" for feature in TIER.features)
-    set.add(BUILDER.get().function.attributes, f'"target-features"="{features}"')
     return instruction(
         f"llvm.aarch64.neon.{name}.v4i32.v16i8", np.int32, total, a.view(np.int8), b.view(np.int8)
     )

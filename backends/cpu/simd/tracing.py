@@ -98,7 +98,7 @@ def _expose(function: Callable[..., Any], applies: Callable[..., bool], patterns
             return _result_type(function, kinds)(*kinds) if applies(kinds) and not keywords else None
 
     def lower(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        align_spills(builder.function)
+        add_attributes(builder.function)
         result = _trace(function, context, builder, signature.args, values)
         if result is None:
             return context.get_dummy_value()
@@ -109,10 +109,14 @@ def _expose(function: Callable[..., Any], applies: Callable[..., bool], patterns
         lower_builtin(function, *pattern)(lower)
 
 
-def align_spills(function: Any) -> None:
-    """Or a register may be saved across a page boundary, and its loop takes up to 1.7 times as long."""
+def add_attributes(function: Any) -> None:
+    """For an LLVM function with vector code, or one that such code is inlined in."""
+    # Or a register may be saved across a page boundary, and its loop takes up to 1.7 times as long.
     if HAS_AVX2:  # llvmlite's own `alignstack` is lost unless the function has another attribute
         set.add(function.attributes, f"alignstack({TIER.register_bytes})")
+    if "dotprod" in TIER.features:  # LLVM may not know that an Arm processor has it
+        features = ",".join(f"+{feature}" for feature in TIER.features)
+        set.add(function.attributes, f'"target-features"="{features}"')
 
 
 @cache
