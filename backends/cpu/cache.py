@@ -18,7 +18,7 @@ from refllm.backends.memory import NEEDS_COMMIT, CommittedRows, reserve_zeros
 from refllm.backends.recording import TapeTensor, round_up
 from refllm.backends.state import LayerState
 
-SIGN_BITS = {"Q8_0": 0, "Q4_0": 0x88}  # flipping them turns a byte's codes into two's complement
+CODE_SIGNS = {"Q8_0": 0, "Q4_0": 0x88}  # flipping them turns a byte's codes into two's complement
 
 
 class CpuCache(LayerCache):
@@ -84,7 +84,7 @@ def _write(
 
 
 def _flip_signs(rows: np.ndarray, encoding: Encoding) -> np.ndarray:
-    if not (bits := SIGN_BITS.get(encoding.format.name)):
+    if not (bits := CODE_SIGNS.get(encoding.format.name)):
         return rows
     block = [0, 0] + [bits] * (encoding.format.block.itemsize - 2)
     return rows ^ np.resize(np.array(block, np.uint8), encoding.row_bytes)

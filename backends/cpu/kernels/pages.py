@@ -11,7 +11,7 @@ import numpy as np
 
 from refllm.backends.batch import PAGE_SIZE
 from refllm.backends.cache import CACHE_TYPES, LARGEST_HALF
-from refllm.backends.cpu.cache import SIGN_BITS
+from refllm.backends.cpu.cache import CODE_SIGNS
 from refllm.backends.cpu.calls import ceil_div, chooses, kernel
 from refllm.backends.cpu.simd import (
     LANES,
@@ -182,7 +182,9 @@ def put_block(cache_type: CacheType, row: Array, block: Vec, page: Array, place:
     first = block * cache_type.block_units
     store(page[first], place, row.scalar(first))
     words = _words(cache_type, page, block)
-    codes = load(row.view(np.uint8, first + 1), 0, cache_type.code_bytes) ^ SIGN_BITS[cache_type.name.upper()]
+    codes = (
+        load(row.view(np.uint8, first + 1), 0, cache_type.code_bytes) ^ CODE_SIGNS[cache_type.name.upper()]
+    )
     if cache_type.transposed:
         for i in range(cache_type.code_bytes // 4):
             store(words[i], place, codes.view(np.uint32).take([i]))
