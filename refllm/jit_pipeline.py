@@ -23,7 +23,7 @@ class OptimizedOnce(JITCodeLibrary):
 
     def _optimize_final_module(self) -> None:
         passes = self._codegen._module_pass_manager()
-        manager, *builder = passes if isinstance(passes, tuple) else [passes]  # a pair from Numba 0.62 on
+        manager, *builder = passes if isinstance(passes, tuple) else [passes]  # newer Numba gives a pair
         manager.run(self._final_module, *builder)
 
 

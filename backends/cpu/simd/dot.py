@@ -58,14 +58,14 @@ def dot(total: Vec, codes: Rows, x: Iterable[Rows], top: int) -> Vec:
         return _add_widened(total, pairs)
     for some in runs:
         if TIER.registers == 16:
-            total += _add_in_order(full(len(total), 0, np.int32), some)
+            total += _add_as_int16(full(len(total), 0, np.int32), some)
         else:
             total += _widen_pairs(reduce(operator.add, (_pair_products(a, b[:], signed) for a, b in some)))
     return total
 
 
-def _add_in_order(halves: Vec, steps: Iterable[tuple[Vec, Rows]]) -> Vec:
-    """In 16 bits, which are widened at the end."""
+def _add_as_int16(halves: Vec, steps: Iterable[tuple[Vec, Rows]]) -> Vec:
+    """The sums are widened only at the end."""
     pairs: Iterator[Vec] = (_pair_products(code, x, signed=False) for code, words in steps for x in words)
     if len(halves) == 1:
         pairs = map(pin, pairs)  # or a mask goes to the stack, and Q4_K decodes a tenth more slowly
@@ -74,16 +74,8 @@ def _add_in_order(halves: Vec, steps: Iterable[tuple[Vec, Rows]]) -> Vec:
 
 def _add_widened(total: Vec, pairs: Iterable[Vec]) -> Vec:
     """Software pipelining: each product is widened while the next is made, which gains 4% on a Zen 3."""
-
-    def one_behind() -> Iterator[Vec]:
-        ahead = map(pin, pairs)
-        previous = next(ahead)
-        for following in ahead:
-            yield previous
-            previous = following
-        yield previous
-
-    return _add_in_turn(total, (pin(_widen_pairs(pair)) for pair in one_behind()))
+    with_next = itertools.pairwise(itertools.chain(map(pin, pairs), [None]))
+    return _add_in_turn(total, (pin(_widen_pairs(pair)) for pair, _ in with_next if pair is not None))
 
 
 def _add_in_turn(total: Vec, terms: Iterable[Vec]) -> Vec:
@@ -107,7 +99,7 @@ def dot_halves(corrections: Vec, codes: Rows, x: Iterable[Rows]) -> Vec:
 
     The halves may wrap around on the way, as they end in range. So Q6_K's are widened once, and not twice.
     """
-    return _add_in_order(corrections, zip(codes, x, strict=True))
+    return _add_as_int16(corrections, zip(codes, x, strict=True))
 
 
 def wants_magnitudes(top: int) -> bool:
